@@ -1,0 +1,126 @@
+package pgtest
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+)
+
+const (
+	serverVariable = "ONCEWARD_TEST_POSTGRES"
+	noSkipVariable = "ONCEWARD_TEST_NO_SKIP"
+)
+
+// shared is the server behind Database. Making a cluster takes a second or more, so a test binary makes one.
+var shared struct {
+	sync.Mutex
+	server *Server
+}
+
+// Database returns the postgres:// URL of a new, empty database that is dropped when the test ends.
+//
+// It is made on the server whose URL is in ONCEWARD_TEST_POSTGRES, or else on one that the tests of this
+// process share; call [CloseShared] from TestMain. With neither, the test is skipped (see [Unavailable]).
+func Database(t testing.TB) string {
+	t.Helper()
+	admin := os.Getenv(serverVariable)
+	if admin == "" {
+		admin = sharedURL(t)
+	}
+	u, err := url.Parse(admin)
+	if err != nil || (u.Scheme != "postgres" && u.Scheme != "postgresql") {
+		// Neither the value nor the error is shown: both can hold a password.
+		t.Fatalf("%s must be a URL such as postgres://user:password@127.0.0.1:5432/postgres", serverVariable)
+	}
+	name := "onceward_test_" + strings.ToLower(rand.Text())
+	if err := execute(admin, "CREATE DATABASE "+name); err != nil {
+		t.Fatalf("create a test database: %v", err)
+	}
+	t.Cleanup(func() {
+		if err := execute(admin, "DROP DATABASE "+name+" WITH (FORCE)"); err != nil {
+			t.Errorf("drop the test database: %v", err)
+		}
+	})
+	query := u.Query()
+	query.Del("dbname") // it would override the path
+	u.Path, u.RawQuery = "/"+name, strings.ReplaceAll(query.Encode(), "+", "%20")
+	return u.String()
+}
+
+// CloseShared removes the server that Database started, if it started one. Call it from TestMain, after m.Run.
+func CloseShared() {
+	shared.Lock()
+	defer shared.Unlock()
+	if shared.server == nil {
+		return
+	}
+	if err := shared.server.Close(); err != nil {
+		fmt.Fprintln(os.Stderr, "pgtest:", err)
+	}
+	shared.server = nil
+}
+
+// Private starts a server for one test, which may stop and restart it, and closes it when the test ends.
+// It ignores ONCEWARD_TEST_POSTGRES, because that server is not ours to stop.
+func Private(t testing.TB, opts Options) *Server {
+	t.Helper()
+	s := mustStart(t, opts)
+	t.Cleanup(func() {
+		if err := s.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return s
+}
+
+// Unavailable skips a test for want of a program, or fails it when ONCEWARD_TEST_NO_SKIP=1.
+func Unavailable(t testing.TB, cause error) {
+	t.Helper()
+	if os.Getenv(noSkipVariable) == "1" {
+		t.Fatalf("%v; %s=1 forbids skipping", cause, noSkipVariable)
+	}
+	t.Skip(cause)
+}
+
+func sharedURL(t testing.TB) string {
+	t.Helper()
+	shared.Lock()
+	defer shared.Unlock()
+	if shared.server == nil {
+		// This server never loses power, and every DROP DATABASE would wait for a flushed checkpoint.
+		shared.server = mustStart(t, Options{Settings: map[string]string{"fsync": "off", "max_connections": "300"}})
+	}
+	return shared.server.URL()
+}
+
+func mustStart(t testing.TB, opts Options) *Server {
+	t.Helper()
+	s, err := Start(t.Context(), opts)
+	if errors.Is(err, ErrNotInstalled) {
+		Unavailable(t, err)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+func execute(url, sql string) error {
+	ctx, cancel := context.WithTimeout(context.Background(), startLimit)
+	defer cancel()
+	conn, err := pgx.Connect(ctx, url)
+	if err != nil {
+		return err
+	}
+	defer conn.Close(ctx)
+	_, err = conn.Exec(ctx, sql)
+	return err
+}
