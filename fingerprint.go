@@ -47,7 +47,7 @@ type JSONRules struct{ root *canon.Rules }
 
 // NewJSONRules builds rules from JSON Pointers (RFC 6901) such as "/meta/sent_at".
 // The members in ignore do not count. A member in defaults that has the value
-// given there, as a JSON text, counts as absent. The error matches [ErrInvalid].
+// given there, as a JSON text, counts as absent.
 func NewJSONRules(ignore []string, defaults map[string]string) (JSONRules, error) {
 	root, err := canon.NewRules(ignore, defaults)
 	if err != nil {
@@ -68,8 +68,8 @@ func FingerprintJSON(body []byte, rules JSONRules) Fingerprint {
 }
 
 // FingerprintValue returns the fingerprint of v as JSON. If that would leave out
-// part of v, such as an unexported field, the error names the part and matches
-// [ErrInvalid]. An interface inside v may hold plain JSON values only.
+// part of v, such as an unexported field, the error names the part.
+// An interface inside v may hold plain JSON values only.
 func FingerprintValue[T any](v T, rules JSONRules) (Fingerprint, error) {
 	var sum canon.Digest
 	text, err := value.Describe(v)
