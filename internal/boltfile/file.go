@@ -1,0 +1,223 @@
+// Package boltfile is a bbolt file without bbolt's traps. It knows nothing of
+// records. On top of bbolt it holds to this:
+//
+//   - A file is created whole or not at all, and is checked before it is written.
+//   - View shows only what is durable. bbolt alone shows a commit to readers
+//     before its last flush has ended.
+//   - After a failed flush nobody knows what the disk holds, so every later write
+//     is refused until the file is opened again. A full disk leaves the last
+//     commit standing, and writes work again once there is room.
+//   - A damaged page gives an error, where bbolt would panic or fault.
+package boltfile
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"runtime/debug"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+var (
+	// ErrFull means that a commit found no room, and left no trace.
+	ErrFull = errors.New("the disk is full")
+	// ErrFailed means that a commit may or may not be on the disk.
+	ErrFailed = errors.New("a write to the disk failed, so the store takes no more until it is opened again")
+)
+
+// stuckAfter is how long one write may take before Health reports it.
+const stuckAfter = 30 * time.Second
+
+// File is safe for concurrent use.
+type File struct {
+	path   string
+	db     *bbolt.DB
+	handle *os.File
+
+	writer       chan struct{} // held for the length of a write
+	writingSince atomic.Pointer[time.Time]
+	durable      atomic.Int64 // the last transaction that is on the disk
+	extent       atomic.Int64 // the end of the last page in use
+
+	mu      sync.Mutex
+	flushed sync.Cond // signalled when durable or failure changes
+	failure error
+}
+
+// guard turns a panic or a memory fault in fn into ErrDamaged.
+func guard(fn func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if p := recover(); p != nil {
+			err = storage.Damaged(storage.ID{}, fmt.Sprintf("a page cannot be read (%v)", p))
+		}
+	}()
+	err = fn()
+	if errors.Is(err, bolterrors.ErrDatabaseNotOpen) {
+		return storage.ErrClosed
+	}
+	return err
+}
+
+// Peek runs fn in a read transaction that may not be durable yet. Before
+// anything newer than the last flush is reported, fn must call AwaitDurable.
+func (f *File) Peek(fn func(*bbolt.Tx) error) error {
+	return guard(func() error { return f.db.View(fn) })
+}
+
+// View runs fn in a read transaction that is durable. A panic in fn is taken for damage.
+func (f *File) View(fn func(*bbolt.Tx) error) error {
+	return f.Peek(func(tx *bbolt.Tx) error {
+		if err := f.AwaitDurable(tx); err != nil {
+			return err
+		}
+		return fn(tx)
+	})
+}
+
+// AwaitDurable waits for the flush of the commit that a read transaction sees.
+func (f *File) AwaitDurable(tx *bbolt.Tx) error {
+	id := int64(tx.ID())
+	if id <= f.durable.Load() {
+		return nil
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for id > f.durable.Load() {
+		if f.failure != nil {
+			return f.failure
+		}
+		f.flushed.Wait()
+	}
+	return nil
+}
+
+// Update runs fn in a write transaction, and commits it unless fn fails. ctx
+// bounds only the wait for other writers. A panic in fn is taken for damage.
+func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error) error {
+	if f.db.IsReadOnly() {
+		return storage.ErrReadOnly
+	}
+	select {
+	case f.writer <- struct{}{}:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	defer func() { <-f.writer }()
+	if err := f.failed(); err != nil {
+		return err
+	}
+	f.writingSince.Store(new(time.Now()))
+	defer f.writingSince.Store(nil)
+
+	// Each growth costs a flush, and space that a small store would never use.
+	f.db.AllocSize = int(min(max(f.extent.Load()/8, 128<<10), 16<<20))
+	committing := false
+	err := guard(func() error {
+		return f.db.Update(func(tx *bbolt.Tx) error {
+			err := fn(tx)
+			committing = err == nil
+			return err
+		})
+	})
+	if !committing {
+		return err
+	}
+	return f.conclude(err)
+}
+
+// conclude publishes the result of a commit.
+func (f *File) conclude(err error) error {
+	var visible int64
+	unseen := f.Peek(func(tx *bbolt.Tx) error {
+		visible = int64(tx.ID())
+		f.extent.Store(tx.Size())
+		return nil
+	})
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	defer f.flushed.Broadcast()
+	traceless := unseen == nil && visible == f.durable.Load()
+	switch {
+	case err == nil:
+		f.durable.Add(1)
+		return nil
+	case traceless && errors.Is(err, storage.ErrDamaged):
+		return err
+	case traceless && noRoom(err):
+		return fmt.Errorf("%w: %w", ErrFull, err)
+	}
+	f.failure = fmt.Errorf("%w: %w", ErrFailed, err)
+	return f.failure
+}
+
+// noRoom reports whether writing or extending the file was refused for lack of
+// space. The same errno from a flush does not count: the kernel may have
+// dropped the pages. bbolt keeps only the text of an error from extending.
+func noRoom(err error) bool {
+	var write *fs.PathError
+	writing := errors.As(err, &write) && write.Op == "write"
+	extending := strings.HasPrefix(err.Error(), "file resize error")
+	for _, errno := range []syscall.Errno{syscall.ENOSPC, syscall.EDQUOT, syscall.EFBIG} {
+		if writing && errors.Is(err, errno) || extending && strings.HasSuffix(err.Error(), errno.Error()) {
+			return true
+		}
+	}
+	return false
+}
+
+func (f *File) failed() error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.failure
+}
+
+// Health returns an error if writes are refused or stuck, or would not be
+// found by the next Open.
+func (f *File) Health() error {
+	if f.db.IsReadOnly() {
+		return storage.ErrReadOnly
+	}
+	if err := f.failed(); err != nil {
+		return err
+	}
+	if since := f.writingSince.Load(); since != nil && time.Since(*since) > stuckAfter {
+		return fmt.Errorf("one write has taken %s so far", time.Since(*since).Round(time.Second))
+	}
+	return f.named()
+}
+
+// Size returns the length of the file.
+func (f *File) Size() (int64, error) {
+	info, err := f.handle.Stat()
+	if errors.Is(err, fs.ErrClosed) {
+		return 0, storage.ErrClosed
+	} else if err != nil {
+		return 0, err
+	}
+	return info.Size(), nil
+}
+
+// Used returns the bytes in pages that hold data.
+func (f *File) Used() int64 {
+	stats := f.db.Stats()
+	return f.extent.Load() - int64(stats.FreePageN+stats.PendingPageN)*PageSize
+}
+
+// Close waits for open transactions, and releases the lock.
+func (f *File) Close() error {
+	f.writer <- struct{}{}
+	defer func() { <-f.writer }()
+	return f.db.Close()
+}

@@ -1,0 +1,195 @@
+package boltfile
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"runtime"
+	"strconv"
+	"time"
+
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// PageSize is the same on every machine, so that files and figures carry over.
+const PageSize = 4096
+
+// Options says how to open a file and what it should hold.
+type Options struct {
+	ReadOnly  bool
+	MustExist bool
+	LockWait  time.Duration
+	// Init fills a new file, before the file gets its name.
+	Init func(*bbolt.Tx) error
+	// Verify refuses a file, before anything is written to it.
+	Verify func(*bbolt.Tx) error
+}
+
+// errReplaced means that the path names another file than the one locked.
+var errReplaced = errors.New("the file was replaced or removed")
+
+// Open opens and locks the file at path. A file that it refuses is left as it was.
+func Open(path string, opts Options) (*File, error) {
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && !opts.ReadOnly && !opts.MustExist {
+		if err := create(path, opts.Init); err != nil {
+			return nil, fmt.Errorf("creating the file: %w", err)
+		}
+	}
+	start := time.Now()
+	for {
+		f, err := open(path, opts, opts.LockWait-time.Since(start))
+		if !errors.Is(err, errReplaced) {
+			return f, err
+		}
+	}
+}
+
+func open(path string, opts Options, wait time.Duration) (*File, error) {
+	start := time.Now()
+	// A writable open reads the free list, which faults in a truncated file, so
+	// the file is looked at read-only first.
+	f, err := lock(path, true, wait, opts.Verify)
+	if err != nil || opts.ReadOnly {
+		return f, err
+	}
+	if err := f.Close(); err != nil {
+		return nil, err
+	}
+	if f, err = lock(path, false, wait-time.Since(start), opts.Verify); err != nil {
+		return nil, err
+	}
+	// The file's creator may have died before its name was durable.
+	removeDrafts(path)
+	if err := SyncFolder(path); err != nil {
+		return nil, errors.Join(err, f.Close())
+	}
+	return f, nil
+}
+
+func lock(path string, readOnly bool, wait time.Duration, verify func(*bbolt.Tx) error) (*File, error) {
+	f := &File{path: path, writer: make(chan struct{}, 1)}
+	f.flushed.L = &f.mu
+	err := guard(func() (err error) {
+		f.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
+			ReadOnly:        readOnly,
+			Timeout:         max(wait, 1), // zero would wait for ever
+			InitialMmapSize: firstMapping(readOnly),
+			OpenFile:        f.openExisting,
+		})
+		return err
+	})
+	if err != nil {
+		if f.handle != nil {
+			_ = f.handle.Close() // bbolt has closed it, unless it panicked
+		}
+		return nil, explain(err)
+	}
+	if err := f.verify(verify); err != nil {
+		return nil, errors.Join(err, f.db.Close())
+	}
+	return f, nil
+}
+
+// firstMapping is large where address space is free, because a remap waits for
+// every reader. On Windows it would size the file.
+func firstMapping(readOnly bool) int {
+	if readOnly || runtime.GOOS == "windows" {
+		return 0
+	}
+	return 1 << 30 * (strconv.IntSize / 64 * 16)
+}
+
+// openExisting keeps bbolt from creating the file, or making a database of an empty one.
+func (f *File) openExisting(path string, flag int, mode os.FileMode) (*os.File, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%w: it is a folder or a device; give the path of a file", storage.ErrForeignFile)
+	}
+	handle, err := os.OpenFile(path, flag&^os.O_CREATE, mode)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkStart(handle, info.Size()); err != nil {
+		return nil, errors.Join(err, handle.Close())
+	}
+	f.handle = handle
+	return handle, nil
+}
+
+// checkStart tells a file that is cut short from one that never was a database.
+func checkStart(handle *os.File, size int64) error {
+	const magic, magicAt = 0xED0CDAED, 16
+	if size == 0 {
+		return fmt.Errorf("%w: the file is empty; restore a backup, or remove it to start with no records", storage.ErrDamaged)
+	}
+	for _, at := range []int64{magicAt, PageSize + magicAt} {
+		var b [4]byte
+		if at+int64(len(b)) > size {
+			break
+		}
+		if _, err := handle.ReadAt(b[:], at); err != nil {
+			return err
+		}
+		if binary.NativeEndian.Uint32(b[:]) == magic {
+			return checkSize(size, 2*PageSize)
+		}
+	}
+	return fmt.Errorf("%w: it is not a bbolt database; check the path", storage.ErrForeignFile)
+}
+
+func checkSize(size, need int64) error {
+	if size < need {
+		return fmt.Errorf("%w: the file is truncated, with %d bytes of at least %d; restore a backup", storage.ErrDamaged, size, need)
+	}
+	return nil
+}
+
+func explain(err error) error {
+	switch {
+	case errors.Is(err, bolterrors.ErrTimeout):
+		return fmt.Errorf("%w: another process or store holds its lock; stop that one, or wait longer for the lock", storage.ErrLocked)
+	case errors.Is(err, bolterrors.ErrInvalid), errors.Is(err, bolterrors.ErrChecksum), errors.Is(err, bolterrors.ErrVersionMismatch):
+		return fmt.Errorf("%w: neither of the file's two headers is sound (%w); restore a backup", storage.ErrDamaged, err)
+	}
+	return err
+}
+
+// named returns an error unless the path still names the open file. The lock
+// is on the inode, and compaction puts another in its place.
+func (f *File) named() error {
+	held, err := f.handle.Stat()
+	if err != nil {
+		return err
+	}
+	named, err := os.Stat(f.path)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && !os.SameFile(held, named) {
+		return errReplaced
+	}
+	return err
+}
+
+func (f *File) verify(contents func(*bbolt.Tx) error) error {
+	if err := f.named(); err != nil {
+		return err
+	}
+	size, err := f.Size()
+	if err != nil {
+		return err
+	}
+	return f.Peek(func(tx *bbolt.Tx) error {
+		if err := checkSize(size, tx.Size()); err != nil {
+			return err
+		}
+		f.durable.Store(int64(tx.ID()))
+		f.extent.Store(tx.Size())
+		return contents(tx)
+	})
+}

@@ -1,0 +1,195 @@
+// Package chain is a bbolt bucket that can prove a key absent.
+//
+// A checksum on a value does not help when damage hides the value: one flipped
+// bit in a key, a branch page or a page's count makes a lookup miss, and a miss
+// would run the work again. So each entry starts with a link, the checksum of
+// its own key and the next one, and a miss counts only between two entries that
+// are linked. A head entry, which sorts first, links to the first real one.
+//
+// Payloads are the caller's to protect, so that a damaged payload costs one key
+// and not the keys around it.
+package chain
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"hash/crc32"
+	"iter"
+
+	"go.etcd.io/bbolt"
+)
+
+// ErrBroken means that an entry may be missing at the place that was asked for.
+var ErrBroken = errors.New("the index is broken here, so a record may be hidden")
+
+const (
+	linkSize = 4
+	// entryPrefix goes before each key, so that any key sorts after the head.
+	entryPrefix = 1
+	// maxEmptyPages bounds a step back over pages emptied in this transaction.
+	maxEmptyPages = 1 << 20
+)
+
+var (
+	head       = []byte{0}
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+)
+
+// Chain is valid as long as its bucket's transaction, as is all that it returns.
+type Chain struct {
+	bucket *bbolt.Bucket
+	seed   uint32
+}
+
+// Open returns the chain in b. Links depend on the name, so that one chain's
+// pages never pass for another's.
+func Open(b *bbolt.Bucket, name []byte) Chain {
+	return Chain{bucket: b, seed: crc32.Checksum(name, castagnoli)}
+}
+
+// Create starts a chain in an empty bucket.
+func Create(b *bbolt.Bucket, name []byte) (Chain, error) {
+	c := Open(b, name)
+	return c, c.store(head, c.link(head, nil), nil)
+}
+
+func stored(key []byte) []byte {
+	return append(append(make([]byte, 0, 1+len(key)), entryPrefix), key...)
+}
+
+func (c Chain) link(key, next []byte) uint32 {
+	return crc32.Update(crc32.Update(c.seed, castagnoli, key)+uint32(len(key)), castagnoli, next)
+}
+
+func (c Chain) linked(key, value, next []byte) bool {
+	return len(value) >= linkSize && binary.BigEndian.Uint32(value) == c.link(key, next)
+}
+
+func (c Chain) store(key []byte, link uint32, payload []byte) error {
+	value := binary.BigEndian.AppendUint32(make([]byte, 0, linkSize+len(payload)), link)
+	return c.bucket.Put(key, append(value, payload...))
+}
+
+// before moves the cursor from at, which is nil past the end, to the entry before.
+func before(cur *bbolt.Cursor, at []byte) (key, value []byte) {
+	if at == nil {
+		return cur.Last()
+	}
+	// Prev gives nil on each page that this transaction has emptied.
+	for range maxEmptyPages {
+		if key, value = cur.Prev(); key != nil || bytes.Equal(at, head) {
+			break
+		}
+		if !cur.Bucket().Writable() {
+			break
+		}
+	}
+	return key, value
+}
+
+// place is where a key is, or would be.
+type place struct {
+	found bool
+	value []byte
+	// These are set if the key was not found.
+	prev, prevValue, next []byte
+}
+
+func (c Chain) find(key []byte) (place, error) {
+	cur := c.bucket.Cursor()
+	next, value := cur.Seek(key)
+	if bytes.Equal(next, key) {
+		if len(value) < linkSize {
+			return place{}, ErrBroken
+		}
+		return place{found: true, value: value}, nil
+	}
+	prev, prevValue := before(cur, next)
+	if !c.linked(prev, prevValue, next) || bytes.Compare(prev, key) >= 0 || next != nil && bytes.Compare(key, next) > 0 {
+		return place{}, ErrBroken
+	}
+	return place{prev: prev, prevValue: prevValue, next: next}, nil
+}
+
+// Get returns the payload under key. With a nil error, not found is certain.
+func (c Chain) Get(key []byte) (payload []byte, found bool, err error) {
+	p, err := c.find(stored(key))
+	if !p.found {
+		return nil, false, err
+	}
+	return p.value[linkSize:], true, nil
+}
+
+// Put sets the payload under key. It changes nothing if it returns ErrBroken.
+func (c Chain) Put(key, payload []byte) error {
+	key = stored(key)
+	p, err := c.find(key)
+	if err != nil {
+		return err
+	}
+	if p.found {
+		return c.store(key, binary.BigEndian.Uint32(p.value), payload)
+	}
+	if err := c.store(key, c.link(key, p.next), payload); err != nil {
+		return err
+	}
+	return c.store(p.prev, c.link(p.prev, key), p.prevValue[linkSize:])
+}
+
+// Delete removes a key that is there. A broken link beside it stays broken.
+func (c Chain) Delete(key []byte) error {
+	key = stored(key)
+	cur := c.bucket.Cursor()
+	at, value := cur.Seek(key)
+	if !bytes.Equal(at, key) {
+		return ErrBroken
+	}
+	prev, prevValue := before(cur, at)
+	if len(prevValue) < linkSize {
+		return ErrBroken
+	}
+	cur.Next()
+	next, _ := cur.Next()
+	link := c.link(prev, next)
+	if !c.linked(prev, prevValue, key) || !c.linked(key, value, next) {
+		link = ^link
+	}
+	if err := c.bucket.Delete(key); err != nil {
+		return err
+	}
+	return c.store(prev, link, prevValue[linkSize:])
+}
+
+// Empty reports whether the chain is certain to hold no entry.
+func (c Chain) Empty() bool {
+	return c.linked(head, c.bucket.Get(head), nil)
+}
+
+// Entry is a step of a walk.
+type Entry struct {
+	// Key is nil on the last step, which stands for the end of the chain.
+	Key, Payload []byte
+	// Gap means that the link to here is broken: this key is not to be trusted,
+	// or the one before it, or entries between them are missing.
+	Gap bool
+}
+
+// From walks the entries from key on, in order, and then the end of the chain.
+// The chain must not change meanwhile.
+func (c Chain) From(key []byte) iter.Seq[Entry] {
+	return func(yield func(Entry) bool) {
+		start := stored(key)
+		cur := c.bucket.Cursor()
+		at, _ := cur.Seek(start)
+		prev, prevValue := before(cur, at)
+		for at, value := cur.Seek(start); at != nil; at, value = cur.Next() {
+			e := Entry{Key: at[min(1, len(at)):], Payload: value[min(linkSize, len(value)):], Gap: !c.linked(prev, prevValue, at)}
+			if !yield(e) {
+				return
+			}
+			prev, prevValue = at, value
+		}
+		yield(Entry{Gap: !c.linked(prev, prevValue, nil)})
+	}
+}

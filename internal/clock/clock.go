@@ -1,0 +1,125 @@
+// Package clock keeps store time for a file, so that retention is a minimum
+// whatever the wall clock does.
+//
+// While the file is open, store time advances with the monotonic clock alone.
+// The file keeps a Mark, and Resume credits the time for which it was closed
+// only if the wall clock can be believed on both sides of the gap. Every doubt
+// is settled towards less credit, which keeps records longer.
+package clock
+
+import (
+	"sync"
+	"time"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// plausible is before this code was written: an earlier wall clock is unset.
+var plausible = time.Date(2026, time.January, 1, 0, 0, 0, 0, time.UTC)
+
+// step is the least change of the wall clock that is taken for a correction.
+const step = time.Second
+
+// Source reads a monotonic clock and the wall clock at one instant.
+type Source func() (monotonic time.Duration, wall time.Time)
+
+// System returns the machine's clocks.
+func System() Source {
+	start := time.Now()
+	return func() (time.Duration, time.Time) {
+		now := time.Now()
+		return now.Sub(start), now.Round(0)
+	}
+}
+
+// Mark pairs a store time with the wall time of the same instant.
+type Mark struct {
+	Store storage.Time
+	// Wall is in Unix nanoseconds, or zero if the wall clock was in doubt.
+	Wall int64
+}
+
+// Clock is safe for concurrent use.
+type Clock struct {
+	source Source
+	base   storage.Time // store time at monotonic zero
+
+	mu sync.Mutex
+	// latest is the latest epoch seen. Marks use it, so that a wall clock that is
+	// set back for a while does not lengthen the next gap.
+	latest time.Time
+	// floor is the epoch of a resumed mark that the wall clock was behind. One of
+	// the two is wrong, so marks have no wall time until the clock catches up.
+	floor time.Time
+	shown time.Time
+}
+
+// Resume continues from a saved mark. The zero Mark starts a new store.
+func Resume(saved Mark, source Source) *Clock {
+	monotonic, wall := source()
+	now := max(saved.Store, 1)
+	c := &Clock{source: source}
+	if savedWall := time.Unix(0, saved.Wall); savedWall.After(plausible) {
+		if gap := wall.Sub(savedWall); gap <= -step {
+			c.floor = savedWall.Add(-time.Duration(saved.Store))
+		} else if gap > 0 && now.Add(gap) < storage.Never/2 {
+			now = now.Add(gap)
+		}
+	}
+	c.base = now - storage.Time(monotonic)
+	c.latest = wall.Add(-time.Duration(now))
+	c.shown = c.latest
+	return c
+}
+
+// Now returns store time.
+func (c *Clock) Now() storage.Time {
+	monotonic, _ := c.source()
+	return c.base + storage.Time(monotonic)
+}
+
+// read returns store time and the epoch that the wall clock now implies.
+// The caller holds c.mu.
+func (c *Clock) read() (storage.Time, time.Time) {
+	monotonic, wall := c.source()
+	now := c.base + storage.Time(monotonic)
+	epoch := wall.Add(-time.Duration(now))
+	if epoch.After(c.latest) {
+		c.latest = epoch
+	}
+	return now, epoch
+}
+
+// Epoch returns the wall time at which store time was zero. It moves only when
+// the wall clock is corrected, so a record shows the same times on each read.
+func (c *Clock) Epoch() time.Time {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if _, epoch := c.read(); epoch.Sub(c.shown).Abs() >= step {
+		c.shown = epoch
+	}
+	return c.shown
+}
+
+// Mark returns the pair to save.
+func (c *Clock) Mark() Mark {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now, _ := c.read()
+	wall := c.latest.Add(time.Duration(now))
+	if !wall.After(plausible) || wall.Year() > 2200 || !c.floor.IsZero() && c.floor.Sub(c.latest) >= step {
+		return Mark{Store: now}
+	}
+	return Mark{Store: now, Wall: wall.UnixNano()}
+}
+
+// Outdates reports whether m should be saved in place of an earlier mark even
+// though there is nothing else to write: the wall clock was corrected, or so
+// much store time has passed that a crash should not lose it.
+func (m Mark) Outdates(saved Mark) bool {
+	passed := m.Store.Sub(saved.Store)
+	if m.Wall == 0 {
+		return saved.Wall != 0 || passed >= time.Hour
+	}
+	return (time.Duration(m.Wall-saved.Wall)-passed).Abs() >= step || passed >= time.Hour
+}

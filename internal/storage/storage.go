@@ -1,0 +1,145 @@
+// Package storage is the seam between the state machine and what keeps its
+// records: get a row, swap it if its revision is still the one read, and scan.
+// A backend knows a row's state and times, and nothing of what they mean.
+package storage
+
+import (
+	"context"
+	"math"
+	"time"
+)
+
+// ID names a row. Both parts are opaque and not empty.
+type ID struct{ Scope, Key string }
+
+// State is a record's state. The numbers are part of the stored format.
+type State uint8
+
+// Absent is zero so that zeroed or missing data never reads as a record.
+const (
+	Absent State = iota
+	Running
+	Completed
+	Failed
+	Retryable
+	Unknown
+)
+
+// Time is store time in nanoseconds. It is never negative, does not follow
+// steps of the wall clock, and means nothing outside its own store.
+type Time int64
+
+// Never is later than every other Time.
+const Never Time = math.MaxInt64
+
+// Add returns t+d, or Never if that would overflow.
+func (t Time) Add(d time.Duration) Time {
+	if d > 0 && t > Never-Time(d) {
+		return Never
+	}
+	return t + Time(d)
+}
+
+// Sub returns t-u.
+func (t Time) Sub(u Time) time.Duration { return time.Duration(t - u) }
+
+// Row is a record as storage sees it. Data is never modified once it is in a Row.
+type Row struct {
+	ID
+	// Revision is given by the backend on each write, and never used again in
+	// that store. It is zero for a row that is absent.
+	Revision uint64
+	State    State
+	// Since is when the row entered its state.
+	Since Time
+	// Due is when the row next needs attention: the deadline of a running row,
+	// and for any other the time at which the sweeper must look at it.
+	Due  Time
+	Data []byte
+	// Damage is set by Scan on a row that could not be read, so that one bad
+	// row does not hide those after it. The other fields may then be empty.
+	Damage error
+}
+
+// Swap replaces the row whose revision is From (zero for none) with Row, or
+// deletes it if Row.State is Absent. The backend sets Row.Revision or Err.
+type Swap struct {
+	Row  Row
+	From uint64
+	Err  error
+}
+
+// Set selects the rows of a scan, and their order.
+type Set uint8
+
+const (
+	// AllRunning is the running rows, in an order that their IDs alone decide.
+	AllRunning Set = iota + 1
+	// UnknownByDue is the unknown rows, by due time and then revision.
+	UnknownByDue
+	// SettledByDue is the completed, failed and retryable rows, in that same order.
+	SettledByDue
+	// RestByKey is every row that is not running, by scope and then key, bytewise.
+	RestByKey
+)
+
+// MaxPageBytes ends a page early, so that large responses do not pile up in memory.
+const MaxPageBytes = 4 << 20
+
+// Query asks for one page of a scan.
+type Query struct {
+	Set Set
+	// Scope, if not empty, keeps RestByKey to one scope.
+	Scope string
+	// DueBy, if not zero, ends a scan by due time after the rows due by then.
+	DueBy Time
+	// After is the Next of the page before, or nil for the first page.
+	After []byte
+	Limit int
+}
+
+// Page is part of a scan. It may be short, or empty, without being the last.
+type Page struct {
+	Rows []Row
+	// Next is nil on the last page.
+	Next []byte
+}
+
+// MaxBacklog is as far as Census counts rows that are due.
+const MaxBacklog = 1_000_000
+
+// Census is what a backend holds.
+type Census struct {
+	Rows [Unknown + 1]int64
+	// Backlog is the number of rows, other than running ones, that are due.
+	Backlog int64
+	// Bytes is the size on disk, and UsedBytes that less the space free for reuse.
+	Bytes, UsedBytes int64
+}
+
+// Backend keeps rows. It is safe for concurrent use, also beside and after
+// Close, when its methods return ErrClosed.
+type Backend interface {
+	// Now returns store time, and Epoch the wall time at which it was zero.
+	Now() Time
+	Epoch() time.Time
+
+	// Get returns the row, which is durable, or one whose State is Absent.
+	// Damage is an error, never an absent row.
+	Get(ctx context.Context, id ID) (Row, error)
+
+	// Swap applies each swap by itself, in order, and returns once those with a
+	// nil Err are durable. A swap whose From is stale gets ErrConflict. If ctx
+	// ends, a swap gets its error only if it is sure never to be applied.
+	Swap(ctx context.Context, swaps ...*Swap)
+
+	// Scan returns a page of durable rows. Pages share no snapshot.
+	Scan(ctx context.Context, q Query) (Page, error)
+
+	Census(ctx context.Context) (Census, error)
+
+	// Health returns nil if the backend takes writes.
+	Health(ctx context.Context) error
+
+	Close() error
+}
