@@ -103,9 +103,10 @@ func (f *File) AwaitDurable(tx *bbolt.Tx) error {
 	return nil
 }
 
-// Update runs fn in a write transaction, and commits it unless fn fails. ctx
-// bounds only the wait for other writers. A panic in fn is taken for damage.
-func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error) error {
+// Update runs fn in a write transaction, and commits it unless fn fails. Once
+// that is durable it calls done, before the next writer starts. ctx bounds only
+// the wait for other writers. A panic in fn is taken for damage.
+func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()) error {
 	if f.db.IsReadOnly() {
 		return storage.ErrReadOnly
 	}
@@ -134,8 +135,14 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error) error {
 	if !committing {
 		return err
 	}
-	return f.conclude(err)
+	if err = f.conclude(err); err == nil {
+		done()
+	}
+	return err
 }
+
+// Sync flushes the file without writing to it.
+func (f *File) Sync() error { return f.db.Sync() }
 
 // conclude publishes the result of a commit.
 func (f *File) conclude(err error) error {

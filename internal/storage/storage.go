@@ -69,6 +69,13 @@ type Swap struct {
 	Err  error
 }
 
+// Fail gives every swap the same error.
+func Fail(swaps []*Swap, err error) {
+	for _, s := range swaps {
+		s.Err = err
+	}
+}
+
 // Set selects the rows of a scan, and their order.
 type Set uint8
 

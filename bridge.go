@@ -1,0 +1,14 @@
+package onceward
+
+import "github.com/onceward/onceward/internal/bridge"
+
+func init() {
+	bridge.Provide(bridge.Rig[Store, Options]{Open: open, Tick: (*Store).tickNow})
+}
+
+// tickNow does what the next tick would.
+func (s *Store) tickNow() {
+	s.tend(s.life.chores)
+	s.sweepInBackground(s.life.chores)
+	s.reconcileInBackground(s.life.chores)
+}

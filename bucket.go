@@ -1,0 +1,225 @@
+package onceward
+
+// The layout of the file, format version 1. Numbers are big-endian, and each
+// crc is a CRC-32C of all that follows it, and of the key that it is under.
+//
+//	onceward/   format -> crc, version, required features
+//	            head   -> crc, last revision, clock mark, count of each state
+//	running/    chain: scope and key -> due, revision, row
+//	unknown/    due, revision -> row
+//	settled/    due, revision -> row
+//	scopes/     a bucket per scope, each a chain: key -> state, due, revision
+//	names/      chain: the scopes that have a bucket
+//
+//	row = crc, state, since, scope, key, the record (see codec.go)
+//
+// A running row lives in running/ alone, which is small and always in memory, so
+// a reservation writes no randomly placed page and Open finds it without a scan.
+// Every other row lies in order of due time, which keeps large values out of
+// the randomly keyed pages, packs them tightly and is the sweeper's index. Its
+// scope's bucket points to it. Chains (see internal/chain) prove a key absent.
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+const (
+	formatVersion = 1
+	// knownFeatures has a bit for each required feature that this code handles.
+	knownFeatures = 0
+)
+
+var (
+	headerBucket  = []byte("onceward")
+	runningBucket = []byte("running")
+	unknownBucket = []byte("unknown")
+	settledBucket = []byte("settled")
+	scopesBucket  = []byte("scopes")
+	namesBucket   = []byte("names")
+
+	formatKey = []byte("format")
+	headKey   = []byte("head")
+
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+)
+
+// format keeps its place and shape in every version, so that any release can
+// tell that a file is too new for it.
+type format struct {
+	Version  uint32
+	Features uint64
+}
+
+// head is rewritten by every commit that changes a record.
+type head struct {
+	Revision uint64
+	Clock    clock.Mark
+	Rows     [storage.Unknown + 1]int64
+}
+
+// createLayout fills a new file.
+func createLayout(tx *bbolt.Tx) error {
+	for _, name := range [][]byte{headerBucket, runningBucket, unknownBucket, settledBucket, scopesBucket, namesBucket} {
+		if _, err := tx.CreateBucket(name); err != nil {
+			return err
+		}
+	}
+	for _, name := range [][]byte{runningBucket, namesBucket} {
+		if _, err := chain.Create(tx.Bucket(name), name); err != nil {
+			return err
+		}
+	}
+	return errors.Join(putHeader(tx, formatKey, &format{Version: formatVersion}), putHeader(tx, headKey, &head{}))
+}
+
+// verifyLayout refuses a file that is foreign, newer, or lacks a part.
+func verifyLayout(tx *bbolt.Tx) error {
+	if tx.Bucket(headerBucket) == nil && (tx.Bucket(settledBucket) == nil || tx.Bucket(scopesBucket) == nil) {
+		return fmt.Errorf("%w: it is another program's bbolt database; give Onceward a file of its own", ErrForeignFile)
+	}
+	var f format
+	if err := getHeader(tx, formatKey, &f); err != nil {
+		return err
+	}
+	if f.Version > formatVersion || f.Features&^knownFeatures != 0 {
+		return fmt.Errorf("%w: it has format %d with features %#x, and this release reads format %d with %#x; upgrade",
+			ErrNewerFile, f.Version, f.Features, formatVersion, knownFeatures)
+	}
+	for _, name := range [][]byte{runningBucket, unknownBucket, settledBucket, scopesBucket, namesBucket} {
+		if tx.Bucket(name) == nil {
+			return storage.Damaged(storage.ID{}, fmt.Sprintf("the bucket %q is missing", name))
+		}
+	}
+	return getHeader(tx, headKey, &head{})
+}
+
+func putHeader[T format | head](tx *bbolt.Tx, key []byte, v *T) error {
+	value, err := binary.Append(make([]byte, crc32.Size, 128), binary.BigEndian, v)
+	if err != nil {
+		return err
+	}
+	return tx.Bucket(headerBucket).Put(key, seal(key, value))
+}
+
+func getHeader[T format | head](tx *bbolt.Tx, key []byte, v *T) error {
+	if b := tx.Bucket(headerBucket); b != nil {
+		if body, ok := unseal(key, b.Get(key)); ok {
+			if _, err := binary.Decode(body, binary.BigEndian, v); err == nil {
+				return nil
+			}
+		}
+	}
+	return storage.Damaged(storage.ID{}, fmt.Sprintf("the file's %s entry is missing or fails its checksum", key))
+}
+
+// seal fills in the crc that value has room for at its start.
+func seal(key, value []byte) []byte {
+	binary.BigEndian.PutUint32(value, checksum(key, value[crc32.Size:]))
+	return value
+}
+
+// unseal returns what follows the crc, if the crc is right.
+func unseal(key, value []byte) ([]byte, bool) {
+	if len(value) < crc32.Size || binary.BigEndian.Uint32(value) != checksum(key, value[crc32.Size:]) {
+		return nil, false
+	}
+	return value[crc32.Size:], true
+}
+
+func checksum(key, body []byte) uint32 {
+	return crc32.Update(crc32.Checksum(key, castagnoli), castagnoli, body)
+}
+
+// A slot is a row's key in the order of due times.
+const slotSize = 16
+
+func appendSlot(dst []byte, due storage.Time, revision uint64) []byte {
+	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(dst, uint64(due)), revision)
+}
+
+func parseSlot(slot []byte) (due storage.Time, revision uint64) {
+	return storage.Time(binary.BigEndian.Uint64(slot)), binary.BigEndian.Uint64(slot[8:])
+}
+
+// appendID is also the key of a running row.
+func appendID(dst []byte, id storage.ID) []byte {
+	for _, part := range [...]string{id.Scope, id.Key} {
+		dst = append(binary.AppendUvarint(dst, uint64(len(part))), part...)
+	}
+	return dst
+}
+
+func cutID(b []byte) (id storage.ID, rest []byte, ok bool) {
+	var parts [2]string
+	for i := range parts {
+		size, n := binary.Uvarint(b)
+		if n <= 0 || size > uint64(len(b)-n) {
+			return storage.ID{}, nil, false
+		}
+		parts[i], b = string(b[n:n+int(size)]), b[n+int(size):]
+	}
+	return storage.ID{Scope: parts[0], Key: parts[1]}, b, true
+}
+
+// packRow returns a row's slot followed by its value.
+func packRow(row *storage.Row) []byte {
+	b := make([]byte, 0, slotSize+crc32.Size+1+3*binary.MaxVarintLen64+len(row.Scope)+len(row.Key)+len(row.Data))
+	b = appendSlot(b, row.Due, row.Revision)
+	b = append(b, 0, 0, 0, 0, byte(row.State))
+	b = binary.AppendUvarint(b, uint64(row.Since))
+	b = append(appendID(b, row.ID), row.Data...)
+	seal(b[:slotSize], b[slotSize:])
+	return b
+}
+
+// unpackRow reads a row, whose Data points into value. If ok is false the row
+// holds only what its ID seems to be, to name it in a report.
+func unpackRow(slot, value []byte) (row storage.Row, ok bool) {
+	if len(slot) != slotSize || len(value) <= crc32.Size {
+		return storage.Row{}, false
+	}
+	since, n := binary.Uvarint(value[crc32.Size+1:])
+	if n <= 0 {
+		return storage.Row{}, false
+	}
+	rest := value[crc32.Size+1+n:]
+	// Lengths are believed only so far, until the crc has been checked.
+	id, tail, ok := cutID(rest[:min(len(rest), maxPackedID)])
+	state := storage.State(value[crc32.Size])
+	if !ok || state == storage.Absent || state > storage.Unknown {
+		return storage.Row{ID: id}, false
+	}
+	if _, ok := unseal(slot, value); !ok {
+		return storage.Row{ID: id}, false
+	}
+	row = storage.Row{ID: id, State: state, Since: storage.Time(since), Data: rest[min(len(rest), maxPackedID)-len(tail):]}
+	row.Due, row.Revision = parseSlot(slot)
+	return row, true
+}
+
+const maxPackedID = MaxScopeBytes + MaxKeyBytes + 2*binary.MaxVarintLen16
+
+// A pointer is what a scope's bucket holds: a state, then a slot. It needs no
+// crc, because the row that it leads to has one and names its own scope and key.
+const pointerSize = 1 + slotSize
+
+func packPointer(row *storage.Row) []byte {
+	return appendSlot(append(make([]byte, 0, pointerSize), byte(row.State)), row.Due, row.Revision)
+}
+
+// bucketOf names the bucket that holds rows in a state other than running.
+func bucketOf(state storage.State) []byte {
+	if state == storage.Unknown {
+		return unknownBucket
+	}
+	return settledBucket
+}

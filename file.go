@@ -1,0 +1,207 @@
+package onceward
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/boltfile"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/commit"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+const (
+	// A group holds at most maxGroupBytes, where a swap weighs its data and the
+	// page that it dirties.
+	maxGroupBytes = 32 << 20
+	// probeBytes is the room that Health asks for after the disk was full.
+	probeBytes = 256 << 10
+)
+
+// errNothing rolls back a transaction that has nothing to write, because even
+// an empty commit costs two flushes.
+var errNothing = errors.New("nothing to write")
+
+// file fills the storage seam with a bbolt file.
+type file struct {
+	*clock.Clock
+	db     *boltfile.File
+	queue  commit.Queue[[]*storage.Swap]
+	head   atomic.Pointer[head] // as of the last durable commit
+	noRoom atomic.Bool          // the last commit found the disk full
+}
+
+func openFile(path string, opts Options, source clock.Source) (*file, error) {
+	db, err := boltfile.Open(path, boltfile.Options{
+		ReadOnly:  opts.ReadOnly,
+		MustExist: opts.MustExist,
+		LockWait:  opts.LockWait,
+		Init:      createLayout,
+		Verify:    verifyLayout,
+	})
+	if err != nil {
+		return nil, err
+	}
+	var saved head
+	if err := db.View(func(tx *bbolt.Tx) error { return getHeader(tx, headKey, &saved) }); err != nil {
+		return nil, errors.Join(err, db.Close())
+	}
+	f := &file{Clock: clock.Resume(saved.Clock, source), db: db}
+	f.queue.Flush, f.queue.MaxWeight = f.flush, maxGroupBytes
+	f.head.Store(&saved)
+	if opts.ReadOnly {
+		return f, nil
+	}
+	// A process that was killed may have left its last commit unflushed. This
+	// one flushes it before any of it is replayed. On a full disk the store opens
+	// all the same, to recover when there is room.
+	if err = f.saveClock(context.Background()); errors.Is(err, boltfile.ErrFull) {
+		err = db.Sync()
+	}
+	if err != nil {
+		return nil, errors.Join(err, db.Close())
+	}
+	return f, nil
+}
+
+// update runs fn on the table in a transaction of its own, and commits it with
+// the head unless fn fails. Every write to the file goes through here.
+func (f *file) update(ctx context.Context, fn func(*table) error) error {
+	var t *table
+	err := f.db.Update(ctx, func(tx *bbolt.Tx) (err error) {
+		if t, err = writeTable(tx); err != nil {
+			return err
+		}
+		if err := fn(t); err != nil {
+			return err
+		}
+		t.head.Clock = f.Mark()
+		return t.save()
+	}, func() { f.head.Store(&t.head) })
+	if full := errors.Is(err, boltfile.ErrFull); full || err == nil {
+		f.noRoom.Store(full)
+	}
+	return err
+}
+
+func (f *file) saveClock(ctx context.Context) error {
+	return f.update(ctx, func(*table) error { return nil })
+}
+
+// keepClock saves the clock if an idle file's mark has gone stale.
+func (f *file) keepClock(ctx context.Context) error {
+	if !f.Mark().Outdates(f.head.Load().Clock) {
+		return nil
+	}
+	return f.saveClock(ctx)
+}
+
+func (f *file) Get(_ context.Context, id storage.ID) (row storage.Row, err error) {
+	err = f.db.Peek(func(tx *bbolt.Tx) (err error) {
+		if row, err = (&table{tx: tx}).get(id); err != nil {
+			return err
+		}
+		row.Data = bytes.Clone(row.Data)
+		// Only a row of the commit in flight waits for its flush. A row that this
+		// commit deletes may be reported absent early: whatever is done about
+		// that is a write, and comes after it.
+		if row.Revision > f.head.Load().Revision {
+			return f.db.AwaitDurable(tx)
+		}
+		return nil
+	})
+	return row, err
+}
+
+func (f *file) Swap(ctx context.Context, swaps ...*storage.Swap) {
+	weight := 0
+	for _, s := range swaps {
+		weight += len(s.Row.Data) + boltfile.PageSize
+	}
+	if err := f.queue.Submit(ctx, swaps, weight); err != nil {
+		storage.Fail(swaps, err)
+	}
+}
+
+func (f *file) flush(group [][]*storage.Swap) {
+	f.commit(slices.Concat(group...))
+}
+
+// commit applies swaps in one transaction. If that fails and leaves no trace, it
+// halves them until it has the ones at fault, so that a damaged record or a
+// response too large for the disk costs nobody else their write.
+func (f *file) commit(swaps []*storage.Swap) {
+	err := f.update(context.Background(), func(t *table) error {
+		changed := false
+		for _, s := range swaps {
+			if err := t.swap(s); err != nil {
+				return err
+			}
+			changed = changed || s.Err == nil
+		}
+		if !changed {
+			return errNothing
+		}
+		return nil
+	})
+	switch {
+	case err == nil, errors.Is(err, errNothing):
+	case len(swaps) > 1 && !errors.Is(err, boltfile.ErrFailed) && !errors.Is(err, ErrClosed):
+		f.commit(swaps[:len(swaps)/2])
+		f.commit(swaps[len(swaps)/2:])
+	default:
+		storage.Fail(swaps, err)
+	}
+}
+
+func (f *file) Scan(ctx context.Context, q storage.Query) (page storage.Page, err error) {
+	if err := ctx.Err(); err != nil {
+		return page, err
+	}
+	err = f.db.View(func(tx *bbolt.Tx) error {
+		page = (&table{tx: tx}).scan(q)
+		return nil
+	})
+	return page, err
+}
+
+func (f *file) Census(context.Context) (c storage.Census, err error) {
+	c.Rows, c.UsedBytes = f.head.Load().Rows, f.db.Used()
+	if c.Bytes, err = f.db.Size(); err != nil {
+		return c, err
+	}
+	err = f.db.Peek(func(tx *bbolt.Tx) error {
+		c.Backlog = (&table{tx: tx}).backlog(f.Now())
+		return nil
+	})
+	return c, err
+}
+
+// Health tries a write if the last one found no room, since a service that is
+// reported unhealthy may be sent no more.
+func (f *file) Health(ctx context.Context) error {
+	if err := f.db.Health(); err != nil || !f.noRoom.Load() {
+		return err
+	}
+	probe := []byte("probe")
+	err := f.update(ctx, func(t *table) error { return t.tx.Bucket(headerBucket).Put(probe, make([]byte, probeBytes)) })
+	if err != nil {
+		return err
+	}
+	return f.update(ctx, func(t *table) error { return t.tx.Bucket(headerBucket).Delete(probe) })
+}
+
+func (f *file) Close() error {
+	// Store time that is not saved only makes records last longer, so a failure
+	// here is no failure of Close.
+	if f.Now().Sub(f.head.Load().Clock.Store) >= time.Second || f.Mark().Outdates(f.head.Load().Clock) {
+		_ = f.saveClock(context.Background())
+	}
+	return f.db.Close()
+}

@@ -1,0 +1,91 @@
+package onceward
+
+import (
+	"cmp"
+	"log/slog"
+	"maps"
+	"strconv"
+	"time"
+)
+
+// Options configures a store. The zero value is safe and durable.
+type Options struct {
+	// TTL is the retention of a request that names none. The default is 24 hours.
+	// A retry that comes after it runs again; a longer one takes more disk.
+	TTL time.Duration
+	// UnknownTTL is how long an unknown record waits for a verdict before it is
+	// dropped, after which a retry runs again. The default is 30 days, and it may
+	// be [Forever].
+	UnknownTTL time.Duration
+	// WorkTimeout is the time limit or lease of a request that names none. The
+	// default is 5 minutes. Work that it cuts short is likely to become unknown.
+	WorkTimeout time.Duration
+
+	// LockWait is how long Open waits for another process to let go of the file, as
+	// in an upgrade. The default is half a second.
+	LockWait time.Duration
+	// MustExist refuses to create the file, so that a missing volume or a wrong path
+	// is not taken for a store in which nothing has happened.
+	MustExist bool
+	// ReadOnly never writes or creates a file. Records show as a writable Open would
+	// leave them. While it is open, no writer can open the file.
+	ReadOnly bool
+
+	// MaxBytes is the quota. New keys are refused while the data in the file takes
+	// this much; nothing is evicted, and work under way still settles. The default
+	// is 64 GiB, or 512 MiB in a 32-bit program.
+	MaxBytes int64
+	// MaxResponseBytes is the largest body that is stored. A larger one leaves only
+	// a reference. The default is 10 MiB, and the most is 256 MiB.
+	MaxResponseBytes int
+	// MaxRunning bounds the attempts under way, and separately the duplicates that
+	// wait for them. Past it, requests get [ErrBusy]. The default is 65,536.
+	MaxRunning int
+
+	// Reconcilers find out what became of unknown records, by Request.Kind.
+	Reconcilers map[string]Reconciler
+	// QuietPeriod is how long after a record became unknown a reconciler must start
+	// looking for "it did not happen" to count. It has to outlast any call that could
+	// still land. The default is 30 seconds.
+	QuietPeriod time.Duration
+	// ReconcileTimeout is the deadline of one look-up. The default is 30 seconds.
+	ReconcileTimeout time.Duration
+	// ReconcileConcurrency bounds the look-ups made in the background. The default
+	// is 16. More drains a backlog sooner, and loads the system that is asked.
+	ReconcileConcurrency int
+
+	// Logger gets what an operator should know of. The default is slog.Default().
+	Logger *slog.Logger
+}
+
+const maxResponseLimit = 256 << 20
+
+// prepare checks the options and fills in their defaults.
+func (o *Options) prepare() error {
+	o.Logger = cmp.Or(o.Logger, slog.Default())
+	o.Reconcilers = maps.Clone(o.Reconcilers)
+	for kind, reconciler := range o.Reconcilers {
+		if reconciler == nil {
+			return invalid("the reconciler for kind %q is nil; leave it out", kind)
+		}
+	}
+	if o.MaxResponseBytes > maxResponseLimit {
+		return invalid("MaxResponseBytes is %d, and the most is %d", o.MaxResponseBytes, maxResponseLimit)
+	}
+	quota := int64(64 << 30)
+	if strconv.IntSize == 32 {
+		quota = 512 << 20 // the whole file is mapped, and a mapping over 1 GiB rarely fits
+	}
+	return cmp.Or(
+		orDefault("TTL", &o.TTL, 24*time.Hour),
+		orDefault("UnknownTTL", &o.UnknownTTL, 30*24*time.Hour),
+		orDefault("WorkTimeout", &o.WorkTimeout, 5*time.Minute),
+		orDefault("LockWait", &o.LockWait, 500*time.Millisecond),
+		orDefault("MaxBytes", &o.MaxBytes, quota),
+		orDefault("MaxResponseBytes", &o.MaxResponseBytes, 10<<20),
+		orDefault("MaxRunning", &o.MaxRunning, 1<<16),
+		orDefault("QuietPeriod", &o.QuietPeriod, 30*time.Second),
+		orDefault("ReconcileTimeout", &o.ReconcileTimeout, 30*time.Second),
+		orDefault("ReconcileConcurrency", &o.ReconcileConcurrency, 16),
+	)
+}

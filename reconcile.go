@@ -1,0 +1,243 @@
+package onceward
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// Reconciler finds out what became of an unknown record, usually by looking up its
+// OperationID or a note where the effect would be. An error, a panic and the zero
+// Verdict all leave the record unknown, to be asked about again.
+//
+// It is called when a retry arrives, and in the background with backoff; never twice
+// at once for one record, and never inside a transaction. Its verdict applies only
+// if the record has not changed meanwhile. StateRetryable counts only from a call
+// that began Options.QuietPeriod after the record became unknown.
+type Reconciler func(ctx context.Context, rec *Record) (Verdict, error)
+
+// Rerun is the [Reconciler] for work that is safe to repeat. It lets the next retry
+// run, with no quiet period.
+func Rerun(context.Context, *Record) (Verdict, error) {
+	return Verdict{State: StateRetryable, Reason: "the work is safe to repeat", repeatable: true}, nil
+}
+
+const (
+	// maxLookups bounds the calls of reconcilers that have not returned, which
+	// includes those that ignore their deadline.
+	maxLookups = 1024
+	// maxBackoff is the longest time between two look-ups in the background.
+	maxBackoff = 10 * time.Minute
+)
+
+// lookups tracks the calls of reconcilers.
+type lookups struct {
+	mu   sync.Mutex
+	byID map[storage.ID]*lookup
+
+	// fresh is set when a record becomes unknown.
+	fresh atomic.Bool
+	// last and next, the times of the background passes, belong to passMu.
+	passMu     sync.Mutex
+	last, next storage.Time
+}
+
+type lookup struct {
+	// over ends when the call returns, at its deadline, or at Close.
+	over     context.Context
+	resolved atomic.Bool
+}
+
+type lookupResult uint8
+
+const (
+	notAsked lookupResult = iota
+	unresolved
+	// resolved means that the record is no longer as it was read.
+	resolved
+)
+
+// lookUp asks the reconciler about an unknown record, or joins the call that is
+// already asking, and waits no longer than ctx and the call's deadline.
+func (s *Store) lookUp(ctx context.Context, rec *record) lookupResult {
+	l := s.startLookup(rec)
+	if l == nil {
+		return notAsked
+	}
+	select {
+	case <-l.over.Done():
+	case <-ctx.Done():
+	}
+	if l.resolved.Load() {
+		return resolved
+	}
+	return unresolved
+}
+
+func (s *Store) startLookup(rec *record) *lookup {
+	reconciler := s.opts.Reconcilers[rec.kind]
+	if reconciler == nil || s.opts.ReadOnly {
+		return nil
+	}
+	ls := &s.lookups
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if l := ls.byID[rec.id]; l != nil {
+		return l
+	}
+	if len(ls.byID) >= max(maxLookups, s.opts.ReconcileConcurrency) || !s.life.hold(true) {
+		return nil
+	}
+	// The call is not the first caller's: others may join it, and it outlives them all.
+	ctx, cancel := context.WithTimeout(s.life.work, s.opts.ReconcileTimeout)
+	l := &lookup{over: ctx}
+	if ls.byID == nil {
+		ls.byID = map[storage.ID]*lookup{}
+	}
+	ls.byID[rec.id] = l
+	go func(seen record) {
+		defer func() {
+			if p := recover(); p != nil {
+				s.reconcilerFailed(&seen, fmt.Errorf("it panicked: %v", p))
+			}
+			ls.mu.Lock()
+			delete(ls.byID, seen.id)
+			ls.mu.Unlock()
+			s.life.letGo(true)
+			cancel()
+		}()
+		l.resolved.Store(s.reconcile(ctx, &seen, reconciler))
+	}(*rec)
+	return l
+}
+
+// reconcile makes one call, and reports whether the record has changed since it was seen.
+func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconciler) (changed bool) {
+	// What a scan saw may be old, and a reconciler should not be asked twice.
+	rec, err := s.load(ctx, seen.id)
+	if err != nil {
+		return false
+	}
+	began := s.backend.Now()
+	if rec = rec.at(began); rec.state != StateUnknown || rec.kind != seen.kind {
+		return true
+	}
+	v, err := reconciler(ctx, rec.export(began, s.backend.Epoch()))
+	switch {
+	case err != nil:
+		s.reconcilerFailed(&rec, err)
+		return false
+	case !v.decides():
+		return false
+	case v.State == StateRetryable && !v.repeatable && began < rec.since.Add(s.opts.QuietPeriod):
+		return false // a call that timed out may still land
+	}
+	v.Reason = clip(cmp.Or(v.Reason, "the reconciler found it "+v.State.String()))
+	_, err = s.applyVerdict(context.WithoutCancel(ctx), rec, v, "reconciler")
+	if err != nil && !errors.Is(err, storage.ErrConflict) {
+		s.reconcilerFailed(&rec, fmt.Errorf("its verdict could not be written: %w", err))
+		return false
+	}
+	return true
+}
+
+func (s *Store) reconcilerFailed(rec *record, err error) {
+	s.meter.reconcileErrors.Add(1)
+	s.opts.Logger.Warn("onceward: a reconciler failed", rec.attrs("error", describe(err, ""))...)
+}
+
+// Reconciled counts the unknown records that a pass met.
+type Reconciled struct {
+	// Resolved are no longer unknown, and Unresolved still are.
+	Resolved, Unresolved int
+	// Skipped were not asked about, usually because their kind has no reconciler.
+	Skipped int
+}
+
+// Reconcile asks about every unknown record now, without waiting for its backoff.
+func (s *Store) Reconcile(ctx context.Context) (Reconciled, error) {
+	return s.reconcilePass(ctx, func(storage.Time) bool { return true })
+}
+
+// reconcilePass asks about the unknown records that wanted picks by when they
+// became so, ReconcileConcurrency at a time.
+func (s *Store) reconcilePass(ctx context.Context, wanted func(since storage.Time) bool) (Reconciled, error) {
+	var (
+		counts  [resolved + 1]atomic.Int64
+		workers sync.WaitGroup
+		failure error
+	)
+	slots := make(chan struct{}, s.opts.ReconcileConcurrency)
+	for row, err := range storage.Rows(ctx, s.backend, storage.Query{Set: storage.UnknownByDue, Limit: pageRows}) {
+		if failure = cmp.Or(err, ctx.Err()); failure != nil {
+			break
+		}
+		if row.Due <= s.backend.Now() || !wanted(row.Since) {
+			continue
+		}
+		rec, err := s.decode(row)
+		if err != nil {
+			continue
+		}
+		slots <- struct{}{}
+		workers.Go(func() {
+			counts[s.lookUp(ctx, &rec)].Add(1)
+			<-slots
+		})
+	}
+	workers.Wait()
+	return Reconciled{
+		Resolved: int(counts[resolved].Load()), Unresolved: int(counts[unresolved].Load()), Skipped: int(counts[notAsked].Load()),
+	}, failure
+}
+
+// reconcileInBackground asks about each record that has reached a point of its
+// schedule since the last pass. The schedule follows from when the record became
+// unknown, so backoff costs no memory and no writes.
+func (s *Store) reconcileInBackground(ctx context.Context) {
+	ls := &s.lookups
+	ls.passMu.Lock()
+	defer ls.passMu.Unlock()
+	now := s.backend.Now()
+	if !ls.fresh.Swap(false) && now < ls.next {
+		return
+	}
+	next := now.Add(maxBackoff)
+	_, err := s.reconcilePass(ctx, func(since storage.Time) bool {
+		next = min(next, nextLookup(since, now, s.opts.QuietPeriod))
+		return ls.last == 0 || nextLookup(since, ls.last, s.opts.QuietPeriod) <= now
+	})
+	if err != nil {
+		ls.next = 0
+		s.choreFailed(ctx, "reconciling", err)
+		return
+	}
+	ls.last, ls.next = now, next
+}
+
+// nextLookup returns the first point of a record's schedule after a time. The
+// points are when it became unknown, 1, 2, 4 and so on seconds later up to every
+// maxBackoff, and the end of the quiet period.
+func nextLookup(since, after storage.Time, quiet time.Duration) storage.Time {
+	age := after.Sub(since)
+	if age < 0 {
+		return since
+	}
+	point := time.Second
+	for point <= age && point < maxBackoff {
+		point *= 2
+	}
+	if point >= maxBackoff {
+		point = age - age%maxBackoff + maxBackoff
+	}
+	if age < quiet {
+		point = min(point, quiet)
+	}
+	return since.Add(point)
+}

@@ -1,0 +1,372 @@
+package onceward
+
+// This file is the whole state machine. Its functions are pure: they take the
+// time as an argument, do no I/O, and return a new record.
+//
+//	(absent) ---- begin ----> running ---- settle ----> completed | failed | retryable
+//	retryable --- begin ----> running -- interrupt ---> unknown (retryable before a declared mark)
+//	unknown ----- resolve --> completed | failed | retryable
+//	unknown ----- settle ---> the same, by an owner that is merely late
+//
+// Nothing here leaves unknown because time has passed, short of its expiry.
+
+import (
+	"fmt"
+	"maps"
+	"strings"
+	"time"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// State is where a record stands.
+type State uint8
+
+// The five states. The zero State is none of them.
+const (
+	// StateRunning means that an owner is working.
+	StateRunning = State(storage.Running)
+	// StateCompleted means that the work succeeded.
+	StateCompleted = State(storage.Completed)
+	// StateFailed means that the work failed for good.
+	StateFailed = State(storage.Failed)
+	// StateRetryable means that the work failed and is known to be safe to run again.
+	StateRetryable = State(storage.Retryable)
+	// StateUnknown means that the effect may have happened.
+	StateUnknown = State(storage.Unknown)
+)
+
+var stateNames = [...]string{
+	StateRunning: "running", StateCompleted: "completed", StateFailed: "failed",
+	StateRetryable: "retryable", StateUnknown: "unknown",
+}
+
+func (s State) valid() bool { return s >= StateRunning && s <= StateUnknown }
+
+// String returns the state's name, such as "running".
+func (s State) String() string {
+	if !s.valid() {
+		return fmt.Sprintf("State(%d)", uint8(s))
+	}
+	return stateNames[s]
+}
+
+// ParseState reads a state's name, in any letter case.
+func ParseState(name string) (State, error) {
+	for s := StateRunning; s.valid(); s++ {
+		if strings.EqualFold(strings.TrimSpace(name), s.String()) {
+			return s, nil
+		}
+	}
+	return 0, invalid("%q is not a state; use running, completed, failed, retryable or unknown", name)
+}
+
+// Record is a copy of what the store knows about one key.
+type Record struct {
+	Scope, Key string
+	// Kind names the work, as the request gave it.
+	Kind  string
+	State State
+	// Revision changes with every write, and is never used again in this store.
+	Revision    uint64
+	Fingerprint Fingerprint
+
+	// Response is what a retry gets. An unknown record has one if its owner gave one.
+	Response Response
+	// ResponseGone means that Response holds only its status and Location header.
+	ResponseGone bool
+
+	// Attempt counts the times that the work was started, from 1.
+	Attempt int
+	// OperationID is the same for every attempt. Look the effect up by it.
+	OperationID string
+	Notes       map[string]string
+	// TTL is the retention that the first request fixed.
+	TTL time.Duration
+
+	// Error and ErrorAt say why and when the work last failed or became unknown.
+	Error   string
+	ErrorAt time.Time
+	// ResolvedBy, Reason and ResolvedAt describe the last verdict, if there was one.
+	ResolvedBy, Reason string
+	ResolvedAt         time.Time
+
+	// CreatedAt is when the key was first reserved, and UpdatedAt when the record
+	// entered its state.
+	CreatedAt, UpdatedAt time.Time
+	// Deadline is when a running record's time limit or lease ends, and Overdue
+	// whether that has passed.
+	Deadline time.Time
+	Overdue  bool
+	// ExpiresAt is when the key is forgotten. It is zero for a record that is
+	// running or kept for ever.
+	ExpiresAt time.Time
+}
+
+// ChildID returns the same ID as [Claim.ChildID], for a reconciler to look up.
+func (r *Record) ChildID(name string) string { return childID(r.OperationID, name) }
+
+// record is a Record as it is stored, in store time. The zero record, apart from
+// its id and revision, is an absent one. Its maps are never modified.
+type record struct {
+	id       storage.ID
+	revision uint64
+	state    State
+	since    storage.Time // when it entered the state
+	created  storage.Time
+
+	kind        string
+	fingerprint Fingerprint
+	operationID string
+	attempt     int
+	notes       map[string]string
+
+	response Response
+	gone     bool
+
+	ttl, referenceTTL, unknownTTL time.Duration
+
+	// fence is the revision with which the attempt that may still settle the record
+	// began. Zero stands for the record's own revision: either this write begins
+	// the attempt, or no claim has that number and nobody may settle it.
+	fence    uint64
+	deadline storage.Time
+	// leased means that the deadline ends the attempt. Otherwise it only makes it overdue.
+	leased bool
+	// unmarked means that the attempt declared a point of no return and has not reached it.
+	unmarked bool
+	// doubted means that the record was unknown at some time.
+	doubted bool
+
+	failure            string
+	failedAt           storage.Time
+	resolvedBy, reason string
+	resolvedAt         storage.Time
+}
+
+func (r *record) absent() bool { return r.state == 0 }
+
+func (r *record) final() bool { return r.state == StateCompleted || r.state == StateFailed }
+
+// expires returns when the record is forgotten.
+func (r *record) expires() storage.Time {
+	switch r.state {
+	case StateRunning:
+		return storage.Never
+	case StateRetryable:
+		return r.since.Add(r.ttl)
+	case StateUnknown:
+		return r.since.Add(max(r.ttl, r.referenceTTL, r.unknownTTL))
+	}
+	return r.since.Add(max(r.ttl, r.referenceTTL))
+}
+
+// due returns when time next changes the record.
+func (r *record) due() storage.Time {
+	switch {
+	case r.state == StateRunning:
+		return r.deadline
+	case r.final() && r.canLoseResponse():
+		return r.since.Add(r.ttl)
+	}
+	return r.expires()
+}
+
+// canLoseResponse is false for a failure that is only a message, which is
+// answered in full for as long as the record lasts.
+func (r *record) canLoseResponse() bool {
+	return !r.gone && (r.state == StateCompleted || !r.response.empty())
+}
+
+func (r record) withoutResponse() record {
+	if r.canLoseResponse() {
+		r.response, r.gone = r.response.reference(), true
+	}
+	return r
+}
+
+// at returns the record as retention leaves it by now, swept or not.
+func (r record) at(now storage.Time) record {
+	switch {
+	case r.absent() || r.state == StateRunning || now < r.due():
+		return r
+	case now < r.expires():
+		return r.withoutResponse()
+	}
+	return r.removed()
+}
+
+func (r *record) removed() record { return record{id: r.id, revision: r.revision} }
+
+// answer says what a request gets from the record: to run, or else an error,
+// which is nil for a replay.
+func (r *record) answer(req *Request) (run bool, err error) {
+	if r.absent() {
+		return true, nil
+	}
+	if !req.IgnoreMismatch {
+		if req.Kind != r.kind {
+			return false, &MismatchError{Part: "kind"}
+		}
+		if part, differs := req.Fingerprint.mismatch(r.fingerprint); differs {
+			return false, &MismatchError{Part: part}
+		}
+	}
+	switch r.state {
+	case StateRunning:
+		return false, ErrInProgress
+	case StateRetryable:
+		return true, nil
+	case StateUnknown:
+		return false, ErrOutcomeUnknown
+	}
+	return false, r.outcome()
+}
+
+// outcome returns the error that stands for a final record.
+func (r *record) outcome() error {
+	switch {
+	case r.gone && r.state == StateFailed:
+		return &triaged{DeadLetter, fmt.Errorf("%w, and it failed: %s", ErrResponseGone, r.failure)}
+	case r.gone:
+		return ErrResponseGone
+	case r.state == StateFailed:
+		return &FailedError{Message: r.failure, Response: r.response}
+	}
+	return nil
+}
+
+// begin starts an attempt on a record that answered run. The request has its
+// defaults filled in.
+func (r record) begin(req *Request, leased bool, now storage.Time) record {
+	if r.absent() {
+		r.created, r.operationID = now, req.OperationID
+		r.ttl, r.referenceTTL, r.unknownTTL = req.TTL, req.ReferenceTTL, req.UnknownTTL
+	}
+	// These differ only if mismatches are ignored, and the response will be this request's.
+	r.kind, r.fingerprint = req.Kind, req.Fingerprint
+	if len(req.Notes) > 0 {
+		// An earlier attempt's notes win: they say how far it got.
+		notes := maps.Clone(req.Notes)
+		maps.Copy(notes, r.notes)
+		r.notes = notes
+	}
+	r = r.enter(StateRunning, now)
+	r.attempt++
+	r.fence, r.deadline, r.leased, r.unmarked = 0, now.Add(req.Timeout), leased, req.MarksNoReturn
+	return r
+}
+
+func (r record) enter(state State, now storage.Time) record {
+	r.state, r.since = state, now
+	r.response, r.gone = Response{}, false
+	r.deadline, r.leased = 0, false
+	if r.final() {
+		r.fence, r.unknownTTL, r.unmarked = 0, 0, false
+	}
+	return r
+}
+
+// heldBy reports whether the attempt with this fence may still write. One that
+// is late may, until another attempt starts or a final verdict lands.
+func (r *record) heldBy(fence uint64) bool {
+	return !r.absent() && !r.final() && r.fence == fence
+}
+
+// lapsed reports whether the record is running on a lease that has ended.
+func (r *record) lapsed(now storage.Time) bool { return r.leased && r.overdue(now) }
+
+func (r *record) overdue(now storage.Time) bool { return r.state == StateRunning && now >= r.deadline }
+
+func (r record) withFailure(cause string, now storage.Time) record {
+	r.failure, r.failedAt = cause, now
+	return r
+}
+
+func (r record) withResponse(resp Response, referenceOnly bool) record {
+	if r.response = resp; referenceOnly {
+		return r.withoutResponse()
+	}
+	return r
+}
+
+func (r record) complete(resp Response, referenceOnly bool, now storage.Time) record {
+	return r.enter(StateCompleted, now).withResponse(resp, referenceOnly)
+}
+
+func (r record) fail(resp Response, referenceOnly bool, cause string, now storage.Time) record {
+	return r.enter(StateFailed, now).withResponse(resp, referenceOnly).withFailure(cause, now)
+}
+
+func (r record) release(cause string, now storage.Time) record {
+	r.fence = 0
+	return r.enter(StateRetryable, now).withFailure(cause, now)
+}
+
+// discard frees the key. A record that was ever unknown is only released: its
+// operation ID may be known downstream, and must stay the same.
+func (r record) discard(now storage.Time) record {
+	if r.doubted {
+		return r.release("discarded", now)
+	}
+	return r.removed()
+}
+
+// interrupt ends an attempt that did not say what became of it. Its owner may
+// still settle the record.
+func (r record) interrupt(resp Response, referenceOnly bool, cause string, now storage.Time) record {
+	if r.unmarked {
+		return r.enter(StateRetryable, now).withFailure(cause, now)
+	}
+	r.doubted = true
+	return r.enter(StateUnknown, now).withResponse(resp, referenceOnly).withFailure(cause, now)
+}
+
+// resolve applies a verdict to an unknown record.
+func (r record) resolve(v Verdict, referenceOnly bool, by string, now storage.Time) record {
+	r.resolvedBy, r.reason, r.resolvedAt = by, v.Reason, now
+	switch v.State {
+	case StateCompleted:
+		return r.complete(v.Response, referenceOnly, now)
+	case StateFailed:
+		return r.fail(v.Response, referenceOnly, v.Reason, now)
+	}
+	return r.enter(StateRetryable, now)
+}
+
+func (r record) marked() record {
+	r.unmarked = false
+	return r
+}
+
+func (r record) extended(deadline storage.Time) record {
+	r.deadline = deadline
+	return r
+}
+
+func (r record) withNote(name, value string) record {
+	notes := make(map[string]string, len(r.notes)+1)
+	maps.Copy(notes, r.notes)
+	notes[name] = value
+	r.notes = notes
+	return r
+}
+
+// export returns the record in wall time, where epoch is store time zero.
+func (r *record) export(now storage.Time, epoch time.Time) *Record {
+	wall := func(t storage.Time) time.Time {
+		if t == 0 || t == storage.Never {
+			return time.Time{}
+		}
+		return epoch.Add(time.Duration(t))
+	}
+	return &Record{
+		Scope: r.id.Scope, Key: r.id.Key, Kind: r.kind, State: r.state, Revision: r.revision,
+		Fingerprint: r.fingerprint, Response: r.response, ResponseGone: r.gone,
+		Attempt: r.attempt, OperationID: r.operationID, Notes: maps.Clone(r.notes), TTL: r.ttl,
+		Error: r.failure, ErrorAt: wall(r.failedAt),
+		ResolvedBy: r.resolvedBy, Reason: r.reason, ResolvedAt: wall(r.resolvedAt),
+		CreatedAt: wall(r.created), UpdatedAt: wall(r.since),
+		Deadline: wall(r.deadline), Overdue: r.overdue(now), ExpiresAt: wall(r.expires()),
+	}
+}

@@ -1,0 +1,145 @@
+package onceward
+
+import (
+	"cmp"
+	"math"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// The longest scope and key, in bytes.
+const (
+	MaxScopeBytes = 1024
+	MaxKeyBytes   = 1024
+)
+
+// Forever is a retention that never ends.
+const Forever time.Duration = math.MaxInt64
+
+const (
+	maxNameBytes = 255 // a kind, an operation ID, a note's name, who resolved a record
+	maxNotes     = 64
+	maxNoteBytes = 4096
+	maxTextBytes = 4096 // a cause or a reason
+)
+
+// Request names one operation. Every retry of it has the same Scope, Key, Kind
+// and Fingerprint.
+type Request struct {
+	// Scope is whose key it is: a tenant or an account. [JoinScope] makes one of
+	// several parts. Scope and Key are opaque, and must not be empty.
+	Scope, Key string
+	// Kind names the work, such as "charge". It chooses the reconciler, and keeps
+	// two operations from sharing a key. It may be empty.
+	Kind string
+	// Fingerprint stands for what was asked. It is required: use [NoFingerprint]
+	// to go without.
+	Fingerprint Fingerprint
+
+	// TTL is how long the outcome is kept once it is known. Only the first
+	// request's retentions count. The default is Options.TTL.
+	TTL time.Duration
+	// ReferenceTTL, if longer than TTL, is how long a reference to the outcome is
+	// kept, so that a late retry gets [ErrResponseGone] and not a second run.
+	ReferenceTTL time.Duration
+	// UnknownTTL is how long the record is kept if it becomes unknown, though never
+	// less than the other two. The default is Options.UnknownTTL.
+	UnknownTTL time.Duration
+
+	// Timeout is the time limit of work under [Do] and [Store.Run], and the lease of
+	// a claim taken by hand. The default is Options.WorkTimeout.
+	Timeout time.Duration
+	// Wait is how long to wait for a running duplicate before giving up with
+	// [ErrInProgress]. The default is not to wait.
+	Wait time.Duration
+
+	// IgnoreMismatch treats the request as a retry whatever its Kind and Fingerprint.
+	IgnoreMismatch bool
+	// MarksNoReturn declares that the work has no effect until it has called
+	// [Claim.MarkNoReturn]. A failure or crash before that leaves the record
+	// retryable and not unknown.
+	MarksNoReturn bool
+
+	// OperationID, if set, replaces the random one of a new record. One derived
+	// from your own data is still the same after the file is lost or restored.
+	OperationID string
+	// Notes are written with the reservation. An earlier attempt's notes of the
+	// same names stay as they are.
+	Notes map[string]string
+}
+
+func (r *Request) id() storage.ID { return storage.ID{Scope: r.Scope, Key: r.Key} }
+
+// prepare checks the request and fills in its defaults.
+func (r *Request) prepare(opts *Options) error {
+	if err := checkID(r.id()); err != nil {
+		return err
+	}
+	if r.Fingerprint.isZero() {
+		return invalid("Fingerprint is not set; use FingerprintBytes or the like, or NoFingerprint to go without")
+	}
+	return cmp.Or(
+		checkSize("Kind", r.Kind, maxNameBytes),
+		checkSize("OperationID", r.OperationID, maxNameBytes),
+		checkNotes(r.Notes),
+		orDefault("TTL", &r.TTL, opts.TTL),
+		orDefault("ReferenceTTL", &r.ReferenceTTL, 0),
+		orDefault("UnknownTTL", &r.UnknownTTL, opts.UnknownTTL),
+		orDefault("Timeout", &r.Timeout, opts.WorkTimeout),
+		orDefault("Wait", &r.Wait, 0),
+	)
+}
+
+// orDefault refuses a negative setting, and replaces a zero one.
+func orDefault[T time.Duration | int | int64](name string, setting *T, fallback T) error {
+	if *setting < 0 {
+		return invalid("%s is negative (%v); leave it zero for the default", name, *setting)
+	}
+	*setting = cmp.Or(*setting, fallback)
+	return nil
+}
+
+func checkID(id storage.ID) error {
+	switch {
+	case id.Scope == "":
+		return invalid("Scope is empty; name the tenant or account, or use one fixed scope for everybody")
+	case id.Key == "":
+		return invalid("Key is empty; give each operation a key of its own")
+	}
+	return cmp.Or(checkSize("Scope", id.Scope, MaxScopeBytes), checkSize("Key", id.Key, MaxKeyBytes))
+}
+
+func checkSize(name, value string, limit int) error {
+	if len(value) > limit {
+		return invalid("%s has %d bytes, and the limit is %d; shorten it or use a digest", name, len(value), limit)
+	}
+	return nil
+}
+
+func checkNotes(notes map[string]string) error {
+	if len(notes) > maxNotes {
+		return invalid("the record would have %d notes, and the limit is %d; reuse a name", len(notes), maxNotes)
+	}
+	for name, value := range notes {
+		if name == "" {
+			return invalid("a note's name is empty")
+		}
+		if err := cmp.Or(checkSize("a note's name", name, maxNameBytes), checkSize("a note's value", value, maxNoteBytes)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// JoinScope makes one printable scope of several parts. Different parts never
+// give the same scope: each is percent-encoded, and they are joined by "/".
+func JoinScope(parts ...string) string {
+	escaped := make([]string, len(parts))
+	for i, part := range parts {
+		escaped[i] = url.PathEscape(part)
+	}
+	return strings.Join(escaped, "/")
+}

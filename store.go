@@ -1,0 +1,272 @@
+package onceward
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// Store keeps the records. It is safe for concurrent use, and a program needs one.
+type Store struct {
+	opts    Options
+	backend storage.Backend
+	// file is the bbolt file under the backend, or nil if there is none.
+	file *file
+
+	life     lifecycle
+	owners   owners
+	watchers watchers
+	lookups  lookups
+	sweeping chan struct{} // held for the length of a sweep
+	logged   logged
+	meter    meter
+
+	// rehearsed holds, for a read-only store, each running record as a writable
+	// Open would leave it. It is written only during Open.
+	rehearsed map[storage.ID]record
+}
+
+// Open opens the file at path, or creates it, and locks it for this store alone.
+// The lock proves that no earlier owner lives, so whatever was running becomes
+// unknown. A file that Open refuses is left as it was: the error matches
+// [ErrLocked], [ErrDamaged], [ErrForeignFile], [ErrNewerFile] or one of package fs.
+func Open(path string, opts Options) (*Store, error) {
+	return open(path, opts, clock.System(), nil)
+}
+
+// open lets tests bring their own clock, and put a wrapper around the backend.
+func open(path string, opts Options, source clock.Source, wrap func(storage.Backend) storage.Backend) (*Store, error) {
+	if path == "" {
+		return nil, invalid("the path is empty; name the file that keeps the records")
+	}
+	if err := opts.prepare(); err != nil {
+		return nil, err
+	}
+	f, err := openFile(path, opts, source)
+	if err != nil {
+		return nil, fmt.Errorf("opening %q: %w", path, err)
+	}
+	var backend storage.Backend = f
+	if wrap != nil {
+		backend = wrap(backend)
+	}
+	s := newStore(backend, opts)
+	s.file = f
+	if err := s.recover(f.head.Load().Revision); err != nil {
+		return nil, errors.Join(fmt.Errorf("recovering %q: %w", path, err), backend.Close())
+	}
+	s.start()
+	return s, nil
+}
+
+func newStore(backend storage.Backend, opts Options) *Store {
+	s := &Store{opts: opts, backend: backend, sweeping: make(chan struct{}, 1)}
+	s.life.init()
+	s.owners.init()
+	return s
+}
+
+// Reserve takes the key for the caller, or says what became of it. With a nil
+// error there is either a claim, which is durable and which the caller must
+// settle, or a completed record. The record also comes with [ErrInProgress],
+// [ErrOutcomeUnknown], [ErrResponseGone] and a [*FailedError].
+//
+// The claim has a lease of req.Timeout, after which the record becomes unknown.
+// If ctx ends, Reserve returns a claim or leaves no reservation.
+func (s *Store) Reserve(ctx context.Context, req Request) (*Claim, *Record, error) {
+	return s.reserve(ctx, &req, true)
+}
+
+func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (*Claim, *Record, error) {
+	if err := req.prepare(&s.opts); err != nil {
+		return nil, nil, err
+	}
+	arrived := s.backend.Now()
+	var (
+		wait  *waiter
+		asked bool
+	)
+	defer func() { wait.stop() }()
+	for {
+		stored, err := s.load(ctx, req.id())
+		if err != nil {
+			return nil, nil, s.refuse(err)
+		}
+		now := s.backend.Now()
+		rec := stored.at(now)
+		run, answer := rec.answer(req)
+		switch {
+		case run:
+			claim, err := s.claim(ctx, req, stored, rec, leased)
+			if errors.Is(err, storage.ErrConflict) {
+				continue
+			} else if err != nil {
+				return nil, nil, s.refuse(err)
+			}
+			s.meter.began(&rec, arrived)
+			return claim, nil, nil
+
+		case errors.Is(answer, ErrInProgress) && req.Wait > 0 && wait == nil:
+			// Start watching, then look again, so that no change falls in between.
+			if wait, err = s.watch(req.id(), req.Wait); err != nil {
+				return nil, nil, s.refuse(err)
+			}
+			continue
+
+		case errors.Is(answer, ErrInProgress) && wait != nil:
+			if wait.next(ctx) {
+				continue
+			}
+			if ctx.Err() != nil {
+				answer = fmt.Errorf("%w: %w", answer, ctx.Err())
+			}
+
+		case errors.Is(answer, ErrOutcomeUnknown) && !asked:
+			if asked = true; s.lookUp(ctx, &rec) == resolved {
+				continue
+			}
+		}
+		s.meter.answered(&rec, answer, arrived)
+		if errors.Is(answer, ErrMismatch) {
+			return nil, nil, answer // the record is another request's business
+		}
+		return nil, rec.export(now, s.backend.Epoch()), answer
+	}
+}
+
+// claim starts an attempt in place of stored, which retention has left as rec.
+func (s *Store) claim(ctx context.Context, req *Request, stored, rec record, leased bool) (*Claim, error) {
+	if rec.absent() {
+		if s.overQuota() {
+			return nil, s.quotaError()
+		}
+		if req.OperationID == "" {
+			req.OperationID = newOperationID()
+		}
+	}
+	next := rec.begin(req, leased, s.backend.Now())
+	if err := checkNotes(next.notes); err != nil {
+		return nil, err
+	}
+	c := &Claim{store: s, id: next.id, leased: leased, operationID: next.operationID, attempt: next.attempt}
+	if err := s.admit(c); err != nil {
+		return nil, err
+	}
+	if err := s.write(ctx, &next); err != nil {
+		s.dismiss(c)
+		return nil, err
+	}
+	if rec.absent() {
+		s.dropped(&stored)
+	}
+	c.rec, c.fence = next, next.fence
+	c.deadline.Store(int64(next.deadline))
+	return c, nil
+}
+
+// refuse explains why a request got neither a claim nor an answer.
+func (s *Store) refuse(cause error) error {
+	if errors.Is(cause, ErrInvalid) {
+		return cause
+	}
+	if !errors.Is(cause, context.Canceled) {
+		s.meter.unavailable.Add(1)
+	}
+	return unavailable(cause)
+}
+
+func (s *Store) overQuota() bool { return s.file != nil && s.file.db.Used() >= s.opts.MaxBytes }
+
+func (s *Store) quotaError() error {
+	return fmt.Errorf("%w of %d bytes; raise MaxBytes, shorten the retention or purge", ErrQuota, s.opts.MaxBytes)
+}
+
+// Get returns the record for a key, or [ErrNotFound] if there is none or it has expired.
+func (s *Store) Get(ctx context.Context, scope, key string) (*Record, error) {
+	id := storage.ID{Scope: scope, Key: key}
+	if err := checkID(id); err != nil {
+		return nil, err
+	}
+	rec, err := s.load(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	now := s.backend.Now()
+	if rec = rec.at(now); rec.absent() {
+		return nil, ErrNotFound
+	}
+	return rec.export(now, s.backend.Epoch()), nil
+}
+
+// Health returns nil if the store takes new reservations, and otherwise the reason why not.
+func (s *Store) Health(ctx context.Context) error {
+	if s.life.stopping() {
+		return ErrClosed
+	}
+	if err := s.backend.Health(ctx); err != nil {
+		return err
+	}
+	if s.overQuota() {
+		return s.quotaError()
+	}
+	return nil
+}
+
+// read returns a record exactly as it is stored.
+func (s *Store) read(ctx context.Context, id storage.ID) (record, error) {
+	row, err := s.backend.Get(ctx, id)
+	if err != nil {
+		row = storage.Row{ID: id, Damage: err}
+	}
+	return s.decode(row)
+}
+
+func (s *Store) decode(row storage.Row) (record, error) {
+	rec, err := decodeRecord(row)
+	if errors.Is(err, ErrDamaged) {
+		s.reportDamage(err)
+	}
+	return rec, err
+}
+
+// write stores rec if its revision is still the stored one, and gives it the new one.
+func (s *Store) write(ctx context.Context, rec *record) error {
+	return s.writeAll(ctx, rec)[0].Err
+}
+
+// writeAll is write for records that share a commit but not its result.
+func (s *Store) writeAll(ctx context.Context, recs ...*record) []*storage.Swap {
+	swaps := make([]*storage.Swap, len(recs))
+	for i, rec := range recs {
+		swaps[i] = &storage.Swap{Row: rec.row(), From: rec.revision}
+	}
+	start := time.Now()
+	s.backend.Swap(ctx, swaps...)
+	took := time.Since(start)
+	wrote := false
+	for i, swap := range swaps {
+		if swap.Err == nil {
+			wrote = true
+			s.written(recs[i], swap.Row.Revision)
+		}
+	}
+	if wrote {
+		s.meter.commits.observe(commitBounds, took)
+	}
+	return swaps
+}
+
+// written follows each durable change of a record.
+func (s *Store) written(rec *record, revision uint64) {
+	if rec.revision = revision; rec.fence == 0 {
+		rec.fence = revision
+	}
+	if rec.state == StateUnknown {
+		s.lookups.fresh.Store(true)
+	}
+	s.watchers.wake(rec.id)
+}

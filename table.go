@@ -1,0 +1,229 @@
+package onceward
+
+import (
+	"bytes"
+	"errors"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// table reads and writes rows, laid out as bucket.go says, in one transaction.
+// What it returns dies with that transaction.
+type table struct {
+	tx *bbolt.Tx
+	// head is read by writeTable, and written back by save.
+	head head
+}
+
+func writeTable(tx *bbolt.Tx) (*table, error) {
+	t := &table{tx: tx}
+	return t, getHeader(tx, headKey, &t.head)
+}
+
+func (t *table) save() error { return putHeader(t.tx, headKey, &t.head) }
+
+func (t *table) chain(name []byte) chain.Chain { return chain.Open(t.tx.Bucket(name), name) }
+
+// byDue returns the bucket for rows in a state other than running.
+func (t *table) byDue(state storage.State) *bbolt.Bucket {
+	b := t.tx.Bucket(bucketOf(state))
+	b.FillPercent = 1 // rows arrive in nearly the order of their slots
+	return b
+}
+
+// scope returns a scope's chain. With a nil error, not found is certain.
+func (t *table) scope(name string) (c chain.Chain, found bool, err error) {
+	key := []byte(name)
+	if b := t.tx.Bucket(scopesBucket).Bucket(key); b != nil {
+		return chain.Open(b, key), true, nil
+	}
+	if _, listed, err := t.chain(namesBucket).Get(key); listed || err != nil {
+		return chain.Chain{}, false, chain.ErrBroken
+	}
+	return chain.Chain{}, false, nil
+}
+
+// location is where a row is. Its state is Absent if there is none.
+type location struct {
+	state storage.State
+	slot  []byte
+	// value is set for a running row, which is found and read in one step.
+	value []byte
+}
+
+func (l location) revision() uint64 {
+	if l.state == storage.Absent {
+		return 0
+	}
+	_, revision := parseSlot(l.slot)
+	return revision
+}
+
+func runningAt(payload []byte) (location, error) {
+	if len(payload) < slotSize {
+		return location{}, chain.ErrBroken
+	}
+	return location{state: storage.Running, slot: payload[:slotSize], value: payload[slotSize:]}, nil
+}
+
+func pointedAt(pointer []byte) (location, error) {
+	if len(pointer) != pointerSize || storage.State(pointer[0]) <= storage.Running || storage.State(pointer[0]) > storage.Unknown {
+		return location{}, chain.ErrBroken
+	}
+	return location{state: storage.State(pointer[0]), slot: pointer[1:]}, nil
+}
+
+// locate finds a row without reading it. It is absent only if both places where
+// it could be prove so; damage in one does not hide a row in the other.
+func (t *table) locate(id storage.ID) (location, error) {
+	payload, found, notRunning := t.chain(runningBucket).Get(appendID(nil, id))
+	if found {
+		at, err := runningAt(payload)
+		return at, damageOf(id, err)
+	}
+	scope, found, err := t.scope(id.Scope)
+	if found {
+		if payload, found, err = scope.Get([]byte(id.Key)); found {
+			at, err := pointedAt(payload)
+			return at, damageOf(id, err)
+		}
+	}
+	if err == nil {
+		err = notRunning
+	}
+	return location{}, damageOf(id, err)
+}
+
+// damageOf puts a broken chain down to a record.
+func damageOf(id storage.ID, err error) error {
+	if errors.Is(err, chain.ErrBroken) {
+		return storage.Damaged(id, err.Error())
+	}
+	return err
+}
+
+// read returns the row at a location, after checking that it is id's.
+func (t *table) read(id storage.ID, at location) (storage.Row, error) {
+	if at.state == storage.Absent {
+		return storage.Row{ID: id}, nil
+	}
+	if at.state != storage.Running {
+		if at.value = t.byDue(at.state).Get(at.slot); at.value == nil {
+			return storage.Row{}, storage.Damaged(id, "the index leads to no record")
+		}
+	}
+	row, ok := unpackRow(at.slot, at.value)
+	if !ok || row.ID != id || row.State != at.state {
+		return storage.Row{}, storage.Damaged(id, "the record fails its checksum")
+	}
+	return row, nil
+}
+
+func (t *table) get(id storage.ID) (storage.Row, error) {
+	at, err := t.locate(id)
+	if err != nil {
+		return storage.Row{}, err
+	}
+	return t.read(id, at)
+}
+
+// swap applies one swap, or sets its Err and changes nothing. An error returned
+// means that the transaction is half changed and must be rolled back.
+func (t *table) swap(s *storage.Swap) error {
+	at, err := t.locate(s.Row.ID)
+	if s.Err = err; err != nil {
+		return nil //nolint:nilerr // the swap carries it, and the transaction is sound
+	}
+	if at.revision() != s.From {
+		s.Err = storage.ErrConflict
+		return nil
+	}
+	if s.Row.Revision = 0; s.Row.State != storage.Absent {
+		t.head.Revision++
+		s.Row.Revision = t.head.Revision
+	}
+	return damageOf(s.Row.ID, t.replace(at, &s.Row))
+}
+
+// replace puts row, which has its revision, in place of the one at old.
+func (t *table) replace(old location, row *storage.Row) error {
+	indexed := func(s storage.State) bool { return s > storage.Running }
+	if old.state != storage.Absent {
+		t.head.Rows[old.state]--
+	}
+	if row.State != storage.Absent {
+		t.head.Rows[row.State]++
+	}
+
+	var err error
+	switch {
+	case row.State == storage.Running:
+		err = t.chain(runningBucket).Put(appendID(nil, row.ID), packRow(row))
+	case old.state == storage.Running:
+		err = t.chain(runningBucket).Delete(appendID(nil, row.ID))
+	}
+	if err == nil && indexed(old.state) {
+		err = t.deleteRow(old)
+	}
+	switch {
+	case err != nil:
+		return err
+	case indexed(row.State):
+		packed := packRow(row)
+		if err := t.byDue(row.State).Put(packed[:slotSize], packed[slotSize:]); err != nil {
+			return err
+		}
+		return t.index(row)
+	case indexed(old.state):
+		return t.unindex(row.ID)
+	}
+	return nil
+}
+
+func (t *table) deleteRow(at location) error {
+	cur := t.byDue(at.state).Cursor()
+	if slot, _ := cur.Seek(at.slot); !bytes.Equal(slot, at.slot) {
+		return chain.ErrBroken
+	}
+	return cur.Delete()
+}
+
+// index points row's key at it, and makes the scope's bucket if need be.
+func (t *table) index(row *storage.Row) error {
+	scope, found, err := t.scope(row.Scope)
+	if err != nil {
+		return err
+	}
+	if !found {
+		name := []byte(row.Scope)
+		b, err := t.tx.Bucket(scopesBucket).CreateBucket(name)
+		if err != nil {
+			return err
+		}
+		if scope, err = chain.Create(b, name); err != nil {
+			return err
+		}
+		if err := t.chain(namesBucket).Put(name, nil); err != nil {
+			return err
+		}
+	}
+	return scope.Put([]byte(row.Key), packPointer(row))
+}
+
+// unindex removes a key, and its scope's bucket with the last one.
+func (t *table) unindex(id storage.ID) error {
+	scope, found, err := t.scope(id.Scope)
+	if !found {
+		return err
+	}
+	if err := scope.Delete([]byte(id.Key)); err != nil || !scope.Empty() {
+		return err
+	}
+	if err := t.tx.Bucket(scopesBucket).DeleteBucket([]byte(id.Scope)); err != nil {
+		return err
+	}
+	return t.chain(namesBucket).Delete([]byte(id.Scope))
+}
