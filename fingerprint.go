@@ -47,11 +47,11 @@ type JSONRules struct{ root *canon.Rules }
 
 // NewJSONRules builds rules from JSON Pointers (RFC 6901) such as "/meta/sent_at".
 // The members in ignore do not count. A member in defaults that has the value
-// given there, as a JSON text, counts as absent.
+// given there, as a JSON text, counts as absent. The error matches [ErrInvalid].
 func NewJSONRules(ignore []string, defaults map[string]string) (JSONRules, error) {
 	root, err := canon.NewRules(ignore, defaults)
 	if err != nil {
-		return JSONRules{}, fmt.Errorf("onceward: JSON rules: %w", err)
+		return JSONRules{}, fmt.Errorf("%w: JSON rules: %w", ErrInvalid, err)
 	}
 	return JSONRules{root}, nil
 }
@@ -68,8 +68,8 @@ func FingerprintJSON(body []byte, rules JSONRules) Fingerprint {
 }
 
 // FingerprintValue returns the fingerprint of v as JSON. If that would leave out
-// part of v, such as an unexported field, the error names the part.
-// An interface inside v may hold plain JSON values only.
+// part of v, such as an unexported field, the error names the part and matches
+// [ErrInvalid]. An interface inside v may hold plain JSON values only.
 func FingerprintValue[T any](v T, rules JSONRules) (Fingerprint, error) {
 	var sum canon.Digest
 	text, err := value.Describe(v)
@@ -77,7 +77,7 @@ func FingerprintValue[T any](v T, rules JSONRules) (Fingerprint, error) {
 		sum, err = canon.JSON(text, rules.root)
 	}
 	if err != nil {
-		return Fingerprint{}, fmt.Errorf("onceward: fingerprint: %w", err)
+		return Fingerprint{}, fmt.Errorf("%w: fingerprint: %w", ErrInvalid, err)
 	}
 	return Fingerprint{sum: sum}, nil
 }

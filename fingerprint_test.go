@@ -89,6 +89,7 @@ func TestFingerprintRulesRefuseMistakes(t *testing.T) {
 	for _, pointer := range []string{"", "sent_at", "/a~2"} {
 		_, err := NewJSONRules([]string{pointer}, nil)
 		assert.ErrorContains(t, err, "not a JSON Pointer")
+		assert.ErrorIs(t, err, ErrInvalid)
 	}
 	_, err := NewJSONRules(nil, map[string]string{"/currency": "usd"})
 	assert.ErrorContains(t, err, `"/currency" is not a JSON text`)
@@ -185,6 +186,7 @@ func TestFingerprintValueRefusesWhatItCannotSee(t *testing.T) {
 	for _, v := range []any{money{5}, map[string]any{"price": money{5}}, []any{[]any{&money{5}}}} {
 		f, err := FingerprintValue(v, JSONRules{})
 		assert.ErrorContains(t, err, "money.amount")
+		assert.ErrorIs(t, err, ErrInvalid)
 		assert.True(t, f.isZero())
 	}
 }
