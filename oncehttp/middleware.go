@@ -1,0 +1,326 @@
+package oncehttp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/onceward/onceward"
+)
+
+// lockTTL is how long the record of a lock that a crash freed lies about.
+const lockTTL = time.Minute
+
+// Middleware returns a guard that runs a handler once for each key, and answers
+// retries from store. Place it after authentication and authorization, because
+// a replay skips whatever the handler itself checks. A bad option gets an error
+// that matches [onceward.ErrInvalid].
+//
+// A guarded handler keeps running when its client hangs up: its context keeps
+// the request's values, and ends only at the time limit or when store closes.
+// Its response is held back until the outcome is durable.
+func Middleware(store *onceward.Store, opts Options) (func(http.Handler) http.Handler, error) {
+	g, err := newGuard(store, opts)
+	if err != nil {
+		return nil, err
+	}
+	return func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if refused := g.serve(w, r, next); refused != nil {
+				g.Profile.markFirst(w.Header())
+				g.Profile.refuse(w, refused)
+			}
+		})
+	}, nil
+}
+
+type guard struct {
+	Options
+	store        *onceward.Store
+	routes       []pattern // of Profile.Routes, in order
+	scopePattern pattern
+	budget       budget
+}
+
+func newGuard(store *onceward.Store, opts Options) (*guard, error) {
+	if store == nil {
+		return nil, invalid("the store is nil: open one with onceward.Open")
+	}
+	opts, err := opts.checked()
+	if err != nil {
+		return nil, err
+	}
+	g := &guard{Options: opts, store: store, budget: budget{limit: opts.MaxBufferedBytes}}
+	for _, route := range g.Profile.Routes {
+		g.routes = append(g.routes, compilePattern(route.Pattern))
+	}
+	if g.Profile.ScopePattern != "" {
+		g.scopePattern = compilePattern(g.Profile.ScopePattern)
+	}
+	return g, nil
+}
+
+// serve answers r, or returns the refusal to answer it with.
+func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler) *problem {
+	p := &g.Profile
+	lock, guarded := g.route(r)
+	if !guarded {
+		next.ServeHTTP(w, r)
+		return nil
+	}
+	c := &call{guard: g, w: w, r: r, next: next, memory: share{budget: &g.budget}}
+	defer c.memory.release()
+	if lock != "" {
+		c.serveLocked(lock)
+		return nil
+	}
+
+	key, header, err := p.headerKey(r.Header)
+	if err != nil {
+		return keyInvalid(err)
+	}
+	if p.EchoKey && key != "" {
+		w.Header().Set(header, r.Header.Get(header))
+	}
+	var body []byte
+	var refused *problem
+	derive := p.DeriveKey && !g.RequireKey
+	if key != "" || derive || p.KeyMember != "" {
+		if body, refused = g.readBody(r, &c.memory); refused != nil {
+			return refused
+		}
+		c.r = rewound(r, body)
+		if body, refused = sentBody(r, body); refused != nil {
+			return refused
+		}
+	}
+	if key == "" && p.KeyMember != "" {
+		if key, err = p.bodyKey(body); err != nil {
+			return keyInvalid(err)
+		}
+	}
+	if key == "" && !derive {
+		if g.RequireKey {
+			return p.keyMissing()
+		}
+		c.callNext(w, c.r)
+		return nil
+	}
+
+	path := requestPath(r)
+	req := onceward.Request{
+		Key: key, Kind: g.Kind, Fingerprint: g.fingerprint(r, path, body),
+		TTL: cmp.Or(p.clientTTL(r.Header), g.TTL), ReferenceTTL: g.ReferenceTTL, Timeout: g.Timeout, Wait: g.Wait,
+		IgnoreMismatch: p.IgnoreMismatch, MarksNoReturn: g.MarksNoReturn,
+	}
+	if req.Scope, refused = g.scope(r, r.Method, path, false); refused != nil {
+		return refused
+	}
+	if key == "" {
+		// The client cannot pick another key, so an unknown record must not
+		// block this request for longer than a completed one would. The store
+		// raises UnknownTTL to the retention.
+		req.Key, req.UnknownTTL = req.Fingerprint.String(), time.Nanosecond
+	}
+	if g.Notes != nil {
+		req.Notes = g.Notes(r, body)
+	}
+	return c.run(req)
+}
+
+// A call is one guarded request.
+type call struct {
+	*guard
+	w        http.ResponseWriter
+	r        *http.Request
+	next     http.Handler
+	memory   share
+	lockOnly bool
+}
+
+// serveLocked holds a record as a lock. The record declares a point of no
+// return that is never marked, so a crash or a panic frees it.
+func (c *call) serveLocked(key string) {
+	c.lockOnly = true
+	scope, refused := c.scope(c.r, c.r.Method, requestPath(c.r), true)
+	if refused == nil {
+		refused = c.run(onceward.Request{
+			Scope: scope, Key: key, Kind: c.Kind, Fingerprint: onceward.NoFingerprint,
+			TTL: lockTTL, Timeout: c.Timeout, IgnoreMismatch: true, MarksNoReturn: true,
+		})
+	}
+	if refused != nil {
+		c.Profile.refuse(c.w, refused)
+	}
+}
+
+func (c *call) run(req onceward.Request) *problem {
+	client := c.r.Context()
+	if x := exchangeFrom(client); x != nil && x.store == c.store && x.scope == req.Scope && x.key == req.Key {
+		// Guarded twice. Reserving again would find our own record in progress,
+		// and the outer guard would store that refusal as the answer.
+		c.callNext(c.w, c.r)
+		return nil
+	}
+
+	// A hang-up ends the wait for a duplicate, until detach is called.
+	ctx, cancel := context.WithCancel(context.WithoutCancel(client))
+	defer cancel()
+	detach := context.AfterFunc(client, cancel)
+	defer detach()
+
+	var out *recorder
+	var interrupted, selfSettled bool
+	rec, err := c.store.Run(ctx, req, func(ctx context.Context, claim *onceward.Claim) error {
+		if !detach() {
+			return onceward.Retryable(fmt.Errorf("the client left before the handler started: %w", client.Err()))
+		}
+		out = newRecorder(c.w, c.MaxResponseBytes, &c.memory)
+		if !c.lockOnly {
+			out.mark = c.Profile.markFirst
+		}
+		x := &exchange{store: c.store, scope: req.Scope, key: req.Key}
+		c.handle(ctx, claim, x, out)
+		if selfSettled = claim.Settled(); selfSettled {
+			return nil
+		}
+		outcome, cause := x.declared()
+		// net/http would call this silence a 200, but the handler gave up.
+		if interrupted = out.status == 0 && ctx.Err() != nil && outcome == 0; interrupted {
+			return claim.Abandon(ctx, onceward.Response{}, cmp.Or(cause, context.Cause(ctx)))
+		}
+		return c.settle(ctx, claim, out, outcome, cause)
+	})
+	if out == nil {
+		return c.answer(rec, err)
+	}
+	if err != nil {
+		// The work ran, so its client still gets the true result.
+		c.Logger.Error("onceward: a request's outcome was not recorded", "scope", req.Scope, "key", req.Key, "error", err)
+	}
+	switch {
+	case out.status != 0:
+	case interrupted:
+		return &problem{code: CodeOutcomeUnknown, status: http.StatusServiceUnavailable}
+	case selfSettled:
+		return c.answerSettled(ctx, req, out)
+	}
+	out.finish()
+	return nil
+}
+
+// handle runs the handler. A panic passes through to Store.Run, which leaves the
+// record unknown, and nothing that was held back reaches the client.
+func (c *call) handle(ctx context.Context, claim *onceward.Claim, x *exchange, out *recorder) {
+	if !c.lockOnly {
+		x.claim = claim
+	}
+	returned := false
+	defer func() {
+		if _, cause := x.declared(); !returned && cause != nil && !claim.Settled() {
+			// The handler's own account says more than http.ErrAbortHandler. If
+			// this write fails, the record still becomes unknown.
+			_ = claim.Abandon(ctx, onceward.Response{}, cause)
+		}
+	}()
+	c.callNext(out, c.r.WithContext(context.WithValue(ctx, exchangeKey{}, x)))
+	returned = true
+}
+
+// callNext calls the handler with a copy of the request. The server removes the
+// temporary files of a multipart form only from the original.
+func (c *call) callNext(w http.ResponseWriter, r *http.Request) {
+	parsed := r.MultipartForm
+	defer func() {
+		if r.MultipartForm != parsed && r.MultipartForm != nil {
+			_ = r.MultipartForm.RemoveAll()
+		}
+	}()
+	c.next.ServeHTTP(w, r)
+}
+
+func (c *call) settle(ctx context.Context, claim *onceward.Claim, out *recorder, outcome Outcome, cause error) error {
+	if c.lockOnly {
+		return claim.Discard(ctx)
+	}
+	resp, whole := out.response()
+	if !whole {
+		claim.OmitResponse()
+	}
+	kept := resp
+	if outcome == Unknown {
+		kept = onceward.Response{}
+	}
+	if outcome == 0 && c.Policy != nil {
+		outcome = c.Policy(c.r, resp)
+	}
+	if outcome == 0 {
+		outcome = c.Profile.outcome(resp.Status)
+	}
+	if outcome == Complete {
+		return claim.Complete(ctx, kept)
+	}
+	if cause == nil {
+		cause = fmt.Errorf("the handler answered %d", resp.Status)
+	}
+	switch outcome {
+	case Fail:
+		return claim.Fail(ctx, kept, cause)
+	case Release:
+		return claim.Release(ctx, cause)
+	case Discard:
+		return claim.Discard(ctx)
+	default:
+		return claim.Abandon(ctx, kept, cause)
+	}
+}
+
+// answer responds to a request whose handler was not started.
+func (c *call) answer(rec *onceward.Record, err error) *problem {
+	p := &c.Profile
+	if mismatch, ok := errors.AsType[*onceward.MismatchError](err); ok && mismatch.Part != "" {
+		return &problem{code: CodeRequestMismatch, detail: fmt.Sprintf(
+			"This key was used for a request that differs in its %s. Repeat that request, or use a new key for a new one.", mismatch.Part)}
+	}
+	switch {
+	case errors.Is(err, onceward.ErrMismatch):
+		return &problem{code: CodeRequestMismatch}
+	case errors.Is(err, onceward.ErrInProgress):
+		return &problem{code: CodeInProgress}
+	case errors.Is(err, onceward.ErrOutcomeUnknown):
+		if !p.ReplayUnknown || rec == nil || rec.ResponseGone || !finalStatus(rec.Response.Status) {
+			return &problem{code: CodeOutcomeUnknown}
+		}
+		c.replay(rec.Response, p.ReplayUnknownHeader)
+		return nil
+	case rec != nil && (rec.State == onceward.StateCompleted || rec.State == onceward.StateFailed):
+		resp, refused := p.settledResponse(rec)
+		if refused == nil {
+			c.replay(resp, nil)
+		}
+		return refused
+	case c.r.Context().Err() == nil:
+		c.Logger.Error("onceward: a request was refused because it could not be reserved", "error", err)
+	}
+	return &problem{code: CodeStoreUnavailable}
+}
+
+// answerSettled responds for a handler that settled its claim and wrote nothing.
+func (c *call) answerSettled(ctx context.Context, req onceward.Request, out *recorder) *problem {
+	rec, err := c.store.Get(ctx, req.Scope, req.Key)
+	if err != nil || (rec.State != onceward.StateCompleted && rec.State != onceward.StateFailed) {
+		return &problem{code: CodeStoreUnavailable, detail: "The request ended without a result. Retry with the same key."}
+	}
+	resp, refused := c.Profile.settledResponse(rec)
+	if refused == nil {
+		h := c.w.Header()
+		replaceHeader(h, out.header)
+		restoreHeader(h, resp)
+		c.Profile.markFirst(h)
+		send(c.w, resp)
+	}
+	return refused
+}

@@ -1,0 +1,138 @@
+package oncehttp
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/onceward/onceward"
+)
+
+const defaultBodyLimit = 10 << 20
+
+// Options configures [Middleware] and [StatusHandler]. Only Scope is required.
+type Options struct {
+	// Scope names the caller that a request's key belongs to. It must be a
+	// stable, authenticated identity such as an account ID, and not a token
+	// that gets refreshed. An empty result refuses the request. Use
+	// [SharedScope] if all callers may see each other's responses.
+	Scope func(*http.Request) string
+
+	// Profile is the wire dialect. Default: [DefaultProfile], with the store's
+	// own retention.
+	Profile Profile
+
+	// Kind names the work, and so picks its reconciler. Default: "".
+	Kind string
+
+	// RequireKey refuses guarded requests that bring no key. Default: they
+	// reach the handler unguarded, or get a derived key if the profile says so.
+	RequireKey bool
+
+	// TTL is how long a settled request is replayed. Default: the profile's.
+	TTL time.Duration
+
+	// ReferenceTTL is how long a late retry gets 410 rather than a second run.
+	// Default: no longer than TTL.
+	ReferenceTTL time.Duration
+
+	// Wait is how long a duplicate waits for the running request before it is
+	// refused as in progress. Default: the profile's.
+	Wait time.Duration
+
+	// Timeout ends the handler's context. Default: the store's WorkTimeout.
+	Timeout time.Duration
+
+	// FingerprintHeaders are request headers that must also match on a retry.
+	// Default: only method, path, query, media type and body count.
+	FingerprintHeaders []string
+
+	// JSONRules names members of JSON bodies to ignore, and defaults for absent
+	// ones. Default: every member counts.
+	JSONRules onceward.JSONRules
+
+	// Policy decides what a response does to its record, in place of the
+	// profile's table, to which it can defer by returning zero. It must not
+	// modify the response, whose body is missing if it was too large to store.
+	// Default: the table alone.
+	Policy func(*http.Request, onceward.Response) Outcome
+
+	// MarksNoReturn declares that handlers call MarkNoReturn on their claim
+	// before any effect, so that a 5xx, panic or crash before that call lets
+	// the retry run. Default: those leave the outcome unknown.
+	MarksNoReturn bool
+
+	// Notes picks what is written with the reservation, for a reconciler or an
+	// operator to read. Notes are stored in the clear, so leave secrets out. It
+	// must not modify body. Default: nothing of the request is stored.
+	Notes func(r *http.Request, body []byte) map[string]string
+
+	// MaxRequestBytes limits the body of a guarded request, which is held in
+	// memory. Default: 10 MiB, and never more than MaxBufferedBytes.
+	MaxRequestBytes int
+
+	// MaxResponseBytes limits the response body that is kept for replay; the
+	// store's limit of the same name applies too. A larger one is sent in full,
+	// and its retry gets 410. Default: 10 MiB.
+	MaxResponseBytes int
+
+	// MaxBufferedBytes caps the memory that bodies take together: a request
+	// that would exceed it gets 503. Responses count towards it, but are never
+	// dropped for it, because their work has run. Default: no cap.
+	MaxBufferedBytes int64
+
+	// Logger is told why the store failed a request. Default: [slog.Default].
+	Logger *slog.Logger
+}
+
+// SharedScope is an [Options.Scope] that puts every caller in the one scope
+// "shared". Whoever knows a key and its request can then read the response.
+func SharedScope(*http.Request) string { return "shared" }
+
+// checked returns o with its defaults filled in, sharing nothing that the
+// caller could edit later.
+func (o Options) checked() (Options, error) {
+	if o.Scope == nil {
+		return o, invalid("Options.Scope is nil: name the caller of each request, or use SharedScope")
+	}
+	for name, value := range map[string]int64{
+		"TTL": int64(o.TTL), "ReferenceTTL": int64(o.ReferenceTTL), "Wait": int64(o.Wait), "Timeout": int64(o.Timeout),
+		"MaxRequestBytes": int64(o.MaxRequestBytes), "MaxResponseBytes": int64(o.MaxResponseBytes), "MaxBufferedBytes": o.MaxBufferedBytes,
+	} {
+		if value < 0 {
+			return o, invalid("Options.%s is negative: use zero for the default", name)
+		}
+	}
+	if reflect.ValueOf(o.Profile).IsZero() {
+		o.Profile = DefaultProfile()
+		o.Profile.TTL = 0 // a profile that nobody chose must not shorten the store's retention
+	}
+	var err error
+	if o.Profile, err = o.Profile.checked(); err != nil {
+		return o, err
+	}
+	if o.FingerprintHeaders, err = headerNames("Options.FingerprintHeaders", o.FingerprintHeaders); err != nil {
+		return o, err
+	}
+	// The order in which they were listed must not change a fingerprint.
+	slices.Sort(o.FingerprintHeaders)
+	o.FingerprintHeaders = slices.Compact(o.FingerprintHeaders)
+
+	o.TTL = cmp.Or(o.TTL, o.Profile.TTL)
+	o.Wait = cmp.Or(o.Wait, o.Profile.Wait)
+	o.MaxRequestBytes = cmp.Or(o.MaxRequestBytes, defaultBodyLimit)
+	o.MaxResponseBytes = cmp.Or(o.MaxResponseBytes, defaultBodyLimit)
+	if o.MaxBufferedBytes > 0 {
+		o.MaxRequestBytes = int(min(int64(o.MaxRequestBytes), o.MaxBufferedBytes))
+	}
+	o.Logger = cmp.Or(o.Logger, slog.Default())
+	return o, nil
+}
+
+func invalid(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", onceward.ErrInvalid, fmt.Sprintf(format, args...))
+}

@@ -1,0 +1,138 @@
+package oncehttp
+
+import (
+	"fmt"
+	"net/http"
+	"net/url"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/onceward/onceward"
+)
+
+// requestPath returns the path that the client asked for. A prefix that was
+// stripped on the way here is put back, or /v1/pay and /v2/pay would be one.
+func requestPath(r *http.Request) string {
+	escaped := r.URL.EscapedPath()
+	if sent, _, _ := strings.Cut(r.RequestURI, "?"); strings.HasPrefix(sent, "/") && strings.HasSuffix(sent, escaped) {
+		escaped = sent
+	}
+	return normalPath(escaped)
+}
+
+// normalPath gives every spelling of an escaped path the same escapes, and
+// keeps %2F apart from a slash.
+func normalPath(escaped string) string {
+	segments := strings.Split(escaped, "/")
+	for i, segment := range segments {
+		if plain, err := url.PathUnescape(segment); err == nil {
+			segments[i] = url.PathEscape(plain)
+		}
+	}
+	return strings.Join(segments, "/")
+}
+
+var validPattern = regexp.MustCompile(`^(/(\{\w*\}|[^/{}\s]+))+/?$`).MatchString
+
+// segmentsOf splits a path as a forgiving router would, so that a doubled or
+// trailing slash does not take a request around the guard.
+func segmentsOf(p string) []string {
+	return strings.Split(strings.TrimPrefix(path.Clean(p), "/"), "/")
+}
+
+// A pattern is the segments of a Route.Pattern or a ScopePattern.
+type pattern []string
+
+func compilePattern(text string) pattern {
+	p := segmentsOf(text)
+	for i, segment := range p {
+		if !strings.HasPrefix(segment, "{") {
+			p[i] = normalPath(segment)
+		}
+	}
+	return p
+}
+
+// matchAt returns the wildcards' values if p matches segments from index i on.
+func (p pattern) matchAt(segments []string, i int) (values []string, ok bool) {
+	if i < 0 || i+len(p) > len(segments) {
+		return nil, false
+	}
+	for j, want := range p {
+		if got := segments[i+j]; strings.HasPrefix(want, "{") {
+			values = append(values, got)
+		} else if !strings.EqualFold(want, got) {
+			return nil, false
+		}
+	}
+	return values, true
+}
+
+// route reports whether r is guarded and, on a lock-only route, its lock's key.
+func (g *guard) route(r *http.Request) (lock string, guarded bool) {
+	if !slices.Contains(g.Profile.Methods, r.Method) {
+		return "", false
+	}
+	if len(g.routes) == 0 {
+		return "", true
+	}
+	segments := segmentsOf(requestPath(r))
+	for i, p := range g.routes {
+		values, ok := p.matchAt(segments, len(segments)-len(p))
+		if !ok {
+			continue
+		}
+		if name := g.Profile.Routes[i].Lock; name != "" {
+			return joinWithin(onceward.MaxKeyBytes, name, values), true
+		}
+		return "", true
+	}
+	return "", false
+}
+
+// scope returns the caller's scope with the profile's parts added. Locks have a
+// scope of their own, so that no client's key can name one.
+func (g *guard) scope(r *http.Request, method, path string, lock bool) (string, *problem) {
+	scope := g.Scope(r)
+	if strings.TrimSpace(scope) == "" {
+		return "", &problem{code: CodeScopeMissing}
+	}
+	var parts []string
+	if g.scopePattern != nil {
+		segments := segmentsOf(path)
+		for i := range segments {
+			if values, ok := g.scopePattern.matchAt(segments, i); ok {
+				parts = values
+				break
+			}
+		}
+	}
+	if lock {
+		parts = append(parts, "locks")
+	}
+	if g.Profile.ScopeMethod && !lock {
+		parts = append(parts, method)
+	}
+	if g.Profile.ScopePath && !lock {
+		parts = append(parts, path)
+	}
+	if len(parts) > 0 || g.scopePattern != nil {
+		scope = joinWithin(onceward.MaxScopeBytes, scope, parts)
+	}
+	if len(scope) > onceward.MaxScopeBytes {
+		return "", &problem{code: CodeScopeMissing, detail: fmt.Sprintf("The caller's scope is longer than %d bytes.", onceward.MaxScopeBytes)}
+	}
+	return scope, nil
+}
+
+// joinWithin joins first and rest, with a digest for rest if a long path would
+// take the result past limit.
+func joinWithin(limit int, first string, rest []string) string {
+	joined := onceward.JoinScope(append([]string{first}, rest...)...)
+	if len(joined) <= limit {
+		return joined
+	}
+	return onceward.JoinScope(first, onceward.FingerprintBytes([]byte(joined)).String())
+}
