@@ -38,6 +38,9 @@ type setup struct {
 	outer   func(http.Handler) http.Handler
 	http2   bool
 	piped   bool // serve over net.Pipe, which works inside a synctest bubble
+	// keepAlive makes the server read on after it has refused a large body. If it
+	// closed at once, the reset could overtake the refusal.
+	keepAlive bool
 }
 
 // A site is a setup being served, with its status handler at /status.
@@ -95,7 +98,7 @@ func serve(t *testing.T, cfg setup) *site {
 	})
 
 	// A fresh connection each time, or the transport would resend by itself.
-	transport := &http.Transport{DisableKeepAlives: true}
+	transport := &http.Transport{DisableKeepAlives: !cfg.keepAlive}
 	s.server = &httptest.Server{Config: &http.Server{Handler: h, ErrorLog: log.New(io.Discard, "", 0)}}
 	if cfg.piped {
 		pipes := &pipeListener{conns: make(chan net.Conn), closed: make(chan struct{})}

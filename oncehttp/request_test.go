@@ -135,7 +135,7 @@ func TestKeyInTheBody(t *testing.T) {
 
 func TestKeyedBodiesAreLimited(t *testing.T) {
 	const limit = 100_000
-	s := serve(t, setup{Options: oncehttp.Options{MaxRequestBytes: limit},
+	s := serve(t, setup{Options: oncehttp.Options{MaxRequestBytes: limit}, keepAlive: true,
 		handler: func(w http.ResponseWriter, r *http.Request) {
 			body, _ := io.ReadAll(r.Body)
 			_, _ = w.Write(body)
@@ -158,8 +158,10 @@ func TestKeyedBodiesAreLimited(t *testing.T) {
 
 func TestBufferedBodiesShareOneCap(t *testing.T) {
 	g := newGate(t)
-	s := serve(t, setup{Options: oncehttp.Options{MaxBufferedBytes: 100_000}, handler: g.handler})
-	sized := func(key string, n int) request { return post("/files", strings.Repeat("x", n), "Idempotency-Key: "+key) }
+	s := serve(t, setup{Options: oncehttp.Options{MaxBufferedBytes: 100_000}, keepAlive: true, handler: g.handler})
+	sized := func(key string, n int) request {
+		return post("/files", strings.Repeat("x", n), "Idempotency-Key: "+key)
+	}
 	held := s.hold(g, sized("held", 60_000))
 
 	refused := s.send(sized("second", 60_000))

@@ -268,6 +268,23 @@ func TestElevenMiBResponseIsSentWholeOnceAndThenGone(t *testing.T) {
 	s.ran(1)
 }
 
+func TestResponseCountsTowardsTheCapOnlyWhileItIsBuffered(t *testing.T) {
+	for size, want := range map[int]int{9_000: 503, 100_000: 201} {
+		g := newGate(t)
+		s := serve(t, setup{Options: oncehttp.Options{MaxResponseBytes: 10_000, MaxBufferedBytes: 2_000},
+			handler: func(w http.ResponseWriter, r *http.Request) {
+				if r.Header.Get("Hold") != "" {
+					_, _ = w.Write(noise(size))
+				}
+				g.handler(w, r)
+			}})
+		running := s.hold(g, payment)
+		assert.Equal(t, want, s.send(post("/payments", "", "Idempotency-Key: other")).status, size)
+		g.open()
+		assert.Greater(t, len((<-running).body), size)
+	}
+}
+
 func TestBodySurvivesAnyMixOfWritesAndFlushesAroundTheLimit(t *testing.T) {
 	const limit = 2000
 	s := serve(t, setup{Options: oncehttp.Options{MaxResponseBytes: limit}, handler: func(w http.ResponseWriter, r *http.Request) {
