@@ -30,6 +30,12 @@ type Options struct {
 	// ReadOnly never writes or creates a file. Records show as a writable Open would
 	// leave them. While it is open, no writer can open the file.
 	ReadOnly bool
+	// Journal acknowledges a write once it is in a log beside the file, and moves it
+	// into the file in the background. Writes are as durable and several times as
+	// fast. The price is memory, and a second file, named with "-journal" added, that
+	// must stay with the first until a clean shutdown. Every Open replays a log that
+	// it finds, with or without this option.
+	Journal bool
 
 	// MaxBytes is the quota. New keys are refused while the data in the file takes
 	// this much; nothing is evicted, and work under way still settles. The default
