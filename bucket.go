@@ -5,11 +5,17 @@ package onceward
 //
 //	onceward/   format -> crc, version, required features
 //	            head   -> crc, last revision, clock mark, count of each state
+//	            tally  -> crc, last message number, messages, parked messages
 //	running/    chain: scope and key -> due, revision, row
 //	unknown/    due, revision -> row
 //	settled/    due, revision -> row
 //	scopes/     a bucket per scope, each a chain: key -> state, due, revision
 //	names/      chain: the scopes that have a bucket
+//	data/       the application's own
+//	unique/     chain: scope, name and fields of a constraint -> crc, holder
+//	messages/   chain: number -> crc, created, ID, topic, key, body
+//	lanes/      chain: topic and key, number -> crc, due, attempts, parked, error
+//	ready/      chain: due, number of each lane's first message, unless it is parked
 //
 //	row = crc, state, since, scope, key, the record (see codec.go)
 //
@@ -24,6 +30,7 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
+	"slices"
 
 	"go.etcd.io/bbolt"
 
@@ -46,8 +53,19 @@ var (
 	scopesBucket  = []byte("scopes")
 	namesBucket   = []byte("names")
 
+	dataBucket     = []byte("data")
+	uniqueBucket   = []byte("unique")
+	messagesBucket = []byte("messages")
+	lanesBucket    = []byte("lanes")
+	readyBucket    = []byte("ready")
+
+	// plainBuckets and chainBuckets are all that a file has at its top.
+	plainBuckets = [][]byte{headerBucket, unknownBucket, settledBucket, scopesBucket, dataBucket}
+	chainBuckets = [][]byte{runningBucket, namesBucket, uniqueBucket, messagesBucket, lanesBucket, readyBucket}
+
 	formatKey = []byte("format")
 	headKey   = []byte("head")
+	tallyKey  = []byte("tally")
 
 	castagnoli = crc32.MakeTable(crc32.Castagnoli)
 )
@@ -66,19 +84,29 @@ type head struct {
 	Rows     [storage.Unknown + 1]int64
 }
 
+// tally is rewritten by every commit that changes the outbox.
+type tally struct {
+	Last             uint64
+	Messages, Parked int64
+}
+
 // createLayout fills a new file.
 func createLayout(tx *bbolt.Tx) error {
-	for _, name := range [][]byte{headerBucket, runningBucket, unknownBucket, settledBucket, scopesBucket, namesBucket} {
+	for _, name := range slices.Concat(plainBuckets, chainBuckets) {
 		if _, err := tx.CreateBucket(name); err != nil {
 			return err
 		}
 	}
-	for _, name := range [][]byte{runningBucket, namesBucket} {
+	for _, name := range chainBuckets {
 		if _, err := chain.Create(tx.Bucket(name), name); err != nil {
 			return err
 		}
 	}
-	return errors.Join(putHeader(tx, formatKey, &format{Version: formatVersion}), putHeader(tx, headKey, &head{}))
+	return errors.Join(
+		putHeader(tx, formatKey, &format{Version: formatVersion}),
+		putHeader(tx, headKey, &head{}),
+		putHeader(tx, tallyKey, &tally{}),
+	)
 }
 
 // verifyLayout refuses a file that is foreign, newer, or lacks a part.
@@ -94,7 +122,7 @@ func verifyLayout(tx *bbolt.Tx) error {
 		return fmt.Errorf("%w: it has format %d with features %#x, and this release reads format %d with %#x; upgrade",
 			ErrNewerFile, f.Version, f.Features, formatVersion, knownFeatures)
 	}
-	for _, name := range [][]byte{runningBucket, unknownBucket, settledBucket, scopesBucket, namesBucket} {
+	for _, name := range slices.Concat(plainBuckets, chainBuckets) {
 		if tx.Bucket(name) == nil {
 			return storage.Damaged(storage.ID{}, fmt.Sprintf("the bucket %q is missing", name))
 		}
@@ -102,7 +130,7 @@ func verifyLayout(tx *bbolt.Tx) error {
 	return getHeader(tx, headKey, &head{})
 }
 
-func putHeader[T format | head](tx *bbolt.Tx, key []byte, v *T) error {
+func putHeader[T format | head | tally](tx *bbolt.Tx, key []byte, v *T) error {
 	value, err := binary.Append(make([]byte, crc32.Size, 128), binary.BigEndian, v)
 	if err != nil {
 		return err
@@ -110,7 +138,7 @@ func putHeader[T format | head](tx *bbolt.Tx, key []byte, v *T) error {
 	return tx.Bucket(headerBucket).Put(key, seal(key, value))
 }
 
-func getHeader[T format | head](tx *bbolt.Tx, key []byte, v *T) error {
+func getHeader[T format | head | tally](tx *bbolt.Tx, key []byte, v *T) error {
 	if b := tx.Bucket(headerBucket); b != nil {
 		if body, ok := unseal(key, b.Get(key)); ok {
 			if _, err := binary.Decode(body, binary.BigEndian, v); err == nil {
