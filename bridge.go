@@ -3,7 +3,7 @@ package onceward
 import "github.com/onceward/onceward/internal/bridge"
 
 func init() {
-	bridge.Provide(bridge.Rig[Store, Options]{Open: open, Tick: (*Store).tickNow})
+	bridge.Provide(bridge.Rig[Store, Options]{Open: open, Tick: (*Store).tickNow, Still: func(o *Options) { o.still = true }})
 }
 
 // tickNow does what the next tick would.

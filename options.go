@@ -62,6 +62,9 @@ type Options struct {
 
 	// Logger gets what an operator should know of. The default is slog.Default().
 	Logger *slog.Logger
+
+	// still leaves all background work to a test's own ticks.
+	still bool
 }
 
 const maxResponseLimit = 256 << 20

@@ -94,7 +94,7 @@ func (l *lifecycle) every(pass func(context.Context)) {
 
 // start begins the background work, and the wait for the end.
 func (s *Store) start() {
-	if !s.opts.ReadOnly {
+	if !s.opts.ReadOnly && !s.opts.still {
 		s.life.every(s.tend)
 		s.life.every(s.sweepInBackground)
 		if len(s.opts.Reconcilers) > 0 {

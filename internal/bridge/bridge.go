@@ -26,4 +26,6 @@ type Rig[Store, Options any] struct {
 	Open func(path string, opts Options, source clock.Source, wrap func(storage.Backend) storage.Backend) (*Store, error)
 	// Tick does one round of all background work, and returns when it is done.
 	Tick func(*Store)
+	// Still sets options so that background work happens only in Tick.
+	Still func(*Options)
 }
