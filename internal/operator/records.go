@@ -1,0 +1,116 @@
+package operator
+
+import (
+	"context"
+	"errors"
+
+	"github.com/onceward/onceward"
+)
+
+// Stats takes a snapshot.
+var Stats = define("stats", single(func(ctx context.Context, s *onceward.Store, _ None) (onceward.Stats, error) {
+	return s.Stats(ctx)
+}))
+
+// Listing asks for records. Its Filter may have a Key without a Scope.
+type Listing struct {
+	Filter onceward.Filter
+	// Brief leaves out all of each response but its status.
+	Brief bool
+}
+
+// Entry is a record, or word of one that is damaged.
+type Entry struct {
+	Record *onceward.Record
+	Damage *Fault
+}
+
+// List yields the records that match.
+var List = define("list", func(ctx context.Context, s *onceward.Store, in Listing, out Sink[Entry]) error {
+	key := in.Filter.Key
+	if in.Filter.Scope == "" {
+		in.Filter.Key = ""
+	}
+	var read int64
+	for rec, err := range s.List(ctx, in.Filter) {
+		read++
+		out.Progress(read, 0)
+		switch {
+		case errors.Is(err, onceward.ErrDamaged):
+			err = out.Item(Entry{Damage: faultOf(err)})
+		case err == nil && (key == "" || rec.Key == key):
+			if in.Brief {
+				rec.Response = onceward.Response{Status: rec.Response.Status}
+			}
+			err = out.Item(Entry{Record: rec})
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+})
+
+// Tally counts records of one scope, or is word of one that is damaged.
+type Tally struct {
+	Scope                                          string
+	Running, Completed, Failed, Retryable, Unknown int64
+	Damage                                         *Fault
+}
+
+func (t *Tally) count(state onceward.State) {
+	switch state {
+	case onceward.StateRunning:
+		t.Running++
+	case onceward.StateCompleted:
+		t.Completed++
+	case onceward.StateFailed:
+		t.Failed++
+	case onceward.StateRetryable:
+		t.Retryable++
+	case onceward.StateUnknown:
+		t.Unknown++
+	}
+}
+
+// Count yields a tally for each run of matching records that share a scope. With the
+// zero Filter, that is one for each scope.
+var Count = define("count", func(ctx context.Context, s *onceward.Store, f onceward.Filter, out Sink[Tally]) error {
+	var tally Tally
+	flush := func() error {
+		if tally.Scope == "" {
+			return nil
+		}
+		return out.Item(tally)
+	}
+	err := List.run(ctx, s, Listing{Filter: f}, Sink[Entry]{Progress: out.Progress, Item: func(e Entry) (err error) {
+		if e.Damage != nil {
+			return out.Item(Tally{Damage: e.Damage})
+		}
+		if e.Record.Scope != tally.Scope {
+			err = flush()
+			tally = Tally{Scope: e.Record.Scope}
+		}
+		tally.count(e.Record.State)
+		return err
+	}})
+	if err != nil {
+		return err
+	}
+	return flush()
+})
+
+// Purge deletes the records that match.
+var Purge = define("purge", single(func(ctx context.Context, s *onceward.Store, f onceward.Filter) (onceward.Purged, error) {
+	return s.Purge(ctx, f)
+}))
+
+// Sweep removes what has expired, and counts it.
+var Sweep = define("sweep", single(func(ctx context.Context, s *onceward.Store, _ None) (int, error) {
+	return s.Sweep(ctx)
+}))
+
+// Reconcile asks the reconcilers about every unknown record.
+var Reconcile = define("reconcile", single(func(ctx context.Context, s *onceward.Store, _ None) (onceward.Reconciled, error) {
+	return s.Reconcile(ctx)
+}))

@@ -1,0 +1,120 @@
+package operator
+
+// A request is POST /v1/NAME with the operation's input as JSON. The answer is a
+// stream of frames, whose last is an end: without one, the stream was cut short.
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"io/fs"
+	"net/url"
+	"slices"
+
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
+	jsonv1 "github.com/go-json-experiment/json/v1"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+const (
+	routePrefix     = "/v1/"
+	maxRequestBytes = 16 << 20
+)
+
+// frame has one of its fields set.
+type frame[Out any] struct {
+	Item     *Out
+	Progress *progress
+	End      *end
+}
+
+type progress struct{ Done, Total int64 }
+
+type end struct{ Fault *Fault }
+
+// wire percent-encodes every string, because JSON cannot hold invalid UTF-8 and a key
+// can. Zero fields are left out, so that an older service refuses only the requests
+// that use what it lacks.
+var wire = json.JoinOptions(
+	json.OmitZeroStructFields(true),
+	jsonv1.FormatDurationAsNano(true),
+	json.WithMarshalers(json.JoinMarshalers(
+		asText(url.QueryEscape),
+		asText(onceward.Fingerprint.String),
+	)),
+	json.WithUnmarshalers(json.JoinUnmarshalers(
+		fromText(url.QueryUnescape),
+		fromText(parseFingerprint),
+	)),
+)
+
+func asText[T any](format func(T) string) *json.Marshalers {
+	return json.MarshalToFunc(func(enc *jsontext.Encoder, v T) error { return enc.WriteToken(jsontext.String(format(v))) })
+}
+
+func fromText[T any](parse func(string) (T, error)) *json.Unmarshalers {
+	return json.UnmarshalFromFunc(func(dec *jsontext.Decoder, v *T) error {
+		token, err := dec.ReadToken()
+		if err != nil {
+			return err
+		}
+		if token.Kind() != '"' {
+			return errors.New("expected a string")
+		}
+		*v, err = parse(token.String())
+		return err
+	})
+}
+
+func parseFingerprint(text string) (onceward.Fingerprint, error) {
+	digest, err := hex.DecodeString(text)
+	if err != nil || len(digest) != sha256.Size {
+		return onceward.Fingerprint{}, errors.New("expected a digest")
+	}
+	return bridge.Lookup[bridge.FingerprintOf[onceward.Fingerprint]]()([sha256.Size]byte(digest)), nil
+}
+
+// sentinels are the errors that still match after crossing the socket.
+var sentinels = map[string]error{
+	"invalid": onceward.ErrInvalid, "not_found": onceward.ErrNotFound, "changed": onceward.ErrChanged,
+	"in_progress": onceward.ErrInProgress, "damaged": onceward.ErrDamaged, "closed": onceward.ErrClosed,
+	"unsupported": errors.ErrUnsupported, "exists": fs.ErrExist,
+}
+
+// Fault is an error as data, which can be part of an operation's result.
+type Fault struct {
+	Text  string
+	Kinds []string
+}
+
+// faultOf returns nil for nil.
+func faultOf(err error) *Fault {
+	if err == nil {
+		return nil
+	}
+	f := &Fault{Text: err.Error()}
+	for kind, sentinel := range sentinels {
+		if errors.Is(err, sentinel) {
+			f.Kinds = append(f.Kinds, kind)
+		}
+	}
+	return f
+}
+
+func (f *Fault) Error() string { return f.Text }
+
+// Is matches the sentinels that the original error did.
+func (f *Fault) Is(target error) bool {
+	return slices.ContainsFunc(f.Kinds, func(kind string) bool { return errors.Is(sentinels[kind], target) })
+}
+
+// Err returns f as an error, which is nil if f is.
+func (f *Fault) Err() error {
+	if f == nil {
+		return nil
+	}
+	return f
+}
