@@ -9,6 +9,7 @@ func init() {
 // tickNow does what the next tick would.
 func (s *Store) tickNow() {
 	s.tend(s.life.chores)
+	s.patrol(s.life.chores)
 	s.sweepInBackground(s.life.chores)
 	s.reconcileInBackground(s.life.chores)
 }

@@ -25,6 +25,8 @@ type Claim struct {
 	operationID string
 	attempt     int
 	leased      bool
+	// held ends when the replica that made the claim loses its lease.
+	held context.Context
 	// fence is set before deadline, which is zero until the reservation is durable.
 	fence    uint64
 	deadline atomic.Int64
@@ -268,7 +270,7 @@ func (c *Claim) Extend(ctx context.Context, d time.Duration) error {
 }
 
 func (c *Claim) checkRunning(rec record) error {
-	if _, orphaned := c.store.orphaned(rec); orphaned || rec.state != StateRunning {
+	if _, orphaned := c.store.orphaned(rec); orphaned || rec.state != StateRunning || c.held.Err() != nil {
 		return fmt.Errorf("%w: its attempt has ended", ErrClaimLost)
 	}
 	return nil

@@ -254,7 +254,7 @@ func decodeRecord(row storage.Row) (record, error) {
 
 	r.state, r.since = State(row.State), row.Since
 	if r.state == StateRunning {
-		r.deadline = row.Due
+		r.deadline, r.ownerless = row.Due, row.Orphaned
 	}
 	flags := d.int()
 	r.gone, r.leased = flags&flagGone != 0, flags&flagLeased != 0

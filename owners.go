@@ -97,10 +97,14 @@ func (s *Store) orphaned(rec record) (record, bool) {
 	l := s.owners.lost[rec.id]
 	s.owners.mu.Unlock()
 	now := s.backend.Now()
-	if l.fence != rec.fence {
-		if l.cause = causeLease; !rec.lapsed(now) {
-			return rec, false
-		}
+	switch {
+	case l.fence == rec.fence:
+	case rec.lapsed(now):
+		l.cause = causeLease
+	case rec.ownerless:
+		l.cause = causeLapse
+	default:
+		return rec, false
 	}
 	return rec.interrupt(Response{}, false, l.cause, now), true
 }

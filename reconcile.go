@@ -64,9 +64,10 @@ const (
 )
 
 // lookUp asks the reconciler about an unknown record, or joins the call that is
-// already asking, and waits no longer than ctx and the call's deadline.
-func (s *Store) lookUp(ctx context.Context, rec *record) lookupResult {
-	l := s.startLookup(rec)
+// already asking, and waits no longer than ctx and the call's deadline. For point,
+// see reconcileInTurn.
+func (s *Store) lookUp(ctx context.Context, rec *record, point storage.Time) lookupResult {
+	l := s.startLookup(rec, point)
 	if l == nil {
 		return notAsked
 	}
@@ -80,7 +81,7 @@ func (s *Store) lookUp(ctx context.Context, rec *record) lookupResult {
 	return unresolved
 }
 
-func (s *Store) startLookup(rec *record) *lookup {
+func (s *Store) startLookup(rec *record, point storage.Time) *lookup {
 	reconciler := s.opts.Reconcilers[rec.kind]
 	if reconciler == nil || s.opts.ReadOnly {
 		return nil
@@ -112,7 +113,7 @@ func (s *Store) startLookup(rec *record) *lookup {
 			s.life.letGo(true)
 			cancel()
 		}()
-		l.resolved.Store(s.reconcile(ctx, &seen, reconciler))
+		l.resolved.Store(s.reconcileInTurn(ctx, &seen, reconciler, point))
 	}(*rec)
 	return l
 }
@@ -162,12 +163,12 @@ type Reconciled struct {
 
 // Reconcile asks about every unknown record now, without waiting for its backoff.
 func (s *Store) Reconcile(ctx context.Context) (Reconciled, error) {
-	return s.reconcilePass(ctx, func(storage.Time) bool { return true })
+	return s.reconcilePass(ctx, func(storage.Time) (storage.Time, bool) { return storage.Never, true })
 }
 
 // reconcilePass asks about the unknown records that wanted picks by when they
-// became so, ReconcileConcurrency at a time.
-func (s *Store) reconcilePass(ctx context.Context, wanted func(since storage.Time) bool) (Reconciled, error) {
+// became so, for a point of their schedule, ReconcileConcurrency at a time.
+func (s *Store) reconcilePass(ctx context.Context, wanted func(since storage.Time) (point storage.Time, ok bool)) (Reconciled, error) {
 	var (
 		counts  [resolved + 1]atomic.Int64
 		workers sync.WaitGroup
@@ -178,7 +179,11 @@ func (s *Store) reconcilePass(ctx context.Context, wanted func(since storage.Tim
 		if failure = cmp.Or(err, ctx.Err()); failure != nil {
 			break
 		}
-		if row.Due <= s.backend.Now() || !wanted(row.Since) {
+		if row.Due <= s.backend.Now() {
+			continue
+		}
+		point, ok := wanted(row.Since)
+		if !ok {
 			continue
 		}
 		rec, err := s.decode(row)
@@ -187,7 +192,7 @@ func (s *Store) reconcilePass(ctx context.Context, wanted func(since storage.Tim
 		}
 		slots <- struct{}{}
 		workers.Go(func() {
-			counts[s.lookUp(ctx, &rec)].Add(1)
+			counts[s.lookUp(ctx, &rec, point)].Add(1)
 			<-slots
 		})
 	}
@@ -204,14 +209,16 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 	ls := &s.lookups
 	ls.passMu.Lock()
 	defer ls.passMu.Unlock()
+	s.noticeUnknown(ctx)
 	now := s.backend.Now()
 	if !ls.fresh.Swap(false) && now < ls.next {
 		return
 	}
 	next := now.Add(maxBackoff)
-	_, err := s.reconcilePass(ctx, func(since storage.Time) bool {
+	_, err := s.reconcilePass(ctx, func(since storage.Time) (storage.Time, bool) {
 		next = min(next, nextLookup(since, now, s.opts.QuietPeriod))
-		return ls.last == 0 || nextLookup(since, ls.last, s.opts.QuietPeriod) <= now
+		point := lastLookup(since, now, s.opts.QuietPeriod)
+		return point, ls.last == 0 || ls.last < point && point <= now
 	})
 	if err != nil {
 		ls.next = 0
@@ -219,6 +226,16 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 		return
 	}
 	ls.last, ls.next = now, next
+}
+
+// lastLookup returns the latest point of a record's schedule that is not after now,
+// or the first if all are.
+func lastLookup(since, now storage.Time, quiet time.Duration) storage.Time {
+	point := nextLookup(since, now.Add(-maxBackoff), quiet)
+	for next := point; next <= now; next = nextLookup(since, next, quiet) {
+		point = next
+	}
+	return point
 }
 
 // nextLookup returns the first point of a record's schedule after a time. The

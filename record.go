@@ -137,6 +137,10 @@ type record struct {
 	unmarked bool
 	// doubted means that the record was unknown at some time.
 	doubted bool
+	// startUnder is the replica's lease, until the write that begins the attempt.
+	// ownerless means that this lease had lapsed when the record was read.
+	startUnder int64
+	ownerless  bool
 
 	failure            string
 	failedAt           storage.Time
@@ -260,7 +264,7 @@ func (r record) begin(req *Request, leased bool, now storage.Time) record {
 func (r record) enter(state State, now storage.Time) record {
 	r.state, r.since = state, now
 	r.response, r.gone = Response{}, false
-	r.deadline, r.leased = 0, false
+	r.deadline, r.leased, r.ownerless = 0, false, false
 	if r.final() {
 		r.fence, r.unknownTTL, r.unmarked = 0, 0, false
 	}

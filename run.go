@@ -108,6 +108,9 @@ func (s *Store) run(ctx context.Context, req *Request, work func(context.Context
 	workCtx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(s.life.work, func() { cancel(ErrClosed) })()
+	if s.replica != nil {
+		defer context.AfterFunc(c.held, func() { cancel(context.Cause(c.held)) })()
+	}
 	workCtx, stop := context.WithTimeout(workCtx, req.Timeout)
 	defer stop()
 	c.cancel.Store(&cancel)

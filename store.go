@@ -16,6 +16,8 @@ type Store struct {
 	backend storage.Backend
 	// file is the bbolt file under the backend, or nil if there is none.
 	file *file
+	// replica is the backend if other processes share it, and otherwise nil.
+	replica *replica
 
 	life     lifecycle
 	owners   owners
@@ -126,7 +128,7 @@ func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (*Claim,
 			}
 
 		case errors.Is(answer, ErrOutcomeUnknown) && !asked:
-			if asked = true; s.lookUp(ctx, &rec) == resolved {
+			if asked = true; s.lookUp(ctx, &rec, storage.Never) == resolved {
 				continue
 			}
 		}
@@ -152,7 +154,12 @@ func (s *Store) claim(ctx context.Context, req *Request, stored, rec record, lea
 	if err := checkNotes(next.notes); err != nil {
 		return nil, err
 	}
-	c := &Claim{store: s, id: next.id, leased: leased, operationID: next.operationID, attempt: next.attempt}
+	lease, err := s.lease()
+	if err != nil {
+		return nil, err
+	}
+	next.startUnder = lease.ID
+	c := &Claim{store: s, id: next.id, leased: leased, operationID: next.operationID, attempt: next.attempt, held: lease.Held}
 	if err := s.admit(c); err != nil {
 		return nil, err
 	}
@@ -165,6 +172,12 @@ func (s *Store) claim(ctx context.Context, req *Request, stored, rec record, lea
 	}
 	c.rec, c.fence = next, next.fence
 	c.deadline.Store(int64(next.deadline))
+	if cause := context.Cause(c.held); cause != nil {
+		// If this fails too, the record is found under its lapsed lease.
+		c.unreserve(ctx, cause)
+		s.dismiss(c)
+		return nil, cause
+	}
 	return c, nil
 }
 
@@ -242,7 +255,7 @@ func (s *Store) write(ctx context.Context, rec *record) error {
 func (s *Store) writeAll(ctx context.Context, recs ...*record) []*storage.Swap {
 	swaps := make([]*storage.Swap, len(recs))
 	for i, rec := range recs {
-		swaps[i] = &storage.Swap{Row: rec.row(), From: rec.revision}
+		swaps[i] = &storage.Swap{Row: rec.row(), From: rec.revision, Lease: rec.startUnder}
 	}
 	start := time.Now()
 	s.backend.Swap(ctx, swaps...)
@@ -265,6 +278,7 @@ func (s *Store) written(rec *record, revision uint64) {
 	if rec.revision = revision; rec.fence == 0 {
 		rec.fence = revision
 	}
+	rec.startUnder = 0
 	if rec.state == StateUnknown {
 		s.lookups.fresh.Store(true)
 	}

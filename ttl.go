@@ -95,7 +95,9 @@ func (s *Store) dropped(rec *record) {
 }
 
 func (s *Store) sweepInBackground(ctx context.Context) {
-	if _, err := s.Sweep(ctx); err != nil {
+	var swept error
+	_, err := s.inTurn(ctx, sweepTurn, storage.Never, func(ctx context.Context) { _, swept = s.Sweep(ctx) })
+	if err = errors.Join(err, swept); err != nil {
 		s.choreFailed(ctx, "sweeping", err)
 	}
 }

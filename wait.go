@@ -3,6 +3,8 @@ package onceward
 import (
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -44,7 +46,14 @@ func (s *Store) watch(id storage.ID, limit time.Duration) (*waiter, error) {
 	}
 	ws.byID[id][w] = struct{}{}
 	ws.count++
+	s.watching()
 	return w, nil
+}
+
+func (ws *watchers) list() []storage.ID {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	return slices.Collect(maps.Keys(ws.byID))
 }
 
 func (ws *watchers) wake(id storage.ID) {

@@ -25,16 +25,17 @@ const (
 	Unknown
 )
 
-// Time is store time in nanoseconds. It is never negative, does not follow
-// steps of the wall clock, and means nothing outside its own store.
+// Time is store time in nanoseconds. It does not follow steps of the wall clock,
+// and means nothing outside its own store. It is negative only in the past of a
+// record that was copied from an older store.
 type Time int64
 
 // Never is later than every other Time.
 const Never Time = math.MaxInt64
 
-// Add returns t+d, or Never if that would overflow.
+// Add returns t+d, or Never if d is the longest duration or the sum would overflow.
 func (t Time) Add(d time.Duration) Time {
-	if d > 0 && t > Never-Time(d) {
+	if d > 0 && max(t, 0) >= Never-Time(d) {
 		return Never
 	}
 	return t + Time(d)
@@ -56,6 +57,8 @@ type Row struct {
 	// and for any other the time at which the sweeper must look at it.
 	Due  Time
 	Data []byte
+	// Orphaned is set by a Shared backend on a running row whose lease has lapsed.
+	Orphaned bool
 	// Damage is set by Scan on a row that could not be read, so that one bad
 	// row does not hide those after it. The other fields may then be empty.
 	Damage error
@@ -66,7 +69,10 @@ type Row struct {
 type Swap struct {
 	Row  Row
 	From uint64
-	Err  error
+	// Lease, if not zero, starts an attempt under that lease of a Shared backend,
+	// and fails if it has lapsed. A running row otherwise keeps the lease it has.
+	Lease int64
+	Err   error
 }
 
 // Fail gives every swap the same error.
@@ -88,6 +94,8 @@ const (
 	SettledByDue
 	// RestByKey is every row that is not running, by scope and then key, bytewise.
 	RestByKey
+	// AllOrphaned is the part of AllRunning that is Orphaned.
+	AllOrphaned
 )
 
 // MaxPageBytes ends a page early, so that large responses do not pile up in memory.

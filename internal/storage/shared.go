@@ -1,0 +1,56 @@
+package storage
+
+import (
+	"context"
+	"errors"
+)
+
+// Shared is a Backend that several processes use at once. No lock proves that an
+// owner lives, so each process holds a lease, and each running row belongs to one.
+//
+// A Shared backend sets Row.Orphaned, obeys Swap.Lease, and can scan AllOrphaned.
+// The revisions that one process is given only grow.
+type Shared interface {
+	Backend
+
+	// Lease returns the lease under which work may start now, or why there is none.
+	Lease() (Lease, error)
+
+	// TakeTurn gives this process the sole right to some background work on id. It
+	// returns nil if another has that right, or if a turn began at or after unless.
+	// An ID without a scope names a chore that belongs to no row.
+	TakeTurn(ctx context.Context, id ID, unless Time) (*Turn, error)
+
+	// Ended returns those of ids whose rows are not running under a live lease.
+	Ended(ctx context.Context, ids []ID) ([]ID, error)
+
+	// UnknownDigest returns a number that changes when the unknown rows do.
+	UnknownDigest(ctx context.Context) (int64, error)
+
+	// InService reports whether any process holds a lease.
+	InService(ctx context.Context) (bool, error)
+}
+
+// Lease is a process's proof of life. One that has ended never comes back.
+type Lease struct {
+	ID int64
+	// Held ends, with a cause, before other processes can find the lease lapsed.
+	Held context.Context
+}
+
+// Turn lasts until End is called or its lease ends.
+type Turn struct {
+	Lease
+	End func()
+}
+
+// Transaction reads and swaps rows inside a transaction that belongs to the application.
+type Transaction interface {
+	Get(ctx context.Context, id ID) (Row, error)
+	// Commit applies the swap and commits. If it sets Err to ErrConflict the
+	// transaction goes on unchanged; after any other error but ErrInDoubt it never commits.
+	Commit(ctx context.Context, swap *Swap)
+}
+
+// ErrInDoubt means that a commit was sent, and that its fate could not be found out.
+var ErrInDoubt = errors.New("the commit may or may not have happened")
