@@ -1,0 +1,87 @@
+package onceward_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/oncetest"
+)
+
+func TestABackgroundReconcilerDrainsAnOutageWithBoundedConcurrency(t *testing.T) {
+	t.Parallel()
+	const outage, bound = 20_000, 16
+	path := tempPath(t)
+	crashed := openAt(t, path, onceward.Options{})
+	spread(t, 1000, outage, func(i int) error {
+		_, _, err := crashed.Reserve(t.Context(), benchRequest(fmt.Sprint(i)))
+		return err
+	})
+	require.NoError(t, crashed.Close())
+
+	var calls, active atomic.Int64
+	full := make(chan struct{})
+	s := openAt(t, path, onceward.Options{Reconcilers: map[string]onceward.Reconciler{
+		"": func(_ context.Context, rec *onceward.Record) (onceward.Verdict, error) {
+			assert.LessOrEqual(t, active.Add(1), int64(bound))
+			defer active.Add(-1)
+			if calls.Add(1) == bound {
+				close(full)
+			}
+			<-full
+			return onceward.Completed(rec.Key)
+		},
+	}})
+	require.Eventually(t, func() bool {
+		stats, err := s.Stats(t.Context())
+		return err == nil && stats.Completed == outage
+	}, 5*time.Minute, 100*time.Millisecond)
+	require.EqualValues(t, outage, calls.Load())
+}
+
+func TestBackgroundLookupsBackOff(t *testing.T) {
+	var (
+		now   time.Duration
+		asked []float64
+	)
+	h := oncetest.New(t, onceward.Options{Logger: slog.New(slog.DiscardHandler), Reconcilers: map[string]onceward.Reconciler{
+		"": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
+			asked = append(asked, now.Seconds())
+			return onceward.Verdict{}, errors.New("the bank is down")
+		},
+	}})
+	_, _, err := h.Store().Reserve(t.Context(), benchRequest("k"))
+	require.NoError(t, err)
+	h.Crash()
+	for h.Advance(0); now < 30*time.Minute; {
+		now += time.Second
+		h.Advance(time.Second)
+	}
+	require.Equal(t, []float64{0, 1, 2, 4, 8, 16, 30, 32, 64, 128, 256, 512, 600, 1200, 1800}, asked)
+}
+
+// The look-up saw nothing at a time when the call could still land.
+func TestALookupThatBeganInTheQuietPeriodDoesNotCountAfterIt(t *testing.T) {
+	var d *device
+	d = newDevice(t, today, map[string]onceward.Reconciler{
+		"": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
+			d.uptime.Add(int64(time.Minute))
+			return onceward.Verdict{State: onceward.StateRetryable}, nil
+		},
+	})
+	_, _, err := d.store.Reserve(t.Context(), benchRequest("k"))
+	require.NoError(t, err)
+	d.boot(today)
+
+	_, _, err = d.store.Reserve(t.Context(), benchRequest("k"))
+	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+	require.NoError(t, pair(d.store, "k"))
+}
