@@ -1,0 +1,29 @@
+// Quickstart charges an order once, however often it is run.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log"
+
+	"github.com/onceward/onceward"
+)
+
+func main() {
+	store, err := onceward.Open("once.db", onceward.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer store.Close()
+
+	req := onceward.Request{Scope: "acme", Key: "order-7", Fingerprint: onceward.FingerprintBytes([]byte("pay 100"))}
+	receipt, replayed, err := onceward.Do(context.Background(), store, req,
+		func(ctx context.Context, c *onceward.Claim) (string, error) {
+			fmt.Println("charging the card") // the first run alone gets here
+			return "receipt " + c.OperationID(), nil
+		})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(receipt, "replayed:", replayed)
+}
