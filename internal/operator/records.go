@@ -12,9 +12,17 @@ var Stats = define("stats", single(func(ctx context.Context, s *onceward.Store, 
 	return s.Stats(ctx)
 }))
 
-// Listing asks for records. Its Filter may have a Key without a Scope.
+// Get reads one record, at whatever revision.
+var Get = define("get", single(func(ctx context.Context, s *onceward.Store, ref Ref) (Entry, error) {
+	rec, err := s.Get(ctx, ref.Scope, ref.Key)
+	return Entry{Record: rec}, err
+}))
+
+// Listing asks for records.
 type Listing struct {
 	Filter onceward.Filter
+	// AnyScope lets the Filter have a Key without a Scope, at the cost of reading every record.
+	AnyScope bool
 	// Brief leaves out all of each response but its status.
 	Brief bool
 }
@@ -28,7 +36,7 @@ type Entry struct {
 // List yields the records that match.
 var List = define("list", func(ctx context.Context, s *onceward.Store, in Listing, out Sink[Entry]) error {
 	key := in.Filter.Key
-	if in.Filter.Scope == "" {
+	if in.AnyScope {
 		in.Filter.Key = ""
 	}
 	var read int64
