@@ -45,6 +45,12 @@ record, and 2 for wrong usage.`,
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON object a line")
 	root.AddCommand(
 		a.statsCommand(),
+		a.scopesCommand(),
+		a.listCommand(),
+		a.inspectCommand(),
+		a.resolveCommand(),
+		a.reconcileCommand(),
+		a.sweepCommand(),
 	)
 	standardize(root)
 	return root

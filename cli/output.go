@@ -24,16 +24,12 @@ type printer struct {
 	out    *bufio.Writer
 	table  *tabwriter.Writer
 	header []string // printed before the first row
-	rows   int
+	lines  int
 }
 
 func (a *app) printer(cmd *cobra.Command, header ...string) *printer {
-	return newPrinter(cmd.OutOrStdout(), a.json, header)
-}
-
-func newPrinter(w io.Writer, asJSON bool, header []string) *printer {
-	out := bufio.NewWriterSize(w, 64<<10)
-	return &printer{json: asJSON, out: out, table: tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), header: header}
+	out := bufio.NewWriterSize(cmd.OutOrStdout(), 64<<10)
+	return &printer{json: a.json, out: out, table: tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), header: header}
 }
 
 // Invalid UTF-8 becomes U+FFFD, which can make two names one.
@@ -61,10 +57,18 @@ func (p *printer) row(cells ...string) error {
 		cells[i] = prose(cell)
 	}
 	_, err := io.WriteString(p.table, strings.TrimRight(strings.Join(cells, "\t"), "\t")+"\n")
-	if p.rows++; p.rows%blockRows == 0 {
+	if p.lines++; p.lines%blockRows == 0 {
 		return p.flush()
 	}
 	return err
+}
+
+// rows prints a whole table.
+func (p *printer) rows(rows [][]string) error {
+	for _, cells := range rows {
+		_ = p.row(cells...) // flush reports a failed write
+	}
+	return p.flush()
 }
 
 func (p *printer) flush() error { return cmp.Or(p.table.Flush(), p.out.Flush()) }

@@ -27,10 +27,7 @@ func (a *app) statsCommand() *cobra.Command {
 				if a.json {
 					return cmp.Or(emit(p, statsObject(&st, live)), p.flush())
 				}
-				for _, row := range statsRows(&st, live) {
-					_ = p.row(row...) // flush reports a failed write
-				}
-				return p.flush()
+				return p.rows(statsRows(&st, live))
 			})
 		},
 	}

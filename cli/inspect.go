@@ -1,0 +1,184 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/operator"
+)
+
+// shownBody is how much of a body the table shows.
+const shownBody = 2 << 10
+
+func (a *app) inspectCommand() *cobra.Command {
+	var pick selection
+	cmd := &cobra.Command{
+		Use:   "inspect [--scope S] KEY",
+		Short: "Tell the story of one record",
+		Long: `Tell the story of one record. Without --scope, read every record and show each
+that has this key. Put -- before a key that starts with a dash.`,
+		Args:              oneKey,
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := pick.finish(args); err != nil {
+				return err
+			}
+			p, damage, found := a.printer(cmd), damageLog{cmd: cmd}, 0
+			show := func(e operator.Entry) error {
+				if damage.noted(e.Damage) {
+					return nil
+				}
+				if found++; a.json {
+					return cmp.Or(emit(p, recordObject(e.Record)), p.flush())
+				}
+				rows := append(story(e.Record, time.Now()), a.nextSteps(cmd, e.Record)...)
+				if found > 1 {
+					_ = p.row()
+				}
+				return p.rows(rows)
+			}
+			err := a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
+				bar := startProgress(cmd, "searching")
+				defer bar.stop()
+				return operator.List.Stream(ctx, t, operator.Listing{Filter: pick.Filter, AnyScope: pick.Scope == ""}, operator.Sink[operator.Entry]{
+					Progress: bar.set,
+					Item:     func(e operator.Entry) error { return bar.aside(func() error { return show(e) }) },
+				})
+			})
+			if err = cmp.Or(err, damage.err()); err != nil || found > 0 {
+				return err
+			}
+			where := "any scope"
+			if pick.Scope != "" {
+				where = "scope " + word(pick.Scope)
+			}
+			return fmt.Errorf("no such record: key %s in %s never began, was discarded or has expired", word(pick.Key), where)
+		},
+	}
+	pick.addNameFlags(cmd)
+	return cmd
+}
+
+func oneKey(_ *cobra.Command, args []string) error {
+	if len(args) != 1 {
+		return fmt.Errorf("give one KEY, not %d", len(args))
+	}
+	return nil
+}
+
+// story returns the rows that describe a record.
+func story(r *onceward.Record, now time.Time) (rows [][]string) {
+	add := func(label, text string) {
+		if text != "" {
+			rows = append(rows, []string{label, text})
+		}
+	}
+	when := func(t time.Time) string {
+		if t.After(now) {
+			return fmt.Sprintf("%s (in %s)", moment(t), span(t.Sub(now).Round(time.Second)))
+		}
+		return fmt.Sprintf("%s (%s ago)", moment(t), span(now.Sub(t).Round(time.Second)))
+	}
+	add("scope", word(r.Scope))
+	add("key", word(r.Key))
+	if r.Kind != "" {
+		add("kind", word(r.Kind))
+	}
+	add("state", fmt.Sprintf("%v since %s", r.State, when(r.UpdatedAt)))
+	if r.Overdue {
+		add("overdue", "since "+when(r.Deadline))
+	} else if !r.Deadline.IsZero() {
+		add("time limit", when(r.Deadline))
+	}
+	add("attempts", fmt.Sprintf("%d, the first at %s", r.Attempt, when(r.CreatedAt)))
+	add("operation ID", word(r.OperationID))
+	for _, name := range slices.Sorted(maps.Keys(r.Notes)) {
+		add("note", word(name)+" = "+word(r.Notes[name]))
+	}
+	if r.Error != "" {
+		add("last error", r.Error)
+		add("", "at "+when(r.ErrorAt))
+	}
+	if r.ResolvedBy != "" {
+		add("resolved", fmt.Sprintf("by %s at %s", word(r.ResolvedBy), when(r.ResolvedAt)))
+		add("reason", r.Reason)
+	}
+	switch {
+	case r.State == onceward.StateRunning:
+		add("expires", "not while it runs")
+	case r.ExpiresAt.IsZero():
+		add("expires", "never")
+	default:
+		add("expires", when(r.ExpiresAt))
+	}
+	add("revision", strconv.FormatUint(r.Revision, 10))
+	return append(rows, responseRows(r)...)
+}
+
+func responseRows(r *onceward.Record) (rows [][]string) {
+	resp := &r.Response
+	if r.ResponseGone {
+		rows = append(rows, []string{"response", "not kept; a retry is told that the work ran"})
+	}
+	if resp.Status != 0 {
+		rows = append(rows, []string{"status", strconv.Itoa(resp.Status)})
+	}
+	fields := func(label string, fields map[string][]string) {
+		for _, name := range slices.Sorted(maps.Keys(fields)) {
+			for _, value := range fields[name] {
+				rows = append(rows, []string{label, name + ": " + value})
+			}
+		}
+	}
+	fields("header", resp.Header)
+	label := "body"
+	for line := range strings.Lines(string(resp.Body[:min(len(resp.Body), shownBody)])) {
+		rows, label = append(rows, []string{label, strings.TrimRight(line, "\r\n")}), ""
+	}
+	if len(resp.Body) > shownBody {
+		rows = append(rows, []string{"", fmt.Sprintf("... %s in all; --json gives the whole body", size(int64(len(resp.Body))))})
+	}
+	fields("trailer", resp.Trailer)
+	return rows
+}
+
+// nextSteps returns, for an unknown record, a command for each verdict. Pasted as they
+// stand they are refused, because $REASON is not set.
+func (a *app) nextSteps(cmd *cobra.Command, r *onceward.Record) [][]string {
+	if r.State != onceward.StateUnknown {
+		return nil
+	}
+	start := cmd.Parent().CommandPath() + " resolve"
+	if strings.Contains(a.db, "://") {
+		start += ` --db="$` + dbVariable + `"` // a URL may hold a password
+	} else if a.db != "" {
+		start += " --db=" + shellWord(a.db)
+	}
+	scope, key := r.Scope, r.Key
+	if !printable(scope) || !printable(key) {
+		start, scope, key = start+" --escaped", escape(scope), escape(key)
+	}
+	command := func(verdict string) []string {
+		return []string{fmt.Sprintf(`    %s --scope=%s --revision=%d --reason="$REASON" --as=%s -- %s`,
+			start, shellWord(scope), r.Revision, verdict, shellWord(key))}
+	}
+	return [][]string{
+		{},
+		{"The effect may have happened. Look it up by its operation ID, set REASON to what you found, and run one of:"},
+		{"  If it happened, with BODY as the response or JSON value that retries get:"},
+		command(`completed --body="$BODY"`),
+		{"  If it did not happen and no call is still under way, so that it may run again:"},
+		command("retryable"),
+		{"  If it did not happen and must not:"},
+		command("failed"),
+	}
+}

@@ -1,0 +1,89 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/operator"
+)
+
+// errorColumn is how many characters of an error a row shows.
+const errorColumn = 60
+
+func (a *app) listCommand() *cobra.Command {
+	var pick selection
+	cmd := &cobra.Command{
+		Use:   "list",
+		Short: "List the records that match",
+		Long: `List the records that match every flag given, by scope and key; with
+--state unknown, those that expire first. The output of --json is what
+resolve --stdin reads.`,
+		Example: "  onceward list --state unknown --since 2h\n  onceward list --overdue --json",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := pick.finish(nil); err != nil {
+				return err
+			}
+			p := a.printer(cmd, "STATE", "SINCE", "ATTEMPT", "KIND", "SCOPE", "KEY", "LAST ERROR")
+			damage := damageLog{cmd: cmd}
+			err := a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
+				return operator.List.Stream(ctx, t, operator.Listing{Filter: pick.Filter, Brief: true}, operator.Sink[operator.Entry]{
+					Item: func(e operator.Entry) error {
+						switch {
+						case damage.noted(e.Damage):
+							return nil
+						case a.json:
+							return emit(p, recordObject(e.Record))
+						}
+						return p.row(listRow(e.Record)...)
+					},
+				})
+			})
+			return cmp.Or(err, p.flush(), damage.err())
+		},
+	}
+	pick.addFilterFlags(cmd)
+	cmd.Flags().BoolVar(&pick.Overdue, "overdue", false, "only running work that is past its time limit")
+	return cmd
+}
+
+func listRow(r *onceward.Record) []string {
+	state, kind := r.State.String(), "-"
+	if r.Overdue {
+		state += ",overdue"
+	}
+	if r.Kind != "" {
+		kind = word(r.Kind)
+	}
+	cause := fmt.Sprintf("%.*s", errorColumn, r.Error)
+	if cause != r.Error {
+		cause += "..."
+	}
+	return []string{state, moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, word(r.Scope), word(r.Key), cause}
+}
+
+// damageLog reports the damaged records that a command goes past, and then fails it:
+// its answer is not the whole.
+type damageLog struct {
+	cmd *cobra.Command
+	n   int
+}
+
+func (d *damageLog) noted(damage *operator.Fault) bool {
+	if damage != nil {
+		d.n++
+		warn(d.cmd, "%s", explain(damage))
+	}
+	return damage != nil
+}
+
+func (d *damageLog) err() error {
+	if d.n == 0 {
+		return nil
+	}
+	return fmt.Errorf("passed over damage in %s; run check", counted(d.n, "place"))
+}

@@ -1,0 +1,107 @@
+package cli
+
+import (
+	"context"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/schollz/progressbar/v3"
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/onceward/onceward/internal/operator"
+)
+
+const redrawEvery = 200 * time.Millisecond
+
+// progress shows long work on standard error, if that is a terminal. It draws on a
+// timer, so quick work shows nothing and a stopped terminal holds no work up.
+type progress struct {
+	done, total atomic.Int64
+	over        chan struct{}
+	loop        sync.WaitGroup
+
+	mu  sync.Mutex
+	bar *progressbar.ProgressBar // nil while nothing is drawn
+}
+
+// startProgress shows a spinner until set gives a total. Call stop before printing the result.
+func startProgress(cmd *cobra.Command, doing string) *progress {
+	p := &progress{over: make(chan struct{})}
+	screen, ok := cmd.ErrOrStderr().(*os.File)
+	if !ok || !term.IsTerminal(int(screen.Fd())) {
+		return p
+	}
+	p.loop.Go(func() {
+		ticker := time.NewTicker(redrawEvery)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-ticker.C:
+				p.draw(screen, doing)
+			case <-p.over:
+				return
+			}
+		}
+	})
+	return p
+}
+
+func (p *progress) set(done, total int64) {
+	p.done.Store(done)
+	p.total.Store(total)
+}
+
+func (p *progress) draw(screen *os.File, doing string) {
+	const steps = 1000
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	at, end := p.done.Load(), int64(-1)
+	if total := p.total.Load(); total > 0 {
+		// A full bar would finish itself while the last flush is still to come.
+		at, end = min(int64(steps*float64(at)/float64(total)), steps-1), steps
+	}
+	if p.bar != nil && (p.bar.GetMax64() == steps) != (end == steps) {
+		p.erase()
+	}
+	if p.bar == nil {
+		p.bar = progressbar.NewOptions64(end, progressbar.OptionSetWriter(screen), progressbar.OptionSetDescription(doing),
+			progressbar.OptionSetWidth(30), progressbar.OptionSetSpinnerChangeInterval(0), progressbar.OptionSetPredictTime(false),
+			progressbar.OptionSetElapsedTime(true), progressbar.OptionSetRenderBlankState(true))
+	}
+	_ = p.bar.Set64(at)
+}
+
+func (p *progress) erase() {
+	if p.bar != nil {
+		_ = p.bar.Clear()
+		p.bar = nil
+	}
+}
+
+// aside runs write with the bar out of the way.
+func (p *progress) aside(write func() error) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.erase()
+	return write()
+}
+
+func (p *progress) stop() {
+	close(p.over)
+	p.loop.Wait()
+	p.erase()
+}
+
+// await runs an operation that has one result, and shows its progress meanwhile.
+func await[In, Out any](a *app, cmd *cobra.Command, need access, doing string, op operator.Op[In, Out], in In) (out Out, err error) {
+	err = a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) (err error) {
+		bar := startProgress(cmd, doing)
+		defer bar.stop()
+		out, err = op.Call(ctx, t, in, bar.set)
+		return err
+	})
+	return out, err
+}

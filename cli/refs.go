@@ -1,0 +1,87 @@
+package cli
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/go-json-experiment/json"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/operator"
+)
+
+// All of the input is held, so that a bad line can change nothing.
+const (
+	maxRefs      = 1_000_000
+	maxNameBytes = 256 << 20 // their scopes and keys together
+	maxLineBytes = 16 << 20
+)
+
+// readRefs reads the output of list --json. A line that repeats another counts once.
+func readRefs(r io.Reader) ([]operator.Ref, error) {
+	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
+	lines.Buffer(nil, maxLineBytes)
+	var (
+		refs      []operator.Ref
+		seen      = map[operator.Ref]bool{}
+		nameBytes int
+	)
+	n := 1
+	for ; lines.Scan(); n++ {
+		// Files that were joined have a byte order mark each.
+		line := bytes.TrimSpace(bytes.TrimPrefix(lines.Bytes(), []byte("\ufeff")))
+		if len(line) == 0 {
+			continue
+		}
+		ref, err := parseRef(line)
+		if err != nil {
+			return nil, fmt.Errorf("line %d: %w", n, err)
+		}
+		if seen[ref] {
+			continue
+		}
+		if nameBytes += len(ref.Scope) + len(ref.Key); len(refs) == maxRefs || nameBytes > maxNameBytes {
+			return nil, fmt.Errorf("line %d: one run takes %d records and %d MiB of scopes and keys; resolve the lines before it first",
+				n, maxRefs, maxNameBytes>>20)
+		}
+		refs, seen[ref] = append(refs, ref), true
+	}
+	if errors.Is(lines.Err(), bufio.ErrTooLong) {
+		return nil, fmt.Errorf("line %d: it is longer than %d MiB; give the output of list --json", n, maxLineBytes>>20)
+	}
+	return refs, lines.Err()
+}
+
+func parseRef(line []byte) (ref operator.Ref, err error) {
+	var listed struct {
+		nameJSON
+		Revision uint64 `json:"revision"`
+	}
+	if err := json.Unmarshal(line, &listed, json.MatchCaseInsensitiveNames(true)); err != nil {
+		if wrong := new(json.SemanticError); errors.As(err, &wrong) && wrong.JSONPointer != "" {
+			return ref, fmt.Errorf("its %q is not as list --json gives it", wrong.JSONPointer.LastToken())
+		}
+		return ref, errors.New("it is not one whole JSON object in UTF-8; give the output of list --json, and use -c with jq")
+	}
+	ref = operator.Ref{Scope: listed.Scope, Key: listed.Key, Revision: listed.Revision}
+	if listed.ScopeBytes != nil {
+		ref.Scope = string(listed.ScopeBytes)
+	}
+	if listed.KeyBytes != nil {
+		ref.Key = string(listed.KeyBytes)
+	}
+	switch {
+	case ref.Scope == "" || ref.Key == "":
+		return ref, errors.New(`it needs a "scope" and a "key"`)
+	case len(ref.Scope) > onceward.MaxScopeBytes || len(ref.Key) > onceward.MaxKeyBytes:
+		return ref, errors.New("its scope or key is longer than any record's")
+	case ref.Revision == 0:
+		return ref, errors.New(`it needs the "revision" that list gave, or the verdict could land on a later attempt`)
+	}
+	return ref, nil
+}

@@ -1,0 +1,27 @@
+package cli
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward/internal/operator"
+)
+
+type sweptJSON struct {
+	Swept int `json:"swept"`
+}
+
+func (a *app) sweepCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "sweep",
+		Short: "Remove what has expired, as a running service does by itself",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			n, err := await(a, cmd, writing, "sweeping", operator.Sweep, operator.None{})
+			if err != nil {
+				return err
+			}
+			return report(a, cmd, sweptJSON{n}, fmt.Sprintf("Swept %s.", counted(n, "record")))
+		},
+	}
+}
