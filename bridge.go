@@ -12,4 +12,5 @@ func (s *Store) tickNow() {
 	s.patrol(s.life.chores)
 	s.sweepInBackground(s.life.chores)
 	s.reconcileInBackground(s.life.chores)
+	s.txs.wakeRelay() // its timer knows nothing of a clock that was moved
 }

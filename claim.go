@@ -34,6 +34,10 @@ type Claim struct {
 	cancel        atomic.Pointer[context.CancelCauseFunc]
 	referenceOnly atomic.Bool
 
+	// turn is held for each write of the record. A transaction holds it without mu,
+	// so that its function can still read the claim.
+	turn sync.Mutex
+
 	mu sync.Mutex
 	// rec is the record as this claim last saw it.
 	rec record
@@ -147,17 +151,34 @@ func (c *Claim) settle(ctx context.Context, closes bool, to func(record, storage
 	if c == nil {
 		return nil
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
-		return errSettled
+	if err := c.lock(ctx); err != nil {
+		return err
 	}
+	defer c.unlock()
 	var from record
 	err := c.change(context.WithoutCancel(ctx), func(rec record, now storage.Time) (record, error) {
 		from = rec
 		return to(rec, now), nil
 	})
 	return c.conclude(&from, closes, err)
+}
+
+// lock readies a write of the record, and takes c.turn and c.mu unless it fails.
+func (c *Claim) lock(ctx context.Context) error {
+	if err := c.store.file.outsideTx(ctx); err != nil {
+		return err
+	}
+	c.turn.Lock()
+	if c.mu.Lock(); c.closed {
+		c.unlock()
+		return errSettled
+	}
+	return nil
+}
+
+func (c *Claim) unlock() {
+	c.mu.Unlock()
+	c.turn.Unlock()
 }
 
 var errSettled = fmt.Errorf("%w: it is already settled", ErrClaimLost)
@@ -220,11 +241,10 @@ func (c *Claim) amend(ctx context.Context, edit func(record, storage.Time) (reco
 	if c == nil {
 		return nil
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.closed {
-		return errSettled
+	if err := c.lock(ctx); err != nil {
+		return err
 	}
+	defer c.unlock()
 	err := c.change(ctx, edit)
 	switch {
 	case err == nil:

@@ -163,6 +163,9 @@ type Reconciled struct {
 
 // Reconcile asks about every unknown record now, without waiting for its backoff.
 func (s *Store) Reconcile(ctx context.Context) (Reconciled, error) {
+	if err := s.file.outsideTx(ctx); err != nil {
+		return Reconciled{}, err
+	}
 	return s.reconcilePass(ctx, func(storage.Time) (storage.Time, bool) { return storage.Never, true })
 }
 

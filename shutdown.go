@@ -117,6 +117,9 @@ func (s *Store) start() {
 // anything still runs, and closes by itself afterwards. Call Close to cancel
 // what is left.
 func (s *Store) Shutdown(ctx context.Context) error {
+	if err := s.file.outsideTx(ctx); err != nil {
+		return err
+	}
 	s.life.stop()
 	select {
 	case <-s.life.closed:

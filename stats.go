@@ -26,6 +26,10 @@ type Stats struct {
 	// FileBytes is the size on disk. UsedBytes is the part that holds data, which is
 	// what QuotaBytes limits, if it is not zero.
 	FileBytes, UsedBytes, QuotaBytes int64
+	// Messages counts what the outbox has yet to deliver, ParkedMessages included, and
+	// OldestMessage is the longest that one has waited.
+	Messages, ParkedMessages int64
+	OldestMessage            time.Duration
 
 	// FirstRuns and Reruns count the first and the later attempts begun.
 	FirstRuns, Reruns uint64
@@ -162,7 +166,8 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 	if s.file != nil {
 		st.QuotaBytes = s.opts.MaxBytes
 	}
-	return st, cmp.Or(err, s.surveyRunning(ctx, &st), s.surveyUnknown(ctx, &st))
+	err = cmp.Or(err, s.surveyRunning(ctx, &st), s.surveyUnknown(ctx, &st), s.countMessages(ctx, &st))
+	return st, err
 }
 
 // surveyRunning finds the overdue records, and those that only look running on disk.

@@ -26,6 +26,7 @@ type Store struct {
 	sweeping chan struct{} // held for the length of a sweep
 	logged   logged
 	meter    meter
+	txs      transactions
 
 	// rehearsed holds, for a read-only store, each running record as a writable
 	// Open would leave it. It is written only during Open.
@@ -56,7 +57,7 @@ func open(path string, opts Options, source clock.Source, wrap func(storage.Back
 	if wrap != nil {
 		backend = wrap(backend)
 	}
-	s := newStore(backend, opts)
+	s := newStore(unnested{backend, f}, opts)
 	s.file = f
 	if err := s.recover(f.head.Load().Revision); err != nil {
 		return nil, errors.Join(fmt.Errorf("recovering %q: %w", path, err), backend.Close())
@@ -69,6 +70,7 @@ func newStore(backend storage.Backend, opts Options) *Store {
 	s := &Store{opts: opts, backend: backend, sweeping: make(chan struct{}, 1)}
 	s.life.init()
 	s.owners.init()
+	s.txs.init()
 	return s
 }
 
@@ -83,9 +85,21 @@ func (s *Store) Reserve(ctx context.Context, req Request) (*Claim, *Record, erro
 	return s.reserve(ctx, &req, true)
 }
 
-func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (*Claim, *Record, error) {
+func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (c *Claim, answer *Record, err error) {
+	answer, err = s.arbitrate(ctx, req, func(stored, rec record, arrived storage.Time) (err error) {
+		if c, err = s.claim(ctx, req, stored, rec, leased); err == nil {
+			s.meter.began(&rec, arrived)
+		}
+		return err
+	})
+	return c, answer, err
+}
+
+// arbitrate answers a request from its record or, if the work is to run, calls start
+// and returns no record. If start meets a conflict, it looks again.
+func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, rec record, arrived storage.Time) error) (*Record, error) {
 	if err := req.prepare(&s.opts); err != nil {
-		return nil, nil, err
+		return nil, err
 	}
 	arrived := s.backend.Now()
 	var (
@@ -96,26 +110,25 @@ func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (*Claim,
 	for {
 		stored, err := s.load(ctx, req.id())
 		if err != nil {
-			return nil, nil, s.refuse(err)
+			return nil, s.refuse(err)
 		}
 		now := s.backend.Now()
 		rec := stored.at(now)
 		run, answer := rec.answer(req)
 		switch {
 		case run:
-			claim, err := s.claim(ctx, req, stored, rec, leased)
+			err := start(stored, rec, arrived)
 			if errors.Is(err, storage.ErrConflict) {
 				continue
 			} else if err != nil {
-				return nil, nil, s.refuse(err)
+				return nil, s.refuse(err)
 			}
-			s.meter.began(&rec, arrived)
-			return claim, nil, nil
+			return nil, nil
 
 		case errors.Is(answer, ErrInProgress) && req.Wait > 0 && wait == nil:
 			// Start watching, then look again, so that no change falls in between.
 			if wait, err = s.watch(req.id(), req.Wait); err != nil {
-				return nil, nil, s.refuse(err)
+				return nil, s.refuse(err)
 			}
 			continue
 
@@ -134,24 +147,30 @@ func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (*Claim,
 		}
 		s.meter.answered(&rec, answer, arrived)
 		if errors.Is(answer, ErrMismatch) {
-			return nil, nil, answer // the record is another request's business
+			return nil, answer // the record is another request's business
 		}
-		return nil, rec.export(now, s.backend.Epoch()), answer
+		return rec.export(now, s.backend.Epoch()), answer
 	}
 }
 
-// claim starts an attempt in place of stored, which retention has left as rec.
-func (s *Store) claim(ctx context.Context, req *Request, stored, rec record, leased bool) (*Claim, error) {
+// begin returns rec with its next attempt begun, if the store has room for it.
+func (s *Store) begin(req *Request, rec record, leased bool) (record, error) {
 	if rec.absent() {
 		if s.overQuota() {
-			return nil, s.quotaError()
+			return rec, s.quotaError()
 		}
 		if req.OperationID == "" {
 			req.OperationID = newOperationID()
 		}
 	}
 	next := rec.begin(req, leased, s.backend.Now())
-	if err := checkNotes(next.notes); err != nil {
+	return next, checkNotes(next.notes)
+}
+
+// claim starts an attempt in place of stored, which retention has left as rec.
+func (s *Store) claim(ctx context.Context, req *Request, stored, rec record, leased bool) (*Claim, error) {
+	next, err := s.begin(req, rec, leased)
+	if err != nil {
 		return nil, err
 	}
 	lease, err := s.lease()

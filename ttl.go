@@ -21,6 +21,9 @@ const (
 //
 // A damaged record is logged, counted and passed over.
 func (s *Store) Sweep(ctx context.Context) (int, error) {
+	if err := s.file.outsideTx(ctx); err != nil {
+		return 0, err
+	}
 	select {
 	case s.sweeping <- struct{}{}:
 		defer func() { <-s.sweeping }()

@@ -1,6 +1,13 @@
 package outbox
 
-import "context"
+import (
+	"context"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+var core = bridge.Lookup[bridge.Transactions[onceward.Store, onceward.Tx, onceward.Claim]]()
 
 // Message is what [Send] takes.
 type Message struct {
@@ -12,6 +19,11 @@ type Message struct {
 	Key string
 	// Body is at most 1 MiB.
 	Body []byte
+}
+
+// Send writes a message that is delivered if, and only if, tx commits, and returns its ID.
+func Send(tx *onceward.Tx, m Message) (id string, err error) {
+	return core.Send(tx, m.Topic, m.Key, m.Body)
 }
 
 // Delivery is one attempt to deliver a message.

@@ -1,0 +1,121 @@
+package outbox
+
+import (
+	"context"
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+// batch is how many messages Retry and Drop change in one commit.
+const batch = 1000
+
+// Pending is a message that has not been delivered.
+type Pending struct {
+	Message
+	ID        string
+	CreatedAt time.Time
+	// Attempts counts the failures since it was sent or last retried, and Error is the last of them.
+	Attempts int
+	Error    string
+	// Parked means that it is not tried again until [Retry].
+	Parked bool
+	// NextAttempt is zero if it is parked, or behind another with its topic and key.
+	NextAttempt time.Time
+}
+
+// Filter selects the messages that match all of its fields. The zero Filter selects every one.
+type Filter struct {
+	IDs        []string
+	Topic, Key string
+	Parked     bool
+}
+
+// List yields the messages that f selects, the oldest first, in constant memory. A damaged
+// one gives an error that matches [onceward.ErrDamaged], and the rest follow. Any other
+// error ends the list.
+func List(ctx context.Context, store *onceward.Store, f Filter) iter.Seq2[Pending, error] {
+	return func(yield func(Pending, error) bool) {
+		for m, err := range f.apply(ctx, core.Postbox(store)) {
+			p := Pending{
+				Message: Message{Topic: m.Topic, Key: m.Key, Body: m.Body}, ID: m.ID, CreatedAt: m.CreatedAt,
+				Attempts: m.Attempts, Error: m.Error, Parked: m.Parked, NextAttempt: m.NextAttempt,
+			}
+			if !yield(p, err) {
+				return
+			}
+		}
+	}
+}
+
+// Retry unparks the messages that f selects, ends their delays and gives them a new
+// run of attempts, and returns how many it selected. Their order stays as it is.
+// It passes over damaged ones.
+func Retry(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
+	box := core.Postbox(store)
+	return f.change(ctx, box, box.Retry)
+}
+
+// Drop deletes the messages that f selects, so that those behind them go on, and returns
+// how many. A delivery that is under way may still arrive. It passes over damaged ones,
+// which are for [onceward.Store.Repair].
+func Drop(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
+	box := core.Postbox(store)
+	return f.change(ctx, box, box.Drop)
+}
+
+func (f Filter) change(ctx context.Context, box bridge.Postbox, edit func(context.Context, []uint64) (int, error)) (total int, err error) {
+	var numbers []uint64
+	flush := func() error {
+		n, err := edit(ctx, numbers)
+		total, numbers = total+n, numbers[:0]
+		if err != nil {
+			return fmt.Errorf("after %d messages: %w", total, err)
+		}
+		return nil
+	}
+	for m, err := range f.apply(ctx, box) {
+		if m.Damage != nil {
+			continue
+		} else if err != nil {
+			return total, err
+		}
+		if numbers = append(numbers, m.Number); len(numbers) == batch {
+			if err := flush(); err != nil {
+				return total, err
+			}
+		}
+	}
+	err = flush()
+	return total, err
+}
+
+func (f Filter) apply(ctx context.Context, box bridge.Postbox) iter.Seq2[bridge.Message, error] {
+	ids := make([]string, len(f.IDs))
+	for i, id := range f.IDs {
+		ids[i] = strings.ToLower(strings.TrimSpace(id))
+	}
+	slices.Sort(ids)
+	return func(yield func(bridge.Message, error) bool) {
+		for from := uint64(1); from != 0; {
+			page, next, err := box.Page(ctx, from)
+			if err != nil {
+				yield(bridge.Message{}, err)
+				return
+			}
+			for _, m := range page {
+				_, named := slices.BinarySearch(ids, m.ID)
+				selected := (named || len(ids) == 0) && (f.Topic == "" || f.Topic == m.Topic) && (f.Key == "" || f.Key == m.Key) && (!f.Parked || m.Parked)
+				if (selected || m.Damage != nil) && !yield(m, m.Damage) {
+					return
+				}
+			}
+			from = next
+		}
+	}
+}

@@ -1,0 +1,228 @@
+package outbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+// Options configures [Relay]. The zero value keeps trying a message for about three days.
+type Options struct {
+	// Concurrency bounds the deliveries under way, and so the messages in memory.
+	// Default: 16. With too few, a receiver that hangs holds up the others.
+	Concurrency int
+	// Timeout ends a delivery's context. Default: 30 seconds. One that is too short
+	// repeats deliveries that would have succeeded.
+	Timeout time.Duration
+	// MinDelay is the delay after a first failure. It doubles with each further one, up
+	// to MaxDelay, and up to half of it is taken off at random. Defaults: 1 second and 1 hour.
+	MinDelay, MaxDelay time.Duration
+	// MaxAttempts is how many failures park a message. Default: 100. Where nobody would
+	// come to retry it, use [math.MaxInt].
+	MaxAttempts int
+}
+
+// storeRetry is how long the relay waits after the store has failed it.
+const storeRetry = time.Second
+
+func (o *Options) prepare() error {
+	if o.Concurrency < 0 || o.Timeout < 0 || o.MinDelay < 0 || o.MaxDelay < 0 || o.MaxAttempts < 0 {
+		return invalid("an option is negative in %+v; leave it zero for the default", *o)
+	}
+	o.Concurrency, o.Timeout, o.MaxAttempts = cmp.Or(o.Concurrency, 16), cmp.Or(o.Timeout, 30*time.Second), cmp.Or(o.MaxAttempts, 100)
+	o.MaxDelay = cmp.Or(o.MaxDelay, max(time.Hour, o.MinDelay))
+	o.MinDelay = cmp.Or(o.MinDelay, min(time.Second, o.MaxDelay))
+	if o.MinDelay > o.MaxDelay {
+		return invalid("MinDelay (%v) is longer than MaxDelay (%v)", o.MinDelay, o.MaxDelay)
+	}
+	return nil
+}
+
+// delay returns how long to wait after an attempt has failed with err.
+func (o *Options) delay(attempt int, err error) time.Duration {
+	d := o.MaxDelay
+	if doublings := attempt - 1; o.MinDelay <= o.MaxDelay>>doublings {
+		d = o.MinDelay << doublings
+	}
+	d -= rand.N(d/2 + 1)
+	if asked, ok := errors.AsType[*postponed](err); ok {
+		d = max(d, min(asked.atLeast, o.MaxDelay))
+	}
+	return d
+}
+
+// Relay delivers the store's messages, each at least once, until ctx ends or the store
+// closes, and then returns nil once its deliveries have returned. It sleeps until a commit
+// or a delay's end gives it work. A store has one Relay at a time, and an error means
+// that it could not start.
+//
+// A message that keeps failing is parked. It holds up the later messages of its own
+// topic and key, and no others, until [Retry] or [Drop].
+//
+// [onceward.Store.Shutdown] waits for the deliveries under way, and no more are begun.
+// The end of ctx, or [onceward.Store.Close], cancels them.
+func Relay(ctx context.Context, store *onceward.Store, deliver Deliver, opts Options) error {
+	if deliver == nil {
+		return invalid("deliver is nil; give a function, or one from Webhook")
+	}
+	if err := opts.prepare(); err != nil {
+		return err
+	}
+	box := core.Postbox(store)
+	changed, open, err := box.Attach(ctx)
+	if err != nil {
+		return err
+	}
+	defer box.Detach()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(open, cancel)()
+
+	r := relay{Options: opts, box: box, deliver: deliver, returned: make(chan attempt), busy: map[uint64]lane{}, lanes: map[lane]bool{}}
+	for ctx.Err() == nil {
+		var due <-chan time.Time
+		if wait := r.pass(ctx); wait > 0 {
+			due = time.After(wait)
+		}
+		select {
+		case a := <-r.returned:
+			r.collect(a)
+		case <-changed:
+		case <-due:
+		case <-ctx.Done():
+		}
+	}
+	for r.record(ctx); r.running > 0; r.record(ctx) {
+		r.collect(<-r.returned)
+	}
+	return nil
+}
+
+type lane struct{ topic, key string }
+
+// relay belongs to the goroutine that called Relay.
+type relay struct {
+	Options
+	box      bridge.Postbox
+	deliver  Deliver
+	returned chan attempt
+
+	// A message's lane is busy from the delivery's start until its result is durable, even
+	// if the message is dropped meanwhile. So no repeat of it comes after the next one.
+	busy  map[uint64]lane
+	lanes map[lane]bool
+	// running counts the deliveries that have not returned, and holds those that have but
+	// still keep the file open.
+	running, holds int
+	// results are yet to be recorded. While they cannot be, nothing more is delivered, so
+	// a full disk stops the relay and does not make it repeat itself.
+	results []bridge.Result
+	// damaged are results that damage keeps from being recorded. They stop only their own lanes.
+	damaged []bridge.Result
+}
+
+// attempt is a delivery that has returned.
+type attempt struct {
+	bridge.Result
+	// void means that the relay was stopped, which is not the message's failure.
+	void bool
+}
+
+// pass does what can be done now, and returns how soon there may be more without
+// anything else happening, or zero.
+func (r *relay) pass(ctx context.Context) time.Duration {
+	if !r.record(ctx) {
+		return storeRetry
+	}
+	free := r.Concurrency - r.running
+	if free == 0 {
+		return 0
+	}
+	due, next, err := r.box.Due(ctx, free, func(topic, key string) bool { return r.lanes[lane{topic, key}] })
+	if err != nil {
+		return storeRetry
+	}
+	for _, m := range due {
+		if !r.box.Hold() {
+			return 0
+		}
+		r.busy[m.Number], r.lanes[lane{m.Topic, m.Key}] = lane{m.Topic, m.Key}, true
+		r.running++
+		go r.try(ctx, m)
+	}
+	return next
+}
+
+func (r *relay) try(ctx context.Context, m bridge.Message) {
+	d := Delivery{Message: Message{Topic: m.Topic, Key: m.Key, Body: m.Body}, ID: m.ID, Attempt: m.Attempts + 1}
+	err := errors.New("the delivery called runtime.Goexit")
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("the delivery panicked: %v", p)
+		}
+		a := attempt{Result: bridge.Result{Number: m.Number, Err: err}}
+		if err != nil {
+			a.void, a.Park, a.Delay = ctx.Err() != nil, d.Attempt >= r.MaxAttempts || core.IsFinal(err), r.delay(d.Attempt, err)
+		}
+		r.returned <- a
+	}()
+	limited, cancel := context.WithTimeout(ctx, r.Timeout)
+	defer cancel()
+	err = r.deliver(limited, d)
+}
+
+// collect takes a, and every other delivery that has returned, so that they share a commit.
+func (r *relay) collect(a attempt) {
+	for {
+		r.running--
+		if r.holds++; !a.void {
+			r.results = append(r.results, a.Result)
+		}
+		select {
+		case a = <-r.returned:
+		default:
+			return
+		}
+	}
+}
+
+// record stores the results, and reports whether the store takes writes.
+func (r *relay) record(ctx context.Context) bool {
+	// A result gets one try before the file may close. If that fails, the next relay repeats the delivery.
+	defer func() {
+		for ; r.holds > 0; r.holds-- {
+			r.box.LetGo()
+		}
+	}()
+	ctx = context.WithoutCancel(ctx)
+	if err := r.store(ctx, r.results); errors.Is(err, onceward.ErrDamaged) {
+		r.damaged = append(r.damaged, r.results...)
+	} else if err != nil {
+		return false
+	}
+	r.results = r.results[:0]
+	// One at a time, so that damage holds up only its own lane, and only until it is repaired.
+	r.damaged = slices.DeleteFunc(r.damaged, func(result bridge.Result) bool { return r.store(ctx, []bridge.Result{result}) == nil })
+	return true
+}
+
+func (r *relay) store(ctx context.Context, results []bridge.Result) error {
+	if len(results) == 0 {
+		return nil
+	}
+	if err := r.box.Record(ctx, results); err != nil {
+		return err
+	}
+	for _, result := range results {
+		delete(r.lanes, r.busy[result.Number])
+		delete(r.busy, result.Number)
+	}
+	return nil
+}
