@@ -1,7 +1,10 @@
 package boltfile
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -12,40 +15,58 @@ import (
 
 const draftInfix = ".draft-"
 
-// create builds a database under another name and links it into place, so that
-// path never names a half-made file and two creators cannot replace each other.
+// create makes a new database, unless somebody else is quicker.
 func create(path string, fill func(*bbolt.Tx) error) error {
-	draft, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+draftInfix)
-	if err != nil {
-		return err
+	if target, err := os.Readlink(path); err == nil {
+		// A volume that is not mounted must not pass for a store in which nothing has happened.
+		return fmt.Errorf("it is a link to %q, which is missing; mount its disk, or give that path itself: %w", target, fs.ErrNotExist)
 	}
-	defer os.Remove(draft.Name())
-	if err := draft.Close(); err != nil {
-		return err
-	}
-	db, err := bbolt.Open(draft.Name(), 0o600, &bbolt.Options{PageSize: PageSize})
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(db.Update(fill), db.Close()); err != nil {
-		return err
-	}
-	err = os.Link(draft.Name(), path)
+	err := publish(path, func(d *Draft) error { return fill(d.Tx()) })
 	if _, missing := os.Stat(path); missing == nil {
-		return nil // made by us, or by somebody who was quicker
+		return nil
 	}
 	return err
 }
 
-// removeDrafts clears up after a crash in create. The caller holds the lock on
-// path. A draft that stays is harmless, so errors are dropped.
+// Write makes a database at path, which must not exist, and returns once it is durable.
+func Write(path string, fill func(*Draft) error) error {
+	if _, err := os.Lstat(path); err == nil {
+		return &fs.PathError{Op: "create", Path: path, Err: fs.ErrExist}
+	}
+	if err := publish(path, fill); err != nil {
+		return err
+	}
+	removeDrafts(path)
+	return SyncFolder(path)
+}
+
+// publish builds a database under another name and then names it, so that path
+// never names a half-made file and nothing that is there is replaced.
+func publish(path string, fill func(*Draft) error) error {
+	draft, err := build(path, nil, fill)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft)
+	// Neither way works everywhere: FAT has no links, and NFS no such rename.
+	if err = renameNew(draft, path); !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	if err = os.Link(draft, path); err != nil && !errors.Is(err, fs.ErrExist) {
+		return fmt.Errorf("this disk offers neither hard links nor a rename that refuses to replace; make the file on another disk and copy it here: %w", err)
+	}
+	return err
+}
+
+// removeDrafts clears up after a crash in build. The caller holds the lock on path,
+// or has just made it. A draft that stays is harmless, so errors are dropped.
 func removeDrafts(path string) {
-	folder := filepath.Dir(path)
+	folder := folderOf(path)
 	entries, _ := os.ReadDir(folder)
 	for _, e := range entries {
 		suffix, ok := strings.CutPrefix(e.Name(), filepath.Base(path)+draftInfix)
 		if ok && suffix != "" && strings.Trim(suffix, "0123456789") == "" {
-			_ = os.Remove(filepath.Join(folder, e.Name()))
+			_ = os.Remove(folder + e.Name())
 		}
 	}
 }
@@ -55,9 +76,15 @@ func SyncFolder(path string) error {
 	if runtime.GOOS == "windows" {
 		return nil // a folder cannot be flushed there, and NTFS logs names itself
 	}
-	folder, err := os.Open(filepath.Dir(path))
+	folder, err := os.Open(folderOf(path))
 	if err != nil {
 		return err
 	}
 	return errors.Join(folder.Sync(), folder.Close())
+}
+
+// folderOf ends in a separator. Unlike filepath.Dir it leaves "link/.." to the system.
+func folderOf(path string) string {
+	folder, _ := filepath.Split(path)
+	return cmp.Or(folder, "."+string(filepath.Separator))
 }

@@ -7,16 +7,18 @@
 //   - After a failed flush nobody knows what the disk holds, so every later write
 //     is refused until the file is opened again. A full disk leaves the last
 //     commit standing, and writes work again once there is room.
-//   - A damaged page gives an error, where bbolt would panic or fault.
+//   - A damaged page gives an error, where bbolt would panic or fault. Open looks
+//     for the damage that bbolt would not survive, or would spread.
+//   - Replace puts a new file in the old one's place, and one of the two is locked
+//     throughout.
 package boltfile
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
-	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -24,7 +26,6 @@ import (
 	"time"
 
 	"go.etcd.io/bbolt"
-	bolterrors "go.etcd.io/bbolt/errors"
 
 	"github.com/onceward/onceward/internal/storage"
 )
@@ -41,39 +42,39 @@ const stuckAfter = 30 * time.Second
 
 // File is safe for concurrent use.
 type File struct {
-	path   string
-	db     *bbolt.DB
-	handle *os.File
+	// path is the name that was given, and target where its symbolic links lead.
+	path, target string
+	readOnly     bool
+	// wreck is why the file is open for salvage alone, or nil.
+	wreck error
+	// current changes only while writer is held.
+	current atomic.Pointer[volume]
+	naming  sync.Mutex // held to change current
 
 	writer       chan struct{} // held for the length of a write
 	writingSince atomic.Pointer[time.Time]
-	durable      atomic.Int64 // the last transaction that is on the disk
-	extent       atomic.Int64 // the end of the last page in use
 
 	mu      sync.Mutex
 	flushed sync.Cond // signalled when durable or failure changes
 	failure error
 }
 
-// guard turns a panic or a memory fault in fn into ErrDamaged.
-func guard(fn func() error) (err error) {
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if p := recover(); p != nil {
-			err = storage.Damaged(storage.ID{}, fmt.Sprintf("a page cannot be read (%v)", p))
-		}
-	}()
-	err = fn()
-	if errors.Is(err, bolterrors.ErrDatabaseNotOpen) {
-		return storage.ErrClosed
-	}
-	return err
-}
+// Path returns the file's absolute name, with no symbolic link in it.
+func (f *File) Path() string { return f.target }
 
 // Peek runs fn in a read transaction that may not be durable yet. Before
 // anything newer than the last flush is reported, fn must call AwaitDurable.
 func (f *File) Peek(fn func(*bbolt.Tx) error) error {
-	return guard(func() error { return f.db.View(fn) })
+	if f.wreck != nil {
+		return f.wreck
+	}
+	for {
+		v := f.current.Load()
+		// A volume that closed before fn could start was replaced, if it is not current.
+		if began, err := v.transact(false, fn); began || v == f.current.Load() {
+			return err
+		}
+	}
 }
 
 // View runs fn in a read transaction that is durable. A panic in fn is taken for damage.
@@ -88,13 +89,14 @@ func (f *File) View(fn func(*bbolt.Tx) error) error {
 
 // AwaitDurable waits for the flush of the commit that a read transaction sees.
 func (f *File) AwaitDurable(tx *bbolt.Tx) error {
-	id := int64(tx.ID())
-	if id <= f.durable.Load() {
+	// All of a volume that has been replaced is durable.
+	v, id := f.current.Load(), int64(tx.ID())
+	if tx.DB() != v.db || id <= v.durable.Load() {
 		return nil
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for id > f.durable.Load() {
+	for id > v.durable.Load() {
 		if f.failure != nil {
 			return f.failure
 		}
@@ -107,58 +109,75 @@ func (f *File) AwaitDurable(tx *bbolt.Tx) error {
 // that is durable it calls done, before the next writer starts. ctx bounds only
 // the wait for other writers. A panic in fn is taken for damage.
 func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()) error {
-	if f.db.IsReadOnly() {
-		return storage.ErrReadOnly
+	if f.wreck != nil {
+		return f.wreck
 	}
-	select {
-	case f.writer <- struct{}{}:
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	defer func() { <-f.writer }()
-	if err := f.failed(); err != nil {
+	v, err := f.beginWrite(ctx)
+	if err != nil {
 		return err
 	}
-	f.writingSince.Store(new(time.Now()))
-	defer f.writingSince.Store(nil)
+	defer f.endWrite()
 
 	// Each growth costs a flush, and space that a small store would never use.
-	f.db.AllocSize = int(min(max(f.extent.Load()/8, 128<<10), 16<<20))
+	v.db.AllocSize = int(min(max(v.extent.Load()/8, 128<<10), 16<<20))
 	committing := false
-	err := guard(func() error {
-		return f.db.Update(func(tx *bbolt.Tx) error {
-			err := fn(tx)
-			committing = err == nil
+	_, err = v.transact(true, func(tx *bbolt.Tx) error {
+		if err := fn(tx); err != nil {
 			return err
-		})
+		}
+		err := stamp(tx)
+		committing = err == nil
+		return err
 	})
 	if !committing {
 		return err
 	}
-	if err = f.conclude(err); err == nil {
+	if err = f.conclude(v, err); err == nil {
 		done()
 	}
 	return err
 }
 
+func (f *File) beginWrite(ctx context.Context) (*volume, error) {
+	if f.readOnly {
+		return nil, storage.ErrReadOnly
+	}
+	select {
+	case f.writer <- struct{}{}:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if err := f.Failed(); err != nil {
+		<-f.writer
+		return nil, err
+	}
+	f.writingSince.Store(new(time.Now()))
+	return f.current.Load(), nil
+}
+
+func (f *File) endWrite() {
+	f.writingSince.Store(nil)
+	<-f.writer
+}
+
 // Sync flushes the file without writing to it.
-func (f *File) Sync() error { return f.db.Sync() }
+func (f *File) Sync() error { return f.current.Load().db.Sync() }
 
 // conclude publishes the result of a commit.
-func (f *File) conclude(err error) error {
+func (f *File) conclude(v *volume, err error) error {
 	var visible int64
 	unseen := f.Peek(func(tx *bbolt.Tx) error {
 		visible = int64(tx.ID())
-		f.extent.Store(tx.Size())
+		v.extent.Store(tx.Size())
 		return nil
 	})
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	defer f.flushed.Broadcast()
-	traceless := unseen == nil && visible == f.durable.Load()
+	traceless := unseen == nil && visible == v.durable.Load()
 	switch {
 	case err == nil:
-		f.durable.Add(1)
+		v.durable.Add(1)
 		return nil
 	case traceless && errors.Is(err, storage.ErrDamaged):
 		return err
@@ -184,7 +203,8 @@ func noRoom(err error) bool {
 	return false
 }
 
-func (f *File) failed() error {
+// Failed returns the error that every write gets after a failed flush, or nil.
+func (f *File) Failed() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.failure
@@ -193,21 +213,26 @@ func (f *File) failed() error {
 // Health returns an error if writes are refused or stuck, or would not be
 // found by the next Open.
 func (f *File) Health() error {
-	if f.db.IsReadOnly() {
+	if f.readOnly {
 		return storage.ErrReadOnly
 	}
-	if err := f.failed(); err != nil {
+	if err := cmp.Or(f.wreck, f.Failed()); err != nil {
 		return err
 	}
 	if since := f.writingSince.Load(); since != nil && time.Since(*since) > stuckAfter {
 		return fmt.Errorf("one write has taken %s so far", time.Since(*since).Round(time.Second))
 	}
-	return f.named()
+	// Replace renames under this lock, so the name and the volume agree.
+	f.naming.Lock()
+	defer f.naming.Unlock()
+	return f.current.Load().named(f.path)
 }
 
 // Size returns the length of the file.
 func (f *File) Size() (int64, error) {
-	info, err := f.handle.Stat()
+	f.naming.Lock()
+	defer f.naming.Unlock()
+	info, err := f.current.Load().handle.Stat()
 	if errors.Is(err, fs.ErrClosed) {
 		return 0, storage.ErrClosed
 	} else if err != nil {
@@ -218,13 +243,14 @@ func (f *File) Size() (int64, error) {
 
 // Used returns the bytes in pages that hold data.
 func (f *File) Used() int64 {
-	stats := f.db.Stats()
-	return f.extent.Load() - int64(stats.FreePageN+stats.PendingPageN)*PageSize
+	v := f.current.Load()
+	stats := v.db.Stats()
+	return v.extent.Load() - int64(stats.FreePageN+stats.PendingPageN)*PageSize
 }
 
 // Close waits for open transactions, and releases the lock.
 func (f *File) Close() error {
 	f.writer <- struct{}{}
 	defer func() { <-f.writer }()
-	return f.db.Close()
+	return f.current.Load().close()
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"runtime"
 	"strconv"
 	"time"
@@ -24,6 +25,8 @@ type Options struct {
 	ReadOnly  bool
 	MustExist bool
 	LockWait  time.Duration
+	// Salvage opens a file whose pages are unsafe, for Wreck and Replace alone.
+	Salvage bool
 	// Init fills a new file, before the file gets its name.
 	Init func(*bbolt.Tx) error
 	// Verify refuses a file, before anything is written to it.
@@ -35,6 +38,14 @@ var errReplaced = errors.New("the file was replaced or removed")
 
 // Open opens and locks the file at path. A file that it refuses is left as it was.
 func Open(path string, opts Options) (*File, error) {
+	// The program may change its working folder, and the file is found again by name.
+	if !filepath.IsAbs(path) {
+		folder, err := os.Getwd()
+		if err != nil {
+			return nil, err
+		}
+		path = folder + string(filepath.Separator) + path // Join would undo "link/.."
+	}
 	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && !opts.ReadOnly && !opts.MustExist {
 		if err := create(path, opts.Init); err != nil {
 			return nil, fmt.Errorf("creating the file: %w", err)
@@ -51,48 +62,82 @@ func Open(path string, opts Options) (*File, error) {
 
 func open(path string, opts Options, wait time.Duration) (*File, error) {
 	start := time.Now()
-	// A writable open reads the free list, which faults in a truncated file, so
-	// the file is looked at read-only first.
-	f, err := lock(path, true, wait, opts.Verify)
-	if err != nil || opts.ReadOnly {
-		return f, err
-	}
-	if err := f.Close(); err != nil {
+	f := &File{path: path, readOnly: opts.ReadOnly, writer: make(chan struct{}, 1)}
+	f.flushed.L = &f.mu
+	// A writable open believes the free list, so the file is looked at read-only first.
+	v, err := lock(path, true, wait)
+	if err != nil {
 		return nil, err
 	}
-	if f, err = lock(path, false, wait-time.Since(start), opts.Verify); err != nil {
-		return nil, err
+	f.wreck, err = v.vet(opts.Verify)
+	switch {
+	case err != nil:
+	case f.wreck != nil && !opts.Salvage:
+		err = f.wreck
+	case opts.ReadOnly:
+	case f.wreck != nil:
+		if err = lockExclusively(v.handle); err == nil {
+			err = v.named(path)
+		}
+	default:
+		if err := v.close(); err != nil {
+			return nil, err
+		}
+		doubt := v.doubt
+		if v, err = lock(path, false, wait-time.Since(start)); err != nil {
+			return nil, err
+		}
+		// Another writer may have come and gone in between.
+		v.doubt = doubt
+		_, err = v.transact(false, opts.Verify)
 	}
-	// The file's creator may have died before its name was durable.
-	removeDrafts(path)
-	if err := SyncFolder(path); err != nil {
-		return nil, errors.Join(err, f.Close())
+	if err == nil {
+		f.target, err = filepath.EvalSymlinks(path)
 	}
+	if err == nil && !opts.ReadOnly {
+		// Whoever created or replaced the file may have died before its name was durable.
+		removeDrafts(f.target)
+		err = SyncFolder(f.target)
+	}
+	if err != nil {
+		return nil, errors.Join(err, v.close())
+	}
+	f.current.Store(v)
 	return f, nil
 }
 
-func lock(path string, readOnly bool, wait time.Duration, verify func(*bbolt.Tx) error) (*File, error) {
-	f := &File{path: path, writer: make(chan struct{}, 1)}
-	f.flushed.L = &f.mu
+// lock opens the file that path names once the lock is held.
+func lock(path string, readOnly bool, wait time.Duration) (*volume, error) {
+	v := &volume{}
+	opened := false
 	err := guard(func() (err error) {
-		f.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
+		v.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
 			ReadOnly:        readOnly,
 			Timeout:         max(wait, 1), // zero would wait for ever
 			InitialMmapSize: firstMapping(readOnly),
-			OpenFile:        f.openExisting,
+			OpenFile:        v.openExisting,
 		})
+		opened = true
 		return err
 	})
 	if err != nil {
-		if f.handle != nil {
-			_ = f.handle.Close() // bbolt has closed it, unless it panicked
+		if !opened && v.handle != nil {
+			_ = v.abandon()
 		}
 		return nil, explain(err)
 	}
-	if err := f.verify(verify); err != nil {
-		return nil, errors.Join(err, f.db.Close())
+	if err = v.named(path); err == nil {
+		_, err = v.transact(false, func(tx *bbolt.Tx) error {
+			v.durable.Store(int64(tx.ID()))
+			v.extent.Store(tx.Size())
+			v.opened = metaOf(tx)
+			return nil
+		})
 	}
-	return f, nil
+	if err != nil {
+		return nil, errors.Join(err, v.close())
+	}
+	return v, nil
 }
 
 // firstMapping is large where address space is free, because a remap waits for
@@ -105,7 +150,7 @@ func firstMapping(readOnly bool) int {
 }
 
 // openExisting keeps bbolt from creating the file, or making a database of an empty one.
-func (f *File) openExisting(path string, flag int, mode os.FileMode) (*os.File, error) {
+func (v *volume) openExisting(path string, flag int, mode os.FileMode) (*os.File, error) {
 	info, err := os.Stat(path)
 	if err != nil {
 		return nil, err
@@ -120,7 +165,7 @@ func (f *File) openExisting(path string, flag int, mode os.FileMode) (*os.File, 
 	if err := checkStart(handle, info.Size()); err != nil {
 		return nil, errors.Join(err, handle.Close())
 	}
-	f.handle = handle
+	v.handle = handle
 	return handle, nil
 }
 
@@ -160,36 +205,4 @@ func explain(err error) error {
 		return fmt.Errorf("%w: neither of the file's two headers is sound (%w); restore a backup", storage.ErrDamaged, err)
 	}
 	return err
-}
-
-// named returns an error unless the path still names the open file. The lock
-// is on the inode, and compaction puts another in its place.
-func (f *File) named() error {
-	held, err := f.handle.Stat()
-	if err != nil {
-		return err
-	}
-	named, err := os.Stat(f.path)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && !os.SameFile(held, named) {
-		return errReplaced
-	}
-	return err
-}
-
-func (f *File) verify(contents func(*bbolt.Tx) error) error {
-	if err := f.named(); err != nil {
-		return err
-	}
-	size, err := f.Size()
-	if err != nil {
-		return err
-	}
-	return f.Peek(func(tx *bbolt.Tx) error {
-		if err := checkSize(size, tx.Size()); err != nil {
-			return err
-		}
-		f.durable.Store(int64(tx.ID()))
-		f.extent.Store(tx.Size())
-		return contents(tx)
-	})
 }

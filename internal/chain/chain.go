@@ -175,6 +175,30 @@ type Entry struct {
 	Gap bool
 }
 
+// Reader follows the links of a chain whose bucket is read some other way.
+type Reader struct {
+	chain Chain
+	prev  []byte
+	link  []byte
+}
+
+// NewReader starts before the head of the chain called name.
+func NewReader(name []byte) *Reader { return &Reader{chain: Open(nil, name)} }
+
+// Next takes the bucket's keys and values in order, and last a nil key. ok is false
+// for the head, which is no entry.
+func (r *Reader) Next(key, value []byte) (e Entry, ok bool) {
+	if ok = r.prev != nil || !bytes.Equal(key, head); ok {
+		e = r.chain.step(r.prev, r.link, key, value)
+	}
+	r.prev, r.link = append(r.prev[:0], key...), append(r.link[:0], value[:min(linkSize, len(value))]...)
+	return e, ok
+}
+
+func (c Chain) step(prev, prevValue, key, value []byte) Entry {
+	return Entry{Key: key[min(1, len(key)):], Payload: value[min(linkSize, len(value)):], Gap: !c.linked(prev, prevValue, key)}
+}
+
 // From walks the entries from key on, in order, and then the end of the chain.
 // The chain must not change meanwhile.
 func (c Chain) From(key []byte) iter.Seq[Entry] {
@@ -184,12 +208,11 @@ func (c Chain) From(key []byte) iter.Seq[Entry] {
 		at, _ := cur.Seek(start)
 		prev, prevValue := before(cur, at)
 		for at, value := cur.Seek(start); at != nil; at, value = cur.Next() {
-			e := Entry{Key: at[min(1, len(at)):], Payload: value[min(linkSize, len(value)):], Gap: !c.linked(prev, prevValue, at)}
-			if !yield(e) {
+			if !yield(c.step(prev, prevValue, at, value)) {
 				return
 			}
 			prev, prevValue = at, value
 		}
-		yield(Entry{Gap: !c.linked(prev, prevValue, nil)})
+		yield(c.step(prev, prevValue, nil, nil))
 	}
 }

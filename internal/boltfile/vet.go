@@ -1,0 +1,134 @@
+package boltfile
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/pages"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// vetPages is how many pages Open reads. That is all of a file of 16 MiB, and the
+// branch pages of about two million records.
+const vetPages = 4096
+
+// The sequence of stampBucket is the number of the commit that wrote it. It lies in
+// the top tree, which every commit rewrites, and so tells a page there that is stale.
+var stampBucket = []byte("commit")
+
+func stamp(tx *bbolt.Tx) error {
+	b, err := tx.CreateBucketIfNotExists(stampBucket)
+	if err != nil {
+		return err
+	}
+	return b.SetSequence(uint64(tx.ID()))
+}
+
+// firstPage keeps the first write, and refuses the rest.
+type firstPage []byte
+
+func (p *firstPage) Write(b []byte) (int, error) {
+	*p = bytes.Clone(b)
+	return 0, io.ErrShortWrite
+}
+
+// metaOf returns a read transaction's header, which bbolt gives out only as the start of a copy.
+func metaOf(tx *bbolt.Tx) pages.Meta {
+	var page firstPage
+	_, _ = tx.WriteTo(&page)
+	meta, _ := pages.ParseMeta(page)
+	return meta
+}
+
+// Pages returns the pages of a read transaction, for as long as it lasts. Replace
+// must not run meanwhile.
+func (f *File) Pages(tx *bbolt.Tx) pages.Snapshot {
+	return pages.Snapshot{File: f.current.Load().handle, Meta: metaOf(tx)}
+}
+
+// Wreck returns the pages of a file that is open for salvage alone.
+func (f *File) Wreck() (pages.Snapshot, bool) {
+	v := f.current.Load()
+	return pages.Snapshot{File: v.handle, Meta: v.opened}, f.wreck != nil
+}
+
+// Doubt says what was wrong with the file's headers or length when it was opened, if
+// no commit has put that right since.
+func (f *File) Doubt() string {
+	if v := f.current.Load(); uint64(v.durable.Load()) <= v.opened.Commit {
+		return v.doubt
+	}
+	return ""
+}
+
+// vet looks at a volume that nobody writes to. It returns wreck if bbolt must not be
+// let loose on the pages, and err if there is nothing to salvage either.
+func (v *volume) vet(verify func(*bbolt.Tx) error) (wreck, err error) {
+	info, err := v.handle.Stat()
+	if err != nil {
+		return nil, err
+	}
+	other := pages.ReadHeader(v.handle, v.opened.PageSize, (v.opened.Commit+1)%2)
+	switch {
+	case other.Flipped && other.Commit > v.opened.Commit:
+		v.opened, v.doubt = other.Meta, "a bit of the file's newest header is wrong"
+		wreck = damagedPages(v.doubt)
+	case !other.Sound && !other.Flipped:
+		v.doubt = "one of the file's two headers is unreadable; unless it is the older, or power was lost while it was written, the last commit is lost"
+	}
+	if err := checkSize(info.Size(), int64(v.opened.End)*v.opened.PageSize); err != nil {
+		v.doubt, wreck = "the file is truncated", err
+	}
+
+	var stamped uint64
+	look := pages.Visitor{Enter: readStamp(&stamped), Fault: func(f pages.Fault) error {
+		if f.Unsafe {
+			wreck = cmp.Or(wreck, damagedPages(f.What))
+		}
+		if f.Unsafe && f.InTree && len(f.Bucket) == 0 {
+			return wreck // the list of buckets itself
+		}
+		return nil
+	}}
+	snapshot := pages.Snapshot{File: v.handle, Meta: v.opened}
+	if snapshot.End <= vetPages {
+		err = snapshot.Walk(look)
+	} else {
+		err = snapshot.Skim(vetPages, look)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if _, err := v.transact(false, verify); err != nil {
+		if wreck != nil && !errors.Is(err, storage.ErrNewerFile) {
+			return nil, wreck
+		}
+		return nil, err
+	}
+	// A commit by another bbolt program leaves the stamp as it was, but none puts it back.
+	if stamped != 0 && stamped != v.opened.Commit && other.Sound {
+		var before uint64
+		_ = pages.Snapshot{File: v.handle, Meta: other.Meta}.Skim(vetPages, pages.Visitor{Enter: readStamp(&before)})
+		if stamped < before && before <= v.opened.Commit {
+			return nil, fmt.Errorf("%w: the disk dropped a write, so the file shows commit %d in place of %d; restore a backup",
+				storage.ErrDamaged, stamped, v.opened.Commit)
+		}
+	}
+	return wreck, nil
+}
+
+func readStamp(into *uint64) func(pages.Path, uint64) error {
+	return func(bucket pages.Path, sequence uint64) error {
+		if len(bucket) == 1 && bytes.Equal(bucket[0], stampBucket) {
+			*into = sequence
+		}
+		return nil
+	}
+}
+
+func damagedPages(what string) error { return storage.Damaged(storage.ID{}, what) }

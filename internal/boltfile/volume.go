@@ -1,0 +1,115 @@
+package boltfile
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"runtime/debug"
+	"sync/atomic"
+
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+
+	"github.com/onceward/onceward/internal/pages"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// volume is one inode, open and locked. Replace gives a File another.
+type volume struct {
+	db     *bbolt.DB
+	handle *os.File
+	// opened is the last commit as of opening, and doubt what the headers then left unclear.
+	opened pages.Meta
+	doubt  string
+
+	durable atomic.Int64 // the last transaction that is on the disk
+	extent  atomic.Int64 // the end of the last page in use
+	// wedged means that bbolt panicked while it held a lock of its own, so that any
+	// further call of it would wait for ever.
+	wedged atomic.Bool
+}
+
+var (
+	errWedged   = storage.Damaged(storage.ID{}, "the file was damaged or cut short while it was open")
+	errWentBack = storage.Damaged(storage.ID{}, "the file's newest header was lost while it was open")
+)
+
+// guard turns a panic or a memory fault in fn into ErrDamaged.
+func guard(fn func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if p := recover(); p != nil {
+			err = storage.Damaged(storage.ID{}, fmt.Sprintf("a page cannot be read (%v)", p))
+		}
+	}()
+	err = fn()
+	if errors.Is(err, bolterrors.ErrDatabaseNotOpen) {
+		return storage.ErrClosed
+	}
+	return err
+}
+
+// transact runs fn in a transaction, and reports whether that began.
+func (v *volume) transact(writable bool, fn func(*bbolt.Tx) error) (began bool, err error) {
+	if v.wedged.Load() {
+		return false, errWedged
+	}
+	var (
+		tx       *bbolt.Tx
+		returned bool
+	)
+	oldest := v.durable.Load()
+	run := func(t *bbolt.Tx) error {
+		// bbolt falls back on the older header at any time, and says nothing.
+		if tx = t; int64(t.ID()) < oldest || writable && int64(t.ID()) == oldest {
+			return errWentBack
+		}
+		return fn(t)
+	}
+	err = guard(func() (err error) {
+		if writable {
+			err = v.db.Update(run)
+		} else {
+			err = v.db.View(run)
+		}
+		returned = true
+		return err
+	})
+	if !returned && (tx == nil || tx.DB() != nil) {
+		v.wedged.Store(true)
+	}
+	return tx != nil, err
+}
+
+// named returns an error unless path still names the volume. The lock is on the
+// inode, and compaction puts another in its place.
+func (v *volume) named(path string) error {
+	held, err := v.handle.Stat()
+	if err != nil {
+		return err
+	}
+	named, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && !os.SameFile(held, named) {
+		return errReplaced
+	}
+	return err
+}
+
+// close waits for open transactions, and releases the lock.
+func (v *volume) close() error {
+	if v.wedged.Load() {
+		return v.abandon()
+	}
+	return v.db.Close()
+}
+
+// abandon releases the lock without bbolt. Its mapping stays, and would keep the
+// lock alive if the file were only closed.
+func (v *volume) abandon() error {
+	unlock(v.handle)
+	if err := v.handle.Close(); !errors.Is(err, fs.ErrClosed) {
+		return err
+	}
+	return nil
+}
