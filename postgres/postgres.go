@@ -1,0 +1,178 @@
+// Package postgres keeps a store's records in PostgreSQL 13 or later, so that several
+// replicas of a service protect the same keys. [Open] returns the same
+// [onceward.Store] as a file does.
+//
+// No lock proves that a replica lives, so each holds a lease. When it lapses, the
+// replica's running records become unknown. A replica that cannot renew cancels its
+// work first, but one that was paused can wake after a verdict: its write is then
+// refused, and its effect cannot be undone. Effects in the same database are free of
+// that doubt if they commit with the record: see [DoTx] and [Commit].
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/internal/commit"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// Options configures a replica. The zero value is safe and durable.
+type Options struct {
+	// Store is what [onceward.Open] would be given. MustExist and ReadOnly keep the
+	// schema from being created. Journal and LockWait have no effect, and MaxBytes
+	// is refused.
+	Store onceward.Options
+	// Lease is how long after a replica was last heard from its running records become
+	// unknown. It cancels its own work after two thirds of that. The default is 15
+	// seconds, and the least is 1. A shorter one ends work at each hiccup of the
+	// database; a longer one leaves a dead replica's keys in progress for longer.
+	Lease time.Duration
+	// Timeout is how long a read or write is tried before the store calls it failed,
+	// and how long a commit that went unanswered is then looked up. The default is 10
+	// seconds. It has to outlast the transfer of the largest response.
+	Timeout time.Duration
+}
+
+var replicas = bridge.Lookup[bridge.Replicas[onceward.Store, onceward.Options]]()
+
+// Open returns a store on the database of pool, and creates the schema "onceward"
+// there if need be. A schema that it refuses is left as it was: the error matches
+// [onceward.ErrNewerFile], [onceward.ErrForeignFile] or, if there is none and none may
+// be created, [io/fs.ErrNotExist]. ctx bounds the opening only.
+//
+// Reads use pool. Writes and the lease each have one more connection, made with the
+// pool's configuration, so that work which takes the whole pool can stall neither.
+// Close the store before the pool.
+func Open(ctx context.Context, pool *pgxpool.Pool, opts Options) (*onceward.Store, error) {
+	opts.Lease, opts.Timeout = cmp.Or(opts.Lease, 15*time.Second), cmp.Or(opts.Timeout, 10*time.Second)
+	switch {
+	case pool == nil:
+		return nil, fmt.Errorf("%w: the pool is nil; make one with pgxpool.New", onceward.ErrInvalid)
+	case opts.Lease < time.Second || opts.Lease > time.Hour:
+		return nil, fmt.Errorf("%w: Lease is %v; give from a second to an hour, or leave it zero", onceward.ErrInvalid, opts.Lease)
+	case opts.Timeout < 0:
+		return nil, fmt.Errorf("%w: Timeout is negative (%v); leave it zero for the default", onceward.ErrInvalid, opts.Timeout)
+	}
+	return replicas.Open(opts.Store, func(prepared onceward.Options) (storage.Shared, error) {
+		opts.Store = prepared
+		b := newBackend(pool, opts)
+		if err := b.start(ctx); err != nil {
+			return nil, errors.Join(fmt.Errorf("opening the store in PostgreSQL: %w", err), b.Close())
+		}
+		return b, nil
+	})
+}
+
+// backend fills the storage seam with the tables of schema.sql.
+type backend struct {
+	opts Options
+	log  *slog.Logger
+	// pool is the user's. writer and keeper, the lease's, are ours.
+	pool, writer, keeper *pgxpool.Pool
+
+	// open ends at Close.
+	open      context.Context
+	stop      context.CancelCauseFunc
+	loops     sync.WaitGroup
+	closeOnce sync.Once
+
+	clock
+	reads    chan *read
+	writes   commit.Queue[[]*storage.Swap]
+	receipts receipts
+	leases   leases
+	turns    turns
+}
+
+func newBackend(pool *pgxpool.Pool, opts Options) *backend {
+	b := &backend{opts: opts, log: opts.Store.Logger, pool: pool, reads: make(chan *read, maxReadRows)}
+	b.open, b.stop = context.WithCancelCause(context.Background())
+	b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
+	b.receipts.writer = newID()
+	return b
+}
+
+func (b *backend) start(ctx context.Context) (err error) {
+	if err := b.ensureSchema(ctx); err != nil {
+		return err
+	}
+	if b.keeper, err = b.sidePool(ctx); err != nil {
+		return err
+	}
+	if err := b.setClock(ctx); err != nil {
+		return err
+	}
+	if !b.opts.Store.ReadOnly {
+		if b.writer, err = b.sidePool(ctx); err != nil {
+			return err
+		}
+		if err := b.takeLease(ctx); err != nil {
+			return err
+		}
+		b.loops.Go(b.tidyLoop)
+	}
+	b.loops.Go(b.keepLoop)
+	for range readers {
+		b.loops.Go(b.readLoop)
+	}
+	return nil
+}
+
+// sidePool returns a pool for one user at a time. Its other places are for broken
+// connections, which pgx can take many seconds to give up.
+func (b *backend) sidePool(ctx context.Context) (*pgxpool.Pool, error) {
+	config := b.pool.Config()
+	config.MaxConns, config.MinConns, config.MinIdleConns = 8, 0, 0
+	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, b.opts.Timeout)
+	pool, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
+	if err != nil {
+		return nil, err
+	}
+	return pool, pool.Ping(ctx)
+}
+
+// newID returns a number above zero that no other replica has. It is random because
+// a sequence can go back in a failover.
+func newID() int64 { return rand.Int64N(1<<63-1) + 1 }
+
+func (b *backend) Health(ctx context.Context) error {
+	if err := b.leaseHealth(); err != nil {
+		return err
+	}
+	return b.fetch(ctx, statement{sql: `SELECT`})
+}
+
+// Close gives up the lease, so that what is still running becomes unknown at once.
+// If the database cannot be reached, the lease lapses instead.
+func (b *backend) Close() error {
+	b.closeOnce.Do(func() {
+		b.stop(onceward.ErrClosed)
+		b.loops.Wait()
+		if held := b.leases.current.Load(); held != nil {
+			held.timer.Stop()
+			ctx, cancel := context.WithTimeout(context.Background(), b.roundLimit())
+			defer cancel()
+			_ = send(ctx, b.keeper, statement{sql: `
+				WITH given_up AS (DELETE FROM onceward.leases WHERE id = $1)
+				DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY($3)`,
+				args: []any{held.id, b.receipts.writer, b.receipts.takeSpent()}})
+		}
+		for _, pool := range []*pgxpool.Pool{b.writer, b.keeper} {
+			if pool != nil {
+				pool.Close()
+			}
+		}
+	})
+	return nil
+}

@@ -1,0 +1,119 @@
+package postgres
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+const (
+	// readers is how many queries for records are under way at most. Reads that arrive
+	// meanwhile go together in the next, and one large response holds up no others.
+	readers     = 2
+	maxReadRows = 256
+)
+
+// read is one caller's Get. row is set before done is closed.
+type read struct {
+	row  storage.Row
+	done chan struct{}
+}
+
+func (b *backend) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+	if err := ctx.Err(); err != nil {
+		return storage.Row{}, err
+	}
+	r := &read{row: storage.Row{ID: id}, done: make(chan struct{})}
+	limit := time.NewTimer(b.opts.Timeout)
+	defer limit.Stop()
+	for queue := b.reads; ; {
+		select {
+		case queue <- r:
+			queue = nil
+		case <-r.done:
+			return r.row, r.row.Damage
+		case <-limit.C:
+			return storage.Row{}, fmt.Errorf("no answer in %v: the database is out of reach, or the pool has no free connection", b.opts.Timeout)
+		case <-ctx.Done():
+			return storage.Row{}, ctx.Err()
+		case <-b.open.Done():
+			return storage.Row{}, context.Cause(b.open)
+		}
+	}
+}
+
+func (b *backend) readLoop() {
+	for {
+		var group []*read
+		select {
+		case r := <-b.reads:
+			group = append(group, r)
+		case <-b.open.Done():
+			return
+		}
+		for more := true; more && len(group) < maxReadRows; {
+			select {
+			case r := <-b.reads:
+				group = append(group, r)
+			default:
+				more = false
+			}
+		}
+		b.readGroup(group)
+	}
+}
+
+// readGroup reads a key once, however many ask for it.
+func (b *backend) readGroup(group []*read) {
+	found := make(map[storage.ID]storage.Row, len(group))
+	ids := make([]storage.ID, 0, len(group))
+	for _, r := range group {
+		if _, listed := found[r.row.ID]; !listed {
+			found[r.row.ID], ids = r.row, append(ids, r.row.ID)
+		}
+	}
+	scopes, keys := keysOf(ids)
+	err := b.fetch(b.open, statement{sql: `
+		SELECT ` + columns + ` FROM unnest($1::bytea[], $2::bytea[]) w (scope, key) JOIN onceward.records r USING (scope, key)`,
+		args: []any{scopes, keys},
+		rows: func(rows pgx.Rows) error {
+			for _, id := range ids {
+				found[id] = storage.Row{ID: id}
+			}
+			return eachRow(rows, func(row storage.Row) { found[row.ID] = row })
+		},
+	})
+	if closed := context.Cause(b.open); closed != nil {
+		err = closed
+	}
+	if refusal(err) != "" && len(ids) > 1 {
+		// A row that the server cannot read must fail its own callers only.
+		b.readGroup(group[:len(group)/2])
+		b.readGroup(group[len(group)/2:])
+		return
+	}
+	for _, r := range group {
+		if r.row = found[r.row.ID]; err != nil {
+			r.row.Damage = err
+		}
+		close(r.done)
+	}
+}
+
+func (b *backend) Ended(ctx context.Context, ids []storage.ID) (ended []storage.ID, err error) {
+	scopes, keys := keysOf(ids)
+	var places []int64
+	err = b.fetch(ctx, statement{sql: `
+		SELECT ARRAY(
+			SELECT n FROM unnest($1::bytea[], $2::bytea[]) WITH ORDINALITY w (scope, key, n)
+			WHERE (SELECT ` + leased + ` FROM onceward.records r WHERE r.scope = w.scope AND r.key = w.key) IS NOT TRUE)`,
+		args: []any{scopes, keys}, rows: into(&places)})
+	for _, n := range places {
+		ended = append(ended, ids[n-1])
+	}
+	return ended, err
+}

@@ -1,0 +1,64 @@
+package postgres
+
+import (
+	"encoding/binary"
+	"fmt"
+	"hash/crc32"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+const (
+	// leased is true of a row r of records whose lease is live.
+	leased = `EXISTS (SELECT FROM onceward.leases WHERE id = r.lease AND ` + live + `)`
+	// columns are what eachRow reads of a row r of records.
+	columns = `r.scope, r.key, r.revision, r.state, r.since, r.due, r.checksum, r.data, r.state = 1 AND NOT ` + leased
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// checksum covers what a replay depends on, because a server need not check its own
+// pages, and anybody with a SQL prompt can edit a row. It is part of the schema.
+func checksum(row *storage.Row) int32 {
+	head := binary.BigEndian.AppendUint16(make([]byte, 0, 128), uint16(len(row.Scope)))
+	head = binary.BigEndian.AppendUint16(head, uint16(len(row.Key)))
+	head = append(append(append(head, byte(row.State)), row.Scope...), row.Key...)
+	return int32(crc32.Update(crc32.Checksum(head, castagnoli), castagnoli, row.Data))
+}
+
+// eachRow passes on the rows of a statement that selects columns, with Damage set
+// on those that fail their checksum.
+func eachRow(rows pgx.Rows, each func(storage.Row)) error {
+	var (
+		scope, key, data     []byte
+		revision, since, due int64
+		state                int16
+		sum                  int32
+		orphaned             bool
+	)
+	_, err := pgx.ForEachRow(rows, []any{&scope, &key, &revision, &state, &since, &due, &sum, &data, &orphaned}, func() error {
+		row := storage.Row{
+			ID: storage.ID{Scope: string(scope), Key: string(key)}, Revision: uint64(revision), State: storage.State(state),
+			Since: storage.Time(since), Due: storage.Time(due), Data: data, Orphaned: orphaned,
+		}
+		if checksum(&row) != sum {
+			row.Damage = fmt.Errorf("%w: scope %q, key %q: the record fails its checksum; restore or delete its row in onceward.records",
+				onceward.ErrDamaged, row.Scope, row.Key)
+		}
+		each(row)
+		return nil
+	})
+	return err
+}
+
+// keysOf returns the scopes and the keys as two arrays.
+func keysOf(ids []storage.ID) (scopes, keys [][]byte) {
+	scopes, keys = make([][]byte, len(ids)), make([][]byte, len(ids))
+	for i, id := range ids {
+		scopes[i], keys[i] = []byte(id.Scope), []byte(id.Key)
+	}
+	return scopes, keys
+}

@@ -1,0 +1,58 @@
+-- Onceward's schema, version 1. Apply it in one transaction.
+CREATE SCHEMA IF NOT EXISTS onceward;
+
+-- One row. Store time is the server's clock in Unix nanoseconds, plus clock_offset.
+CREATE TABLE onceward.store (
+    single       boolean PRIMARY KEY DEFAULT true CHECK (single),
+    version      integer NOT NULL,
+    clock_offset bigint  NOT NULL DEFAULT 0
+);
+INSERT INTO onceward.store (version) VALUES (1);
+
+-- Revisions are fencing tokens. Never restart this sequence, or give it a cache.
+CREATE SEQUENCE onceward.revisions;
+
+-- state is 1 running, 2 completed, 3 failed, 4 retryable or 5 unknown.
+-- since and due are in store time.
+CREATE TABLE onceward.records (
+    revision bigint   NOT NULL,
+    since    bigint   NOT NULL,
+    due      bigint   NOT NULL,
+    lease    bigint,
+    checksum integer  NOT NULL,
+    state    smallint NOT NULL,
+    scope    bytea    NOT NULL,
+    key      bytea    NOT NULL,
+    data     bytea    NOT NULL,
+    PRIMARY KEY (scope, key)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+CREATE INDEX records_running ON onceward.records (revision) WHERE state = 1;
+CREATE INDEX records_settled ON onceward.records (due, revision) WHERE state BETWEEN 2 AND 4;
+CREATE INDEX records_unknown ON onceward.records (due, revision) WHERE state = 5;
+
+-- A row for each replica that is alive.
+CREATE TABLE onceward.leases (
+    id      bigint      PRIMARY KEY,
+    renewed timestamptz NOT NULL,
+    length  interval    NOT NULL
+);
+
+-- The results of recent commits, for a replica that did not hear the answer.
+CREATE TABLE onceward.receipts (
+    writer  bigint      NOT NULL,
+    number  bigint      NOT NULL,
+    written timestamptz NOT NULL DEFAULT now(),
+    results bigint[],
+    PRIMARY KEY (writer, number)
+);
+
+-- Which replica is sweeping, or asking a reconciler about a record.
+CREATE TABLE onceward.turns (
+    began  bigint NOT NULL,
+    lease  bigint,
+    number bigint NOT NULL,
+    scope  bytea  NOT NULL,
+    key    bytea  NOT NULL,
+    PRIMARY KEY (scope, key)
+);
+CREATE INDEX turns_held ON onceward.turns (lease) WHERE lease IS NOT NULL;

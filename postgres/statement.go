@@ -1,0 +1,137 @@
+package postgres
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+// durable makes a commit wait for the disk in a session that would not. It leaves
+// every other level as the operator chose it.
+const durable = `CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END`
+
+// settings hold for one transaction, so they neither depend on the session nor
+// change it. Every statement is written for its indexes, and a plan made while a
+// table was nearly empty would otherwise go on scanning it as it grows. The short
+// lock_timeout keeps a stuck session from stalling a whole group of writes.
+const settings = `SELECT ` + durable + `,
+	set_config('lock_timeout', '100ms', true), set_config('plan_cache_mode', 'force_generic_plan', true),
+	set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
+	set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
+	set_config('jit', 'off', true)`
+
+// statement is SQL that is constant, its values, and what to do with its rows.
+type statement struct {
+	sql  string
+	args []any
+	// rows may be nil. It is called again if the statement is tried again.
+	rows func(pgx.Rows) error
+}
+
+// into scans the row of a statement that returns at most one.
+func into(targets ...any) func(pgx.Rows) error {
+	return func(rows pgx.Rows) error {
+		if !rows.Next() {
+			return nil
+		}
+		return rows.Scan(targets...)
+	}
+}
+
+// unsent is the error of a statement for which there was no connection.
+type unsent struct{ error }
+
+func (u unsent) Unwrap() error { return u.error }
+
+// send runs st as a transaction, in one round trip. A replica that is paused
+// therefore holds no lock. Rows count only if send returns nil.
+func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
+	conn, err := pool.Acquire(ctx)
+	if err != nil {
+		return unsent{err}
+	}
+	defer conn.Release()
+	var batch pgx.Batch
+	batch.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
+	batch.Queue(settings)
+	if query := batch.Queue(st.sql, st.args...); st.rows != nil {
+		query.Query(st.rows)
+	}
+	batch.Queue(`COMMIT`)
+	err = conn.SendBatch(ctx, &batch).Close()
+	// The pool drops a connection that is left in its transaction, which is what
+	// one to a server that is no longer the primary needs.
+	if code := refusal(err); code != "" && code != readOnlyServer {
+		_, _ = conn.Exec(ctx, `ROLLBACK`)
+	}
+	return err
+}
+
+const (
+	readOnlyServer = "25006"
+	lockTimeout    = "55P03"
+	deadlock       = "40P01"
+)
+
+// refusal returns the code with which the server aborted a transaction, or "" if
+// it did not say so. A session that is ended may have committed first.
+func refusal(err error) string {
+	e, ok := errors.AsType[*pgconn.PgError](err)
+	if !ok || e.SeverityUnlocalized != "ERROR" || strings.HasPrefix(e.Code, "08") {
+		return ""
+	}
+	return e.Code
+}
+
+// inDoubt reports whether a transaction that ended with err may have committed, or may yet.
+func inDoubt(err error) bool {
+	_, neverSent := errors.AsType[unsent](err)
+	return err != nil && !neverSent && refusal(err) == ""
+}
+
+// passing reports whether trying again may help.
+func passing(err error) bool {
+	code := refusal(err)
+	return err != nil && (code == "" || code == lockTimeout || code == deadlock || code == readOnlyServer)
+}
+
+// fetch runs a statement that is safe to repeat, on the user's pool. It gets past
+// connections that have been cut, but does not wait for a server that is down.
+func (b *backend) fetch(ctx context.Context, st statement) error {
+	if err := context.Cause(b.open); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, b.opts.Timeout)
+	defer cancel()
+	for wait := backoff(0); ; {
+		err := send(ctx, b.pool, st)
+		if _, down := errors.AsType[unsent](err); down || !passing(err) || !wait.next(ctx) {
+			return err
+		}
+	}
+}
+
+// backoff is the wait before the next try. The first is at once.
+type backoff time.Duration
+
+const longestBackoff = 200 * time.Millisecond
+
+// next waits, and reports whether there is still time to try.
+func (d *backoff) next(ctx context.Context) bool {
+	wait := time.Duration(*d)
+	*d = backoff(min(max(2*wait, time.Millisecond), longestBackoff))
+	return sleep(ctx, wait)
+}
+
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}

@@ -1,0 +1,152 @@
+package postgres
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+var completeIn = bridge.Lookup[bridge.CompleteIn[onceward.Claim, onceward.Response]]()
+
+// DoTx is [onceward.Do] for work whose only effect is in the store's database. work
+// gets a transaction from the store's pool, which DoTx commits together with the
+// record, so the effect happens exactly once whatever crashes or pauses.
+//
+// Any error or panic rolls the transaction back, and leaves the record retryable, as
+// a crash does; an error wrapped by [onceward.Final] fails it for good. Work that also
+// acts elsewhere must call [onceward.Claim.MarkNoReturn] first.
+func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, work func(context.Context, pgx.Tx, *onceward.Claim) (T, error)) (v T, replayed bool, err error) {
+	b, ok := replicas.Backend(s).(*backend)
+	if !ok {
+		return v, false, fmt.Errorf("onceward: postgres.DoTx needs a store from postgres.Open; for a file, use onceward.DoTx: %w", errors.ErrUnsupported)
+	}
+	req.MarksNoReturn = true
+	return onceward.Do(ctx, s, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
+		tx, err := b.pool.Begin(ctx)
+		if err != nil {
+			return v, err
+		}
+		defer b.rollBack(tx)
+		if v, err = work(ctx, lentTx{tx}, c); err != nil {
+			return v, err
+		}
+		done, err := onceward.Completed(v)
+		if err != nil {
+			return v, err
+		}
+		return v, Commit(ctx, tx, c, done.Response)
+	})
+}
+
+// lentTx keeps work from committing its effect without the record.
+type lentTx struct{ pgx.Tx }
+
+func (lentTx) Commit(context.Context) error {
+	return fmt.Errorf("%w: DoTx commits this transaction; return from the work instead", onceward.ErrInvalid)
+}
+
+// Commit completes the claim inside tx, and commits tx. Call it in place of tx.Commit:
+// the application's writes and the record then happen together or not at all. tx must
+// be on the store's database, outside any savepoint, and must not have taken a
+// snapshot before the claim was made. Like all settling, Commit is not cancelled by ctx.
+//
+// With nil, both are durable. With [onceward.ErrNotRecorded] the commit went
+// unanswered and could not be looked up; a retry finds out. With any other error
+// neither happened, and tx is rolled back. The claim can then still be released, or
+// used with another transaction, unless the error is [onceward.ErrClaimLost].
+//
+// With a nil claim, as for a request without a key, it only commits.
+func Commit(ctx context.Context, tx pgx.Tx, claim *onceward.Claim, resp onceward.Response) error {
+	if _, lent := tx.(lentTx); lent || claim == nil {
+		return tx.Commit(ctx)
+	}
+	ctx = context.WithoutCancel(ctx)
+	t := &transaction{tx: tx}
+	err := completeIn(ctx, claim, resp, func(shared storage.Shared) storage.Transaction {
+		t.backend = shared.(*backend)
+		return t
+	})
+	switch {
+	case err == nil:
+	case t.backend != nil:
+		t.rollBack(tx)
+	default:
+		_ = tx.Rollback(ctx) // as in rollBack
+	}
+	return err
+}
+
+// rollBack needs no answer: pgx closes a connection on which it fails.
+func (b *backend) rollBack(tx pgx.Tx) {
+	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout)
+	defer cancel()
+	_ = tx.Rollback(ctx)
+}
+
+type transaction struct {
+	*backend
+	tx pgx.Tx
+}
+
+func (t *transaction) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
+	defer cancel()
+	found := storage.Row{ID: id}
+	rows, err := t.tx.Query(ctx, `SELECT `+columns+` FROM onceward.records r WHERE scope = $1 AND key = $2`, []byte(id.Scope), []byte(id.Key))
+	if err == nil {
+		err = eachRow(rows, func(row storage.Row) { found = row })
+	}
+	return found, err
+}
+
+// A row written inside a savepoint has an xmin that is not the transaction's.
+const completeSQL = `
+WITH updated AS (
+	UPDATE onceward.records SET revision = nextval('onceward.revisions'), lease = NULL, state = $7, checksum = $8, data = $9,
+		since = $10 + lag, due = least($11, 9223372036854775807 - lag) + lag
+	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $6
+	RETURNING revision, records.xmin <> pg_current_xact_id()::xid AS nested
+), receipt AS (
+	INSERT INTO onceward.receipts (writer, number, results) SELECT $2, $3, ARRAY[revision] FROM updated
+)
+SELECT coalesce(max(revision), 0), coalesce(bool_or(nested), false),
+	current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
+		AND NOT EXISTS (SELECT FROM onceward.records WHERE scope = $4 AND key = $5 AND revision >= $6),
+	` + durable + `
+FROM updated`
+
+func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
+	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
+	defer cancel()
+	var (
+		revision      int64
+		nested, stale bool
+	)
+	number := t.receipts.last.Add(1)
+	s.Err = t.tx.QueryRow(ctx, completeSQL, int64(t.Now()), t.receipts.writer, number,
+		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.From), int16(s.Row.State), checksum(&s.Row), s.Row.Data,
+		int64(s.Row.Since), int64(s.Row.Due)).Scan(&revision, &nested, &stale, nil)
+	switch {
+	case s.Err != nil:
+	case nested:
+		s.Err = fmt.Errorf("%w: the transaction is inside a savepoint; release that, and commit the outermost one", onceward.ErrInvalid)
+	case stale:
+		s.Err = errors.New("onceward: the transaction's snapshot is older than the claim's last write; begin it after reserving, and after any note or mark")
+	case revision == 0:
+		s.Err = storage.ErrConflict
+	default:
+		if s.Err = t.tx.Commit(ctx); inDoubt(s.Err) {
+			_, s.Err = t.lookUp(t.pool, number, s.Err)
+		}
+		if s.Err == nil {
+			s.Row.Revision = uint64(revision)
+			t.receipts.spend(number)
+		}
+	}
+}

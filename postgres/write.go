@@ -1,0 +1,214 @@
+package postgres
+
+// Writes that wait while one commit is under way go together in the next, as one
+// statement. No two replicas can deadlock over it: it inserts first, in the order of
+// the keys, and then passes over any row that is locked instead of waiting for it.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// A group holds at most maxGroupBytes, where a swap weighs its data and rowBytes.
+// That keeps its results small enough for the server to send without waiting.
+const (
+	maxGroupBytes = 8 << 20
+	rowBytes      = 8 << 10
+)
+
+// A swap's result is its revision, or one of these.
+const (
+	resultConflict = -1
+	resultLocked   = -2
+	resultLapsed   = -3
+)
+
+// lag is how far the replica's clock, $1, is behind, if it has missed some time as
+// on a machine that was suspended. Retention must not start that much too early.
+const lag = `(SELECT CASE WHEN behind > 5000000000 THEN behind ELSE 0 END AS lag
+	FROM (SELECT ` + serverTime + ` + clock_offset - $1 AS behind FROM onceward.store OFFSET 0) s)`
+
+const lockRow = `LATERAL (SELECT ctid FROM onceward.records
+	WHERE scope = w.scope AND key = w.key AND revision = w.was FOR UPDATE SKIP LOCKED) locked`
+
+const writeSQL = `
+WITH w AS MATERIALIZED (
+	SELECT n, scope, key, was, state, checksum, data, nullif(lease, 0) AS lease,
+		nextval('onceward.revisions') AS revision,
+		CASE state WHEN 1 THEN since ELSE since + lag END AS since,
+		CASE state WHEN 1 THEN due ELSE least(due, 9223372036854775807 - lag) + lag END AS due,
+		lease = 0 OR lease = ANY (ARRAY(SELECT id FROM onceward.leases WHERE ` + live + `)) AS allowed
+	FROM ` + lag + ` clock,
+		unnest($5::bytea[], $6::bytea[], $7::bigint[], $8::smallint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::integer[], $13::bytea[])
+		WITH ORDINALITY u (scope, key, was, state, since, due, lease, checksum, data, n)
+), inserted AS (
+	INSERT INTO onceward.records (revision, since, due, lease, checksum, state, scope, key, data)
+	SELECT revision, since, due, lease, checksum, state, scope, key, data FROM w
+	WHERE allowed AND was = 0 AND state <> 0
+		AND NOT EXISTS (SELECT FROM onceward.records r WHERE r.scope = w.scope AND r.key = w.key OFFSET 0)
+	ON CONFLICT (scope, key) DO NOTHING
+	RETURNING revision
+), updated AS (
+	UPDATE onceward.records r SET revision = w.revision, since = w.since, due = w.due, checksum = w.checksum,
+		state = w.state, data = w.data, lease = CASE w.state WHEN 1 THEN coalesce(w.lease, r.lease) END
+	FROM w, ` + lockRow + ` WHERE w.allowed AND w.was <> 0 AND w.state <> 0 AND r.ctid = locked.ctid
+	RETURNING w.revision
+), deleted AS (
+	DELETE FROM onceward.records r USING w, ` + lockRow + ` WHERE w.was <> 0 AND w.state = 0 AND r.ctid = locked.ctid
+	RETURNING w.revision
+), spent AS (
+	DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY ($4)
+)
+INSERT INTO onceward.receipts (writer, number, results) VALUES ($2, $3, ARRAY(
+	SELECT CASE
+		WHEN revision IN (TABLE inserted UNION ALL TABLE updated UNION ALL TABLE deleted) THEN revision
+		WHEN NOT allowed THEN -3
+		WHEN was <> coalesce((SELECT revision FROM onceward.records r WHERE r.scope = w.scope AND r.key = w.key), 0) THEN -1
+		WHEN was = 0 AND state = 0 THEN revision
+		ELSE -2 END
+	FROM w ORDER BY n))
+RETURNING results`
+
+// again is the error of a swap that was not applied, and is worth another try.
+type again struct{ error }
+
+var errLocked = again{errors.New("another transaction holds the record's row")}
+
+func (b *backend) Swap(ctx context.Context, swaps ...*storage.Swap) {
+	if b.opts.Store.ReadOnly {
+		storage.Fail(swaps, onceward.ErrReadOnly)
+		return
+	}
+	for len(swaps) > 0 {
+		n := 1
+		for total := weight(swaps[:1]); n < len(swaps); n++ {
+			if total += weight(swaps[n : n+1]); total > maxGroupBytes {
+				break
+			}
+		}
+		b.persist(ctx, swaps[:n])
+		swaps = swaps[n:]
+	}
+}
+
+func weight(swaps []*storage.Swap) (total int) {
+	for _, s := range swaps {
+		total += len(s.Row.Data) + rowBytes
+	}
+	return total
+}
+
+// persist queues swaps until each has its result, or the time is up. It waits
+// outside the queue, so that a locked row holds up nobody else.
+func (b *backend) persist(ctx context.Context, swaps []*storage.Swap) {
+	limited, cancel := context.WithTimeout(ctx, b.opts.Timeout)
+	defer cancel()
+	cause := errors.New("earlier writes are still waiting for the database")
+	for wait := backoff(0); b.open.Err() == nil && b.writes.Submit(limited, swaps, weight(swaps)) == nil; {
+		var left []*storage.Swap
+		for _, s := range swaps {
+			if a, ok := errors.AsType[again](s.Err); ok {
+				left, cause = append(left, s), a.error
+			}
+		}
+		if swaps = left; len(swaps) == 0 {
+			return
+		}
+		wait.next(limited)
+	}
+	storage.Fail(swaps, cmp.Or(context.Cause(b.open), ctx.Err(), fmt.Errorf("not written in %v: %w", b.opts.Timeout, cause)))
+}
+
+func (b *backend) flush(group [][]*storage.Swap) {
+	swaps := slices.Concat(group...)
+	slices.SortStableFunc(swaps, func(x, y *storage.Swap) int {
+		return cmp.Or(strings.Compare(x.Row.Scope, y.Row.Scope), strings.Compare(x.Row.Key, y.Row.Key))
+	})
+	// A statement can change a row only once, so a second swap waits for the next.
+	distinct := swaps[:0]
+	for _, s := range swaps {
+		if len(distinct) > 0 && distinct[len(distinct)-1].Row.ID == s.Row.ID {
+			s.Err = errLocked
+		} else {
+			distinct = append(distinct, s)
+		}
+	}
+	b.commit(distinct, time.Now().Add(b.opts.Timeout))
+}
+
+// commit applies swaps in one transaction. If the server refuses it, commit halves
+// them until it has the ones at fault, so that they cost nobody else their write.
+func (b *backend) commit(swaps []*storage.Swap, splitUntil time.Time) {
+	results, err := b.write(swaps)
+	switch {
+	case err == nil:
+		for i, s := range swaps {
+			b.deliver(s, results[i])
+		}
+	case errors.Is(err, storage.ErrInDoubt):
+		// A reservation that landed after all would run for as long as its lease does.
+		for _, s := range swaps {
+			b.giveUp(s.Lease, fmt.Errorf("%w: it was given up when a commit went unanswered", errLeaseLost))
+		}
+		storage.Fail(swaps, err)
+	case refusal(err) != "" && len(swaps) > 1 && time.Now().Before(splitUntil):
+		b.commit(swaps[:len(swaps)/2], splitUntil)
+		b.commit(swaps[len(swaps)/2:], splitUntil)
+	case passing(err):
+		storage.Fail(swaps, again{err})
+	default:
+		storage.Fail(swaps, err)
+	}
+}
+
+func (b *backend) deliver(s *storage.Swap, result int64) {
+	s.Err, s.Row.Revision = nil, 0
+	switch {
+	case result == resultConflict:
+		s.Err = storage.ErrConflict
+	case result == resultLocked:
+		s.Err = errLocked
+	case result == resultLapsed:
+		b.giveUp(s.Lease, errLapsed)
+		s.Err = errLapsed
+	case s.Row.State != storage.Absent:
+		s.Row.Revision = uint64(result)
+	}
+}
+
+// write returns a result for each swap. With any error but ErrInDoubt, none is ever applied.
+func (b *backend) write(swaps []*storage.Swap) (results []int64, err error) {
+	n := len(swaps)
+	var (
+		scopes, keys, data     = make([][]byte, n), make([][]byte, n), make([][]byte, n)
+		was, since, due, lease = make([]int64, n), make([]int64, n), make([]int64, n), make([]int64, n)
+		states, sums           = make([]int16, n), make([]int32, n)
+	)
+	for i, s := range swaps {
+		scopes[i], keys[i], data[i] = []byte(s.Row.Scope), []byte(s.Row.Key), s.Row.Data
+		was[i], since[i], due[i], lease[i] = int64(s.From), int64(s.Row.Since), int64(s.Row.Due), s.Lease
+		states[i], sums[i] = int16(s.Row.State), checksum(&s.Row)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout)
+	defer cancel()
+	number := b.receipts.last.Add(1)
+	err = send(ctx, b.writer, statement{sql: writeSQL, rows: into(&results), args: []any{
+		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
+		scopes, keys, was, states, since, due, lease, sums, data,
+	}})
+	if inDoubt(err) {
+		results, err = b.lookUp(b.writer, number, err)
+	}
+	if err == nil {
+		b.receipts.spend(number)
+	}
+	return results, err
+}
