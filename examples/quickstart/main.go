@@ -18,7 +18,7 @@ func main() {
 
 	req := onceward.Request{Scope: "acme", Key: "order-7", Fingerprint: onceward.FingerprintBytes([]byte("pay 100"))}
 	receipt, replayed, err := onceward.Do(context.Background(), store, req,
-		func(ctx context.Context, c *onceward.Claim) (string, error) {
+		func(_ context.Context, c *onceward.Claim) (string, error) {
 			fmt.Println("charging the card") // the first run alone gets here
 			return "receipt " + c.OperationID(), nil
 		})
