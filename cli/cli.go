@@ -51,6 +51,7 @@ record, and 2 for wrong usage.`,
 		a.resolveCommand(),
 		a.reconcileCommand(),
 		a.sweepCommand(),
+		a.proxyCommand(),
 	)
 	standardize(root)
 	return root

@@ -67,7 +67,7 @@ func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target
 	if remote, err := dial(cmd, db); !errors.Is(err, operator.ErrNoService) {
 		return remote, err
 	}
-	store, err := onceward.Open(db, a.storeOptions(cmd, need))
+	store, err := openStore(cmd.Context(), db, a.storeOptions(cmd, need))
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return nil, fmt.Errorf("there is no store at %q; check --db or %s", db, dbVariable)
@@ -81,6 +81,11 @@ func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target
 			"as its user, or stop it; if another onceward command has the file, let that end", db, err)
 	}
 	return remote, err
+}
+
+// openStore opens the store that db names.
+func openStore(_ context.Context, db string, opts onceward.Options) (*onceward.Store, error) {
+	return onceward.Open(db, opts)
 }
 
 // storeOptions opens a store that must exist, for no more than need.

@@ -1,0 +1,99 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward/admin"
+	"github.com/onceward/onceward/internal/proxy"
+)
+
+func (a *app) proxyCommand() *cobra.Command {
+	var f proxyFlags
+	cmd := &cobra.Command{
+		Use:   "proxy --listen ADDR --upstream URL (--scope-header NAME | --scope-credential NAME | --shared-scope)",
+		Short: "Guard an HTTP service written in any language",
+		Long: `Guard an HTTP service written in any language.
+
+A request with an idempotency key is forwarded once, and its retries are
+answered from the store, which is created if it does not exist. All other
+traffic passes through. SIGTERM lets requests under way finish; a second one
+ends the process.
+
+A replay never reaches the upstream's own authentication, so say whose keys
+are whose with one of the three scope flags.`,
+		Example: `  onceward proxy --db keys.db --listen 127.0.0.1:8080 \
+    --upstream http://127.0.0.1:3000 --scope-credential Authorization`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if err := f.finish(cmd); err != nil {
+				return err
+			}
+			defer interruptible(cmd)()
+			return a.serveProxy(cmd, &f)
+		},
+	}
+	f.store = a.opts.Store
+	f.add(cmd)
+	return cmd
+}
+
+func (a *app) serveProxy(cmd *cobra.Command, f *proxyFlags) (err error) {
+	db, err := a.database(cmd)
+	if err != nil {
+		return err
+	}
+	if f.store.Logger == nil {
+		f.store.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
+		if a.json {
+			f.store.Logger = slog.New(slog.NewJSONHandler(cmd.ErrOrStderr(), nil))
+		}
+	}
+	log := f.store.Logger
+	f.Guard.Logger = log
+
+	// Listening comes first, so that in an upgrade clients queue while the old
+	// process drains and holds the file.
+	l, err := net.Listen("tcp", f.listen)
+	if err != nil {
+		return fmt.Errorf("--listen: %w", err)
+	}
+	defer l.Close()
+	if proxy.Loops(f.Upstream, l.Addr()) {
+		return usagef("--upstream is the proxy's own address; give that of the service behind it")
+	}
+	ready := []any{"listen", l.Addr().String(), "upstream", f.Upstream.String(), "profile", f.Guard.Profile.Name}
+	var monitor net.Listener
+	if f.monitor != "" {
+		if monitor, err = net.Listen("tcp", f.monitor); err != nil {
+			return fmt.Errorf("--monitor-listen: %w", err)
+		}
+		defer monitor.Close()
+		ready = append(ready, "monitor", monitor.Addr().String())
+	}
+
+	ctx := cmd.Context()
+	store, err := openStore(ctx, db, f.store)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, store.Close()) }()
+	// A store with no file is open to the other commands as it is.
+	if err := admin.Serve(store); err != nil && !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	p, err := proxy.New(store, f.Config)
+	if err != nil {
+		return err
+	}
+	if monitor != nil {
+		defer p.Monitor(ctx, monitor)()
+	}
+	log.Info("onceward: the proxy is ready", ready...)
+	defer context.AfterFunc(ctx, func() { log.Info("onceward: the proxy is draining") })()
+	return p.Serve(ctx, l)
+}

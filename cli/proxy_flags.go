@@ -1,0 +1,223 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"math"
+	"net"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/proxy"
+	"github.com/onceward/onceward/oncehttp"
+)
+
+// proxyFlags is the proxy's command line. A flag that needs no checking writes
+// straight into Config or store, and finish fills in the rest.
+type proxyFlags struct {
+	proxy.Config
+	store onceward.Options
+
+	listen, monitor, upstream, reconcileURL string
+	scopeHeader, scopeCredential            string
+	profile, keyHeader, keyMember           string
+	sharedScope, rerunUnknown               bool
+	wait                                    time.Duration
+	maxBody                                 int64
+}
+
+func (f *proxyFlags) add(cmd *cobra.Command) {
+	f.Guard.Timeout, f.Guard.MaxBufferedBytes, f.maxBody = 5*time.Minute, 256<<20, 10<<20
+	f.HeaderTimeout, f.BodyTimeout, f.Grace = 10*time.Second, time.Minute, 10*time.Second
+	var profiles []string
+	for _, p := range oncehttp.Profiles() {
+		profiles = append(profiles, p.Name)
+	}
+
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&f.listen, "listen", "", "serve clients on `ADDR`, such as 127.0.0.1:8080")
+	flags.StringVar(&f.upstream, "upstream", "", "the `URL` of the service, such as http://127.0.0.1:3000")
+	flags.StringVar(&f.scopeHeader, "scope-header", "",
+		"the header `NAME` holds the caller's identity; only behind a gateway that authenticates, and sets it")
+	flags.StringVar(&f.scopeCredential, "scope-credential", "",
+		"the header `NAME` holds the caller's credential, of which only a digest is kept; a refreshed token is another scope, in which a retry runs again")
+	flags.BoolVar(&f.sharedScope, "shared-scope", false, "all callers share their keys, and can read each other's responses")
+
+	flags.StringVar(&f.profile, "profile", profiles[0], "the dialect's `NAME`: "+strings.Join(profiles, ", "))
+	flags.StringVar(&f.keyHeader, "key-header", "", "take the key from the header `NAME`, and not from the profile's")
+	flags.StringVar(&f.keyMember, "key-member", "", "take the key from the JSON body at `POINTER`, such as /id")
+	flags.BoolVar(&f.Guard.RequireKey, "require-key", false, "refuse guarded requests that bring no key")
+	flags.StringSliceVar(&f.Guard.FingerprintHeaders, "match-header", nil, "a retry must also have the same header `NAME`; may be repeated")
+	flags.Var(spanFlag{to: &f.Guard.TTL}, "ttl", "replay a response for `D`, such as 90m or 7d (default: the profile's)")
+	flags.Var(spanFlag{to: &f.Guard.ReferenceTTL}, "reference-ttl", "after --ttl, answer 410 rather than run again until `D` has passed")
+	flags.Var(spanFlag{to: &f.Guard.Timeout}, "timeout", "give the upstream `D` for a guarded request, after which its outcome is unknown")
+	flags.Var(spanFlag{to: &f.wait, orZero: true}, "wait", "a duplicate waits `D` for the first request; 0 refuses it at once (default: the profile's)")
+
+	flags.StringVar(&f.reconcileURL, "reconcile-url", "", "ask `URL` what became of an operation whose outcome is unknown")
+	flags.Var(spanFlag{to: &f.store.QuietPeriod}, "quiet-period",
+		"believe \"it did not happen\" only `D` after the interruption; longer than the upstream can go on working (default: --timeout, and at least 30s)")
+	flags.BoolVar(&f.rerunUnknown, "rerun-unknown", false, "forward the retry of an unknown outcome; only for an upstream that deduplicates by itself")
+
+	flags.BoolVar(&f.store.Journal, "journal", f.store.Journal, "acknowledge writes from a log beside the file: as durable, and faster")
+	flags.BoolVar(&f.store.MustExist, "must-exist", f.store.MustExist, "do not create the store, so that a missing volume is not taken for an empty one")
+	flags.Var(spanFlag{to: &f.store.LockWait}, "lock-wait", "wait `D` for another process to let go of the file, as in an upgrade")
+	flags.Var(bytesFlag{&f.store.MaxBytes}, "max-store", "refuse new keys while the file's data takes `SIZE` (default: the store's quota)")
+	flags.Var(bytesFlag{&f.maxBody}, "max-body", "refuse a guarded request, and do not keep a response, larger than `SIZE`")
+	flags.Var(bytesFlag{&f.Guard.MaxBufferedBytes}, "max-buffered", "answer 503 while buffered bodies take `SIZE` together")
+	flags.Var(spanFlag{to: &f.HeaderTimeout}, "header-timeout", "give a client `D` to send its headers")
+	flags.Var(spanFlag{to: &f.BodyTimeout}, "body-timeout", "give a client `D` to send the whole of a guarded request")
+	flags.Var(spanFlag{to: &f.Grace}, "grace", "after SIGTERM, let unguarded traffic go on for `D`")
+
+	flags.StringVar(&f.StatusPath, "status-path", "", "tell callers what became of a key at `PATH`, such as /idempotency-status")
+	flags.StringVar(&f.monitor, "monitor-listen", "", "serve /metrics and /healthz on `ADDR`")
+
+	// These fail only for a flag that does not exist.
+	_ = cmd.MarkFlagRequired("listen")
+	_ = cmd.MarkFlagRequired("upstream")
+	_ = cmd.RegisterFlagCompletionFunc("profile", cobra.FixedCompletions(profiles, cobra.ShellCompDirectiveNoFileComp))
+}
+
+// finish checks the flags together. The middleware checks its own options.
+func (f *proxyFlags) finish(cmd *cobra.Command) (err error) {
+	given := cmd.Flags().Changed
+	// An unset shell variable must not turn a feature off, or pick a random port.
+	for _, name := range []string{"listen", "monitor-listen", "scope-header", "scope-credential", "key-header", "key-member", "reconcile-url", "status-path"} {
+		value := cmd.Flag(name).Value.String()
+		if given(name) && strings.TrimSpace(value) == "" {
+			return usagef("--%s is empty", name)
+		}
+		if _, port, _ := net.SplitHostPort(value); given(name) && strings.HasSuffix(name, "listen") && (port == "" || strings.Contains(value, "/")) {
+			return usagef("--%s needs a host and a port: 127.0.0.1:8080 for this machine only, or :8080 for every interface", name)
+		}
+	}
+	if f.Upstream, err = proxy.ParseUpstream(f.upstream); err != nil {
+		return usagef("--upstream: %w", err)
+	}
+	if f.StatusPath != "" && (!strings.HasPrefix(f.StatusPath, "/") || strings.ContainsAny(f.StatusPath, "?#")) {
+		return usagef("--status-path is not a path such as /idempotency-status")
+	}
+	if f.maxBody > f.Guard.MaxBufferedBytes && given("max-body") || f.maxBody > 256<<20 {
+		return usagef("--max-body is more than --max-buffered, or than the 256MiB that a record can hold")
+	}
+	f.Guard.MaxRequestBytes, f.Guard.MaxResponseBytes, f.store.MaxResponseBytes = int(f.maxBody), int(f.maxBody), int(f.maxBody)
+	f.store.ReadOnly = false
+	return cmp.Or(f.chooseScope(), f.chooseProfile(given("wait")), f.chooseReconciler())
+}
+
+func (f *proxyFlags) chooseScope() (err error) {
+	switch header, credential := f.scopeHeader != "", f.scopeCredential != ""; {
+	case header && !credential && !f.sharedScope:
+		f.Guard.Scope, err = proxy.HeaderScope(f.scopeHeader)
+	case credential && !header && !f.sharedScope:
+		f.Guard.Scope, err = proxy.CredentialScope(f.scopeCredential)
+	case f.sharedScope && !header && !credential:
+		f.Guard.Scope = oncehttp.SharedScope
+	default:
+		err = errors.New("give exactly one of --scope-header NAME (behind a gateway that authenticates), " +
+			"--scope-credential NAME (callers send an API key) and --shared-scope (callers may read each other's responses)")
+	}
+	if err != nil {
+		return usagef("the scope: %w", err)
+	}
+	return nil
+}
+
+func (f *proxyFlags) chooseProfile(waitGiven bool) (err error) {
+	p := &f.Guard.Profile
+	if *p, err = oncehttp.ProfileByName(f.profile); err != nil {
+		return err
+	}
+	if waitGiven {
+		p.Wait = f.wait
+	}
+	if f.keyHeader != "" || f.keyMember != "" {
+		p.KeyHeaders, p.KeyMember = nil, f.keyMember
+	}
+	if f.keyHeader != "" {
+		p.KeyHeaders = []string{strings.TrimSpace(f.keyHeader)}
+	}
+	return nil
+}
+
+func (f *proxyFlags) chooseReconciler() error {
+	// An upstream goes on working after the proxy has died or given up, so the
+	// store's usual quiet period could end while the first attempt still runs.
+	f.store.QuietPeriod = cmp.Or(f.store.QuietPeriod, max(f.Guard.Timeout, 30*time.Second))
+	f.store.Reconcilers = map[string]onceward.Reconciler{}
+	switch {
+	case f.rerunUnknown && f.reconcileURL != "":
+		return usagef("--rerun-unknown would never ask --reconcile-url; give one of them")
+	case f.rerunUnknown:
+		f.store.Reconcilers[f.Guard.Kind] = onceward.Rerun
+	case f.reconcileURL != "":
+		endpoint, err := proxy.ParseURL(f.reconcileURL)
+		if err != nil {
+			return usagef("--reconcile-url: %w", err)
+		}
+		f.store.Reconcilers[f.Guard.Kind] = proxy.Reconciler(endpoint)
+	}
+	return nil
+}
+
+// spanFlag is a length of time. Zero is refused unless it has a meaning, since the
+// store would take it for its default, and the user for "no limit".
+type spanFlag struct {
+	to     *time.Duration
+	orZero bool
+}
+
+func (spanFlag) Type() string { return "duration" }
+
+func (f spanFlag) String() string {
+	if *f.to == 0 {
+		return ""
+	}
+	return f.to.String()
+}
+
+func (f spanFlag) Set(s string) (err error) {
+	const longest = 50 * 365 * 24 * time.Hour // so that a few can be added up
+	*f.to, err = parseDuration(strings.ToLower(strings.Join(strings.Fields(s), "")))
+	if err != nil || *f.to > longest || (*f.to == 0 && !f.orZero) {
+		return errors.New("give a positive length of time with its unit, such as 30s, 90m or 7d, and at most 50 years")
+	}
+	return nil
+}
+
+// bytesFlag is a size.
+type bytesFlag struct{ to *int64 }
+
+var numberAndUnit = regexp.MustCompile(`^(\d+(?:\.\d+)?) *(?:([KMGT])(I?B)?|B)?$`)
+
+func (bytesFlag) Type() string { return "size" }
+
+func (f bytesFlag) String() string {
+	if *f.to == 0 {
+		return ""
+	}
+	return size(*f.to)
+}
+
+func (f bytesFlag) Set(s string) error {
+	if m := numberAndUnit.FindStringSubmatch(strings.ToUpper(strings.TrimSpace(s))); m != nil {
+		n, _ := strconv.ParseFloat(m[1], 64) // too many digits give an infinity
+		base := 1024.0
+		if m[3] == "B" {
+			base = 1000
+		}
+		if m[2] != "" {
+			n *= math.Pow(base, float64(1+strings.Index("KMGT", m[2])))
+		}
+		if n >= 1 && n < 1<<60 {
+			*f.to = int64(n)
+			return nil
+		}
+	}
+	return errors.New("give a positive size, such as 512KiB, 10MiB or 2GB")
+}

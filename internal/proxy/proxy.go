@@ -1,0 +1,125 @@
+// Package proxy puts the oncehttp middleware in front of an HTTP service written
+// in any language. It uses only Onceward's public API.
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/url"
+	"time"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/oncehttp"
+)
+
+const (
+	maxHeaderBytes = 64 << 10
+	// clientIdleTimeout outlasts the usual minute of a load balancer in front, so
+	// that it is the one to close a connection.
+	clientIdleTimeout = 2 * time.Minute
+	// sendTimeout is what a guarded request has beyond its own limits, for a
+	// reconciler to answer and for the client to read the response.
+	sendTimeout = 90 * time.Second
+)
+
+// Config describes a proxy.
+type Config struct {
+	// Upstream is the service, as [ParseUpstream] returns it.
+	Upstream *url.URL
+	// Guard configures the middleware. Its Timeout must be set.
+	Guard oncehttp.Options
+	// StatusPath, if set, is where callers ask what became of a key.
+	StatusPath string
+	// HeaderTimeout is the time that a client has to send its headers, and
+	// BodyTimeout the time for the whole of a request that is buffered.
+	HeaderTimeout, BodyTimeout time.Duration
+	// Grace is how long unguarded traffic may go on once a drain has begun.
+	Grace time.Duration
+}
+
+// A Proxy guards one upstream.
+type Proxy struct {
+	cfg       Config
+	store     *onceward.Store
+	forwarder *forwarder
+	handler   http.Handler
+}
+
+// New returns a proxy that keeps its records in store.
+func New(store *onceward.Store, cfg Config) (*Proxy, error) {
+	cfg.Guard.Logger = cmp.Or(cfg.Guard.Logger, slog.Default())
+	guard, err := oncehttp.Middleware(store, cfg.Guard)
+	if err != nil {
+		return nil, err
+	}
+	status, err := oncehttp.StatusHandler(store, cfg.Guard)
+	if err != nil {
+		return nil, err
+	}
+	forwarder := newForwarder(cfg)
+	guarded := guard(forwarder)
+	return &Proxy{cfg: cfg, store: store, forwarder: forwarder, handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// No ServeMux: it would redirect paths that are the upstream's to judge.
+		if cfg.StatusPath != "" && r.URL.Path == cfg.StatusPath {
+			status.ServeHTTP(w, r)
+			return
+		}
+		guarded.ServeHTTP(w, r)
+	})}, nil
+}
+
+// Serve answers requests on l until ctx ends, and then drains: it accepts no more,
+// lets guarded requests finish and be recorded, and cuts whatever else outlasts
+// the grace period. It leaves the store shut down.
+func (p *Proxy) Serve(ctx context.Context, l net.Listener) error {
+	defer p.forwarder.transport.CloseIdleConnections()
+	// Guarded work is detached from its client's context, and so from this one.
+	clients, cutClients := context.WithCancel(context.Background())
+	defer cutClients()
+	server := p.newServer(p.handler)
+	server.BaseContext = func(net.Listener) context.Context { return clients }
+	defer server.Close()
+	served := make(chan error, 1)
+	go func() { served <- server.Serve(l) }()
+	var failure error
+	select {
+	case failure = <-served:
+	case <-ctx.Done():
+	}
+
+	// Past its time a Shutdown only means that the next step has work to do.
+	_ = within(p.cfg.Grace, server.Shutdown)
+	cutClients()
+	if err := within(p.cfg.Guard.Timeout+sendTimeout, p.store.Shutdown); err != nil {
+		return errors.Join(failure, fmt.Errorf("draining: %w", err))
+	}
+	_ = within(p.cfg.Grace, server.Shutdown) // the last responses are recorded, but not yet sent
+	return failure
+}
+
+func (p *Proxy) newServer(handler http.Handler) *http.Server {
+	guard := &p.cfg.Guard
+	return &http.Server{
+		Handler:           handler,
+		MaxHeaderBytes:    maxHeaderBytes,
+		ReadHeaderTimeout: p.cfg.HeaderTimeout,
+		// The forwarder lifts these two from unguarded requests.
+		ReadTimeout:  p.cfg.BodyTimeout,
+		WriteTimeout: p.cfg.BodyTimeout + cmp.Or(guard.Wait, guard.Profile.Wait) + guard.Timeout + sendTimeout,
+		IdleTimeout:  clientIdleTimeout,
+		ErrorLog:     slog.NewLogLogger(guard.Logger.Handler(), slog.LevelWarn),
+
+		DisableGeneralOptionsHandler: true,
+	}
+}
+
+func within(limit time.Duration, wait func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	return wait(ctx)
+}
