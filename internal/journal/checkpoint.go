@@ -1,0 +1,363 @@
+package journal
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// Limits bounds a generation, and a step.
+type Limits struct {
+	// A larger generation puts more keys on each page of the index that it rewrites,
+	// which is most of what a checkpoint costs.
+	Memory, Logged int64
+	// A writer that is held back waits for one step, and a flush of the log may too.
+	StepBytes, StepKeys int
+}
+
+// Default is read by Open. Tests make it small, so that a short run has many checkpoints.
+var Default = Limits{Memory: 40 << 20, Logged: 56 << 20, StepBytes: 2 << 20, StepKeys: 1024}
+
+const (
+	// startAt is the load at which a checkpoint starts.
+	startAt = 0.85
+	// headStart is how much of its room a generation has before the first step is done.
+	headStart = 0.2
+	// A checkpoint also starts after a tick without a write, and every maxTicks.
+	tick     = time.Second
+	maxTicks = 30
+)
+
+// load is 1 for a generation that is full.
+func (l Limits) load(g *generation) float64 {
+	return max(float64(g.memory)/float64(l.Memory), float64(g.logged)/float64(l.Logged))
+}
+
+func (j *Journal) load() float64 {
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	return j.limits.load(j.active)
+}
+
+// Step is one commit of a checkpoint. Each part must do no harm if it is done again.
+//
+// A base keeps the rows that are not running in order of due time, and finds them
+// through an index in order of key. Steps take each in its own order, so that a
+// checkpoint writes every page about once.
+type Step struct {
+	// Drop and Put remove and add rows that are not running, and leave the index alone.
+	Drop []Version
+	Put  []*Change
+	// Link brings the index and the running rows up to date.
+	Link []*Change
+	// Seq is the last frame of the checkpoint.
+	Seq uint64
+	// Head is set on the last step.
+	Head *Head
+}
+
+func compareIDs(a, b storage.ID) int {
+	if a.Scope != b.Scope {
+		return strings.Compare(a.Scope, b.Scope)
+	}
+	return strings.Compare(a.Key, b.Key)
+}
+
+func compareSlots(a, b Version) int {
+	return cmp.Or(cmp.Compare(a.Due, b.Due), cmp.Compare(a.Revision, b.Revision))
+}
+
+// plan divides a frozen generation into steps.
+func (l Limits) plan(g *generation) []*Step {
+	var drops []Version
+	puts, links := make([]*Change, 0, len(g.changes)), make([]*Change, 0, len(g.changes))
+	for _, c := range g.changes {
+		if c.Was.State > storage.Running {
+			drops = append(drops, c.Was)
+		}
+		if c.State > storage.Running {
+			puts = append(puts, c)
+		}
+		if c.State != storage.Absent || c.Was.State != storage.Absent {
+			links = append(links, c)
+		}
+	}
+	slices.SortFunc(drops, compareSlots)
+	slices.SortFunc(puts, func(a, b *Change) int { return compareSlots(a.version(), b.version()) })
+	slices.SortFunc(links, func(a, b *Change) int { return compareIDs(a.ID, b.ID) })
+
+	steps, used := []*Step{{Seq: g.seq}}, 0
+	fit := func(bytes int) *Step {
+		if used += bytes; used > l.StepBytes && used > bytes {
+			steps, used = append(steps, &Step{Seq: g.seq}), bytes
+		}
+		return steps[len(steps)-1]
+	}
+	key := l.StepBytes / l.StepKeys
+	for _, v := range drops {
+		s := fit(key / 4)
+		s.Drop = append(s.Drop, v)
+	}
+	for _, c := range puts {
+		s := fit(int(storedOf(c)))
+		s.Put = append(s.Put, c)
+	}
+	for _, c := range links {
+		bytes := key
+		if c.State == storage.Running {
+			bytes += len(c.Data)
+		}
+		s := fit(bytes)
+		s.Link = append(s.Link, c)
+	}
+	steps[len(steps)-1].Head = &g.head
+	return steps
+}
+
+// next returns the next step towards applying the frames up to seq, or nil if they
+// are applied. The caller holds applying.
+func (j *Journal) next(seq uint64) *Step {
+	j.mu.Lock()
+	if j.applied >= seq || j.empty() {
+		j.mu.Unlock()
+		return nil
+	}
+	if j.frozen == nil {
+		j.freeze()
+		j.epoch++
+		j.moved.Broadcast()
+	}
+	g := j.frozen
+	j.mu.Unlock()
+	if g.steps == nil {
+		steps := j.limits.plan(g)
+		j.mu.Lock()
+		g.steps = steps
+		j.mu.Unlock()
+	}
+	return g.steps[g.done]
+}
+
+// stepped records what became of the step that next returned.
+func (j *Journal) stepped(err error) {
+	j.mu.Lock()
+	was := j.stall
+	if j.stall = err; err == nil {
+		g := j.frozen
+		if g.done++; g.done == len(g.steps) {
+			j.frozen, j.applied = nil, g.seq
+			j.epoch++
+		}
+	}
+	j.moved.Broadcast()
+	j.mu.Unlock()
+	if was == nil && err != nil {
+		j.opts.Logger.Error("onceward: the journal cannot be moved into the file, so new keys are refused", "error", err.Error())
+	}
+}
+
+func (j *Journal) apply(ctx context.Context, s *Step) error {
+	if err := cmp.Or(ctx.Err(), j.refusal()); err != nil {
+		return err
+	}
+	err := j.base.Apply(s)
+	j.stepped(err)
+	return err
+}
+
+func (j *Journal) lastFrame() uint64 {
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	return j.active.seq
+}
+
+// applyAllButLast leaves one step at most. The caller holds sequencer and applying.
+func (j *Journal) applyAllButLast(ctx context.Context) (*Step, error) {
+	seq := j.lastFrame()
+	for {
+		s := j.next(seq)
+		if s == nil || s.Seq == seq && s.Head != nil {
+			return s, nil
+		}
+		if err := j.apply(ctx, s); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// applyUpTo moves frames into the base. The caller holds applying.
+func (j *Journal) applyUpTo(ctx context.Context, seq uint64) error {
+	for s := j.next(seq); s != nil; s = j.next(seq) {
+		if err := j.apply(ctx, s); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkpoint moves every write that was acknowledged before the call into the base.
+func (j *Journal) checkpoint(ctx context.Context) error {
+	seq := j.lastFrame()
+	if err := j.applying.take(ctx); err != nil {
+		return err
+	}
+	defer j.applying.release()
+	return cmp.Or(j.refusal(), j.applyUpTo(ctx, seq))
+}
+
+// Settle moves every write that was acknowledged before the call into the base, and
+// holds back checkpoints until resume is called, so that a snapshot of the base is
+// whole. If it cannot move them, as in a store that is read-only or has no room, it
+// returns the steps that would do so in a copy of that snapshot.
+func (j *Journal) Settle(ctx context.Context) (left []*Step, resume func(), err error) {
+	if err := j.applying.take(ctx); err != nil {
+		return nil, nil, err
+	}
+	if j.applyUpTo(ctx, j.lastFrame()) == nil {
+		return nil, j.applying.release, nil
+	}
+	if err := ctx.Err(); err != nil {
+		j.applying.release()
+		return nil, nil, err
+	}
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	for _, g := range j.generations() {
+		if !g.empty() {
+			copied := *g // active goes on changing its head
+			left = append(left, j.limits.plan(&copied)...)
+		}
+	}
+	return left, j.applying.release, nil
+}
+
+// unstall tries again if the last checkpoint failed.
+func (j *Journal) unstall(ctx context.Context) error {
+	j.mu.RLock()
+	stall := j.stall
+	j.mu.RUnlock()
+	if stall == nil {
+		return nil
+	}
+	// One step shows that there is room again, and the rest can follow in the background.
+	if err := j.applying.take(ctx); err != nil {
+		return err
+	}
+	defer j.applying.release()
+	defer j.nudge()
+	if s := j.next(j.lastFrame()); s != nil {
+		return j.apply(ctx, s)
+	}
+	return nil
+}
+
+// shrink runs checkpoints until what is left is about one step.
+func (j *Journal) shrink(ctx context.Context) error {
+	small := func() bool {
+		j.mu.RLock()
+		defer j.mu.RUnlock()
+		rows := len(j.active.changes)
+		if j.frozen != nil {
+			rows += len(j.frozen.changes)
+		}
+		return rows <= j.limits.StepKeys
+	}
+	if small() {
+		return nil
+	}
+	hurry := func(by int) {
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		j.hurried += by
+		j.moved.Broadcast()
+	}
+	hurry(1)
+	defer hurry(-1)
+	for round := 0; round < 4 && !small(); round++ {
+		if err := j.checkpoint(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// pace holds writers back while they are ahead of the checkpoint. Each step makes
+// room for more, so they wait for one step and not for the whole.
+func (j *Journal) pace() {
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	for j.stall == nil && j.failure == nil && j.base.Failed() == nil && j.limits.load(j.active) > j.room() {
+		j.nudge()
+		j.moved.Wait()
+	}
+}
+
+// room is the load that the active generation may have by now. The caller holds mu.
+func (j *Journal) room() float64 {
+	g := j.frozen
+	if g == nil {
+		return 1
+	}
+	room := 1.0
+	if j.hurried > 0 {
+		room = j.limits.load(g) / 4
+	}
+	return room * (headStart + (1-headStart)*float64(g.done)/float64(max(len(g.steps), 1)))
+}
+
+func (j *Journal) nudge() {
+	select {
+	case j.wake <- struct{}{}:
+	default:
+	}
+}
+
+// run does the checkpoints that nobody waits for.
+func (j *Journal) run(ctx context.Context) {
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	var seen uint64
+	for ticks := 0; ; {
+		due := false
+		select {
+		case <-ctx.Done():
+			return
+		case <-j.wake:
+		case <-ticker.C:
+			ticks++
+			seq := j.lastFrame()
+			due, seen = seq == seen || ticks >= maxTicks, seq
+		}
+		for j.background(ctx, due) {
+			due, ticks = false, 0
+		}
+	}
+}
+
+// background finishes the checkpoint that is under way, or does one that is called
+// for, and reports whether it did. A failure shows in stall or in refusal.
+func (j *Journal) background(ctx context.Context, due bool) bool {
+	if j.applying.take(ctx) != nil {
+		return false
+	}
+	defer j.applying.release()
+	j.mu.RLock()
+	oldest := j.generations()[0]
+	seq := oldest.seq
+	due = !oldest.empty() && (due || j.frozen != nil || j.limits.load(oldest) >= startAt)
+	j.mu.RUnlock()
+	if !due {
+		return false
+	}
+	if err := j.applyUpTo(ctx, seq); err != nil {
+		if err := j.refusal(); err != nil {
+			j.refuse(err) // wakes the writers that are held back
+		}
+		return false
+	}
+	return true
+}

@@ -1,0 +1,197 @@
+package journal
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// Get returns a row from the overlay, or else from the base.
+func (j *Journal) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+	j.mu.RLock()
+	c, epoch, closed := j.find(id), j.epoch, j.closed
+	j.mu.RUnlock()
+	if closed {
+		return storage.Row{}, storage.ErrClosed
+	}
+	if c != nil {
+		return c.Row, nil
+	}
+	row, err := j.base.Get(ctx, id)
+	if errors.Is(err, storage.ErrDamaged) && j.movedSince(epoch) {
+		return j.Get(ctx, id) // the row may have been written since, and be half moved
+	}
+	return row, err
+}
+
+func (j *Journal) movedSince(epoch uint64) bool {
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	return j.epoch != epoch
+}
+
+// view is the overlay as it was before a look at the base. It keeps its generations
+// alive, so that a row which a checkpoint moves meanwhile is seen once.
+type view struct {
+	j *Journal
+	overlay
+	// lists has the candidates for a scan, among them changes that were since replaced.
+	lists [][]dated
+}
+
+func (j *Journal) view(set storage.Set) view {
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	v := view{j: j, overlay: j.overlay}
+	for _, g := range j.generations() {
+		switch set {
+		case storage.AllRunning:
+			running := make([]dated, 0, len(g.running))
+			for _, c := range g.running {
+				running = append(running, dated{c.Due, c})
+			}
+			v.lists = append(v.lists, running)
+		case storage.UnknownByDue:
+			v.lists = append(v.lists, g.unknown)
+		case storage.SettledByDue:
+			v.lists = append(v.lists, g.settled)
+		case storage.RestByKey:
+			v.lists = append(v.lists, g.unknown, g.settled)
+		}
+	}
+	return v
+}
+
+// hides reports whether what the base says of a row is out of date.
+func (v view) hides(id storage.ID) bool {
+	v.j.mu.RLock()
+	defer v.j.mu.RUnlock()
+	return v.find(id) != nil || v.j.find(id) != nil
+}
+
+// latest returns the row's last change if that keeps c's place in a scan, and otherwise nil.
+func (v view) latest(c *Change, set storage.Set) *Change {
+	v.j.mu.RLock()
+	defer v.j.mu.RUnlock()
+	last := v.find(c.ID)
+	if last == c || set == storage.AllRunning && last.State == storage.Running || set == storage.RestByKey && last.State > storage.Running {
+		return last
+	}
+	return nil
+}
+
+// Scan merges a page of the base with the part of the overlay that falls within it.
+func (j *Journal) Scan(ctx context.Context, q storage.Query) (storage.Page, error) {
+	var after *storage.Row
+	if q.After != nil {
+		after = &(&parser{rest: q.After}).change().Row
+		q.After = j.base.After(q.Set, after)
+	}
+	v := j.view(q.Set)
+	below, err := j.base.Scan(ctx, q)
+	if err != nil {
+		return storage.Page{}, err
+	}
+	var end *storage.Row // the page goes no further, if this is not nil
+	if below.Next != nil {
+		end = &below.Rows[len(below.Rows)-1]
+	}
+	order := j.base.Order(q.Set)
+	above, end := v.candidates(q, order, after, end)
+
+	var page storage.Page
+	bytes := 0
+	for rows := below.Rows; len(rows)+len(above) > 0; {
+		var row *storage.Row
+		// A damaged row has no sure place, so it is reported as soon as it is reached.
+		if len(rows) > 0 && (len(above) == 0 || rows[0].Damage != nil || order(&rows[0], &above[0].Row) < 0) {
+			if row, rows = &rows[0], rows[1:]; row.Damage == nil && end != nil && order(row, end) > 0 {
+				break
+			}
+			if v.hides(row.ID) {
+				continue
+			}
+		} else {
+			c := v.latest(above[0], q.Set)
+			if above = above[1:]; c == nil {
+				continue
+			}
+			row = &c.Row
+		}
+		page.Rows, bytes = append(page.Rows, *row), bytes+len(row.Data)
+		if row.Damage == nil && (len(page.Rows) >= q.Limit || bytes >= storage.MaxPageBytes) {
+			end = row
+			break
+		}
+	}
+	if end != nil {
+		page.Next = appendChange(nil, &Change{Row: storage.Row{ID: end.ID, Due: end.Due, Revision: end.Revision}})
+	}
+	return page, nil
+}
+
+// candidates returns, in order, the changes past after and up to end. If there are
+// more than a page of them, it brings end forward.
+func (v view) candidates(q storage.Query, order func(a, b *storage.Row) int, after, end *storage.Row) ([]*Change, *storage.Row) {
+	byDue := q.Set == storage.UnknownByDue || q.Set == storage.SettledByDue
+	limit := max(q.Limit, 1)
+	var found []*Change
+	trim := func() {
+		slices.SortFunc(found, func(a, b *Change) int { return order(&a.Row, &b.Row) })
+		found = slices.CompactFunc(found, func(a, b *Change) bool { return order(&a.Row, &b.Row) == 0 })
+		if len(found) > limit {
+			found, end = found[:limit], &found[limit-1].Row
+		}
+	}
+	for _, list := range v.lists {
+		for _, d := range list {
+			row := &d.change.Row
+			switch {
+			case byDue && q.DueBy != 0 && d.due > q.DueBy:
+			case q.Set == storage.RestByKey && q.Scope != "" && row.Scope != q.Scope:
+			case after != nil && order(row, after) <= 0, end != nil && order(row, end) > 0:
+			default:
+				if found = append(found, d.change); len(found)/2 > limit {
+					trim()
+				}
+			}
+		}
+	}
+	trim()
+	return found, end
+}
+
+// Census counts the overlay, and the log's bytes on disk.
+func (j *Journal) Census(ctx context.Context) (storage.Census, error) {
+	v := j.view(storage.RestByKey)
+	c, err := j.base.Census(ctx)
+	if err != nil {
+		return c, err
+	}
+	if info, err := os.Stat(j.opts.Path); err == nil {
+		c.Bytes += info.Size()
+	}
+	c.UsedBytes += j.Pending()
+	j.mu.RLock()
+	c.Rows = j.head.Rows
+	quiet := v.empty() && j.empty()
+	j.mu.RUnlock()
+	if quiet {
+		return c, nil
+	}
+	if c.Backlog, err = j.base.Backlog(v.hides); err != nil {
+		return c, err
+	}
+	now := j.Now()
+	for _, list := range v.lists {
+		for _, d := range list {
+			if d.due <= now && c.Backlog < storage.MaxBacklog && v.latest(d.change, storage.SettledByDue) != nil {
+				c.Backlog++
+			}
+		}
+	}
+	return c, nil
+}

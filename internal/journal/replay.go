@@ -1,0 +1,242 @@
+package journal
+
+import (
+	"bufio"
+	"bytes"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"io/fs"
+	"os"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// Suffix makes the name of a log from that of its file.
+const Suffix = "-journal"
+
+// Binding is what the base records of its log.
+type Binding struct {
+	// ID is the log that the base needs, or else the last one that it needed.
+	ID     ID
+	Needed bool
+	// Applied is the last frame that is wholly in the base. If Applying is later, a
+	// checkpoint of the frames up to it was under way.
+	Applied, Applying uint64
+}
+
+// Replay is what a log holds and its base does not.
+type Replay struct {
+	// Head is that of the last frame, or the base's if there is none.
+	Head Head
+	// Torn means that a last frame was begun and is not whole.
+	Torn bool
+
+	binding Binding
+	overlay
+	// last is the last frame, if it is whole and no later one shows that it was flushed.
+	last *frame
+}
+
+// Orphan returns an error if there is a log at path, for a base that does not exist.
+func Orphan(path string) error {
+	if _, err := os.Stat(path); err == nil {
+		return foreign(path, "has lost its file", Binding{})
+	}
+	return nil
+}
+
+// Read checks the log at path against its base, which is locked, and reads the
+// frames that the base lacks. It changes nothing.
+func Read(path string, b Binding, head Head) (*Replay, error) {
+	r := &Replay{Head: head, binding: b, overlay: overlay{active: newGeneration(b.Applied, 0)}}
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist) && b.Needed:
+		return nil, damaged(path, "is missing")
+	case errors.Is(err, fs.ErrNotExist):
+		return r, nil
+	case err != nil:
+		return nil, err
+	case !info.Mode().IsRegular():
+		return nil, foreign(path, "is a folder or a device", b)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return r, r.read(path, file, info.Size())
+}
+
+func damaged(path, what string) error {
+	return fmt.Errorf("%w: the journal %q, which holds the file's latest writes, %s; "+
+		"put back the one that was with the file, or restore a backup", storage.ErrDamaged, path, what)
+}
+
+func foreign(path, what string, b Binding) error {
+	advice := "if you restored a backup or want to start anew, remove it; otherwise put back its own file"
+	if b.Needed {
+		advice = "put back the journal that was with the file, or restore a backup"
+	}
+	return fmt.Errorf("%w: %q, where the file's journal goes, %s; %s", storage.ErrForeignFile, path, what, advice)
+}
+
+func (r *Replay) read(path string, file io.ReaderAt, size int64) error {
+	b := r.binding
+	id, err := readStart(path, file, size, b)
+	if err != nil {
+		return err
+	}
+	if id == b.ID && !b.Needed {
+		// It was applied, and a crash came before its removal. The commit that let go
+		// of it may not be durable, so that is made again first.
+		r.binding.Needed = true
+		return nil
+	}
+	headers, last, err := findFrames(file, size, id, b.Applied)
+	switch {
+	case err != nil:
+		return err
+	case !b.Needed && last == 0:
+		return nil // it was made, and a crash came before its first use
+	case id != b.ID:
+		return foreign(path, "is the journal of another file, or of another time", b)
+	}
+
+	for seq := b.Applied + 1; seq <= last; seq++ {
+		f, size, err := readFrame(file, headers[seq])
+		switch {
+		case err != nil:
+			return err
+		case f == nil && seq == last:
+			r.Torn = true
+			continue
+		case f == nil:
+			// A later frame was begun, so this one had been flushed.
+			return damaged(path, fmt.Sprintf("has lost frame %d of %d", seq, last))
+		case !follows(f, r.Head.Revision):
+			return damaged(path, fmt.Sprintf("does not follow from the file at frame %d", seq))
+		}
+		if seq == last {
+			r.last = f.clone()
+		}
+		r.add(f, size)
+		if r.Head = f.head; seq == b.Applying {
+			r.freeze()
+		}
+	}
+	// Damage to the last frame does no harm once it is applied.
+	if last+1 < b.Applied || r.active.seq < b.Applying {
+		return damaged(path, "is older than the file")
+	}
+	return nil
+}
+
+// secure makes the last frame durable before anything rests on it. Its writer may
+// have been killed before the flush, or the flush may have failed, after which the
+// kernel shows a page that it will never write. So the frame is written again: at
+// the end of the log, where tearing it harms nothing, or in place if there is no room.
+func (r *Replay) secure(path string) (err error) {
+	if r.last == nil {
+		return nil
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, file.Close()) }()
+	end, err := file.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
+	b := r.last.encode(nil)
+	for _, at := range []int64{roundUp(end, blockSize), r.last.at} {
+		h := header{at: at, seq: r.last.seq, length: int64(len(b) - headerSize)}
+		if _, err = file.WriteAt(finish(b, r.binding.ID, h), at); !noRoom(err) {
+			break
+		}
+	}
+	if err != nil && !noRoom(err) {
+		return err
+	}
+	return disk{file}.Flush()
+}
+
+// readStart checks the first two blocks, and returns the log's ID.
+func readStart(path string, file io.ReaderAt, size int64, b Binding) (ID, error) {
+	const idAt = len(magic) + 4
+	start := make([]byte, 2*blockSize)
+	if _, err := file.ReadAt(start, 0); err != nil && !errors.Is(err, io.EOF) {
+		return ID{}, err
+	}
+	if !bytes.HasPrefix(start, []byte(magic)) || !sealed(start[:idAt+len(ID{})+crc32.Size]) {
+		if b.Needed {
+			return ID{}, damaged(path, "has no sound header")
+		}
+		return ID{}, foreign(path, "is no journal", b)
+	}
+	if v := bigEndian.Uint32(start[len(magic):]); v > version {
+		return ID{}, fmt.Errorf("%w: the journal %q has format %d, and this release reads %d; upgrade", storage.ErrNewerFile, path, v, version)
+	}
+	length := uint64(firstLength)
+	if recorded := start[blockSize:][:8+crc32.Size]; sealed(recorded) { // or else it was torn
+		length = bigEndian.Uint64(recorded)
+	}
+	if b.Needed && uint64(size) < length {
+		return ID{}, damaged(path, fmt.Sprintf("is truncated, with %d bytes of %d", size, length))
+	}
+	return ID(start[idAt:]), nil
+}
+
+// findFrames looks at every block. It returns the headers of the frames after
+// applied, and the last frame that was begun. A number has several headers if a
+// write of it was refused halfway.
+func findFrames(file io.ReaderAt, size int64, id ID, applied uint64) (headers map[uint64][]header, last uint64, err error) {
+	headers = map[uint64][]header{}
+	in := bufio.NewReaderSize(io.NewSectionReader(file, 0, size), 4*segmentSize)
+	block := make([]byte, blockSize)
+	for at := int64(0); at+blockSize <= size; at += blockSize {
+		if _, err := io.ReadFull(in, block); err != nil {
+			return nil, 0, err
+		}
+		if h, ok := parseHeader(block, id, at); ok {
+			if last = max(last, h.seq); h.seq > applied && at+h.size() <= size {
+				headers[h.seq] = append(headers[h.seq], h)
+			}
+		}
+	}
+	return headers, last, nil
+}
+
+// readFrame returns the candidate that is whole, and its size, or nil.
+func readFrame(file io.ReaderAt, candidates []header) (*frame, int64, error) {
+	for _, h := range candidates {
+		b := make([]byte, h.size())
+		if _, err := file.ReadAt(b, h.at); err != nil {
+			return nil, 0, err
+		}
+		if !sealed(b) {
+			continue
+		}
+		if f, ok := parseBody(b[headerSize:][:h.length]); ok {
+			f.seq, f.at = h.seq, h.at
+			return &f, h.size(), nil
+		}
+	}
+	return nil, 0, nil
+}
+
+// follows reports whether f gives out the revisions that come after revision. If
+// not, the base lacks a write that went past the log, or has one too many.
+func follows(f *frame, revision uint64) bool {
+	for _, c := range f.changes {
+		if c.State != storage.Absent {
+			if revision++; c.Revision != revision {
+				return false
+			}
+		}
+	}
+	return f.head.Revision == revision
+}

@@ -1,0 +1,240 @@
+package journal
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/onceward/onceward/internal/boltfile"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+const (
+	// maxGroupBytes bounds a frame, unless it is that of one larger row.
+	maxGroupBytes = 1 << 20
+	// maxRowBytes is the most that goes through the log. It is above the store's
+	// default limit on a response.
+	maxRowBytes = 12 << 20
+	// attachEvery is how often a log is tried for after the disk had no room for one.
+	attachEvery = time.Second
+)
+
+func weigh(s *storage.Swap) int { return 64 + len(s.Row.Scope) + len(s.Row.Key) + len(s.Row.Data) }
+
+// Swap returns once the swaps are in the log, or in the base if they are too large for it.
+func (j *Journal) Swap(ctx context.Context, swaps ...*storage.Swap) {
+	for len(swaps) > 0 {
+		n, weight := 1, weigh(swaps[0])
+		for ; n < len(swaps) && weight+weigh(swaps[n]) <= maxGroupBytes; n++ {
+			weight += weigh(swaps[n])
+		}
+		part := swaps[:n]
+		var err error
+		if weight > maxRowBytes {
+			err = j.exclusively(ctx, func() error { return j.bypass(part) })
+		} else {
+			err = j.queue.Submit(ctx, part, weight)
+		}
+		if err != nil {
+			storage.Fail(part, err)
+		}
+		swaps = swaps[n:]
+	}
+}
+
+// group is a frame in the making.
+type group struct {
+	frame
+	latest map[storage.ID]*Change
+}
+
+func (j *Journal) flush(calls [][]*storage.Swap) {
+	j.pace()
+	j.sequencer.wait()
+	defer j.sequencer.release()
+	if err := j.commit(calls); err != nil {
+		for _, swaps := range calls {
+			storage.Fail(swaps, err)
+		}
+	}
+}
+
+// commit gives each swap its result, or returns one for them all. The caller holds sequencer.
+func (j *Journal) commit(calls [][]*storage.Swap) error {
+	if err := j.refusal(); err != nil {
+		return err
+	}
+	// While checkpoints fail, what room is left goes to the rows that are there already.
+	stall := j.unstall(context.Background())
+	if stall != nil && (!errors.Is(stall, boltfile.ErrFull) || j.load() >= 1) {
+		return stall
+	}
+	if j.log.Load() == nil && stall == nil && time.Now().After(j.attachAt) {
+		j.attachAt = time.Now().Add(attachEvery)
+		_ = j.renew() // the base takes the write meanwhile, or says why it cannot
+	}
+	l := j.log.Load()
+	if l == nil {
+		return j.bypass(slices.Concat(calls...))
+	}
+
+	g := &j.group
+	defer func() {
+		clear(g.latest)
+		clear(g.changes)
+		g.changes = g.changes[:0]
+	}()
+	j.mu.RLock()
+	g.seq, g.head = j.active.seq+1, j.head
+	applied := j.applied
+	j.mu.RUnlock()
+	for _, swaps := range calls {
+		for _, s := range swaps {
+			if s.Err = stall; stall == nil || s.From != 0 {
+				s.Err = j.stage(s)
+			}
+		}
+	}
+	if len(g.changes) == 0 {
+		return nil
+	}
+
+	g.head.Clock = j.base.Mark()
+	j.writingSince.Store(new(time.Now()))
+	size, err := l.append(&g.frame, applied)
+	j.writingSince.Store(nil)
+	if errors.Is(err, errNoPlace) {
+		return j.bypass(slices.Concat(calls...))
+	} else if err != nil {
+		err = fmt.Errorf("%w: the journal: %w", boltfile.ErrFailed, err)
+		j.refuse(err)
+		return err
+	}
+
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.add(&g.frame, size)
+	if j.head = g.head; j.limits.load(j.active) >= startAt {
+		j.nudge()
+	}
+	return nil
+}
+
+// stage adds a swap to the group, unless it is stale.
+func (j *Journal) stage(s *storage.Swap) error {
+	was, err := j.current(s.Row.ID)
+	if err != nil {
+		return err
+	}
+	if was.Revision != s.From {
+		return storage.ErrConflict
+	}
+	g := &j.group
+	c := &Change{Row: storage.Row{ID: s.Row.ID}, Was: was}
+	if was.State != storage.Absent {
+		g.head.Rows[was.State]--
+	}
+	if s.Row.Revision = 0; s.Row.State != storage.Absent {
+		g.head.Rows[s.Row.State]++
+		g.head.Revision++
+		s.Row.Revision = g.head.Revision
+		c.Row = s.Row
+	}
+	g.changes, g.latest[c.ID] = append(g.changes, c), c
+	return nil
+}
+
+// current returns a row's version. The caller holds sequencer, so a row that is not
+// in the overlay stays as it is in the base.
+func (j *Journal) current(id storage.ID) (Version, error) {
+	c := j.group.latest[id]
+	if c == nil {
+		j.mu.RLock()
+		c = j.find(id)
+		j.mu.RUnlock()
+	}
+	if c != nil {
+		return c.version(), nil
+	}
+	return j.base.Locate(id)
+}
+
+// bypass writes straight to the base. The caller holds sequencer.
+func (j *Journal) bypass(swaps []*storage.Swap) error {
+	if err := j.checkpoint(context.Background()); err != nil {
+		return err
+	}
+	j.base.Swap(context.Background(), swaps...)
+	j.follow()
+	return nil
+}
+
+// follow comes after a write that went past the log, with the overlay empty.
+func (j *Journal) follow() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.head = j.base.Head()
+	j.epoch++
+}
+
+// exclusively runs fn as the sequencer, with little or nothing left in the overlay.
+// Writers go on while most of it is moved, though ever more slowly.
+func (j *Journal) exclusively(ctx context.Context, fn func() error) error {
+	if err := j.shrink(ctx); err != nil {
+		return err
+	}
+	if err := j.sequencer.take(ctx); err != nil {
+		return err
+	}
+	defer j.sequencer.release()
+	if err := j.refusal(); err != nil {
+		return err
+	}
+	return fn()
+}
+
+// Direct holds back every other write while commit writes to the base. In the same
+// transaction, commit must first apply rest, the last of the overlay, unless it is
+// nil. It returns nil if and only if it committed.
+func (j *Journal) Direct(ctx context.Context, commit func(rest *Step) error) error {
+	return j.exclusively(ctx, func() error {
+		if err := j.applying.take(ctx); err != nil {
+			return err
+		}
+		defer j.applying.release()
+		rest, err := j.applyAllButLast(ctx)
+		if err != nil {
+			return err
+		}
+		if err := commit(rest); err != nil {
+			if rest != nil {
+				j.nudge()
+			}
+			return err
+		}
+		if rest != nil {
+			j.stepped(nil)
+		}
+		j.follow()
+		return nil
+	})
+}
+
+// Rewrite holds back every write while fn changes or replaces the base, which is
+// self-contained meanwhile. The log is made anew, so what it held is gone from it.
+func (j *Journal) Rewrite(ctx context.Context, fn func() error) error {
+	return j.exclusively(ctx, func() error {
+		if err := j.checkpoint(ctx); err != nil {
+			return err
+		}
+		if err := errors.Join(j.closeLog(), j.retire()); err != nil {
+			return err
+		}
+		err := fn()
+		j.follow()
+		j.attachAt = time.Time{} // the next write starts a log
+		return err
+	})
+}

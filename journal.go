@@ -1,0 +1,217 @@
+package onceward
+
+// This file makes the bbolt file the base of a journal. The invariants are in
+// internal/journal.
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/journal"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// featureJournal means that the file is not whole without the log that it names.
+const featureJournal = 1 << 0
+
+var journalKey = []byte("journal")
+
+// logMark is absent from a file that never had a journal.
+type logMark struct {
+	ID                journal.ID
+	Applied, Applying uint64
+}
+
+// refuseOrphanLog keeps a new file from being made beside the log of a lost one.
+func refuseOrphanLog(path string) error {
+	// A log is made after its file, so this order is safe beside another creator.
+	orphan := journal.Orphan(path + journal.Suffix)
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		return orphan
+	}
+	return nil
+}
+
+// readLog reads what the file's log adds to it.
+func readLog(tx *bbolt.Tx, path string, saved head) (*journal.Replay, error) {
+	var (
+		f    format
+		mark logMark
+	)
+	if err := getHeader(tx, formatKey, &f); err != nil {
+		return nil, err
+	}
+	needed := f.Features&featureJournal != 0
+	if needed || tx.Bucket(headerBucket).Get(journalKey) != nil {
+		if err := getHeader(tx, journalKey, &mark); err != nil {
+			return nil, err
+		}
+	}
+	bound := journal.Binding{ID: mark.ID, Needed: needed, Applied: mark.Applied, Applying: mark.Applying}
+	return journal.Read(path+journal.Suffix, bound, journal.Head(saved))
+}
+
+func bind(tx *bbolt.Tx, b journal.Binding) error {
+	var f format
+	if err := getHeader(tx, formatKey, &f); err != nil {
+		return err
+	}
+	if f.Features &^= featureJournal; b.Needed {
+		f.Features |= featureJournal
+	}
+	return errors.Join(putHeader(tx, formatKey, &f), putHeader(tx, journalKey, &logMark{b.ID, b.Applied, b.Applying}))
+}
+
+// openJournal returns nil if the file needs none and none is wanted.
+func openJournal(f *file, replay *journal.Replay, opts Options) (*journal.Journal, error) {
+	wanted := (opts.Journal || journalEverywhere) && !opts.ReadOnly
+	path := f.db.Path() + journal.Suffix
+	if _, err := os.Lstat(path); !wanted && errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return journal.Open(journalBase{f}, replay, journal.Options{Path: path, ReadOnly: opts.ReadOnly, Log: wanted, Logger: opts.Logger})
+}
+
+// journalBase is a file as its journal sees it.
+type journalBase struct{ *file }
+
+var _ journal.Base = journalBase{}
+
+func (b journalBase) Head() journal.Head { return journal.Head(*b.head.Load()) }
+
+func (b journalBase) Failed() error { return b.db.Failed() }
+
+func (b journalBase) Locate(id storage.ID) (v journal.Version, err error) {
+	err = b.db.Peek(func(tx *bbolt.Tx) error {
+		at, err := (&table{tx: tx}).locate(id)
+		if v.State = at.state; at.state != storage.Absent {
+			v.Due, v.Revision = parseSlot(at.slot)
+		}
+		return err
+	})
+	return v, err
+}
+
+func (b journalBase) Apply(s *journal.Step) error {
+	return b.update(context.Background(), func(t *table) error { return t.apply(s) })
+}
+
+func (b journalBase) Bind(to journal.Binding) error {
+	return b.update(context.Background(), func(t *table) error { return bind(t.tx, to) })
+}
+
+func (journalBase) Order(set storage.Set) func(a, b *storage.Row) int {
+	switch set {
+	case storage.AllRunning:
+		return func(a, b *storage.Row) int {
+			var x, y [128]byte
+			return bytes.Compare(appendID(x[:0], a.ID), appendID(y[:0], b.ID))
+		}
+	case storage.RestByKey:
+		return func(a, b *storage.Row) int { return compareIDs(a.ID, b.ID) }
+	}
+	return func(a, b *storage.Row) int {
+		return cmp.Or(cmp.Compare(uint64(a.Due), uint64(b.Due)), cmp.Compare(a.Revision, b.Revision))
+	}
+}
+
+func (journalBase) After(set storage.Set, row *storage.Row) []byte {
+	switch set {
+	case storage.AllRunning:
+		return successor(appendID(nil, row.ID))
+	case storage.RestByKey:
+		return appendID(nil, storage.ID{Scope: row.Scope, Key: row.Key + "\x00"})
+	}
+	return successor(appendSlot(nil, row.Due, row.Revision))
+}
+
+func (b journalBase) Backlog(hidden func(storage.ID) bool) (n int64, err error) {
+	end := appendSlot(nil, b.Now().Add(1), 0)
+	err = b.db.Peek(func(tx *bbolt.Tx) error {
+		for _, name := range [][]byte{settledBucket, unknownBucket} {
+			cur := tx.Bucket(name).Cursor()
+			for slot, value := cur.First(); slot != nil && bytes.Compare(slot, end) < 0 && n < storage.MaxBacklog; slot, value = cur.Next() {
+				if row, _ := unpackRow(slot, value); !hidden(row.ID) {
+					n++
+				}
+			}
+		}
+		return nil
+	})
+	return n, err
+}
+
+// apply does a step of a checkpoint, which may have been done before. A nil step is none.
+func (t *table) apply(s *journal.Step) error {
+	if s == nil {
+		return nil
+	}
+	for _, v := range s.Drop {
+		if err := t.byDue(v.State).Delete(appendSlot(nil, v.Due, v.Revision)); err != nil {
+			return err
+		}
+	}
+	for _, c := range s.Put {
+		packed := packRow(&c.Row)
+		if err := t.byDue(c.State).Put(packed[:slotSize], packed[slotSize:]); err != nil {
+			return err
+		}
+	}
+	for _, c := range s.Link {
+		if err := t.link(c); err != nil {
+			return err
+		}
+	}
+
+	var mark logMark
+	if err := getHeader(t.tx, journalKey, &mark); err != nil {
+		return err
+	}
+	if mark.Applying = s.Seq; s.Head != nil {
+		mark.Applied, t.head = s.Seq, head(*s.Head)
+	}
+	return putHeader(t.tx, journalKey, &mark)
+}
+
+// link is the half of replace that goes by key.
+//
+// A chain that answers ErrBroken has changed nothing. Either the key to remove has
+// gone already, or the chain is damaged there: then reads of the key fail, and Repair
+// finds its row. Neither may hold up the rest of the checkpoint.
+func (t *table) link(c *journal.Change) error {
+	var running, rest error
+	switch {
+	case c.State == storage.Running:
+		running = t.chain(runningBucket).Put(appendID(nil, c.ID), packRow(&c.Row))
+	case c.Was.State == storage.Running:
+		running = t.chain(runningBucket).Delete(appendID(nil, c.ID))
+	}
+	switch {
+	case c.State > storage.Running:
+		rest = t.index(&c.Row)
+	case c.Was.State > storage.Running:
+		rest = t.unindex(c.ID)
+	}
+	for _, err := range [...]error{running, rest} {
+		if err != nil && !errors.Is(err, chain.ErrBroken) {
+			return err
+		}
+	}
+	return nil
+}
+
+// laterMark picks the mark to resume from, so that a crash does not set store time back.
+func laterMark(a, b clock.Mark) clock.Mark {
+	if b.Store > a.Store {
+		return b
+	}
+	return a
+}

@@ -1,0 +1,5 @@
+//go:build !journal_everywhere
+
+package onceward
+
+const journalEverywhere = false
