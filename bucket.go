@@ -6,6 +6,7 @@ package onceward
 //	onceward/   format -> crc, version, required features
 //	            head   -> crc, last revision, clock mark, count of each state
 //	            tally  -> crc, last message number, messages, parked messages
+//	            journal -> crc, ID of the log, last frame applied, last being applied
 //	running/    chain: scope and key -> due, revision, row
 //	unknown/    due, revision -> row
 //	settled/    due, revision -> row
@@ -42,7 +43,7 @@ import (
 const (
 	formatVersion = 1
 	// knownFeatures has a bit for each required feature that this code handles.
-	knownFeatures = 0
+	knownFeatures = featureJournal
 )
 
 var (
@@ -130,7 +131,7 @@ func verifyLayout(tx *bbolt.Tx) error {
 	return getHeader(tx, headKey, &head{})
 }
 
-func putHeader[T format | head | tally](tx *bbolt.Tx, key []byte, v *T) error {
+func putHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T) error {
 	value, err := binary.Append(make([]byte, crc32.Size, 128), binary.BigEndian, v)
 	if err != nil {
 		return err
@@ -138,7 +139,7 @@ func putHeader[T format | head | tally](tx *bbolt.Tx, key []byte, v *T) error {
 	return tx.Bucket(headerBucket).Put(key, seal(key, value))
 }
 
-func getHeader[T format | head | tally](tx *bbolt.Tx, key []byte, v *T) error {
+func getHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T) error {
 	if b := tx.Bucket(headerBucket); b != nil {
 		if body, ok := unseal(key, b.Get(key)); ok {
 			if _, err := binary.Decode(body, binary.BigEndian, v); err == nil {

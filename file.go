@@ -13,6 +13,7 @@ import (
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/commit"
+	"github.com/onceward/onceward/internal/journal"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -35,9 +36,14 @@ type file struct {
 	queue  commit.Queue[[]*storage.Swap]
 	head   atomic.Pointer[head] // as of the last durable commit
 	noRoom atomic.Bool          // the last commit found the disk full
+	// journal stands in front of the file, unless it is nil. It is set only by openFile.
+	journal *journal.Journal
 }
 
 func openFile(path string, opts Options, source clock.Source) (*file, error) {
+	if err := refuseOrphanLog(path); err != nil {
+		return nil, err
+	}
 	db, err := boltfile.Open(path, boltfile.Options{
 		ReadOnly:  opts.ReadOnly,
 		MustExist: opts.MustExist,
@@ -48,26 +54,44 @@ func openFile(path string, opts Options, source clock.Source) (*file, error) {
 	if err != nil {
 		return nil, err
 	}
-	var saved head
-	if err := db.View(func(tx *bbolt.Tx) error { return getHeader(tx, headKey, &saved) }); err != nil {
-		return nil, errors.Join(err, db.Close())
-	}
-	f := &file{Clock: clock.Resume(saved.Clock, source), db: db}
+	f := &file{db: db}
 	f.queue.Flush, f.queue.MaxWeight = f.flush, maxGroupBytes
-	f.head.Store(&saved)
-	if opts.ReadOnly {
-		return f, nil
-	}
-	// A process that was killed may have left its last commit unflushed. This
-	// one flushes it before any of it is replayed. On a full disk the store opens
-	// all the same, to recover when there is room.
-	if err = f.saveClock(context.Background()); errors.Is(err, boltfile.ErrFull) {
-		err = db.Sync()
-	}
-	if err != nil {
+	if err := f.resume(opts, source); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
 	return f, nil
+}
+
+// resume goes on from where the file and its log were left.
+func (f *file) resume(opts Options, source clock.Source) error {
+	var (
+		saved  head
+		replay *journal.Replay
+	)
+	err := f.db.View(func(tx *bbolt.Tx) (err error) {
+		if err = getHeader(tx, headKey, &saved); err == nil {
+			replay, err = readLog(tx, f.db.Path(), saved)
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	f.Clock = clock.Resume(laterMark(saved.Clock, replay.Head.Clock), source)
+	f.head.Store(&saved)
+	if !opts.ReadOnly {
+		// A process that was killed may have left its last commit unflushed. This
+		// one flushes it before any of it is replayed. On a full disk the store opens
+		// all the same, to recover when there is room.
+		if err = f.saveClock(context.Background()); errors.Is(err, boltfile.ErrFull) {
+			err = f.db.Sync()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	f.journal, err = openJournal(f, replay, opts)
+	return err
 }
 
 // update runs fn on the table in a transaction of its own, and commits it with

@@ -80,6 +80,46 @@ func openJournal(f *file, replay *journal.Replay, opts Options) (*journal.Journa
 	return journal.Open(journalBase{f}, replay, journal.Options{Path: path, ReadOnly: opts.ReadOnly, Log: wanted, Logger: opts.Logger})
 }
 
+// front returns the backend that has every acknowledged write.
+func (f *file) front() storage.Backend {
+	if f.journal != nil {
+		return f.journal
+	}
+	return f
+}
+
+// revision returns the last one that was given out.
+func (f *file) revision() uint64 {
+	if f.journal != nil {
+		return f.journal.Revision()
+	}
+	return f.head.Load().Revision
+}
+
+// used returns what counts towards the quota.
+func (f *file) used() int64 {
+	if f.journal != nil {
+		return f.journal.Pending() + f.db.Used()
+	}
+	return f.db.Used()
+}
+
+// detach makes a copy of a snapshot self-contained, given the steps that viewAll said
+// were left. The copy forgets the log's ID, so that when it is restored beside that
+// log, the two are not taken for a pair.
+func detach(tx *bbolt.Tx, left []*journal.Step) error {
+	t, err := writeTable(tx)
+	if err != nil {
+		return err
+	}
+	for _, step := range left {
+		if err := t.apply(step); err != nil {
+			return err
+		}
+	}
+	return errors.Join(t.save(), bind(tx, journal.Binding{}), tx.Bucket(headerBucket).Delete(journalKey))
+}
+
 // journalBase is a file as its journal sees it.
 type journalBase struct{ *file }
 

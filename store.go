@@ -53,13 +53,13 @@ func open(path string, opts Options, source clock.Source, wrap func(storage.Back
 	if err != nil {
 		return nil, fmt.Errorf("opening %q: %w", path, err)
 	}
-	var backend storage.Backend = f
+	backend := f.front()
 	if wrap != nil {
 		backend = wrap(backend)
 	}
 	s := newStore(unnested{backend, f}, opts)
 	s.file = f
-	if err := s.recover(f.head.Load().Revision); err != nil {
+	if err := s.recover(f.revision()); err != nil {
 		return nil, errors.Join(fmt.Errorf("recovering %q: %w", path, err), backend.Close())
 	}
 	s.start()
@@ -211,7 +211,7 @@ func (s *Store) refuse(cause error) error {
 	return unavailable(cause)
 }
 
-func (s *Store) overQuota() bool { return s.file != nil && s.file.db.Used() >= s.opts.MaxBytes }
+func (s *Store) overQuota() bool { return s.file != nil && s.file.used() >= s.opts.MaxBytes }
 
 func (s *Store) quotaError() error {
 	return fmt.Errorf("%w of %d bytes; raise MaxBytes, shorten the retention or purge", ErrQuota, s.opts.MaxBytes)

@@ -29,6 +29,7 @@
 package journal
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -74,7 +75,9 @@ type Options struct {
 	ReadOnly bool
 	// Log starts a new log once the replay is in the base. Without it, writes go
 	// straight to the base.
-	Log    bool
+	Log bool
+	// Limits is Default if it is zero.
+	Limits Limits
 	Logger *slog.Logger
 }
 
@@ -138,7 +141,7 @@ func (t turn) release() { <-t }
 // the same, and does that once there is room. After an error, base is still open.
 func Open(base Base, r *Replay, opts Options) (*Journal, error) {
 	j := &Journal{
-		base: base, opts: opts, limits: Default,
+		base: base, opts: opts, limits: cmp.Or(opts.Limits, Default),
 		sequencer: make(turn, 1), applying: make(turn, 1), wake: make(chan struct{}, 1),
 		bound: r.binding, overlay: r.overlay, head: r.Head, applied: r.binding.Applied,
 		group: group{latest: map[storage.ID]*Change{}},
@@ -210,6 +213,10 @@ func (j *Journal) retire() error {
 			continue
 		}
 		if err := os.Remove(path); err != nil {
+			return err
+		}
+		// It must not come back beside a file that was replaced since.
+		if err := boltfile.SyncFolder(path); err != nil {
 			return err
 		}
 	}

@@ -40,7 +40,9 @@ func newGeneration(seq uint64, rows int) *generation {
 
 func (g *generation) empty() bool { return len(g.changes) == 0 }
 
-func memoryOf(c *Change) int64 { return int64(changeOverhead + len(c.Scope) + len(c.Key) + cap(c.Data)) }
+func memoryOf(c *Change) int64 {
+	return int64(changeOverhead + len(c.Scope) + len(c.Key) + cap(c.Data))
+}
 
 func storedOf(c *Change) int64 {
 	if c.State == storage.Absent {

@@ -39,6 +39,10 @@ type Replay struct {
 	last *frame
 }
 
+func newReplay(b Binding, head Head) *Replay {
+	return &Replay{Head: head, binding: b, overlay: overlay{active: newGeneration(b.Applied, 0)}}
+}
+
 // Orphan returns an error if there is a log at path, for a base that does not exist.
 func Orphan(path string) error {
 	if _, err := os.Stat(path); err == nil {
@@ -50,7 +54,7 @@ func Orphan(path string) error {
 // Read checks the log at path against its base, which is locked, and reads the
 // frames that the base lacks. It changes nothing.
 func Read(path string, b Binding, head Head) (*Replay, error) {
-	r := &Replay{Head: head, binding: b, overlay: overlay{active: newGeneration(b.Applied, 0)}}
+	r := newReplay(b, head)
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && b.Needed:

@@ -1,0 +1,131 @@
+package journal
+
+import (
+	"context"
+	"log/slog"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward/internal/boltfile"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// sink is a base that stays empty, and does a step when it is let. The root package
+// tests the journal in front of a real one.
+type sink struct {
+	Base
+	let chan struct{}
+}
+
+func (sink) Mark() clock.Mark                   { return clock.Mark{} }
+func (sink) Failed() error                      { return nil }
+func (sink) Locate(storage.ID) (Version, error) { return Version{}, nil }
+func (sink) Bind(Binding) error                 { return nil }
+func (sink) Close() error                       { return nil }
+
+func (sink) Get(_ context.Context, id storage.ID) (storage.Row, error) {
+	return storage.Row{ID: id}, nil
+}
+
+func (s sink) Apply(*Step) error {
+	<-s.let
+	return nil
+}
+
+func openOnSink(t *testing.T, limits Limits) (*Journal, *volatile, sink) {
+	base, path := sink{let: make(chan struct{})}, filepath.Join(t.TempDir(), "log")
+	j, err := Open(base, newReplay(Binding{}, Head{}), Options{Path: path, Log: true, Limits: limits, Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	l, disk := j.log.Load(), &volatile{}
+	require.NoError(t, l.device.Close())
+	l.device = disk
+	t.Cleanup(func() {
+		close(base.let)
+		_ = j.Close() // some tests have broken it
+	})
+	return j, disk, base
+}
+
+func put(j *Journal, n uint64) error {
+	s := &storage.Swap{Row: storage.Row{ID: nthID(n), State: storage.Completed, Data: make([]byte, 700)}}
+	j.Swap(context.Background(), s)
+	return s.Err
+}
+
+func visible(t *testing.T, j *Journal, n uint64) bool {
+	row, err := j.Get(t.Context(), nthID(n))
+	require.NoError(t, err)
+	return row.State != storage.Absent
+}
+
+func TestWritersShareAFlushAndNothingShowsBeforeIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j, disk, _ := openOnSink(t, Limits{})
+		flush := make(chan error)
+		disk.flushing = func() error { return <-flush }
+		var writers sync.WaitGroup
+		for n := range uint64(10) {
+			writers.Go(func() { assert.NoError(t, put(j, n)) })
+			synctest.Wait()
+		}
+		assert.False(t, visible(t, j, 0))
+		assert.Zero(t, j.Revision())
+		close(flush)
+		writers.Wait()
+		assert.True(t, visible(t, j, 0))
+		assert.Equal(t, 2, disk.flushes)
+	})
+}
+
+func TestAFailedFlushRefusesEveryLaterWrite(t *testing.T) {
+	for _, errno := range []error{syscall.EIO, syscall.ENOSPC} {
+		synctest.Test(t, func(t *testing.T) {
+			j, disk, _ := openOnSink(t, Limits{})
+			require.NoError(t, put(j, 1))
+			disk.flushing = func() error { return errno }
+			require.ErrorIs(t, put(j, 2), boltfile.ErrFailed)
+			disk.flushing = nil
+
+			require.ErrorIs(t, put(j, 3), boltfile.ErrFailed)
+			require.ErrorIs(t, j.Direct(t.Context(), nil), boltfile.ErrFailed)
+			require.ErrorIs(t, j.Health(t.Context()), boltfile.ErrFailed)
+			assert.True(t, visible(t, j, 1))
+			assert.False(t, visible(t, j, 2))
+			require.ErrorContains(t, j.Close(), "must stay with its file")
+			assert.FileExists(t, j.opts.Path)
+		})
+	}
+}
+
+func TestWritersWaitForOneStepOfASlowCheckpoint(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const perGeneration = 100
+		j, _, base := openOnSink(t, Limits{Memory: perGeneration * 1000, Logged: 1 << 30, StepBytes: 8000, StepKeys: 10})
+		var (
+			written atomic.Uint64
+			stop    atomic.Bool
+		)
+		t.Cleanup(func() { stop.Store(true) })
+		go func() {
+			for !stop.Load() && put(j, written.Load()) == nil {
+				written.Add(1)
+			}
+		}()
+		synctest.Wait()
+		for range 50 {
+			before := written.Load()
+			base.let <- struct{}{}
+			synctest.Wait()
+			require.Greater(t, written.Load(), before, "a step made no room")
+			require.Less(t, j.Pending(), int64(2*perGeneration*1000))
+		}
+	})
+}
