@@ -7,6 +7,7 @@ package onceward
 //	            head   -> crc, last revision, clock mark, count of each state
 //	            tally  -> crc, last message number, messages, parked messages
 //	            journal -> crc, ID of the log, last frame applied, last being applied
+//	commit/     empty; its sequence is the commit's number (see internal/boltfile)
 //	running/    chain: scope and key -> due, revision, row
 //	unknown/    due, revision -> row
 //	settled/    due, revision -> row
@@ -60,7 +61,7 @@ var (
 	lanesBucket    = []byte("lanes")
 	readyBucket    = []byte("ready")
 
-	// plainBuckets and chainBuckets are all that a file has at its top.
+	// plainBuckets and chainBuckets are what every file has at its top.
 	plainBuckets = [][]byte{headerBucket, unknownBucket, settledBucket, scopesBucket, dataBucket}
 	chainBuckets = [][]byte{runningBucket, namesBucket, uniqueBucket, messagesBucket, lanesBucket, readyBucket}
 
@@ -140,14 +141,19 @@ func putHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T
 }
 
 func getHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T) error {
-	if b := tx.Bucket(headerBucket); b != nil {
-		if body, ok := unseal(key, b.Get(key)); ok {
-			if _, err := binary.Decode(body, binary.BigEndian, v); err == nil {
-				return nil
-			}
-		}
+	if b := tx.Bucket(headerBucket); b != nil && parseHeader(key, b.Get(key), v) {
+		return nil
 	}
 	return storage.Damaged(storage.ID{}, fmt.Sprintf("the file's %s entry is missing or fails its checksum", key))
+}
+
+func parseHeader[T format | head | tally | logMark](key, value []byte, v *T) bool {
+	body, ok := unseal(key, value)
+	if ok {
+		_, err := binary.Decode(body, binary.BigEndian, v)
+		ok = err == nil
+	}
+	return ok
 }
 
 // seal fills in the crc that value has room for at its start.

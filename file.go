@@ -38,6 +38,8 @@ type file struct {
 	noRoom atomic.Bool          // the last commit found the disk full
 	// journal stands in front of the file, unless it is nil. It is set only by openFile.
 	journal *journal.Journal
+	// tending is held for the length of a check, backup, compaction or repair.
+	tending chan struct{}
 }
 
 func openFile(path string, opts Options, source clock.Source) (*file, error) {
@@ -48,18 +50,33 @@ func openFile(path string, opts Options, source clock.Source) (*file, error) {
 		ReadOnly:  opts.ReadOnly,
 		MustExist: opts.MustExist,
 		LockWait:  opts.LockWait,
+		Salvage:   opts.Salvage,
 		Init:      createLayout,
 		Verify:    verifyLayout,
 	})
 	if err != nil {
 		return nil, err
 	}
-	f := &file{db: db}
+	f := &file{db: db, tending: make(chan struct{}, 1)}
 	f.queue.Flush, f.queue.MaxWeight = f.flush, maxGroupBytes
+	if f.wrecked() {
+		f.Clock = clock.Resume(clock.Mark{}, source)
+		f.head.Store(&head{})
+		return f, nil
+	}
+	if doubt := db.Doubt(); doubt != "" {
+		opts.Logger.Error("onceward: damage found", "path", path, "error", doubt)
+	}
 	if err := f.resume(opts, source); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
 	return f, nil
+}
+
+// wrecked means that only Options.Salvage let the file be opened. It refuses every transaction.
+func (f *file) wrecked() bool {
+	_, wrecked := f.db.Wreck()
+	return wrecked
 }
 
 // resume goes on from where the file and its log were left.

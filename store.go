@@ -59,7 +59,9 @@ func open(path string, opts Options, source clock.Source, wrap func(storage.Back
 	}
 	s := newStore(unnested{backend, f}, opts)
 	s.file = f
-	if err := s.recover(f.revision()); err != nil {
+	if f.wrecked() {
+		s.opts.still = true
+	} else if err := s.recover(f.revision()); err != nil {
 		return nil, errors.Join(fmt.Errorf("recovering %q: %w", path, err), backend.Close())
 	}
 	s.start()

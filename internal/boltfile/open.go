@@ -69,7 +69,7 @@ func open(path string, opts Options, wait time.Duration) (*File, error) {
 	if err != nil {
 		return nil, err
 	}
-	f.wreck, err = v.vet(opts.Verify)
+	f.wreck, err = v.vet(opts.Verify, opts.Salvage && !opts.ReadOnly)
 	switch {
 	case err != nil:
 	case f.wreck != nil && !opts.Salvage:

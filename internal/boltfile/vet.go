@@ -68,7 +68,7 @@ func (f *File) Doubt() string {
 
 // vet looks at a volume that nobody writes to. It returns wreck if bbolt must not be
 // let loose on the pages, and err if there is nothing to salvage either.
-func (v *volume) vet(verify func(*bbolt.Tx) error) (wreck, err error) {
+func (v *volume) vet(verify func(*bbolt.Tx) error, whole bool) (wreck, err error) {
 	info, err := v.handle.Stat()
 	if err != nil {
 		return nil, err
@@ -96,7 +96,7 @@ func (v *volume) vet(verify func(*bbolt.Tx) error) (wreck, err error) {
 		return nil
 	}}
 	snapshot := pages.Snapshot{File: v.handle, Meta: v.opened}
-	if snapshot.End <= vetPages {
+	if whole || snapshot.End <= vetPages {
 		err = snapshot.Walk(look)
 	} else {
 		err = snapshot.Skim(vetPages, look)

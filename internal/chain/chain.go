@@ -188,15 +188,23 @@ func NewReader(name []byte) *Reader { return &Reader{chain: Open(nil, name)} }
 // Next takes the bucket's keys and values in order, and last a nil key. ok is false
 // for the head, which is no entry.
 func (r *Reader) Next(key, value []byte) (e Entry, ok bool) {
-	if ok = r.prev != nil || !bytes.Equal(key, head); ok {
+	if _, ok = Parse(key, value); ok || r.prev != nil {
 		e = r.chain.step(r.prev, r.link, key, value)
 	}
 	r.prev, r.link = append(r.prev[:0], key...), append(r.link[:0], value[:min(linkSize, len(value))]...)
 	return e, ok
 }
 
+// Parse reads one key and value of a chain's bucket, and checks no link. ok is false
+// for the head.
+func Parse(key, value []byte) (e Entry, ok bool) {
+	return Entry{Key: key[min(1, len(key)):], Payload: value[min(linkSize, len(value)):]}, !bytes.Equal(key, head)
+}
+
 func (c Chain) step(prev, prevValue, key, value []byte) Entry {
-	return Entry{Key: key[min(1, len(key)):], Payload: value[min(linkSize, len(value)):], Gap: !c.linked(prev, prevValue, key)}
+	e, _ := Parse(key, value)
+	e.Gap = !c.linked(prev, prevValue, key)
+	return e
 }
 
 // From walks the entries from key on, in order, and then the end of the chain.

@@ -1,0 +1,218 @@
+package onceward
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/onceward/onceward/internal/boltfile"
+	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/pages"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// Repair makes the file anew from all that is sound in it, and returns what it had to
+// leave out: that which [Store.Check] reports as lost. A retry of a lost record's key
+// runs again, and a lost constraint is free. A sound file is left alone.
+//
+// It replaces the file as [Store.Compact] does. It changes nothing if work that is still
+// running would lose its record ([ErrInProgress]), or if the damage is in the application's
+// data ([ErrDamaged]), of which it cannot tell what is missing.
+//
+// If only Options.Salvage let the file be opened, Repair shuts the store down. Close it,
+// and open the file again.
+func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (removed []Damage, err error) {
+	err = s.upkeep(ctx, progress, func(u *upkeep) (err error) {
+		if s.opts.ReadOnly {
+			return ErrReadOnly
+		}
+		removed, err = u.repair()
+		return err
+	})
+	for _, d := range removed {
+		s.opts.Logger.Warn("onceward: damaged data was removed", "scope", d.Scope, "key", d.Key, "what", d.What)
+		s.watchers.wake(d.id())
+	}
+	if err != nil {
+		return removed, fmt.Errorf("repairing: %w", err)
+	}
+	return removed, nil
+}
+
+func (u *upkeep) repair() (removed []Damage, err error) {
+	if found, err := u.check(); err != nil || len(found) == 0 {
+		return nil, err
+	}
+	var sv *survey
+	err = u.replace(func(from pages.Snapshot, to *boltfile.Draft) (err error) {
+		if sv, err = u.survey(from, nil, nil); err != nil {
+			return err
+		} else if sv.hopeless != nil {
+			return fmt.Errorf("%w: %v; restore a backup", ErrDamaged, sv.hopeless)
+		}
+		r := &repair{survey: sv, to: to, tried: map[uint64]standing{}}
+		if err := r.run(u, from); err != nil {
+			return err
+		}
+		return r.spare(u.store.owners.list())
+	})
+	if err != nil {
+		return nil, err
+	}
+	removed = slices.DeleteFunc(sv.found, func(d Damage) bool { return !d.Lost })
+	if !u.store.file.wrecked() {
+		return removed, nil
+	}
+	u.store.life.stop()
+	var f format
+	if parseHeader(formatKey, sv.header[string(formatKey)], &f) && f.Features&featureJournal != 0 {
+		return u.replayAfter(removed)
+	}
+	return removed, nil
+}
+
+// replayAfter brings in the journal of a file that was too broken to take it. The
+// journal may hold records that seemed lost, and it still counts those that are.
+func (u *upkeep) replayAfter(lost []Damage) (removed []Damage, err error) {
+	db, opts := u.store.file.db, u.store.opts
+	if err := db.Close(); err != nil {
+		return lost, err
+	}
+	opts.Salvage, opts.MustExist, opts.Reconcilers = false, true, nil
+	s, err := open(db.Path(), opts, clock.System(), nil)
+	if err != nil {
+		return lost, err
+	}
+	lost = slices.DeleteFunc(lost, func(d Damage) bool {
+		rec, err := s.read(u.ctx, d.id())
+		return d.Key != "" && err == nil && !rec.absent()
+	})
+	_, err = (&upkeep{ctx: u.ctx, store: s}).repair()
+	return lost, errors.Join(err, s.Close())
+}
+
+// repair fills a draft with each entry that passes its checksum, and with new indexes.
+type repair struct {
+	*survey
+	to   *boltfile.Draft
+	head head
+	// tried holds the standing of each message that has failed. Lanes are walked before messages.
+	tried map[uint64]standing
+}
+
+func (r *repair) run(u *upkeep, from pages.Snapshot) error {
+	if err := createLayout(r.to.Tx()); err != nil {
+		return err
+	}
+	parseHeader(headKey, r.header[string(headKey)], &r.head)
+	clear(r.head.Rows[:])
+	err := u.walk(from, pages.Visitor{
+		Enter: func(path pages.Path, sequence uint64) error {
+			if partOf(path) != partOther {
+				return nil
+			}
+			return r.to.Enter(path, sequence)
+		},
+		Entry: r.keep,
+		Stray: func(key, value []byte) error {
+			if row, ok := soundRow(key, value); ok && r.rescued[placeOf(&row)] {
+				return r.keepRow(row)
+			}
+			return nil
+		},
+	})
+	if err != nil {
+		return err
+	}
+	err = openSpool(r.to.Tx()).count(func(t *tally) { t.Last, t.Messages = r.outbox.seen.Last, r.outbox.seen.Messages })
+	return errors.Join(err, putHeader(r.to.Tx(), headKey, &r.head))
+}
+
+func (r *repair) keep(path pages.Path, key, value []byte) error {
+	p := partOf(path)
+	if p.chained() {
+		e, _ := chain.Parse(key, value)
+		key, value = e.Key, e.Payload
+	}
+	switch p {
+	case partOther:
+		return r.to.Put(path, key, value)
+	case partHeader:
+		if _, ok := unseal(key, value); ok && !bytes.Equal(key, tallyKey) {
+			return r.to.Put(path, key, value)
+		}
+	case partRows:
+		if row, ok := soundRow(key, value); ok {
+			return r.keepRow(row)
+		}
+	case partRunning:
+		if row, ok := soundRunningRow(value); ok {
+			return r.keepRow(row)
+		}
+	case partUnique:
+		if _, ok := unseal(key, value); ok {
+			return r.wrote(len(key)+len(value), (&table{tx: r.to.Tx()}).chain(uniqueBucket).Put(key, value))
+		}
+	case partLanes:
+		if st, err := unpackStanding(key, value); err == nil && (st.attempts > 0 || st.parked) {
+			_, number := cutLaneKey(key)
+			r.tried[number] = st
+		}
+	case partMessages:
+		if m, err := unpackMessage(key, value); err == nil {
+			return r.keepMessage(&m)
+		}
+	}
+	return nil
+}
+
+func (r *repair) wrote(n int, err error) error {
+	if err != nil {
+		return err
+	}
+	// Each of these also dirties an index page at random.
+	return r.to.Wrote(n + boltfile.PageSize/8)
+}
+
+func (r *repair) keepRow(row storage.Row) error {
+	t := table{tx: r.to.Tx(), head: r.head}
+	at, err := t.locate(row.ID)
+	if err != nil || at.revision() >= row.Revision {
+		return err
+	}
+	t.head.Revision = max(t.head.Revision, row.Revision)
+	err = t.replace(at, &row)
+	r.head = t.head
+	return r.wrote(len(row.Data), err)
+}
+
+func (r *repair) keepMessage(m *message) error {
+	st, tried := r.tried[m.number]
+	if !tried {
+		st = standing{due: m.created}
+	}
+	sp := openSpool(r.to.Tx())
+	if err := sp.messages.Put(numberKey(m.number), m.pack()); err != nil {
+		return err
+	}
+	return r.wrote(len(m.body), sp.set(m, st))
+}
+
+// spare refuses to free the key of work that is still running.
+func (r *repair) spare(claims []*Claim) error {
+	if !r.runningHarmed {
+		return nil
+	}
+	for _, c := range claims {
+		if c.deadline.Load() == 0 {
+			continue // its reservation is not written yet
+		}
+		if at, err := (&table{tx: r.to.Tx()}).locate(c.id); err != nil || at.state == storage.Absent {
+			return fmt.Errorf("%w under scope %q, key %q, whose record is damaged; try again when it has ended", ErrInProgress, c.id.Scope, c.id.Key)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,137 @@
+package onceward
+
+// Rows and the pointers to them lie in different orders. To compare the two in one
+// walk and in constant memory, each row adds a digest to one of a few thousand sums
+// and each pointer takes the same digest off. Only if some sum is not zero does a
+// second walk collect what falls in that sum, to name the records.
+
+import (
+	"bytes"
+	"encoding/binary"
+	"slices"
+
+	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/pages"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// place is what a row and the pointer to it must agree on.
+type place struct {
+	id      storage.ID
+	pointer [pointerSize]byte
+}
+
+func placeOf(row *storage.Row) place { return place{row.ID, [pointerSize]byte(packPointer(row))} }
+
+func (p place) slot() string { return string(p.pointer[1:]) }
+func (sv *survey) sum(p place) *uint64 {
+	return &sv.sums[binary.BigEndian.Uint16(p.pointer[pointerSize-2:])%uint16(len(sv.sums))]
+}
+
+// soundRow is unpackRow for a row whose record can be decoded too.
+func soundRow(slot, value []byte) (storage.Row, bool) {
+	row, ok := unpackRow(slot, value)
+	if ok {
+		_, err := decodeRecord(row)
+		ok = err == nil
+	}
+	return row, ok
+}
+
+func soundRunningRow(payload []byte) (storage.Row, bool) {
+	at, err := runningAt(payload)
+	row, ok := soundRow(at.slot, at.value)
+	return row, ok && err == nil && row.State == storage.Running
+}
+
+func pointerAt(index pages.Path, key, pointer []byte) place {
+	at := place{id: storage.ID{Scope: string(index[1]), Key: string(key)}}
+	copy(at.pointer[:], pointer)
+	return at
+}
+
+func (sv *survey) running(key, payload []byte) {
+	row, ok := soundRunningRow(payload)
+	if !ok {
+		id, _, _ := cutID(key)
+		sv.runningHarmed, sv.found = true, append(sv.found, lostRecord(id))
+		return
+	}
+	if sv.rows[storage.Running]++; !bytes.Equal(key, appendID(nil, row.ID)) {
+		sv.found = append(sv.found, hiddenRecord(row.ID))
+	}
+}
+
+func hiddenRecord(id storage.ID) Damage {
+	return Damage{Scope: id.Scope, Key: id.Key, What: "the record is whole, but the way to it is broken"}
+}
+
+// nameRecords finds the rows and pointers that have no partner.
+func (u *upkeep) nameRecords(from pages.Snapshot, sv *survey) error {
+	// Pointers count down and rows up, so only what has no partner stays.
+	odd := map[place]int{}
+	count := func(at place, by int) {
+		if *sv.sum(at) == 0 || sv.pending[at.id] {
+			return
+		}
+		if odd[at] += by; odd[at] == 0 {
+			delete(odd, at)
+		}
+	}
+	err := u.walk(from, pages.Visitor{
+		Entry: func(path pages.Path, key, value []byte) error {
+			switch partOf(path) {
+			case partIndex:
+				if e, ok := chain.Parse(key, value); ok {
+					count(pointerAt(path, e.Key, e.Payload), -1)
+				}
+			case partRows:
+				if _, bad := sv.unsound[string(key)]; !bad {
+					if row, ok := unpackRow(key, value); ok {
+						count(placeOf(&row), +1)
+					}
+				}
+			}
+			return nil
+		},
+		// A page that nothing points at may be an old one, so a row in it counts only
+		// if the index leads to that very revision.
+		Stray: func(key, value []byte) error {
+			if row, ok := soundRow(key, value); ok && odd[placeOf(&row)] < 0 {
+				odd[placeOf(&row)], sv.rescued[placeOf(&row)] = +1, true
+				sv.rows[row.State]++
+			}
+			return nil
+		},
+	})
+	sv.name(odd)
+	return err
+}
+
+// name reports each record once, though one flipped bit can give it two names or two slots.
+func (sv *survey) name(odd map[place]int) {
+	var named []Damage
+	ids, slots := map[storage.ID]bool{}, map[string]bool{}
+	add := func(id storage.ID, slot string, d func(storage.ID) Damage) {
+		if !ids[id] && !slots[slot] {
+			named = append(named, d(id))
+		}
+		ids[id], slots[slot] = true, true
+	}
+	// In order of trust: a row that passes its checksum, a pointer, a row that fails.
+	for at, n := range odd {
+		if n > 0 {
+			add(at.id, at.slot(), hiddenRecord)
+		}
+	}
+	for at, n := range odd {
+		if n < 0 {
+			add(at.id, at.slot(), lostRecord)
+		}
+	}
+	for slot, id := range sv.unsound {
+		add(id, slot, lostRecord)
+	}
+	slices.SortFunc(named, func(a, b Damage) int { return compareIDs(a.id(), b.id()) })
+	sv.found = append(sv.found, named...)
+}
