@@ -1,0 +1,274 @@
+package onceward
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/boltfile"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/journal"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// gatedBase does each step of a checkpoint when it is sent nil, or fails it.
+type gatedBase struct {
+	journalBase
+	gate chan error
+}
+
+func (b gatedBase) Apply(s *journal.Step) error {
+	if err := <-b.gate; err != nil {
+		return err
+	}
+	return b.journalBase.Apply(s)
+}
+
+// journalModel holds a journal on a real file to a map, between any two commits.
+type journalModel struct {
+	*testing.T
+	rand     *rand.Rand
+	path     string
+	store    *Store
+	gate     chan error
+	rows     map[storage.ID]storage.Row
+	revision uint64
+}
+
+var modelIDs = func() (ids []storage.ID) {
+	for _, scope := range []string{"a", "ab", "b"} {
+		for key := range 12 {
+			ids = append(ids, storage.ID{Scope: scope, Key: strconv.Itoa(key)})
+		}
+	}
+	return ids
+}()
+
+func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
+	if journalEverywhere {
+		t.Skip("this test brings its own journal, and runs without the tag")
+	}
+	first, _ := strconv.ParseUint(os.Getenv("ONCEWARD_SEED"), 10, 64)
+	seeds := uint64(2)
+	if os.Getenv("ONCEWARD_LONG") != "" {
+		seeds = 40
+	}
+	for seed := first; seed < first+seeds; seed++ {
+		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				m := newJournalModel(t, seed)
+				for range 200 {
+					m.act()
+					m.check(m.store.file.journal)
+					if m.rand.IntN(12) == 0 {
+						m.checkCrash()
+					}
+				}
+			})
+		})
+	}
+}
+
+func (m *journalModel) open(path string, opts Options) *file {
+	opts.Logger = slog.New(slog.DiscardHandler)
+	f, err := openFile(path, opts, clock.System())
+	require.NoError(m, err)
+	return f
+}
+
+func newJournalModel(t *testing.T, seed uint64) *journalModel {
+	m := &journalModel{
+		T: t, rand: rand.New(rand.NewPCG(seed, 0)), path: filepath.Join(t.TempDir(), "once.db"),
+		gate: make(chan error), rows: map[storage.ID]storage.Row{},
+	}
+	f := m.open(m.path, Options{})
+	replay, err := journal.Read(m.path+journal.Suffix, journal.Binding{}, journal.Head{})
+	require.NoError(t, err)
+	f.journal, err = journal.Open(gatedBase{journalBase{f}, m.gate}, replay, journal.Options{
+		Path: m.path + journal.Suffix, Log: true, Logger: slog.New(slog.DiscardHandler),
+		Limits: journal.Limits{Memory: 8 << 10, Logged: 64 << 10, StepBytes: 1 << 10, StepKeys: 4},
+	})
+	require.NoError(t, err)
+	m.store = &Store{file: f}
+	t.Cleanup(func() {
+		close(m.gate)
+		require.NoError(t, f.journal.Close())
+	})
+	return m
+}
+
+// step lets a checkpoint go on, if one is waiting.
+func (m *journalModel) step(result error) {
+	select {
+	case m.gate <- result:
+	default:
+	}
+	synctest.Wait()
+}
+
+// await runs op, with as few steps as it needs.
+func (m *journalModel) await(op func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		op()
+	}()
+	for synctest.Wait(); ; m.step(nil) {
+		select {
+		case <-done:
+			return
+		default:
+		}
+	}
+}
+
+func (m *journalModel) randomSwap() *storage.Swap {
+	s := &storage.Swap{Row: storage.Row{ID: modelIDs[m.rand.IntN(len(modelIDs))]}}
+	if s.From = m.rows[s.Row.ID].Revision; m.rand.IntN(10) == 0 {
+		s.From /= 2
+	}
+	if s.Row.State = storage.State(m.rand.IntN(int(storage.Unknown) + 1)); s.Row.State != storage.Absent {
+		s.Row.Since, s.Row.Data = storage.Time(m.rand.Int64()), fmt.Append(nil, m.rand.Uint64())
+		s.Row.Due = storage.Time(m.rand.IntN(3))<<60 + 1 // a third are due, and many tie
+	}
+	return s
+}
+
+func (m *journalModel) acknowledge(s *storage.Swap) {
+	if s.From != m.rows[s.Row.ID].Revision {
+		require.ErrorIs(m, s.Err, storage.ErrConflict)
+		return
+	}
+	require.NoError(m, s.Err)
+	if delete(m.rows, s.Row.ID); s.Row.State != storage.Absent {
+		require.Greater(m, s.Row.Revision, m.revision)
+		m.rows[s.Row.ID], m.revision = s.Row, s.Row.Revision
+	}
+}
+
+func (m *journalModel) act() {
+	ctx := context.Background()
+	var err error
+	switch n := m.rand.IntN(100); {
+	case n < 60:
+		swaps := []*storage.Swap{m.randomSwap(), m.randomSwap(), m.randomSwap()}
+		m.await(func() { m.store.file.journal.Swap(ctx, swaps...) })
+		for _, s := range swaps {
+			m.acknowledge(s)
+		}
+	case n < 88:
+		m.step(nil)
+	case n < 94:
+		m.step(boltfile.ErrFull)
+	case n < 96:
+		s := m.randomSwap()
+		m.await(func() { err = m.store.update(ctx, func(t *table) error { return t.swap(s) }) })
+		m.acknowledge(s)
+	case n < 98:
+		s := m.randomSwap()
+		m.await(func() { err = m.store.update(ctx, func(t *table) error { return errors.Join(t.swap(s), errNothing) }) })
+		require.ErrorIs(m, err, errNothing)
+		return
+	default:
+		m.await(func() { err = m.store.rebuild(ctx, func() error { return nil }) })
+	}
+	require.NoError(m, err)
+}
+
+func (m *journalModel) check(b storage.Backend) {
+	ctx := context.Background()
+	for _, id := range modelIDs {
+		want := m.rows[id]
+		want.ID = id
+		got, err := b.Get(ctx, id)
+		require.NoError(m, err)
+		require.Equal(m, want, got)
+	}
+
+	var want storage.Census
+	for _, row := range m.rows {
+		if want.Rows[row.State]++; row.State != storage.Running && row.Due == 1 {
+			want.Backlog++
+		}
+	}
+	got, err := b.Census(ctx)
+	require.NoError(m, err)
+	require.Equal(m, want, storage.Census{Rows: got.Rows, Backlog: got.Backlog})
+
+	byKey := func(a, b storage.Row) int { return cmp.Or(cmp.Compare(a.Scope, b.Scope), cmp.Compare(a.Key, b.Key)) }
+	byDue := func(a, b storage.Row) int {
+		return cmp.Or(cmp.Compare(a.Due, b.Due), cmp.Compare(a.Revision, b.Revision))
+	}
+	settled := func(r storage.Row) bool { return r.State != storage.Running && r.State != storage.Unknown }
+	for _, c := range []struct {
+		storage.Query
+		has   func(storage.Row) bool
+		order func(a, b storage.Row) int
+	}{
+		{storage.Query{Set: storage.AllRunning}, func(r storage.Row) bool { return r.State == storage.Running }, byKey},
+		{storage.Query{Set: storage.UnknownByDue}, func(r storage.Row) bool { return r.State == storage.Unknown }, byDue},
+		{storage.Query{Set: storage.SettledByDue}, settled, byDue},
+		{storage.Query{Set: storage.SettledByDue, DueBy: 1}, func(r storage.Row) bool { return settled(r) && r.Due == 1 }, byDue},
+		{storage.Query{Set: storage.RestByKey}, func(r storage.Row) bool { return r.State != storage.Running }, byKey},
+		{storage.Query{Set: storage.RestByKey, Scope: "ab"}, func(r storage.Row) bool { return r.State != storage.Running && r.Scope == "ab" }, byKey},
+	} {
+		want := slices.DeleteFunc(slices.SortedFunc(maps.Values(m.rows), c.order), func(r storage.Row) bool { return !c.has(r) })
+		got := []storage.Row{}
+		c.Limit = 1 + m.rand.IntN(8)
+		for row, err := range storage.Rows(ctx, b, c.Query) {
+			require.NoError(m, err)
+			got = append(got, row)
+		}
+		if c.Set == storage.AllRunning {
+			slices.SortFunc(got, byKey) // its order is the backend's own
+		}
+		require.Equal(m, append([]storage.Row{}, want...), got, "%+v", c.Query)
+	}
+}
+
+func (m *journalModel) copyOf(suffixes ...string) string {
+	path := filepath.Join(m.TempDir(), "once.db")
+	for _, suffix := range suffixes {
+		if data, err := os.ReadFile(m.path + suffix); !errors.Is(err, os.ErrNotExist) {
+			require.NoError(m, errors.Join(err, os.WriteFile(path+suffix, data, 0o600)))
+		}
+	}
+	return path
+}
+
+// checkCrash opens what a crash would leave: to read, to back up, and to go on.
+func (m *journalModel) checkCrash() {
+	crashed, backup := m.copyOf("", journal.Suffix), m.copyOf("")
+	checked := func(path string, opts Options) *file {
+		f := m.open(path, opts)
+		m.check(f.front())
+		require.Equal(m, m.revision, f.revision())
+		return f
+	}
+
+	f := checked(crashed, Options{ReadOnly: true})
+	require.NoError(m, (&Store{file: f}).viewAll(context.Background(), func(_ *bbolt.Tx, left []*journal.Step) error {
+		db, err := bbolt.Open(backup, 0o600, &bbolt.Options{NoSync: true})
+		require.NoError(m, err)
+		return errors.Join(db.Update(func(tx *bbolt.Tx) error { return detach(tx, left) }), db.Close())
+	}))
+	require.NoError(m, f.front().Close())
+	require.NoError(m, checked(backup, Options{ReadOnly: true}).front().Close())
+
+	require.NoError(m, checked(crashed, Options{Journal: m.rand.IntN(2) == 0}).front().Close())
+	require.NoFileExists(m, crashed+journal.Suffix)
+	require.NoError(m, checked(crashed, Options{ReadOnly: true}).front().Close())
+}

@@ -1,0 +1,209 @@
+package onceward_test
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+const logSuffix = "-journal"
+
+// journaled is a store with a journal, and its path.
+type journaled struct {
+	*onceward.Store
+	path string
+}
+
+func openJournaled(t *testing.T, opts onceward.Options, keys ...string) journaled {
+	opts.Journal = true
+	j := journaled{path: tempPath(t)}
+	j.Store = openAt(t, j.path, opts)
+	for _, key := range keys {
+		require.NoError(t, pair(j.Store, key))
+	}
+	return j
+}
+
+// filesBeside returns the contents of each file that is beside path.
+func filesBeside(t *testing.T, path string) map[string][]byte {
+	entries, err := os.ReadDir(filepath.Dir(path))
+	require.NoError(t, err)
+	files := map[string][]byte{}
+	for _, e := range entries {
+		files[e.Name()], err = os.ReadFile(filepath.Join(filepath.Dir(path), e.Name()))
+		require.NoError(t, err)
+	}
+	return files
+}
+
+// crashCopy returns the path of what a kill would leave. It is called under synctest,
+// where no checkpoint can fall due meanwhile.
+func crashCopy(t *testing.T, path string) string {
+	copied := tempPath(t)
+	require.NoError(t, os.CopyFS(filepath.Dir(copied), os.DirFS(filepath.Dir(path))))
+	return copied
+}
+
+func requireState(t *testing.T, s *onceward.Store, key string, want onceward.State) {
+	t.Helper()
+	rec, err := s.Get(t.Context(), "acme", key)
+	require.NoError(t, err)
+	require.Equal(t, want, rec.State)
+}
+
+func TestEveryOpenerReplaysTheJournal(t *testing.T) {
+	for _, opts := range []onceward.Options{{}, {Journal: true}, {ReadOnly: true}, {ReadOnly: true, Journal: true}} {
+		synctest.Test(t, func(t *testing.T) {
+			j := openJournaled(t, onceward.Options{}, "done")
+			_, _, err := j.Reserve(t.Context(), benchRequest("running"))
+			require.NoError(t, err)
+			path := crashCopy(t, j.path)
+			before := filesBeside(t, path)
+			require.NotContains(t, string(before["once.db"]), "done", "the test needs it in the log alone")
+
+			s := openAt(t, path, opts)
+			requireState(t, s, "done", onceward.StateCompleted)
+			requireState(t, s, "running", onceward.StateUnknown)
+			require.NoError(t, s.Close())
+			if opts.ReadOnly {
+				assert.Equal(t, before, filesBeside(t, path))
+				return
+			}
+			assert.Len(t, filesBeside(t, path), 1)
+			requireState(t, openAt(t, path, onceward.Options{}), "done", onceward.StateCompleted)
+		})
+	}
+}
+
+func TestAFileAndAJournalThatDoNotBelongTogetherAreRefusedUntouched(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ours, theirs, closed := openJournaled(t, onceward.Options{}, "a", "b"), openJournaled(t, onceward.Options{}, "c"), openJournaled(t, onceward.Options{})
+		require.NoError(t, closed.Close())
+		for _, c := range []struct {
+			mishap func(path string) error
+			want   error
+			says   string
+		}{
+			{func(path string) error { return os.Remove(path + logSuffix) }, onceward.ErrDamaged, "is missing; put back"},
+			{func(path string) error { return os.Truncate(path+logSuffix, 70_000) }, onceward.ErrDamaged, "is truncated"},
+			{func(path string) error { return os.Rename(crashCopy(t, theirs.path)+logSuffix, path+logSuffix) }, onceward.ErrForeignFile, "of another file"},
+			{func(path string) error { return os.Rename(closed.path, path) }, onceward.ErrForeignFile, "if you restored a backup"},
+			{os.Remove, onceward.ErrForeignFile, "has lost its file"},
+		} {
+			path := crashCopy(t, ours.path)
+			require.NoError(t, c.mishap(path))
+			before := filesBeside(t, path)
+			for _, opts := range []onceward.Options{{}, {Journal: true}, {ReadOnly: true}} {
+				_, err := onceward.Open(path, opts)
+				require.ErrorIs(t, err, c.want)
+				require.ErrorContains(t, err, c.says)
+				require.Equal(t, before, filesBeside(t, path))
+			}
+		}
+	})
+}
+
+func TestTheJournalLiesBesideTheFileThatALinkLeadsTo(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		path, link := crashCopy(t, openJournaled(t, onceward.Options{}, "done").path), tempPath(t)
+		if err := os.Symlink(path, link); err != nil {
+			t.Skip("no symbolic links here:", err)
+		}
+		requireState(t, openAt(t, link, onceward.Options{Journal: true}), "done", onceward.StateCompleted)
+		assert.Len(t, filesBeside(t, path), 2)
+	})
+}
+
+func TestARemovedJournalFailsHealthAndAShutdownLosesNothing(t *testing.T) {
+	j := openJournaled(t, onceward.Options{}, "done")
+	require.NoError(t, j.Health(t.Context()))
+	if err := os.Remove(j.path + logSuffix); err != nil {
+		t.Skip("an open file cannot be removed here:", err)
+	}
+	require.ErrorContains(t, j.Health(t.Context()), "shut down cleanly")
+	require.NoError(t, j.Close())
+	requireState(t, openAt(t, j.path, onceward.Options{}), "done", onceward.StateCompleted)
+}
+
+func TestStoreTimeGoesOnFromTheJournal(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		rig := bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
+		var uptime atomic.Int64
+		open := func(path string) *onceward.Store {
+			unsetClock := func() (time.Duration, time.Time) { return time.Duration(uptime.Load()), time.Unix(0, 0) }
+			s, err := rig.Open(path, onceward.Options{Journal: true, TTL: time.Hour, Logger: slog.New(slog.DiscardHandler)}, unsetClock, nil)
+			require.NoError(t, err)
+			t.Cleanup(func() { assert.NoError(t, s.Close()) })
+			return s
+		}
+		path := tempPath(t)
+		s := open(path)
+		require.NoError(t, pair(s, "expired"))
+		uptime.Store(int64(2 * time.Hour))
+		require.NoError(t, pair(s, "live"))
+
+		s = open(crashCopy(t, path))
+		requireState(t, s, "live", onceward.StateCompleted)
+		_, err := s.Get(t.Context(), "acme", "expired")
+		require.ErrorIs(t, err, onceward.ErrNotFound)
+	})
+}
+
+func TestReadsSweepsAndTheQuotaSeeTheOverlayAndLeaveTheFileAlone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := openJournaled(t, onceward.Options{MaxBytes: 100 << 10, TTL: time.Millisecond})
+		before := filesBeside(t, j.path)["once.db"]
+		n := 0
+		for ; n < 1000 && pair(j.Store, fmt.Sprint(n)) == nil; n++ {
+		}
+		require.ErrorIs(t, pair(j.Store, "more"), onceward.ErrQuota)
+
+		time.Sleep(time.Millisecond)
+		stats, err := j.Stats(t.Context())
+		require.NoError(t, err)
+		assert.EqualValues(t, n, stats.SweepBacklog)
+		swept, err := j.Sweep(t.Context())
+		require.NoError(t, err)
+		assert.Equal(t, n, swept)
+		require.NoError(t, pair(j.Store, "more"))
+		assert.Equal(t, before, filesBeside(t, j.path)["once.db"])
+
+		time.Sleep(3 * time.Second)
+		assert.NotEqual(t, before, filesBeside(t, j.path)["once.db"], "an idle store moves its overlay")
+	})
+}
+
+func TestAResponseTooLargeForTheLogGoesToTheFileInOrder(t *testing.T) {
+	size := 13 << 20
+	if os.Getenv("ONCEWARD_LONG") != "" {
+		size = 256 << 20
+	}
+	synctest.Test(t, func(t *testing.T) {
+		j := openJournaled(t, onceward.Options{MaxResponseBytes: size}, "before")
+		claim, _, err := j.Reserve(t.Context(), benchRequest("large"))
+		require.NoError(t, err)
+		body := bytes.Repeat([]byte("12345678"), size/8)
+		require.NoError(t, claim.Complete(context.Background(), onceward.Response{Body: body}))
+		require.NoError(t, pair(j.Store, "after"))
+
+		s := openAt(t, crashCopy(t, j.path), onceward.Options{})
+		requireState(t, s, "before", onceward.StateCompleted)
+		requireState(t, s, "after", onceward.StateCompleted)
+		rec, err := s.Get(t.Context(), "acme", "large")
+		require.NoError(t, err)
+		assert.True(t, bytes.Equal(body, rec.Response.Body))
+	})
+}
