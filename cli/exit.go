@@ -21,9 +21,13 @@ import (
 func Execute(root *cobra.Command) int {
 	root.SilenceErrors = true
 	root.InitDefaultCompletionCmd()
+	root.InitDefaultHelpCmd()
 	for _, cmd := range root.Commands() {
-		if cmd.Name() == "completion" {
+		switch cmd.Name() {
+		case "completion":
 			standardize(cmd)
+		case "help":
+			cmd.Args, cmd.SilenceUsage = namesCommand, true
 		}
 	}
 	cmd, err := root.ExecuteC()
@@ -96,6 +100,13 @@ func standardize(cmd *cobra.Command) {
 func noArguments(cmd *cobra.Command, args []string) error {
 	if len(args) > 0 {
 		return fmt.Errorf("%s takes no arguments, and got %q", cmd.Name(), args[0])
+	}
+	return nil
+}
+
+func namesCommand(help *cobra.Command, args []string) error {
+	if cmd, rest, _ := help.Root().Find(args); len(rest) > 0 && cmd.HasSubCommands() {
+		return noSuchCommand(cmd, rest)
 	}
 	return nil
 }
