@@ -51,7 +51,10 @@ that has this key. Put -- before a key that starts with a dash.`,
 				defer bar.stop()
 				return operator.List.Stream(ctx, t, operator.Listing{Filter: pick.Filter, AnyScope: pick.Scope == ""}, operator.Sink[operator.Entry]{
 					Progress: bar.set,
-					Item:     func(e operator.Entry) error { return bar.aside(func() error { return show(e) }) },
+					Item: func(e operator.Entry) (err error) {
+						bar.aside(func() { err = show(e) })
+						return err
+					},
 				})
 			})
 			if err = cmp.Or(err, damage.err()); err != nil || found > 0 {
@@ -151,34 +154,37 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 	return rows
 }
 
-// nextSteps returns, for an unknown record, a command for each verdict. Pasted as they
-// stand they are refused, because $REASON is not set.
+// nextSteps returns, for an unknown record, a command for each verdict, ready to paste.
 func (a *app) nextSteps(cmd *cobra.Command, r *onceward.Record) [][]string {
 	if r.State != onceward.StateUnknown {
 		return nil
 	}
 	start := cmd.Parent().CommandPath() + " resolve"
-	if strings.Contains(a.db, "://") {
+	if db, _ := a.database(cmd); strings.Contains(db, "://") && db != a.opts.DB {
 		start += ` --db="$` + dbVariable + `"` // a URL may hold a password
-	} else if a.db != "" {
-		start += " --db=" + shellWord(a.db)
+	} else if db != a.opts.DB {
+		start += " --db=" + shellWord(db)
 	}
 	scope, key := r.Scope, r.Key
 	if !printable(scope) || !printable(key) {
 		start, scope, key = start+" --escaped", escape(scope), escape(key)
 	}
-	command := func(verdict string) []string {
-		return []string{fmt.Sprintf(`    %s --scope=%s --revision=%d --reason="$REASON" --as=%s -- %s`,
-			start, shellWord(scope), r.Revision, verdict, shellWord(key))}
+	last := shellWord(key)
+	if strings.HasPrefix(key, "-") {
+		last = "-- " + last
+	}
+	command := func(verdict, reason string) []string {
+		return []string{fmt.Sprintf("    %s --revision=%d --as=%s --reason='%s' --scope=%s %s",
+			start, r.Revision, verdict, reason, shellWord(scope), last)}
 	}
 	return [][]string{
 		{},
-		{"The effect may have happened. Look it up by its operation ID, set REASON to what you found, and run one of:"},
-		{"  If it happened, with BODY as the response or JSON value that retries get:"},
-		command(`completed --body="$BODY"`),
+		{"The effect may have happened. Look it up by its operation ID, then run one of these, with what you found as the reason."},
+		{"  If it happened (add --status and --body, or retries are told only that it ran):"},
+		command("completed", "it happened"),
 		{"  If it did not happen and no call is still under way, so that it may run again:"},
-		command("retryable"),
+		command("retryable", "it did not happen"),
 		{"  If it did not happen and must not:"},
-		command("failed"),
+		command("failed", "it did not happen, and was given up"),
 	}
 }

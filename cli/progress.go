@@ -82,11 +82,11 @@ func (p *progress) erase() {
 }
 
 // aside runs write with the bar out of the way.
-func (p *progress) aside(write func() error) error {
+func (p *progress) aside(write func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.erase()
-	return write()
+	write()
 }
 
 func (p *progress) stop() {

@@ -45,6 +45,11 @@ type statsJSON struct {
 	SweepBacklog  int64   `json:"sweep_backlog"`
 	FileBytes     int64   `json:"file_bytes"`
 	UsedBytes     int64   `json:"used_bytes"`
+
+	Messages       int64   `json:"outbox_messages"`
+	ParkedMessages int64   `json:"outbox_parked"`
+	OldestMessage  float64 `json:"oldest_message_seconds"`
+
 	// Service is what only a running service knows.
 	Service *serviceJSON `json:"service,omitzero"`
 }
@@ -83,6 +88,7 @@ func statsObject(st *onceward.Stats, live bool) statsJSON {
 		Running: st.Running, Completed: st.Completed, Failed: st.Failed, Retryable: st.Retryable, Unknown: st.Unknown,
 		Overdue: st.Overdue, OldestUnknown: st.OldestUnknown.Seconds(), OldestOverdue: st.OldestOverdue.Seconds(),
 		SweepBacklog: st.SweepBacklog, FileBytes: st.FileBytes, UsedBytes: st.UsedBytes,
+		Messages: st.Messages, ParkedMessages: st.ParkedMessages, OldestMessage: st.OldestMessage.Seconds(),
 	}
 	if live {
 		object.Service = &serviceJSON{
@@ -121,6 +127,9 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		{"retryable", fmt.Sprint(st.Retryable)},
 		{"to be swept", fmt.Sprint(st.SweepBacklog)},
 		{"size", fmt.Sprintf("%s, of which %s is used", size(st.FileBytes), size(st.UsedBytes))},
+	}
+	if st.Messages > 0 {
+		rows = append(rows, []string{"outbox", aged(st.Messages, st.OldestMessage)}, []string{"parked", fmt.Sprint(st.ParkedMessages)})
 	}
 	if !live {
 		return rows
