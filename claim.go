@@ -45,6 +45,13 @@ type Claim struct {
 	settled, closed bool
 	// failure is why the last try at settling did not work.
 	failure error
+	// noReturn is set by MarkNoReturn, whether or not the request declared it.
+	noReturn bool
+	// committed is the whole response of a CompleteTx that succeeded, and uncommitted
+	// is why the store failed the last one. rolledBack means that the work failed one.
+	committed   *Response
+	uncommitted error
+	rolledBack  bool
 }
 
 // OperationID is the same for every attempt. Pass it downstream as an idempotency
@@ -270,9 +277,15 @@ func (c *Claim) Note(ctx context.Context, name, value string) error {
 // MarkNoReturn durably records that the work is about to have its effect. Work
 // that declared Request.MarksNoReturn must call it first, and stop if it fails.
 func (c *Claim) MarkNoReturn(ctx context.Context) error {
-	return c.amend(ctx, func(rec record, _ storage.Time) (record, error) {
+	err := c.amend(ctx, func(rec record, _ storage.Time) (record, error) {
 		return rec.marked(), c.checkRunning(rec)
 	})
+	if err == nil && c != nil {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.noReturn = true
+	}
+	return err
 }
 
 // Extend makes the lease of a claim taken by hand end d from now. It fails with

@@ -16,20 +16,6 @@ import (
 	"github.com/onceward/onceward/internal/storage"
 )
 
-func init() {
-	bridge.Provide(bridge.Transactions[Store, Tx, Claim]{
-		Check:   func(s *Store) error { return s.checkTx(context.Background()) },
-		Postbox: func(s *Store) bridge.Postbox { return postbox{s} },
-		Send:    (*Tx).send,
-		IsFinal: func(err error) bool { return markOf(err) == StateFailed },
-		Unmarked: func(c *Claim) bool {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			return c.rec.unmarked
-		},
-	})
-}
-
 func (tx *Tx) send(topic, key string, body []byte) (id string, err error) {
 	err = tx.use(true, func() error {
 		switch {

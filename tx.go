@@ -113,9 +113,12 @@ func (s *Store) View(ctx context.Context, fn func(context.Context, *Tx) error) e
 	return run.err
 }
 
+var errNoTransactions = fmt.Errorf("onceward: transactions, constraints and the outbox need a store in a file; "+
+	"on PostgreSQL keep that data in SQL tables, and commit it with the record by postgres.DoTx: %w", errors.ErrUnsupported)
+
 func (s *Store) checkTx(ctx context.Context) error {
 	if s.file == nil {
-		return errNotEmbedded
+		return errNoTransactions
 	}
 	return s.file.outsideTx(ctx)
 }

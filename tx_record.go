@@ -209,7 +209,10 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 
 	ctx = context.WithoutCancel(ctx)
 	run := txRun{tx: Tx{store: s, operationID: c.operationID}, settles: true}
-	var from record
+	var (
+		from record
+		resp Response
+	)
 	done, err := run.complete(ctx, func(t *table) (record, error) {
 		row, err := t.get(c.id)
 		if err == nil {
@@ -218,7 +221,7 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 		if from = from.at(s.backend.Now()); err != nil || !from.heldBy(c.fence) {
 			return from, cmp.Or(err, ErrClaimLost)
 		}
-		resp, err := run.respond(ctx, t, finish)
+		resp, err = run.respond(ctx, t, finish)
 		return from.complete(resp, c.omits(resp), s.backend.Now()), err
 	})
 
@@ -226,15 +229,19 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 	defer c.mu.Unlock()
 	switch {
 	case err == nil:
-		c.rec = done
+		c.rec, c.committed = done, &resp
+		c.uncommitted = c.conclude(&from, true, nil)
 	case run.err != nil:
+		c.rolledBack = true
 		return run.err
 	case run.inDoubt(err):
-		return commitInDoubt(c.conclude(&from, true, err))
-	case !errors.Is(err, ErrClaimLost):
-		return unavailable(err)
+		c.uncommitted = commitInDoubt(c.conclude(&from, true, err))
+	case errors.Is(err, ErrClaimLost):
+		c.uncommitted = c.conclude(&from, true, err)
+	default:
+		c.uncommitted = unavailable(err)
 	}
-	return c.conclude(&from, true, err)
+	return c.uncommitted
 }
 
 func (c *Claim) isClosed() bool {

@@ -53,6 +53,11 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 	if err != nil {
 		return nil, err
 	}
+	if opts.Transactional {
+		if err := transactions.Check(store); err != nil {
+			return nil, err
+		}
+	}
 	g := &guard{Options: opts, store: store, budget: budget{limit: opts.MaxBufferedBytes}}
 	for _, route := range g.Profile.Routes {
 		g.routes = append(g.routes, compilePattern(route.Pattern))
@@ -173,21 +178,28 @@ func (c *call) run(req onceward.Request) *problem {
 	defer detach()
 
 	var out *recorder
+	var held *onceward.Claim
 	var interrupted, selfSettled bool
 	rec, err := c.store.Run(ctx, req, func(ctx context.Context, claim *onceward.Claim) error {
 		if !detach() {
 			return onceward.Retryable(fmt.Errorf("the client left before the handler started: %w", client.Err()))
 		}
 		out = newRecorder(c.w, c.MaxResponseBytes, &c.memory)
-		if !c.lockOnly {
-			out.mark = c.Profile.markFirst
+		if held = claim; !c.lockOnly {
+			out.mark, out.withheld = c.Profile.markFirst, c.Transactional
 		}
-		x := &exchange{store: c.store, scope: req.Scope, key: req.Key}
+		x := &exchange{store: c.store, scope: req.Scope, key: req.Key, limit: c.MaxResponseBytes}
+		if len(c.w.Header()) > 0 {
+			x.outer = c.w.Header().Clone()
+		}
 		c.handle(ctx, claim, x, out)
 		if selfSettled = claim.Settled(); selfSettled {
 			return nil
 		}
 		outcome, cause := x.declared()
+		if err := c.uncommitted(claim, out.status, outcome); err != nil {
+			return err
+		}
 		// net/http would call this silence a 200, but the handler gave up.
 		if interrupted = out.status == 0 && ctx.Err() != nil && outcome == 0; interrupted {
 			return claim.Abandon(ctx, onceward.Response{}, cmp.Or(cause, context.Cause(ctx)))
@@ -198,10 +210,19 @@ func (c *call) run(req onceward.Request) *problem {
 		return c.answer(rec, err)
 	}
 	if err != nil {
-		// The work ran, so its client still gets the true result.
+		// Work that has had its effect still sends its client the true result.
 		c.Logger.Error("onceward: a request's outcome was not recorded", "scope", req.Scope, "key", req.Key, "error", err)
 	}
+	progress := transactions.Progress(held)
 	switch {
+	case out.started:
+		if progress.Uncommitted != nil && !selfSettled {
+			panic(http.ErrAbortHandler) // it is too late for a 503, and the response must not seem whole
+		}
+	case progress.Committed != nil:
+		return c.answerCommitted(*progress.Committed)
+	case !selfSettled && (progress.Uncommitted != nil || out.withheld && err != nil):
+		return &problem{code: CodeStoreUnavailable, detail: "The request's result could not be recorded. Retry with the same key."}
 	case out.status != 0:
 	case interrupted:
 		return &problem{code: CodeOutcomeUnknown, status: http.StatusServiceUnavailable}
@@ -259,6 +280,10 @@ func (c *call) settle(ctx context.Context, claim *onceward.Claim, out *recorder,
 	}
 	if outcome == 0 {
 		outcome = c.Profile.outcome(resp.Status)
+		// A status says that nothing happened only of a handler that has not said otherwise.
+		if (outcome == Release || outcome == Discard) && transactions.Progress(claim).NoReturn {
+			outcome = Unknown
+		}
 	}
 	if outcome == Complete {
 		return claim.Complete(ctx, kept)

@@ -66,6 +66,12 @@ type Options struct {
 	// the retry run. Default: those leave the outcome unknown.
 	MarksNoReturn bool
 
+	// Transactional declares that handlers have no effect but through [Commit] or
+	// their claim's CompleteTx. The commit is then the point of no return: after any
+	// failure or crash the retry runs or is replayed. No response is streamed, and
+	// one that the store cannot record becomes a 503. Default: off.
+	Transactional bool
+
 	// Notes picks what is written with the reservation, for a reconciler or an
 	// operator to read. Notes are stored in the clear, so leave secrets out. It
 	// must not modify body. Default: nothing of the request is stored.
@@ -122,6 +128,7 @@ func (o Options) checked() (Options, error) {
 	slices.Sort(o.FingerprintHeaders)
 	o.FingerprintHeaders = slices.Compact(o.FingerprintHeaders)
 
+	o.MarksNoReturn = o.MarksNoReturn || o.Transactional
 	o.TTL = cmp.Or(o.TTL, o.Profile.TTL)
 	o.Wait = cmp.Or(o.Wait, o.Profile.Wait)
 	o.MaxRequestBytes = cmp.Or(o.MaxRequestBytes, defaultBodyLimit)

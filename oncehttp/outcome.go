@@ -2,6 +2,7 @@ package oncehttp
 
 import (
 	"context"
+	"net/http"
 	"sync"
 
 	"github.com/onceward/onceward"
@@ -30,6 +31,8 @@ type exchange struct {
 	store      *onceward.Store
 	scope, key string
 	claim      *onceward.Claim // nil on a lock-only route
+	outer      http.Header     // the response's header as it was outside the guard; never written
+	limit      int             // of a stored body
 
 	// A handler under http.TimeoutHandler may write these after we return.
 	mu      sync.Mutex

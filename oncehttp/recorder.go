@@ -24,6 +24,8 @@ type recorder struct {
 	limit  int
 	memory *share
 	mark   func(http.Header) // last edit of the header before it is sent; may be nil
+	// withheld means that nothing is sent before finish, because it may yet be replaced.
+	withheld bool
 
 	header http.Header // the handler's map, which starts as a copy of w's
 	status int         // zero until the handler has chosen one
@@ -83,7 +85,7 @@ func (r *recorder) Write(p []byte) (int, error) {
 		return 0, http.ErrContentLength
 	}
 	before := cap(r.body)
-	if r.oversized || len(p) > r.limit-len(r.body) {
+	if r.oversized || !r.withheld && len(p) > r.limit-len(r.body) {
 		r.spill(p)
 	} else {
 		r.body = append(r.body, p...)
@@ -117,7 +119,7 @@ func (r *recorder) spill(p []byte) {
 func (r *recorder) Flush() {
 	r.WriteHeader(http.StatusOK)
 	mediaType := mediaTypeOf(r.frozen.Get("Content-Type"))
-	if r.length >= 0 || !bodyAllowed(r.status) || mediaType == "application/json" || strings.HasSuffix(mediaType, "+json") {
+	if r.withheld || r.length >= 0 || !bodyAllowed(r.status) || mediaType == "application/json" || strings.HasSuffix(mediaType, "+json") {
 		return
 	}
 	r.start()
@@ -204,7 +206,7 @@ func (r *recorder) trailer() http.Header {
 func (r *recorder) response() (resp onceward.Response, whole bool) {
 	r.seal(false)
 	resp = onceward.Response{Status: r.status, Header: r.stored}
-	if r.oversized || (r.length >= 0 && r.written != r.length) {
+	if r.oversized || len(r.body) > r.limit || (r.length >= 0 && r.written != r.length) {
 		return resp, false
 	}
 	resp.Body = r.body

@@ -7,7 +7,7 @@ import (
 	"github.com/onceward/onceward/internal/bridge"
 )
 
-var core = bridge.Lookup[bridge.Transactions[onceward.Store, onceward.Tx, onceward.Claim]]()
+var core = bridge.Lookup[bridge.Outbox[onceward.Store, onceward.Tx]]()
 
 // Message is what [Send] takes.
 type Message struct {

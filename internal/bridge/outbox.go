@@ -56,15 +56,11 @@ type Postbox interface {
 	Record(ctx context.Context, results []Result) error
 }
 
-// Transactions is what outbox and oncehttp need of transactions.
-type Transactions[Store, Tx, Claim any] struct {
-	// Check returns the reason why a store has no transactions, if it has none.
-	Check   func(*Store) error
+// Outbox is what package outbox needs of the root package.
+type Outbox[Store, Tx any] struct {
 	Postbox func(*Store) Postbox
 	// Send writes a message, and returns its ID.
 	Send func(tx *Tx, topic, key string, body []byte) (string, error)
 	// IsFinal reports whether onceward.Final speaks for the whole of an error.
 	IsFinal func(error) bool
-	// Unmarked reports whether a claim has declared a point of no return, and not reached it.
-	Unmarked func(*Claim) bool
 }

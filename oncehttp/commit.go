@@ -1,0 +1,110 @@
+package oncehttp
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"math"
+	"net/http"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+var transactions = bridge.Lookup[bridge.Transactions[onceward.Store, onceward.Claim, onceward.Response]]()
+
+// errRefused rolls back a transaction whose response says that it did not succeed.
+var errRefused = errors.New("the response is a refusal")
+
+// Commit runs fn once, in one of store's transactions, and commits its writes together
+// with the response that it writes. The client is sent exactly that response, once it is
+// durable, or 503 if the store fails; what the handler writes afterwards is dropped. Like
+// any stored response it has no Set-Cookie. See [onceward.Tx] for what fn may do, and
+// [Options.Transactional] for a route that does nothing else.
+//
+// If fn answers 400 or above, its writes are rolled back, and the response is written to w
+// as the handler's own. If Commit returns an error, which may be fn's, nothing has been
+// written to w.
+//
+// A request that has no claim, as one without a key, commits through [onceward.Store.Update].
+func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn func(http.ResponseWriter, *http.Request, *onceward.Tx) error) error {
+	x := exchangeFrom(r.Context())
+	if x == nil || x.claim == nil {
+		x = &exchange{store: store, limit: math.MaxInt}
+	}
+	if store == nil || store != x.store {
+		return invalid("Commit needs the store that guards the request, since a record and its writes share one file")
+	}
+
+	out := newRecorder(noClient(x.outer), math.MaxInt, &share{budget: &budget{}})
+	out.withheld, out.header = true, w.Header().Clone()
+	// A compressor between the guard and w never sees the committed bytes.
+	if delete(out.header, "Content-Encoding"); x.outer["Content-Encoding"] != nil {
+		out.header["Content-Encoding"] = x.outer["Content-Encoding"]
+	}
+	respond := func(ctx context.Context, tx *onceward.Tx) (onceward.Response, error) {
+		if err := fn(txWriter{out}, r.WithContext(ctx), tx); err != nil {
+			return onceward.Response{}, err
+		}
+		resp, whole := out.response()
+		switch {
+		case resp.Status >= http.StatusBadRequest:
+			return resp, errRefused
+		case !whole:
+			return resp, invalid("the response is not as long as its Content-Length, so its transaction is rolled back")
+		case len(resp.Body) > x.limit:
+			x.claim.OmitResponse()
+		}
+		return resp, nil
+	}
+
+	var err error
+	if x.claim != nil {
+		err = x.claim.CompleteTx(r.Context(), respond)
+	} else {
+		err = store.Update(r.Context(), func(ctx context.Context, tx *onceward.Tx) error {
+			_, err := respond(ctx, tx)
+			return err
+		})
+	}
+	if err != nil && !errors.Is(err, errRefused) {
+		return err
+	}
+	// Under a guard this copy is only for middleware in between, such as an access log.
+	maps.Copy(w.Header(), out.frozen)
+	send(w, onceward.Response{Status: out.status, Body: out.body, Trailer: out.trailer()})
+	return nil
+}
+
+// txWriter is a recorder with no way to the network, for code that holds the file's writer.
+type txWriter struct{ out *recorder }
+
+func (t txWriter) Header() http.Header         { return t.out.header }
+func (t txWriter) Write(p []byte) (int, error) { return t.out.Write(p) }
+
+func (t txWriter) WriteHeader(status int) {
+	if status/100 != 1 {
+		t.out.WriteHeader(status)
+	}
+}
+
+// uncommitted returns why a handler's response cannot stand, if it may speak of
+// writes that were not committed.
+func (c *call) uncommitted(claim *onceward.Claim, status int, declared Outcome) error {
+	progress := transactions.Progress(claim)
+	if c.Transactional && progress.RolledBack && status < http.StatusBadRequest && declared == 0 {
+		return errors.New("the handler answered with success after its transaction was rolled back; answer an error, or call SetOutcome")
+	}
+	return progress.Uncommitted
+}
+
+// answerCommitted sends what a transaction committed, as a replay of it would.
+func (c *call) answerCommitted(committed onceward.Response) *problem {
+	resp, refused := c.Profile.settledResponse(&onceward.Record{State: onceward.StateCompleted, Response: committed})
+	if refused == nil {
+		restoreHeader(c.w.Header(), resp)
+		c.Profile.markFirst(c.w.Header())
+		send(c.w, resp)
+	}
+	return refused
+}

@@ -1,0 +1,57 @@
+package onceward_test
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strconv"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/onceward/onceward"
+)
+
+// failFlushes points this process's descriptors of a file at the null device, which
+// takes writes and refuses to flush them.
+func failFlushes(t *testing.T, path string) {
+	file, err := os.Stat(path)
+	assert.NoError(t, err)
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	assert.NoError(t, err)
+	defer null.Close()
+	links, _ := filepath.Glob("/proc/self/fd/*")
+	for _, link := range links {
+		if info, err := os.Stat(link); err == nil && os.SameFile(file, info) {
+			fd, _ := strconv.Atoi(filepath.Base(link))
+			assert.NoError(t, unix.Dup3(int(null.Fd()), fd, unix.O_CLOEXEC))
+		}
+	}
+}
+
+func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
+	for writer, write := range eachWriter {
+		t.Run(writer, func(t *testing.T) {
+			path := tempPath(t)
+			s := openAt(t, path, onceward.Options{})
+			err := write(t.Context(), s, func(ctx context.Context, tx *onceward.Tx) error {
+				failFlushes(t, path)
+				_, err := issueInvoice(ctx, tx)
+				return err
+			})
+			require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+			require.NotErrorIs(t, err, onceward.ErrUnavailable)
+			assert.Equal(t, onceward.Hold, onceward.Triage(err))
+			_, _, err = onceward.DoTx(t.Context(), s, txRequest("other"), issueInvoice)
+			require.ErrorIs(t, err, onceward.ErrUnavailable)
+
+			require.NoError(t, s.Close())
+			s = openAt(t, path, onceward.Options{})
+			_, _, err = onceward.DoTx(t.Context(), s, txRequest("k"), issueInvoice)
+			require.NoError(t, err)
+			assertInvoices(t, s, 1)
+		})
+	}
+}
