@@ -223,7 +223,7 @@ func (r *txRun) raise() {
 // inDoubt reports whether a failed write may be on the disk all the same.
 func (r *txRun) inDoubt(err error) bool {
 	traceless := errors.Is(err, boltfile.ErrFull) || errors.Is(err, ErrDamaged)
-	return r.committing && (!traceless || errors.Is(err, boltfile.ErrFailed))
+	return err != nil && r.committing && (!traceless || errors.Is(err, boltfile.ErrFailed))
 }
 
 func commitInDoubt(err error) error {
