@@ -193,9 +193,11 @@ func (r reply) json() map[string]any {
 
 func (r reply) replayed() bool { return r.header.Get("Idempotent-Replayed") == "true" }
 
-func (s *site) build(ctx context.Context, r request) *http.Request {
+func (s *site) build(ctx context.Context, r request) *http.Request { return r.to(ctx, s.server.URL) }
+
+func (r request) to(ctx context.Context, origin string) *http.Request {
 	method, target, _ := strings.Cut(r.line, " ")
-	req, err := http.NewRequestWithContext(ctx, method, s.server.URL+target, strings.NewReader(r.body))
+	req, err := http.NewRequestWithContext(ctx, method, origin+target, strings.NewReader(r.body))
 	if err != nil {
 		panic(err)
 	}

@@ -1,0 +1,258 @@
+package oncehttp
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+)
+
+// attemptsWithoutDeadline ends an operation that nothing else would end for a day.
+const attemptsWithoutDeadline = 10
+
+// ClientOptions configures [NewTransport]. The zero value speaks the default profile.
+type ClientOptions struct {
+	// Base sends each attempt. Default: [http.DefaultTransport].
+	Base http.RoundTripper
+
+	// Profile is the server's dialect. Its TTL must be no longer than the server's
+	// retention, or a late retry runs again. Default: [DefaultProfile].
+	Profile Profile
+
+	// Save is given each operation whose key was generated, before its first
+	// attempt, so that a program which then crashes can send the same key again.
+	// If it fails, nothing is sent. Default: none.
+	Save func(*http.Request, Operation) error
+
+	// MaxAttempts limits how often one request is sent. Default: no limit if its
+	// context has a deadline, and otherwise 10.
+	MaxAttempts int
+
+	// AttemptTimeout limits one attempt, the reading of its response included.
+	// Without it a silent connection uses up the whole deadline; one shorter than
+	// the server's work only costs further attempts. Default: none.
+	AttemptTimeout time.Duration
+
+	// MinBackoff is the longest wait before the first retry, and doubles with each
+	// up to MaxBackoff. The wait is random in the upper half of that, and is added
+	// to a Retry-After. Defaults: 200 ms and 10 s.
+	MinBackoff, MaxBackoff time.Duration
+
+	// MaxRequestBytes limits a request body, which is held in memory to be sent
+	// again. Default: 10 MiB.
+	MaxRequestBytes int
+}
+
+// An Operation is one intent, however many attempts it takes.
+type Operation struct {
+	// Key is the idempotency key. It is empty for a request that the profile does
+	// not guard by key.
+	Key string
+	// Expires is the last moment at which the key may be sent: shortly before the
+	// retention, counted from this call's first attempt, is over. To resume a
+	// saved operation, make its first Expires the deadline of the request's context.
+	Expires time.Time
+	// Attempts counts the attempts made.
+	Attempts int
+	// Replayed reports that the response is marked as that of an earlier attempt.
+	// It is always false on a profile that does not mark replays.
+	Replayed bool
+	// Refusal is set if the response is one of the middleware's refusals, such as
+	// [CodeOutcomeUnknown], and not the handler's answer.
+	Refusal Code
+}
+
+// An OperationError is how the transport fails once it has begun an operation.
+// Unless Attempts is zero, the work may have run.
+type OperationError struct {
+	Operation Operation
+	Err       error
+}
+
+func (e *OperationError) Error() string {
+	if e.Operation.Key == "" {
+		return fmt.Sprintf("after %d attempts: %v", e.Operation.Attempts, e.Err)
+	}
+	return fmt.Sprintf("after %d attempts with idempotency key %q: %v", e.Operation.Attempts, e.Operation.Key, e.Err)
+}
+
+func (e *OperationError) Unwrap() error { return e.Err }
+
+// Timeout reports whether Err is a timeout. A [*url.Error] does not unwrap to ask.
+func (e *OperationError) Timeout() bool {
+	err, ok := e.Err.(interface{ Timeout() bool })
+	return ok && err.Timeout()
+}
+
+type operationKey struct{}
+
+// OperationOf returns the operation that a response from [NewTransport] ended.
+// After a redirect to a GET, that is the operation that was redirected.
+func OperationOf(resp *http.Response) (op Operation) {
+	for ; resp != nil && resp.Request != nil; resp = resp.Request.Response {
+		if found, ok := resp.Request.Context().Value(operationKey{}).(Operation); ok && op.Key == "" {
+			op = found
+		}
+	}
+	return op
+}
+
+// NewTransport returns a transport that gives each guarded request an idempotency
+// key, and retries it under that key. A bad option gets an error that matches
+// [onceward.ErrInvalid].
+//
+// The key is the request's own, in the profile's place for it or else in an
+// Idempotency-Key header, or a new one. The caller's request is never modified.
+//
+// It retries connection errors, 5xx, 429 and [CodeInProgress], and stops at any
+// other status, at a replay and at [CodeOutcomeUnknown]. It gives up, with the last
+// response or an [*OperationError], when the next attempt would come after the
+// context's deadline or [Operation.Expires]. GET, HEAD and OPTIONS are retried
+// without a key; other requests that the profile does not guard are sent once.
+func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
+	if min(opts.AttemptTimeout, opts.MinBackoff, opts.MaxBackoff) < 0 || min(opts.MaxAttempts, opts.MaxRequestBytes) < 0 {
+		return nil, invalid("a limit in ClientOptions is negative: use zero for the default")
+	}
+	server, err := Options{Scope: SharedScope, Profile: opts.Profile}.checked()
+	if err != nil {
+		return nil, err
+	}
+	if opts.Profile = server.Profile; len(opts.Profile.KeyHeaders) == 0 && opts.Profile.KeyMember == "" {
+		return nil, invalid("the profile has no KeyHeaders or KeyMember to send a key in")
+	}
+	opts.Base = cmp.Or(opts.Base, http.DefaultTransport)
+	opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultBodyLimit)
+	opts.MaxBackoff = cmp.Or(opts.MaxBackoff, max(opts.MinBackoff, 10*time.Second))
+	opts.MinBackoff = cmp.Or(opts.MinBackoff, min(opts.MaxBackoff, 200*time.Millisecond))
+	if opts.MinBackoff > opts.MaxBackoff {
+		return nil, invalid("ClientOptions.MinBackoff is longer than MaxBackoff")
+	}
+	t := &transport{ClientOptions: opts, server: guard{Options: server}}
+	for _, route := range opts.Profile.Routes {
+		t.server.routes = append(t.server.routes, compilePattern(route.Pattern))
+	}
+	return t, nil
+}
+
+type transport struct {
+	ClientOptions
+	// server has no store. It is here to tell which routes the real one guards.
+	server guard
+}
+
+func (t *transport) CloseIdleConnections() {
+	if base, ok := t.Base.(interface{ CloseIdleConnections() }); ok {
+		base.CloseIdleConnections()
+	}
+}
+
+func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
+	lock, guarded := t.server.route(r)
+	safe := slices.Contains([]string{"", http.MethodGet, http.MethodHead, http.MethodOptions}, r.Method)
+	if !guarded && !safe {
+		return t.Base.RoundTrip(r)
+	}
+	body, err := bufferBody(r, t.MaxRequestBytes)
+	if err != nil {
+		return nil, err
+	}
+	s := &sending{transport: t, req: r.Clone(r.Context()), body: body, lockOnly: lock != ""}
+	if guarded && !s.lockOnly {
+		err = s.begin(r)
+	}
+	var resp *http.Response
+	if err == nil {
+		resp, err = s.run()
+	}
+	if err != nil {
+		if s.op.Key == "" && r.Response != nil {
+			s.op = OperationOf(r.Response) // what was redirected here has run
+		}
+		return nil, &OperationError{Operation: s.op, Err: err}
+	}
+	resp.Request = s.req.WithContext(context.WithValue(r.Context(), operationKey{}, s.op))
+	return resp, nil
+}
+
+// A sending is one request on its way through its attempts.
+type sending struct {
+	*transport
+	req      *http.Request // our own copy
+	body     []byte
+	lockOnly bool
+	op       Operation
+}
+
+// begin gives the operation its key and its end.
+func (s *sending) begin(original *http.Request) (err error) {
+	if s.req.Header == nil {
+		s.req.Header = http.Header{}
+	}
+	p, h := &s.Profile, s.req.Header
+	// A redirect continues the operation. Under a new key, a caller that resumed
+	// with the saved one would run it again.
+	redirected, generated := OperationOf(original.Response), false
+	if s.op.Key, err = p.ownKey(h, s.body); s.op.Key == "" && err == nil {
+		if len(h[callerKeyHeader]) == 0 {
+			h.Set(callerKeyHeader, cmp.Or(redirected.Key, p.newKey()))
+			generated = redirected.Key == ""
+		}
+		s.op.Key, s.body, err = p.moveKey(h, s.body)
+	}
+	if err != nil {
+		return invalid("the request's idempotency key cannot be sent: %v", err)
+	}
+	retention := cmp.Or(p.clientTTL(h), p.TTL, day)
+	// The margin is for the last attempt to arrive in.
+	s.op.Expires = cmp.Or(redirected.Expires, time.Now().Add(retention-min(retention/10, time.Minute)))
+	if generated && s.Save != nil {
+		if err := s.Save(original, s.op); err != nil {
+			return fmt.Errorf("saving the key: %w", err)
+		}
+	}
+	return nil
+}
+
+func (s *sending) run() (*http.Response, error) {
+	ctx := s.req.Context()
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	for ceiling := s.MinBackoff; ; ceiling += min(ceiling, s.MaxBackoff-ceiling) {
+		resp, err := s.attempt()
+		if !s.worthRetrying(resp, err) {
+			return resp, err
+		}
+		wait := backoff(ceiling, resp)
+		if !s.mayAttemptIn(wait) {
+			return resp, err
+		}
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			discard(resp)
+			return nil, ctx.Err()
+		}
+		if !s.mayAttemptIn(0) { // the process or the machine may have been paused
+			return resp, err
+		}
+		discard(resp)
+	}
+}
+
+func (s *sending) mayAttemptIn(wait time.Duration) bool {
+	ctx := s.req.Context()
+	deadline, hasDeadline := ctx.Deadline()
+	switch {
+	case ctx.Err() != nil, hasDeadline && wait >= time.Until(deadline):
+		return false
+	case s.MaxAttempts > 0 && s.op.Attempts >= s.MaxAttempts:
+		return false
+	case s.MaxAttempts == 0 && !hasDeadline && s.op.Attempts >= attemptsWithoutDeadline:
+		return false
+	}
+	// By both clocks: the monotonic one stops while a laptop sleeps.
+	return s.op.Key == "" || wait < min(time.Until(s.op.Expires), time.Until(s.op.Expires.Round(0)))
+}
