@@ -1,0 +1,72 @@
+package torture
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// apartVariable holds the folder of a test that is running in a process of its own.
+const apartVariable = "ONCEWARD_TORTURE_FOLDER"
+
+// apart runs a test again in a child, for checks that change the whole process.
+// It returns a folder in the child, and "" in the parent once the child has passed.
+func apart(t *testing.T) string {
+	return apartWith(t, func(_ string, args ...string) *exec.Cmd { return command(t, os.Args[0], args...) })
+}
+
+func apartWith(t *testing.T, start func(root string, args ...string) *exec.Cmd) string {
+	if root := os.Getenv(apartVariable); root != "" {
+		return root
+	}
+	root, err := filepath.EvalSymlinks(t.TempDir())
+	require.NoError(t, err)
+	cmd := start(root, "-test.v", "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$")
+	cmd.Env = childEnvironment(apartVariable + "=" + root)
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	require.Contains(t, string(out), "--- PASS: "+t.Name()+" ")
+	return ""
+}
+
+// A faultyDisk fails when it is told to. strace injects its fault into the calls on
+// files in one folder, and the store's folder is moved there and back.
+type faultyDisk struct {
+	t                *testing.T
+	healthy, failing string
+}
+
+// onFaultyDisk is apart with a fault, given in strace's terms. It returns nil in the parent.
+func onFaultyDisk(t *testing.T, m mode, fault string) *faultyDisk {
+	disk := func(root string) *faultyDisk {
+		return &faultyDisk{t, filepath.Join(root, "healthy"), filepath.Join(root, "failing")}
+	}
+	root := apartWith(t, func(root string, args ...string) *exec.Cmd {
+		d := disk(root)
+		calls, _, _ := strings.Cut(fault, ":")
+		options := []string{"-o", os.DevNull, "-e", "trace=" + calls, "-e", "inject=" + fault}
+		require.NoError(t, os.Mkdir(d.healthy, 0o700))
+		s := open(t, d.path(), m.options())
+		files, err := os.ReadDir(d.healthy)
+		require.NoError(t, err)
+		require.NoError(t, s.Close())
+		for _, file := range files {
+			options = append(options, "-P", filepath.Join(d.failing, file.Name()))
+		}
+		return strace(t, options, args...)
+	})
+	if root == "" {
+		return nil
+	}
+	return disk(root)
+}
+
+func (d *faultyDisk) path() string { return filepath.Join(d.healthy, storeName) }
+
+func (d *faultyDisk) fail() { require.NoError(d.t, os.Rename(d.healthy, d.failing)) }
+
+func (d *faultyDisk) heal() { require.NoError(d.t, os.Rename(d.failing, d.healthy)) }

@@ -1,0 +1,156 @@
+package torture
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/onceward/onceward"
+)
+
+// Where a workload keeps its files, within its folder.
+const (
+	storeName    = "once.db"
+	backupFolder = "backups"
+	backupName   = backupFolder + "/copy.db"
+)
+
+// audit opens a folder that a crash has left, first read-only and then to write,
+// and compares it with the ledger. It changes the folder.
+func (l *ledger) audit(dir string, m mode) error {
+	opts := m.options()
+	opts.MustExist = l.opened
+	path := filepath.Join(dir, storeName)
+	if l.opened {
+		readOnly := opts
+		readOnly.ReadOnly = true
+		if err := withStore(path, readOnly, l.auditRecords); err != nil {
+			return fmt.Errorf("read-only: %w", err)
+		}
+	}
+	err := withStore(path, opts, func(s *onceward.Store) error {
+		return errors.Join(l.auditRecords(s), check(s), takesWork(s))
+	})
+	if err != nil {
+		return err
+	}
+	if err := l.auditBackup(filepath.Join(dir, backupName)); err != nil {
+		return fmt.Errorf("the backup: %w", err)
+	}
+	return nil
+}
+
+func withStore(path string, opts onceward.Options, use func(*onceward.Store) error) error {
+	s, err := onceward.Open(path, opts)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(s), s.Shutdown(context.Background()))
+}
+
+func (l *ledger) auditRecords(s *onceward.Store) error {
+	for key, a := range l.keys {
+		rec, err := get(s, key)
+		if err == nil {
+			err = errors.Join(a.audit(rec), holds(rec, l.finals[key]))
+		}
+		if err != nil {
+			return fmt.Errorf("%s: %w", key, err)
+		}
+	}
+	return nil
+}
+
+// get returns the zero record for one that is absent.
+func get(s *onceward.Store, key string) (*onceward.Record, error) {
+	rec, err := s.Get(context.Background(), scopeOf(key), key)
+	if errors.Is(err, onceward.ErrNotFound) {
+		return &onceward.Record{}, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return rec, sound(rec)
+}
+
+// sound checks that a record's outcome is that of its own last run.
+func sound(rec *onceward.Record) error {
+	r := lastRun(rec)
+	if rec.State == onceward.StateCompleted && !bytes.Equal(rec.Response.Body, r.body(rec.Key)) ||
+		rec.State == onceward.StateFailed && rec.Error != r.failure() {
+		return fmt.Errorf("wrong response: %v is %v with %.80q and %q", r, rec.State, rec.Response.Body, rec.Error)
+	}
+	return nil
+}
+
+func (a *account) audit(rec *onceward.Record) error {
+	last := lastRun(rec)
+	if rec.State == onceward.StateRunning {
+		return fmt.Errorf("%v is stuck as running", last)
+	}
+	for _, r := range a.standing() {
+		if last != r || rec.State == onceward.StateRetryable {
+			return fmt.Errorf("it would run again: %v had its effect and no verdict, but the record is %v at %v", r, rec.State, last)
+		}
+	}
+	if a.released.follows(last) || rec.State != 0 && last == a.released && rec.State != onceward.StateRetryable {
+		return fmt.Errorf("lost outcome: %v was acknowledged as released, but the record is %v at %v", a.released, rec.State, last)
+	}
+	if rec.State != 0 && last == a.noted && rec.Notes[noteName] != last.failure() {
+		return fmt.Errorf("lost note: %v has %v", last, rec.Notes)
+	}
+	return nil
+}
+
+// holds checks a record against its acknowledged outcome, if there is one.
+func holds(rec *onceward.Record, final event) error {
+	if final.State != 0 && (rec.State != final.State || lastRun(rec) != final.Run) {
+		return fmt.Errorf("lost outcome: %v was acknowledged as %v, but the record is %v at %v", final.Run, final.State, rec.State, lastRun(rec))
+	}
+	return nil
+}
+
+func check(s *onceward.Store) error {
+	for rec, err := range s.List(context.Background(), onceward.Filter{}) {
+		if err != nil {
+			return err
+		}
+		if err := sound(rec); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func takesWork(s *onceward.Store) error {
+	claim, _, err := s.Reserve(context.Background(), onceward.Request{Scope: "audit", Key: "new", Fingerprint: onceward.NoFingerprint})
+	if claim == nil {
+		return fmt.Errorf("a new key got no claim: %w", err)
+	}
+	return claim.Discard(context.Background())
+}
+
+// auditBackup wants a backup to be whole if it has its name, and to hold all that
+// was acknowledged before it began if it was acknowledged itself.
+func (l *ledger) auditBackup(path string) error {
+	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && l.backedUp == nil {
+		return nil
+	}
+	opts := plain.options()
+	opts.ReadOnly = true
+	return withStore(path, opts, func(s *onceward.Store) error {
+		for key, final := range l.backedUp {
+			rec, err := get(s, key)
+			if err == nil {
+				err = holds(rec, final)
+			}
+			if err != nil {
+				return fmt.Errorf("%s: %w", key, err)
+			}
+		}
+		return check(s)
+	})
+}
