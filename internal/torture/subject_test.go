@@ -1,0 +1,157 @@
+package torture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+)
+
+// A subject is a real store that is given the model's operations. Its clocks and its
+// background work move only when they are told to.
+type subject struct {
+	*onceward.Store
+	*clocks
+	path string
+}
+
+func (s *subject) open(t require.TestingT, m mode) {
+	opts := m.options()
+	opts.UnknownTTL = unknownUnits * unit
+	rig.Still(&opts)
+	var err error
+	s.Store, err = rig.Open(s.path, opts, s.read, nil)
+	require.NoError(t, err)
+}
+
+// A held claim is one that a client may use, however stale it is.
+type held struct {
+	*onceward.Claim
+	key, id string
+}
+
+// A client makes operations, one at a time.
+type client struct {
+	name   string
+	made   int
+	claims []held
+}
+
+// invent makes an operation of choices, each of which is below the number given.
+func (c *client) invent(choose func(int) int, keys []string, now int) (operation, *onceward.Claim) {
+	c.made++
+	op := operation{Key: keys[choose(len(keys))], Now: now, ID: fmt.Sprint(c.name, "-", c.made), Lease: 1 + choose(2)}
+	verbs := []verb{
+		reserve, reserve, reserve, reserve, reserve, look, look, resolve, resolve, transact,
+		complete, complete, fail, release, release, discard, discard, abandon, abandon, note, mark, extend,
+	}
+	if len(c.claims) == 0 {
+		verbs = verbs[:10]
+	}
+	switch op.Verb = verbs[choose(len(verbs))]; op.Verb {
+	case reserve, transact:
+		op.Variant, op.TTL, op.Reference = choose(8)/7, 1+choose(2), 3*(choose(4)/3)
+		op.Marks = op.Verb == reserve && choose(4) == 3
+	case resolve:
+		op.Verdict = []onceward.State{onceward.StateRetryable, onceward.StateCompleted, onceward.StateRetryable, onceward.StateFailed}[choose(4)]
+	case look:
+	default:
+		// Mostly the newest claim, and sometimes one that has long been replaced.
+		i := len(c.claims) - 1
+		if choose(3) == 2 {
+			i = choose(len(c.claims))
+		}
+		h := c.claims[i]
+		if op.Verb == complete || op.Verb == fail || op.Verb == release || op.Verb == discard {
+			c.claims = append(c.claims[:i], c.claims[i+1:]...)
+		}
+		op.Key, op.Claim = h.key, h.id
+		return op, h.Claim
+	}
+	return op, nil
+}
+
+// perform gives an operation to the store. The key names its scope too.
+func (c *client) perform(s *subject, op operation, claim *onceward.Claim) (a answer) {
+	var (
+		ctx  = context.Background()
+		resp = onceward.Response{Body: []byte(strconv.Quote(op.ID))}
+		rec  *onceward.Record
+		err  error
+	)
+	scope, key, _ := strings.Cut(op.Key, "/")
+	req := onceward.Request{
+		Scope: scope, Key: key, Fingerprint: onceward.FingerprintBytes([]byte{byte(op.Variant)}), OperationID: op.ID, MarksNoReturn: op.Marks,
+		TTL: time.Duration(op.TTL) * unit, ReferenceTTL: time.Duration(op.Reference) * unit, Timeout: time.Duration(op.Lease) * unit,
+	}
+	switch op.Verb {
+	case reserve:
+		if claim, rec, err = s.Reserve(ctx, req); claim != nil {
+			c.claims = append(c.claims[max(len(c.claims)-4, 0):], held{claim, op.Key, op.ID})
+			a.Granted, a.Run, a.Note = true, runOf(claim), claim.Notes()[noteName]
+		}
+	case transact:
+		a.Body, _, err = onceward.DoTx(ctx, s.Store, req, func(context.Context, *onceward.Tx) (string, error) {
+			a.Granted = true
+			return op.ID, nil
+		})
+	case look:
+		rec, err = s.Get(ctx, scope, key)
+	case resolve:
+		if op.Verdict == onceward.StateRetryable {
+			resp = onceward.Response{}
+		}
+		rec, err = s.Resolve(ctx, onceward.Resolution{Scope: scope, Key: key, Verdict: onceward.Verdict{State: op.Verdict, Response: resp, Reason: op.ID}})
+	case complete:
+		err = claim.Complete(ctx, resp)
+	case fail:
+		err = claim.Fail(ctx, resp, nil)
+	case release:
+		err = claim.Release(ctx, nil)
+	case discard:
+		err = claim.Discard(ctx)
+	case abandon:
+		err = claim.Abandon(ctx, onceward.Response{}, nil)
+	case note:
+		err = claim.Note(ctx, noteName, op.ID)
+	case mark:
+		err = claim.MarkNoReturn(ctx)
+	case extend:
+		err = claim.Extend(ctx, req.Timeout)
+	}
+	if a.Error = nameOf(err); rec != nil {
+		a.view = viewOf(rec)
+	}
+	return a
+}
+
+func viewOf(rec *onceward.Record) view {
+	return view{rec.State, lastRun(rec), strings.Trim(string(rec.Response.Body), `"`), rec.Notes[noteName], rec.ResponseGone}
+}
+
+var errorNames = map[error]string{
+	onceward.ErrNotFound: "not found", onceward.ErrInProgress: "in progress", onceward.ErrChanged: "changed", onceward.ErrMismatch: "mismatch",
+	onceward.ErrOutcomeUnknown: "unknown", onceward.ErrResponseGone: "gone", onceward.ErrClaimLost: "claim lost",
+}
+
+// nameOf returns the model's name for an error, or else its text, which the model never gives.
+func nameOf(err error) string {
+	if err == nil {
+		return ""
+	}
+	if _, failed := errors.AsType[*onceward.FailedError](err); failed {
+		return "failed"
+	}
+	for target, name := range errorNames {
+		if errors.Is(err, target) {
+			return name
+		}
+	}
+	return err.Error()
+}
