@@ -117,6 +117,9 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 		return err
 	}
 	defer f.endWrite()
+	if err := v.anchor(); err != nil {
+		return f.conclude(v, err)
+	}
 
 	// Each growth costs a flush, and space that a small store would never use.
 	v.db.AllocSize = int(min(max(v.extent.Load()/8, 128<<10), 16<<20))

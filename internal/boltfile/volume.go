@@ -28,6 +28,29 @@ type volume struct {
 	// wedged means that bbolt panicked while it held a lock of its own, so that any
 	// further call of it would wait for ever.
 	wedged atomic.Bool
+	// anchored belongs to the writer.
+	anchored bool
+}
+
+// anchor makes the commit that the file was opened at durable, before the first write
+// builds on it. The last process may have died before that commit's header was flushed.
+// The disk then still has the commit before, whose pages the next write would reuse.
+// The headers are written again because, if their flush failed, Linux holds them to be
+// clean and no other flush would write them.
+func (v *volume) anchor() error {
+	if v.anchored {
+		return nil
+	}
+	headers := make([]byte, 2*PageSize)
+	if _, err := v.handle.ReadAt(headers, 0); err != nil {
+		return err
+	}
+	if _, err := v.handle.WriteAt(headers, 0); err != nil {
+		return err
+	}
+	err := v.db.Sync()
+	v.anchored = err == nil
+	return err
 }
 
 var (
