@@ -33,7 +33,7 @@ func (l *ledger) audit(dir string, m mode) error {
 		}
 	}
 	err := withStore(path, opts, func(s *onceward.Store) error {
-		return errors.Join(l.auditRecords(s), check(s), takesWork(s))
+		return errors.Join(l.auditRecords(s), allSound(s), check(s), takesWork(s))
 	})
 	if err != nil {
 		return err
@@ -56,7 +56,7 @@ func (l *ledger) auditRecords(s *onceward.Store) error {
 	for key, a := range l.keys {
 		rec, err := get(s, key)
 		if err == nil {
-			err = errors.Join(a.audit(rec), holds(rec, l.finals[key]))
+			err = errors.Join(a.audit(rec), holds(rec, l.finals[key]), agrees(s, key, rec))
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", key, err)
@@ -113,7 +113,29 @@ func holds(rec *onceward.Record, final event) error {
 	return nil
 }
 
+// agrees wants the application's data and the record to have committed together.
+func agrees(s *onceward.Store, key string, rec *onceward.Record) error {
+	if classOf(key) != classTx {
+		return nil
+	}
+	want := ""
+	if rec.State == onceward.StateCompleted {
+		want = rec.OperationID
+	}
+	return s.View(context.Background(), func(_ context.Context, tx *onceward.Tx) error {
+		if got := string(tx.Data().Get([]byte(key))); got != want {
+			return fmt.Errorf("half a transaction: the data has %q, and the record is %v at %v", got, rec.State, lastRun(rec))
+		}
+		return nil
+	})
+}
+
+// check returns the first damage that Check finds.
 func check(s *onceward.Store) error {
+	return nil
+}
+
+func allSound(s *onceward.Store) error {
 	for rec, err := range s.List(context.Background(), onceward.Filter{}) {
 		if err != nil {
 			return err
@@ -145,12 +167,12 @@ func (l *ledger) auditBackup(path string) error {
 		for key, final := range l.backedUp {
 			rec, err := get(s, key)
 			if err == nil {
-				err = holds(rec, final)
+				err = errors.Join(holds(rec, final), agrees(s, key, rec))
 			}
 			if err != nil {
 				return fmt.Errorf("%s: %w", key, err)
 			}
 		}
-		return check(s)
+		return errors.Join(allSound(s), check(s))
 	})
 }

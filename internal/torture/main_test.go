@@ -1,6 +1,7 @@
 package torture
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"hash/fnv"
@@ -43,10 +44,13 @@ func configure() (err error) {
 			return fmt.Errorf("ONCEWARD_SEED is %q; give a whole number above zero", text)
 		}
 	}
-	return nil
+	// These come before the command line, which can overrule them.
+	return errors.Join(
+		flag.Set("rapid.seed", fmt.Sprint(seed)),
+		flag.Set("rapid.checks", fmt.Sprint(scale(15, 400))),
+		flag.Set("rapid.nofailfile", "true"),
+	)
 }
-
-var _ = flag.Set
 
 // scale picks a count for the quick run or the long one.
 func scale(quick, atLength int) int {

@@ -20,9 +20,12 @@ func (s *service) request(rng *rand.Rand, key string) {
 	ending := pick(rng, onceward.StateCompleted, onceward.StateCompleted, onceward.StateCompleted, onceward.StateCompleted,
 		onceward.StateFailed, onceward.StateRetryable, onceward.StateUnknown)
 	var err error
-	if classOf(key) == classLeased {
+	switch classOf(key) {
+	case classLeased:
 		err = s.byHand(rng, req, ending)
-	} else {
+	case classTx:
+		err = s.inTransaction(req, ending)
+	default:
 		err = s.underDo(rng, req, ending)
 	}
 	if _, failed := errors.AsType[*onceward.FailedError](err); !failed {
@@ -76,6 +79,40 @@ func (s *service) underDo(rng *rand.Rand, req onceward.Request, ending onceward.
 	case failed:
 		acknowledge(req.Key, runIn(failure.Message), onceward.StateFailed)
 	case replayed:
+		acknowledgeValue(req.Key, v)
+	}
+	return err
+}
+
+// inTransaction commits an effect with its record, in one step or after a reservation.
+// Work that is rolled back has had no effect, so the file itself is the log.
+func (s *service) inTransaction(req onceward.Request, ending onceward.State) error {
+	ctx := context.Background()
+	write := func(tx *onceward.Tx) error {
+		if tx.Data().Get([]byte(req.Key)) != nil {
+			say(event{Kind: wrong, Key: req.Key, Text: "duplicated effect: its transaction has committed before"})
+		}
+		if err := tx.Data().Put([]byte(req.Key), []byte(tx.OperationID())); err != nil || ending == onceward.StateCompleted {
+			return err
+		}
+		return errUnclear
+	}
+	// Which way is fixed by the key, since work under DoTx is not told its attempt.
+	if hash(req.Key)%2 == 0 {
+		v, _, err := onceward.DoTx(ctx, s.store, req, func(_ context.Context, tx *onceward.Tx) (string, error) {
+			return run{tx.OperationID(), 1}.value(req.Key), write(tx)
+		})
+		if err == nil {
+			acknowledgeValue(req.Key, v)
+		}
+		return err
+	}
+	v, _, err := onceward.Do(ctx, s.store, req, func(ctx context.Context, c *onceward.Claim) (string, error) {
+		return onceward.CompleteTx(ctx, c, func(_ context.Context, tx *onceward.Tx) (string, error) {
+			return runOf(c).value(req.Key), write(tx)
+		})
+	})
+	if err == nil {
 		acknowledgeValue(req.Key, v)
 	}
 	return err

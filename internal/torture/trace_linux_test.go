@@ -45,7 +45,7 @@ func command(t *testing.T, name string, args ...string) *exec.Cmd {
 // A call is one system call of the child.
 type call struct {
 	thread, name string
-	args []string
+	args         []string
 	// result is negative for a failure.
 	result   int64
 	injected bool

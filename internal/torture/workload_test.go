@@ -169,9 +169,10 @@ const (
 	classMarked = "marked" // declares a point of no return
 	classLeased = "leased" // by hand, on a lease that often ends first
 	classBrief  = "brief"  // soon overdue, and soon expired
+	classTx     = "tx"     // its effect is in the file, and commits with the record
 )
 
-var classes = []string{classPlain, classLeased, classBrief, classMarked, classPlain, classBrief, classLeased}
+var classes = []string{classPlain, classLeased, classBrief, classMarked, classTx, classBrief, classLeased}
 
 func keyName(n int64) string { return fmt.Sprintf("%s-%d", classes[n%int64(len(classes))], n) }
 
@@ -198,6 +199,8 @@ func requestFor(key string) onceward.Request {
 		req.MarksNoReturn = true
 	case classLeased:
 		req.Timeout = time.Millisecond
+	case classTx:
+		req.Kind, req.MarksNoReturn = "", true // a crash before its commit leaves no effect
 	case classBrief:
 		req.TTL, req.Timeout = time.Millisecond, time.Microsecond
 	}
