@@ -6,8 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
+
+	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
 )
@@ -42,6 +46,33 @@ func (l *ledger) audit(dir string, m mode) error {
 		return fmt.Errorf("the backup: %w", err)
 	}
 	return nil
+}
+
+// phasesOf returns the phases that were under way when a folder was left as it is.
+func (l *ledger) phasesOf(dir string) []string {
+	phases := slices.Sorted(maps.Keys(l.phases))
+	if l.mode == journaled && midCheckpoint(filepath.Join(dir, storeName)) {
+		phases = append(phases, phaseCheckpoint)
+	}
+	return phases
+}
+
+// midCheckpoint reports whether a file holds some steps of a checkpoint and not all.
+// Its journal entry ends with the last frame applied, and the last being applied.
+func midCheckpoint(path string) (mid bool) {
+	db, err := bbolt.Open(path, 0, &bbolt.Options{ReadOnly: true})
+	if err != nil {
+		return false // the audit says whether it should open
+	}
+	defer db.Close()
+	defer func() { _ = recover() }() // and whether it is damaged
+	_ = db.View(func(tx *bbolt.Tx) error {
+		entry := tx.Bucket([]byte("onceward")).Get([]byte("journal"))
+		n := len(entry)
+		mid = n > 16 && !bytes.Equal(entry[n-16:n-8], entry[n-8:])
+		return nil
+	})
+	return mid
 }
 
 func withStore(path string, opts onceward.Options, use func(*onceward.Store) error) error {
@@ -132,6 +163,9 @@ func agrees(s *onceward.Store, key string, rec *onceward.Record) error {
 
 // check returns the first damage that Check finds.
 func check(s *onceward.Store) error {
+	for damage, err := range s.Check(context.Background(), nil) {
+		return errors.Join(err, fmt.Errorf("check: %v", damage))
+	}
 	return nil
 }
 

@@ -3,10 +3,12 @@ package torture
 import (
 	"bufio"
 	"bytes"
+	"math"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -17,21 +19,43 @@ import (
 const patience = 3 * time.Minute
 
 // anyMoment is a kill that aims at no phase.
-const anyMoment = ""
+const anyMoment = "load"
 
+// Kills are aimed at each phase in turn, and go on until each has really been hit.
 func TestKillsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 	inBothModes(t, func(t *testing.T, m mode) {
 		rng := random(t)
-		targets := []string{anyMoment, phaseOpen, phaseSweep, anyMoment, phaseClose}
-		for range scale(1, 40) {
-			v := &victim{t: t, rng: rng, mode: m, dir: newFolder(t), ledger: newLedger(), spans: map[string]time.Duration{}}
-			v.kill(phaseOpen) // while the file is being created
-			for i := range 3 * len(targets) {
-				v.kill(targets[i%len(targets)])
+		targets := []string{anyMoment, phaseRecover, phaseSweep, phaseOpen, phaseBackup, phaseClose, phaseCompact}
+		if m == journaled {
+			targets = append(targets, phaseCheckpoint)
+		}
+		hits := map[string]int{}
+		hit := func(phase string) bool { return hits[phase] >= scale(1, 25) }
+		var v *victim
+		for n := 0; ; n++ {
+			aims, enough := targets, scale(12, 600)
+			if hits[anyMoment] >= enough {
+				aims = slices.DeleteFunc(slices.Clone(targets), hit)
 			}
-			require.NotZero(t, v.ledger.acknowledged)
-			m.count("effects judged", v.ledger.effects)
-			require.NoError(t, os.RemoveAll(v.dir))
+			if len(aims) == 0 {
+				break
+			}
+			require.Less(t, n, enough+500, "no kill lands in %v", aims)
+			aim := aims[n%len(aims)]
+			if n%17 == 0 {
+				if v != nil {
+					require.NoError(t, os.RemoveAll(v.dir))
+				}
+				v, aim = &victim{t: t, rng: rng, mode: m, dir: newFolder(t), ledger: newLedger(m)}, phaseOpen // while the file is created
+			}
+			if killed, phases := v.kill(aim); killed {
+				hits[anyMoment]++
+				m.count("kills", 1)
+				for _, phase := range phases {
+					hits[phase]++
+					m.count("kills during "+phase, 1)
+				}
+			}
 		}
 	})
 }
@@ -49,48 +73,36 @@ type victim struct {
 	mode   mode
 	dir    string
 	ledger *ledger
-	// spans is how long each phase last took, to aim kills inside it on any machine.
-	spans map[string]time.Duration
-	// interrupted means that the last kill left work running.
-	interrupted bool
 }
 
-// kill starts the service, kills it in a phase if it can, and audits a copy of what is left.
-func (v *victim) kill(target string) {
+// kill runs the service until it is killed, audits a copy of what is left, and
+// returns the phases that the kill fell in.
+func (v *victim) kill(aim string) (killed bool, phases []string) {
 	t, l := v.t, v.ledger
-	p := plan{Dir: v.dir, Mode: v.mode, Seed: v.rng.Uint64(), Keys: len(l.keys), Workers: 12, ChoreEvery: 12, Watch: true}
-	if target == phaseClose {
-		p.Steps = 30
+	p := plan{
+		Dir: v.dir, Mode: v.mode, Seed: v.rng.Uint64(), Keys: len(l.keys), Workers: 12, ChoreEvery: 8, Watch: true,
+		// A phase takes from microseconds to many milliseconds, depending on the disk.
+		Kill: &ambush{Phase: aim, After: 10 + v.rng.IntN(80), Delay: time.Duration(math.Pow(10, 3.5+3.5*v.rng.Float64()))},
 	}
-	cmd := exec.Command(os.Args[0])
+	switch aim {
+	case phaseOpen, phaseRecover:
+		p.Kill.After = 0
+	case phaseClose:
+		p.Steps = p.Kill.After
+	case phaseCheckpoint:
+		p.Kill.Phase = anyMoment
+	}
+	cmd := exec.CommandContext(t.Context(), os.Args[0])
 	var stderr bytes.Buffer
 	cmd.Env, cmd.Stderr = p.environment(), &stderr
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
-	kill := func() { _ = cmd.Process.Kill() }
-	defer kill()
-	watchdog := time.AfterFunc(patience, kill)
+	watchdog := time.AfterFunc(patience, func() { _ = cmd.Process.Kill() })
 
 	clear(l.phases)
-	began := map[string]time.Time{}
-	// The kill waits for some effects, so that there is something to lose.
-	armAt := l.effects + 1 + v.rng.IntN(40)
-	armed := false
 	for lines := bufio.NewScanner(stdout); lines.Scan(); {
-		e, err := l.enter(lines.Bytes())
-		require.NoError(t, err)
-		switch e.Kind {
-		case begin:
-			began[e.Text] = time.Now()
-		case end:
-			v.spans[e.Text] = time.Since(began[e.Text])
-		}
-		ready := l.effects >= armAt || target == phaseOpen || target == phaseClose
-		if !armed && ready && (target == anyMoment || e.Kind == begin && e.Text == target) {
-			armed = true
-			time.AfterFunc(time.Duration(v.rng.Int64N(int64(max(v.spans[target], time.Millisecond)))), kill)
-		}
+		require.NoError(t, l.enter(lines.Bytes()), "%+v", p)
 	}
 	_ = cmd.Wait() // it was killed
 	require.True(t, watchdog.Stop(), "the child hung")
@@ -98,21 +110,8 @@ func (v *victim) kill(target string) {
 
 	copied := t.TempDir()
 	require.NoError(t, os.CopyFS(copied, os.DirFS(v.dir)))
-	require.NoError(t, l.audit(copied, pick(v.rng, modes...)), "after a kill in %v", l.phases)
+	phases = l.phasesOf(copied)
+	require.NoError(t, l.audit(copied, pick(v.rng, modes...)), "after a kill in %v", phases)
 	require.NoError(t, os.RemoveAll(copied))
-
-	if cmd.ProcessState.Success() {
-		v.interrupted = false
-		return
-	}
-	v.mode.count("kills", 1)
-	for phase := range l.phases {
-		if phase == phaseOpen && v.interrupted {
-			phase = "open, recovering from a kill"
-		}
-		v.mode.count("kills during "+phase, 1)
-	}
-	if !l.phases[phaseOpen] {
-		v.interrupted = !l.phases[phaseClose]
-	}
+	return !cmd.ProcessState.Success(), phases
 }

@@ -43,6 +43,10 @@ const (
 	phaseBackup  = "backup"
 	phaseCompact = "compact"
 	phaseClose   = "close"
+	// phaseRecover is the part of Open that deals with running records, if there are any.
+	phaseRecover = "recovery"
+	// phaseCheckpoint is not logged, but read from the file.
+	phaseCheckpoint = "checkpoint"
 )
 
 // A run names one attempt.
@@ -83,6 +87,7 @@ func runIn(text string) (r run) {
 // A ledger judges a log of events. It knows nothing that the store told it, other
 // than acknowledgements.
 type ledger struct {
+	mode mode
 	keys map[string]*account
 	// opened means that an Open has returned, so the file must exist.
 	opened bool
@@ -93,7 +98,7 @@ type ledger struct {
 	backedUp, backingUp map[string]event
 	finals              map[string]event
 
-	effects, acknowledged int
+	acknowledged int
 }
 
 // An account is the history of one key.
@@ -113,16 +118,17 @@ func (a *account) standing() (runs []run) {
 	return runs
 }
 
-func newLedger() *ledger {
-	return &ledger{keys: map[string]*account{}, phases: map[string]bool{}, finals: map[string]event{}}
+func newLedger(m mode) *ledger {
+	return &ledger{mode: m, keys: map[string]*account{}, phases: map[string]bool{}, finals: map[string]event{}}
 }
 
 // enter adds a line of the log, and returns an error if it breaks the promise.
-func (l *ledger) enter(line []byte) (e event, err error) {
+func (l *ledger) enter(line []byte) error {
+	var e event
 	if err := json.Unmarshal(line, &e); err != nil {
-		return e, fmt.Errorf("the child wrote %q: %w", line, err)
+		return fmt.Errorf("the child wrote %q: %w", line, err)
 	}
-	return e, l.judge(e)
+	return l.judge(e)
 }
 
 func (l *ledger) judge(e event) error {
@@ -154,7 +160,7 @@ func (l *ledger) judge(e event) error {
 	case noted:
 		a.noted = e.Run
 	case effect:
-		l.effects++
+		l.mode.count("effects judged", 1)
 		return l.judgeEffect(a, e)
 	case outcome:
 		l.acknowledged++

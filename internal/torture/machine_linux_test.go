@@ -26,6 +26,8 @@ type machine struct {
 	ledger *ledger
 	// story says how the machine got here, for a failure's message.
 	story []string
+	// cutIn counts the power cuts that were audited in each phase.
+	cutIn map[string]int
 
 	// These belong to the life being replayed.
 	open    map[int64]*descriptor
@@ -44,12 +46,11 @@ func newMachine(t *testing.T, rng *rand.Rand, m mode) *machine {
 	// The store may resolve links, and its paths are compared with this one.
 	root, err := filepath.EvalSymlinks(t.TempDir())
 	require.NoError(t, err)
-	return &machine{t: t, rng: rng, mode: m, dir: filepath.Join(root, "live"), image: filepath.Join(root, "image"), disk: newDisk(), ledger: newLedger()}
+	return &machine{t: t, rng: rng, mode: m, dir: filepath.Join(root, "live"), image: filepath.Join(root, "image"), disk: newDisk(), ledger: newLedger(m), cutIn: map[string]int{}}
 }
 
 // retire frees the machine's files before the test ends.
 func (m *machine) retire() {
-	m.mode.count("effects judged", m.ledger.effects)
 	require.NoError(m.t, os.RemoveAll(filepath.Dir(m.dir)))
 }
 
@@ -75,10 +76,12 @@ func (m *machine) cutPower(f fate) {
 // auditPowerCut checks what a power cut at this step could leave, and goes on without it.
 func (m *machine) auditPowerCut(f fate) {
 	require.NoError(m.t, m.disk.afterPowerCut(f).save(m.image))
+	phases := m.ledger.phasesOf(m.image)
 	require.NoError(m.t, m.ledger.audit(m.image, pick(m.rng, modes...)),
-		"%s of %d changes, in %v, after:\n%s", f.name, len(m.disk.pending), m.ledger.phases, strings.Join(m.story, "\n"))
+		"%s of %d changes, in %v, after:\n%s", f.name, len(m.disk.pending), phases, strings.Join(m.story, "\n"))
 	m.mode.count("power-loss images", 1)
-	for phase := range m.ledger.phases {
+	for _, phase := range phases {
+		m.cutIn[phase]++
 		m.mode.count("power-loss images during "+phase, 1)
 	}
 }
@@ -112,8 +115,7 @@ func (m *machine) replay(s step) {
 	switch {
 	case s.logs():
 		if !s.ends {
-			_, err := m.ledger.enter(s.bytes(1))
-			require.NoError(m.t, err, "after:\n%s", strings.Join(m.story, "\n"))
+			require.NoError(m.t, m.ledger.enter(s.bytes(1)), "after:\n%s", strings.Join(m.story, "\n"))
 		}
 	case s.name == "close":
 		if !s.ends {

@@ -15,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/journal"
 )
 
 var (
@@ -22,7 +23,18 @@ var (
 	long        = os.Getenv("ONCEWARD_LONG") == "1"
 )
 
+// usualLimits are the journal's own. Other tests get small ones, so that a short run
+// has many checkpoints of several steps, and goes round the log.
+var usualLimits = journal.Default
+
+func useLimits(t testing.TB, limits journal.Limits) {
+	was := journal.Default
+	journal.Default = limits
+	t.Cleanup(func() { journal.Default = was })
+}
+
 func TestMain(m *testing.M) {
+	journal.Default = journal.Limits{Memory: 12 << 10, Logged: 48 << 10, StepBytes: 4 << 10, StepKeys: 4}
 	if p := os.Getenv(planVariable); p != "" {
 		os.Exit(serve(p))
 	}
@@ -30,8 +42,10 @@ func TestMain(m *testing.M) {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(2)
 	}
-	fmt.Printf("ONCEWARD_SEED=%d\n", seed)
 	code := m.Run()
+	if code != 0 {
+		fmt.Printf("to repeat the random choices: ONCEWARD_SEED=%d\n", seed)
+	}
 	for _, what := range slices.Sorted(maps.Keys(tally.counts)) {
 		fmt.Printf("count: %9d %s\n", tally.counts[what], what)
 	}

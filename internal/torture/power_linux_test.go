@@ -1,7 +1,9 @@
 package torture
 
 import (
+	"bytes"
 	"fmt"
+	"maps"
 	"slices"
 	"testing"
 
@@ -46,6 +48,32 @@ func (m *machine) replayWithCuts(steps []step, n int) {
 		}
 		m.replay(s)
 	}
+}
+
+// One caller goes through every phase, until the power has gone in each.
+func TestPowerCutsInEveryPhase(t *testing.T) {
+	inBothModes(t, func(t *testing.T, mode mode) {
+		m := newMachine(t, random(t), mode)
+		want := []string{phaseOpen, phaseRecover, phaseSweep, phaseBackup, phaseCompact}
+		if mode == journaled {
+			want = append(want, phaseClose, phaseCheckpoint)
+		}
+		wanted := func(phase string) bool { return m.cutIn[phase] < scale(3, 30) && slices.Contains(want, phase) }
+		for life := 0; slices.ContainsFunc(want, wanted); life++ {
+			require.Less(t, life, 200, "the cuts reached only %v", m.cutIn)
+			for _, s := range m.live(plan{Workers: 1, Steps: 32, ChoreEvery: 8}) {
+				// Ending just after an effect leaves the next life something to recover.
+				if s.logs() && s.ends && life%3 != 2 && m.rng.IntN(12) == 0 && bytes.Contains(s.bytes(1), []byte(effect)) {
+					break
+				}
+				if s.endsFlush() && (slices.ContainsFunc(slices.Collect(maps.Keys(m.ledger.phases)), wanted) || wanted(phaseCheckpoint) && m.rng.IntN(8) == 0) {
+					m.auditPowerCut(m.disk.randomFate(m.rng))
+				}
+				m.replay(s)
+			}
+		}
+		m.retire()
+	})
 }
 
 func TestPowerCutsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {

@@ -68,6 +68,7 @@ func TestStoreFollowsTheModel(t *testing.T) {
 					rig.Tick(s.Store)
 					s.set(wall)
 				},
+				"compact": func(t *rapid.T) { require.NoError(t, s.Compact(context.Background(), nil)) },
 				"restart": func(t *rapid.T) {
 					require.NoError(t, s.Close())
 					units := rapid.IntRange(0, 2).Draw(t, "units off")

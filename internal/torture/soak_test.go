@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/journal"
 )
 
 // The store runs as it does in service, with its own sweeper and reconciler, but in
@@ -23,6 +24,9 @@ import (
 func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 	const window = 4 * time.Second
 	windows, perSecond := scale(12, 60), scale(120, 500)
+	if useLimits(t, usualLimits); !long { // whose generations would outlast the quick run
+		useLimits(t, journal.Limits{Memory: 256 << 10, Logged: 512 << 10, StepBytes: 256 << 10, StepKeys: 256})
+	}
 	for _, m := range modes {
 		t.Run(string(m), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -52,7 +56,7 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 				}
 				require.NoError(t, check(s))
 
-				// The first third warms up. A leak would put the last half as high again as the second.
+				// The first third warms up. A leak would make the last third half as high again as the second.
 				for name, series := range map[string][]int64{"records": records, "file bytes": file, "heap bytes": heap, "goroutines": goroutines} {
 					middle, last := slices.Max(series[windows/3:2*windows/3]), slices.Max(series[2*windows/3:])
 					assert.LessOrEqual(t, last, middle+middle/5+2, "%s: %v", name, series)

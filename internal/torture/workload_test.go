@@ -15,6 +15,8 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/storage"
 )
 
 // planVariable turns the test binary into a service under load.
@@ -36,6 +38,35 @@ type plan struct {
 	Watch bool
 	// Faulty means that the disk may fail. The service then opens the store again.
 	Faulty bool
+	Kill   *ambush
+}
+
+// An ambush sends SIGKILL to the process, Delay after it first begins Phase with After
+// requests made. Another process could not aim so finely.
+type ambush struct {
+	Phase string
+	After int
+	Delay time.Duration
+}
+
+// reach springs the ambush, if it waits here.
+func (s *service) reach(phase string) {
+	k := s.Kill
+	if k == nil {
+		return
+	}
+	// The phase may never come, as recovery does not after a clean shutdown.
+	if steps := int(s.steps.Load()); steps >= k.After+200 || steps >= k.After && phase == k.Phase {
+		s.doomed.Do(func() {
+			self, _ := os.FindProcess(os.Getpid())
+			go func() {
+				for start := time.Now(); time.Since(start) < k.Delay; { // timers are too coarse
+					runtime.Gosched()
+				}
+				_ = self.Kill()
+			}()
+		})
+	}
 }
 
 func (p plan) environment() []string {
@@ -52,6 +83,7 @@ type service struct {
 	store       *onceward.Store
 	keys, steps atomic.Int64
 	chore       sync.Mutex
+	doomed      sync.Once
 }
 
 // serve is the child's main function.
@@ -67,16 +99,29 @@ func serve(text string) int {
 	opts.QuietPeriod = time.Nanosecond
 	opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: reconcile}
 	for opens := 0; !s.done() && opens < 8; opens++ {
-		err := s.phase(phaseOpen, func() (err error) {
-			s.store, err = onceward.Open(filepath.Join(s.Dir, storeName), opts)
-			return err
-		})
-		if err == nil {
+		if s.phase(phaseOpen, func() error { return s.open(opts) }) == nil {
 			s.load(uint64(opens))
 			_ = s.phase(phaseClose, func() error { return s.store.Shutdown(context.Background()) })
 		}
 	}
 	return 0
+}
+
+// open is onceward.Open, which hands over its backend just before it recovers.
+func (s *service) open(opts onceward.Options) (err error) {
+	defer say(event{Kind: end, Text: phaseRecover})
+	s.store, err = rig.Open(filepath.Join(s.Dir, storeName), opts, clock.System(), func(b storage.Backend) storage.Backend {
+		if census, err := b.Census(context.Background()); err == nil && census.Rows[storage.Running] > 0 {
+			s.begin(phaseRecover)
+		}
+		return b
+	})
+	return err
+}
+
+func (s *service) begin(phase string) {
+	say(event{Kind: begin, Text: phase})
+	s.reach(phase)
 }
 
 func (s *service) done() bool { return s.Steps > 0 && s.steps.Load() >= int64(s.Steps) }
@@ -90,7 +135,7 @@ func say(e event) {
 
 // phase runs fn between the events that enclose it.
 func (s *service) phase(name string, fn func() error) error {
-	say(event{Kind: begin, Text: name})
+	s.begin(name)
 	err := fn()
 	state := onceward.StateCompleted
 	if s.expect(name, err); err != nil {
@@ -140,6 +185,7 @@ func (s *service) work(stream uint64) {
 	// A few more requests meet a store that has failed, before it is opened again.
 	for patience := 3; patience > 0 && !s.done(); {
 		step := int(s.steps.Add(1))
+		s.reach(anyMoment)
 		s.request(rng, s.nextKey(rng))
 		if s.ChoreEvery > 0 && step%s.ChoreEvery == 0 && s.chore.TryLock() {
 			s.doChore(int(s.Seed%1000) + step/s.ChoreEvery)
@@ -257,6 +303,14 @@ func (s *service) doChore(n int) {
 			_, err := s.store.Sweep(ctx)
 			return err
 		})
+	case 1:
+		_ = s.phase(phaseBackup, func() error {
+			path := filepath.Join(s.Dir, backupName)
+			_ = os.Remove(path) // Backup refuses one that stays
+			return s.store.Backup(ctx, path, nil)
+		})
+	case 2:
+		_ = s.phase(phaseCompact, func() error { return s.store.Compact(ctx, nil) })
 	case 3:
 		s.resolveSome(ctx)
 	}
