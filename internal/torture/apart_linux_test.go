@@ -1,6 +1,7 @@
 package torture
 
 import (
+	"bufio"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -27,9 +28,20 @@ func apartWith(t *testing.T, start func(root string, args ...string) *exec.Cmd) 
 	require.NoError(t, err)
 	cmd := start(root, "-test.v", "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$")
 	cmd.Env = childEnvironment(apartVariable + "=" + root)
-	out, err := cmd.CombinedOutput()
-	require.NoError(t, err, "%s", out)
-	require.Contains(t, string(out), "--- PASS: "+t.Name()+" ")
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	cmd.Stderr = cmd.Stdout
+	require.NoError(t, cmd.Start())
+	// The verdict is the end: strace would wait for a call that it is holding back.
+	var out strings.Builder
+	for lines := bufio.NewScanner(stdout); lines.Scan() && lines.Text() != "PASS" && lines.Text() != "FAIL"; {
+		out.WriteString(lines.Text() + "\n")
+	}
+	_ = cmd.Cancel()
+	_ = cmd.Wait()
+	if !strings.Contains(out.String(), "--- PASS: "+t.Name()+" ") {
+		t.Fatal(&out)
+	}
 	return ""
 }
 

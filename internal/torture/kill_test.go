@@ -16,7 +16,7 @@ import (
 )
 
 // patience ends a child that hangs. No check comes near it.
-const patience = 3 * time.Minute
+const patience = 2 * time.Minute
 
 // anyMoment is a kill that aims at no phase.
 const anyMoment = "load"
