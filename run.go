@@ -1,6 +1,7 @@
 package onceward
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,8 +18,9 @@ import (
 //   - any other error, a panic or runtime.Goexit: unknown, and an error that matches
 //     both [ErrOutcomeUnknown] and the work's own. The panic continues.
 //
-// Marks count for this operation alone: an outer Do does not see them. If the work
-// is not started, the error is the one that [Store.Reserve] would give.
+// Marks count for this operation alone: an outer Do does not see them, and one in the
+// cause of ctx is ignored. If the work is not started, the error is the one that
+// [Store.Reserve] would give.
 //
 // The value is stored as JSON, and the first caller also gets it as decoded, so that
 // all get the same. A type that would lose data, such as a struct with unexported
@@ -114,10 +116,11 @@ func (s *Store) run(ctx context.Context, req *Request, work func(context.Context
 	workCtx, stop := context.WithTimeout(workCtx, req.Timeout)
 	defer stop()
 	c.cancel.Store(&cancel)
-	if cause := errors.Join(context.Cause(ctx), context.Cause(s.life.work)); cause != nil {
-		// Work that began with a dead context could only end as unknown.
+	// Work that began with a dead context could only end as unknown. The cause of ctx
+	// is left out: it may be another operation's error, which would pass for this one's.
+	if cause := cmp.Or(ctx.Err(), context.Cause(s.life.work)); cause != nil {
 		c.unreserve(ctx, cause)
-		return nil, unavailable(errors.Join(ctx.Err(), cause))
+		return nil, unavailable(cause)
 	}
 
 	returned := false
@@ -164,7 +167,7 @@ func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error 
 	case workErr == nil:
 		failure = c.Complete(ctx, resp)
 	default:
-		switch state = markOf(workErr); state {
+		switch state = markOf(workErr, context.Cause(ctx)); state {
 		case StateRetryable:
 			failure = c.Release(ctx, workErr)
 		case StateFailed:

@@ -31,17 +31,23 @@ func (m *marked) Unwrap() error { return m.error }
 // markOf returns the state that an error from work asks for. A mark counts only
 // if it speaks for the whole error: every branch of a join must agree, and one
 // that has already settled an inner operation says nothing about this one.
-func markOf(err error) State {
+//
+// Nor does one in cancelled, the cause with which the caller's context ended, or nil.
+// An errgroup cancels with a sibling's error, and net/http returns that cause from a
+// call that it cut short and that may have landed.
+func markOf(err, cancelled error) State {
 	switch e := err.(type) { //nolint:errorlint // the walk must stop where errors.As would not
 	case *marked:
-		return e.state
+		if !errors.Is(cancelled, e) {
+			return e.state
+		}
 	case *triaged:
 	case interface{ Unwrap() error }:
-		return markOf(e.Unwrap())
+		return markOf(e.Unwrap(), cancelled)
 	case interface{ Unwrap() []error }:
 		var agreed State
 		for _, branch := range e.Unwrap() {
-			state := markOf(branch)
+			state := markOf(branch, cancelled)
 			if agreed != 0 && state != agreed {
 				return StateUnknown
 			}

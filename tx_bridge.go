@@ -10,7 +10,7 @@ func init() {
 	bridge.Provide(bridge.Outbox[Store, Tx]{
 		Postbox: func(s *Store) bridge.Postbox { return postbox{s} },
 		Send:    (*Tx).send,
-		IsFinal: func(err error) bool { return markOf(err) == StateFailed },
+		IsFinal: func(err error) bool { return markOf(err, nil) == StateFailed },
 	})
 	bridge.Provide(bridge.Transactions[Store, Claim, Response]{
 		Check: func(s *Store) error { return s.checkTx(context.Background()) },

@@ -90,8 +90,8 @@ func (op *txOperation) start(ctx context.Context, stored, rec record, arrived st
 			s.opts.Logger.Error("onceward: a commit may not have reached the disk", begun.attrs("error", err.Error())...)
 			op.err = commitInDoubt(err)
 			return nil
-		case run.err != nil && markOf(run.err) != StateFailed:
-			op.err = rolledBack(run.err)
+		case run.err != nil && markOf(run.err, context.Cause(ctx)) != StateFailed:
+			op.err = rolledBack(ctx, run.err)
 			return nil
 		case run.err != nil:
 			op.final = run.err
@@ -128,9 +128,10 @@ func (op *txOperation) commit(ctx context.Context, run *txRun, begun record) err
 }
 
 // rolledBack sorts the error of work that has left no trace, and hides its marks.
-func rolledBack(err error) error {
+func rolledBack(ctx context.Context, err error) error {
 	_, conflict := errors.AsType[*ConflictError](err)
-	if markOf(err) != StateRetryable && (conflict || errors.Is(err, ErrInvalid)) {
+	cancelled := context.Cause(ctx) // which may be another operation's conflict
+	if markOf(err, cancelled) != StateRetryable && !errors.Is(err, cancelled) && (conflict || errors.Is(err, ErrInvalid)) {
 		return &triaged{DeadLetter, err}
 	}
 	return &triaged{Redeliver, err}

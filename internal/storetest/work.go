@@ -150,6 +150,28 @@ var work = []behaviour{
 		}
 	}},
 
+	{"a mark that ends the context does not settle the work that it interrupts", func(s *suite) {
+		for key, mark := range map[string]func(error) error{"retryable": onceward.Retryable, "final": onceward.Final} {
+			ctx, cancel := context.WithCancelCause(s.ctx)
+			_, err := s.store().Run(ctx, request(key), func(ctx context.Context, _ *onceward.Claim) error {
+				cancel(fmt.Errorf("a sibling: %w", mark(errBoom)))
+				return fmt.Errorf("charging: %w", context.Cause(ctx)) // as net/http does
+			})
+			cancel(nil)
+			s.Equal(onceward.Hold, onceward.Triage(err))
+			s.is(key, onceward.StateUnknown)
+		}
+
+		ctx, cancel := context.WithCancelCause(s.ctx)
+		defer cancel(nil)
+		_, err := s.store().Run(ctx, request("own"), func(ctx context.Context, _ *onceward.Claim) error {
+			cancel(onceward.Final(errBoom))
+			return onceward.Retryable(context.Cause(ctx))
+		})
+		s.Equal(onceward.Redeliver, onceward.Triage(err), "the work's own mark still counts")
+		s.is("own", onceward.StateRetryable)
+	}},
+
 	{"a failure is retryable before the point of no return, and unknown after it", func(s *suite) {
 		req := request("k")
 		req.MarksNoReturn = true

@@ -1,0 +1,64 @@
+package onceward_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// siblingErrors are what an errgroup might end a consumer's context with.
+var siblingErrors = []error{
+	onceward.ErrResponseGone, onceward.ErrInvalid, &onceward.FailedError{}, onceward.Final(errors.New("declined")),
+}
+
+// afterSwap calls a function once each write is durable.
+type afterSwap struct {
+	storage.Backend
+	then func()
+}
+
+func (b afterSwap) Swap(ctx context.Context, swaps ...*storage.Swap) {
+	b.Backend.Swap(ctx, swaps...)
+	b.then()
+}
+
+func TestWorkThatIsCancelledAsItIsReservedIsRedeliveredWhateverTheCause(t *testing.T) {
+	for _, cause := range siblingErrors {
+		ctx, cancel := context.WithCancelCause(t.Context())
+		s, err := deviceRig.Open(tempPath(t), onceward.Options{Logger: slog.New(slog.DiscardHandler)}, clock.System(),
+			func(b storage.Backend) storage.Backend { return afterSwap{b, func() { cancel(cause) }} })
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, s.Close()) })
+
+		_, err = s.Run(ctx, benchRequest("k"), func(context.Context, *onceward.Claim) error {
+			t.Error("the work ran")
+			return nil
+		})
+		require.ErrorIs(t, err, context.Canceled)
+		require.Equal(t, onceward.Redeliver, onceward.Triage(err), "%v", cause)
+		_, err = s.Get(t.Context(), "acme", "k")
+		require.ErrorIs(t, err, onceward.ErrNotFound)
+	}
+}
+
+func TestATransactionThatIsCancelledIsRedeliveredWhateverTheCause(t *testing.T) {
+	s := openStore(t, onceward.Options{})
+	for _, cause := range siblingErrors {
+		ctx, cancel := context.WithCancelCause(t.Context())
+		_, _, err := onceward.DoTx(ctx, s, benchRequest("k"), func(ctx context.Context, _ *onceward.Tx) (int, error) {
+			cancel(cause)
+			return 0, context.Cause(ctx)
+		})
+		cancel(nil)
+		require.Equal(t, onceward.Redeliver, onceward.Triage(err), "%v", cause)
+		_, err = s.Get(t.Context(), "acme", "k")
+		require.ErrorIs(t, err, onceward.ErrNotFound)
+	}
+}
