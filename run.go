@@ -137,9 +137,21 @@ func (s *Store) run(ctx context.Context, req *Request, work func(context.Context
 			panic(p)
 		}
 	}()
-	resp, err := work(workCtx, c)
+	resp, err := work(timeLimited{workCtx}, c)
 	returned = true
 	return nil, c.finish(ctx, resp, err)
+}
+
+// timeLimited reports the end of a time limit in the same way whether the context's
+// own timer noticed it, or [Claim.timeOut], which can only cancel.
+type timeLimited struct{ context.Context }
+
+func (t timeLimited) Err() error {
+	err := t.Context.Err()
+	if err != nil && context.Cause(t.Context) == context.DeadlineExceeded { //nolint:errorlint // a cause that wraps it is the caller's
+		return context.DeadlineExceeded
+	}
+	return err
 }
 
 // unreserve takes back an attempt whose work was never started. If that fails,

@@ -191,6 +191,7 @@ var work = []behaviour{
 		slow := s.begin(request("k"))
 		s.env.Advance(time.Hour)
 		<-slow.ctx.Done()
+		s.ErrorIs(slow.ctx.Err(), context.DeadlineExceeded)
 		s.ErrorIs(context.Cause(slow.ctx), context.DeadlineExceeded)
 
 		s.True(s.refused(request("k"), onceward.ErrInProgress).Overdue)
