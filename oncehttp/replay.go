@@ -67,16 +67,20 @@ func storedHeader(h, outer http.Header) http.Header {
 // restoreHeader applies a stored response's header to h. It filters again,
 // because verdicts and handlers that settle by hand bypass storedHeader.
 func restoreHeader(h http.Header, resp onceward.Response) {
-	for stored, values := range resp.Header {
+	// A map can hold one name in several spellings, which net/http sends in this order.
+	restored := make(map[string]bool)
+	for _, stored := range slices.Sorted(maps.Keys(resp.Header)) {
+		values := resp.Header[stored]
 		name, added := strings.CutSuffix(stored, addedSuffix)
 		switch name = http.CanonicalHeaderKey(name); {
 		case neverReplayed[name]:
 		case name == "Content-Length" && !slices.Equal(values, []string{strconv.Itoa(len(resp.Body))}):
-		case added:
+		case added || restored[name]:
 			h[name] = slices.Concat(h[name], values)
 		default:
 			h[name] = slices.Clone(values)
 		}
+		restored[name] = true
 	}
 }
 

@@ -56,6 +56,11 @@ func TestFirstResponseAndReplayAreWhatTheBareHandlerSends(t *testing.T) {
 				_, _ = w.Write([]byte{byte(b)})
 			}
 		},
+		"one header in three spellings": func(w http.ResponseWriter) {
+			for _, name := range []string{"Link", "link", "LINK"} {
+				w.Header()[name] = []string{"</" + name + ">"}
+			}
+		},
 		"sniffing turned off": func(w http.ResponseWriter) {
 			w.Header()["Content-Type"] = nil
 			fmt.Fprint(w, "<html>")
