@@ -19,6 +19,9 @@ import (
 // shutdownLimit is how long the end of a test waits for work that ignores its context.
 const shutdownLimit = time.Minute
 
+// maxElapsed keeps the clock far from overflowing, which would set it back.
+const maxElapsed = 100 * 366 * 24 * time.Hour
+
 var rig = bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
 
 // Harness runs a store in a temporary file. Its clock stands still, and nothing
@@ -104,8 +107,8 @@ func (h *Harness) now() (time.Duration, time.Time) {
 // reconciler's deadline stay in real time.
 func (h *Harness) Advance(d time.Duration) {
 	h.tb.Helper()
-	if d < 0 {
-		h.tb.Fatalf("oncetest: the clock only moves forward, and Advance was given %v", d)
+	if d < 0 || d > maxElapsed-time.Duration(h.elapsed.Load()) {
+		h.tb.Fatalf("oncetest: the clock only moves forward, by 100 years in all, and Advance was given %v", d)
 	}
 	store := h.Store()
 	h.elapsed.Add(int64(d))
@@ -115,6 +118,9 @@ func (h *Harness) Advance(d time.Duration) {
 // Crash stops the store as a kill -9 would: nothing more is written, and whatever
 // was running is left so. It may be called from inside work, or from a fake that
 // the work calls. Your own code goes on, and gets errors from the dead store.
+//
+// It waits for a transaction, so do not call it inside one. There, return an error:
+// that leaves what a crash would, which is nothing.
 func (h *Harness) Crash() {
 	h.mu.Lock()
 	backend := h.backend

@@ -96,6 +96,22 @@ type observed struct {
 
 func (o *observed) Error(...any) { o.failed = true }
 
+func (o *observed) Fatalf(string, ...any) {
+	o.failed = true
+	o.SkipNow()
+}
+
+func TestAClockThatWouldGoBackOrOverflowFailsTheTest(t *testing.T) {
+	for _, d := range []time.Duration{-1, onceward.Forever} {
+		var inner observed
+		t.Run(d.String(), func(t *testing.T) {
+			inner.TB = t
+			oncetest.New(&inner, onceward.Options{}).Advance(d)
+		})
+		require.True(t, inner.failed)
+	}
+}
+
 func TestACrashThatNeverHappensFailsTheTest(t *testing.T) {
 	var inner observed
 	t.Run("inner", func(t *testing.T) {
