@@ -41,7 +41,7 @@ service that holds the file. The exit status is 0, 1 for a failure or no such
 record, and 2 for wrong usage.`,
 		Version: version(),
 	}
-	root.PersistentFlags().StringVar(&a.db, "db", "", "the store's `PATH` (default $"+dbVariable+")")
+	root.PersistentFlags().StringVar(&a.db, "db", "", "the store's `PATH`, or a postgres:// URL (default $"+dbVariable+")")
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON object a line")
 	root.AddCommand(
 		a.statsCommand(),
@@ -51,6 +51,8 @@ record, and 2 for wrong usage.`,
 		a.resolveCommand(),
 		a.reconcileCommand(),
 		a.sweepCommand(),
+		a.copyCommand(),
+		a.schemaCommand(),
 		a.proxyCommand(),
 	)
 	standardize(root)

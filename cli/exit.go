@@ -53,7 +53,7 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 // shownError is safe to print, whichever program's main does so.
 type shownError struct{ error }
 
-func (e shownError) Error() string { return prose(e.error.Error()) }
+func (e shownError) Error() string { return prose(concealed(e.error.Error())) }
 func (e shownError) Unwrap() error { return e.error }
 
 // standardize gives cmd and all below it the same exit statuses and safe errors, so

@@ -77,7 +77,7 @@ func (a *app) serveProxy(cmd *cobra.Command, f *proxyFlags) (err error) {
 	}
 
 	ctx := cmd.Context()
-	store, err := openStore(ctx, db, f.store)
+	store, err := openStore(ctx, db, f.store, f.lease)
 	if err != nil {
 		return err
 	}

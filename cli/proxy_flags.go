@@ -27,7 +27,7 @@ type proxyFlags struct {
 	scopeHeader, scopeCredential            string
 	profile, keyHeader, keyMember           string
 	sharedScope, rerunUnknown               bool
-	wait                                    time.Duration
+	wait, lease                             time.Duration
 	maxBody                                 int64
 }
 
@@ -67,6 +67,7 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.BoolVar(&f.store.Journal, "journal", f.store.Journal, "acknowledge writes from a log beside the file: as durable, and faster")
 	flags.BoolVar(&f.store.MustExist, "must-exist", f.store.MustExist, "do not create the store, so that a missing volume is not taken for an empty one")
 	flags.Var(spanFlag{to: &f.store.LockWait}, "lock-wait", "wait `D` for another process to let go of the file, as in an upgrade")
+	flags.Var(spanFlag{to: &f.lease}, "lease", "on PostgreSQL, take this replica for dead `D` after it was last heard from (default: 15s)")
 	flags.Var(bytesFlag{&f.store.MaxBytes}, "max-store", "refuse new keys while the file's data takes `SIZE` (default: the store's quota)")
 	flags.Var(bytesFlag{&f.maxBody}, "max-body", "refuse a guarded request, and do not keep a response, larger than `SIZE`")
 	flags.Var(bytesFlag{&f.Guard.MaxBufferedBytes}, "max-buffered", "answer 503 while buffered bodies take `SIZE` together")

@@ -64,13 +64,17 @@ func (a *app) withTarget(cmd *cobra.Command, need access, fn func(context.Contex
 }
 
 func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target, error) {
+	if server.MatchString(db) { // any number of processes can have it open
+		store, err := openStore(cmd.Context(), db, a.storeOptions(cmd, need), 0)
+		return operator.Local{Store: store}, err
+	}
 	if remote, err := dial(cmd, db); !errors.Is(err, operator.ErrNoService) {
 		return remote, err
 	}
-	store, err := openStore(cmd.Context(), db, a.storeOptions(cmd, need))
+	store, err := openStore(cmd.Context(), db, a.storeOptions(cmd, need), 0)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("there is no store at %q; check --db or %s", db, dbVariable)
+		return nil, errNoStore(db)
 	case !errors.Is(err, onceward.ErrLocked):
 		return operator.Local{Store: store}, err
 	}
@@ -83,9 +87,8 @@ func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target
 	return remote, err
 }
 
-// openStore opens the store that db names.
-func openStore(_ context.Context, db string, opts onceward.Options) (*onceward.Store, error) {
-	return onceward.Open(db, opts)
+func errNoStore(path string) error {
+	return fmt.Errorf("there is no store at %q; check --db or %s", path, dbVariable)
 }
 
 // storeOptions opens a store that must exist, for no more than need.

@@ -55,6 +55,10 @@ var replicas = bridge.Lookup[bridge.Replicas[onceward.Store, onceward.Options]](
 // pool's configuration, so that work which takes the whole pool can stall neither.
 // Close the store before the pool.
 func Open(ctx context.Context, pool *pgxpool.Pool, opts Options) (*onceward.Store, error) {
+	return open(ctx, pool, false, opts)
+}
+
+func open(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) (*onceward.Store, error) {
 	opts.Lease, opts.Timeout = cmp.Or(opts.Lease, 15*time.Second), cmp.Or(opts.Timeout, 10*time.Second)
 	switch {
 	case pool == nil:
@@ -67,6 +71,7 @@ func Open(ctx context.Context, pool *pgxpool.Pool, opts Options) (*onceward.Stor
 	return replicas.Open(opts.Store, func(prepared onceward.Options) (storage.Shared, error) {
 		opts.Store = prepared
 		b := newBackend(pool, opts)
+		b.ownsPool = ownsPool
 		if err := b.start(ctx); err != nil {
 			return nil, errors.Join(fmt.Errorf("opening the store in PostgreSQL: %w", err), b.Close())
 		}
@@ -80,6 +85,7 @@ type backend struct {
 	log  *slog.Logger
 	// pool is the user's. writer and keeper, the lease's, are ours.
 	pool, writer, keeper *pgxpool.Pool
+	ownsPool             bool
 
 	// open ends at Close.
 	open      context.Context
@@ -172,6 +178,9 @@ func (b *backend) Close() error {
 			if pool != nil {
 				pool.Close()
 			}
+		}
+		if b.ownsPool {
+			b.pool.Close()
 		}
 	})
 	return nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -105,7 +106,9 @@ func (t *transaction) Get(ctx context.Context, id storage.ID) (storage.Row, erro
 	return found, err
 }
 
-// A row written inside a savepoint has an xmin that is not the transaction's.
+// A row written inside a savepoint has an xmin that is not the transaction's. From
+// here on the transaction holds the record's row, so the server is told to end it if
+// the commit does not follow, as when the replica is paused or cut off.
 const completeSQL = `
 WITH updated AS (
 	UPDATE onceward.records SET revision = nextval('onceward.revisions'), lease = NULL, state = $7, checksum = $8, data = $9,
@@ -118,7 +121,7 @@ WITH updated AS (
 SELECT coalesce(max(revision), 0), coalesce(bool_or(nested), false),
 	current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
 		AND NOT EXISTS (SELECT FROM onceward.records WHERE scope = $4 AND key = $5 AND revision >= $6),
-	` + durable + `
+	` + durable + `, set_config('idle_in_transaction_session_timeout', $12, true)
 FROM updated`
 
 func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
@@ -131,7 +134,8 @@ func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
 	number := t.receipts.last.Add(1)
 	s.Err = t.tx.QueryRow(ctx, completeSQL, int64(t.Now()), t.receipts.writer, number,
 		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.From), int16(s.Row.State), checksum(&s.Row), s.Row.Data,
-		int64(s.Row.Since), int64(s.Row.Due)).Scan(&revision, &nested, &stale, nil)
+		int64(s.Row.Since), int64(s.Row.Due), fmt.Sprintf("%dms", min(t.opts.Timeout/2, time.Hour).Milliseconds()+1),
+	).Scan(&revision, &nested, &stale, nil, nil)
 	switch {
 	case s.Err != nil:
 	case nested:

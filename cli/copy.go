@@ -1,0 +1,156 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+type copiedJSON struct {
+	Added     int64 `json:"added"`
+	Replaced  int64 `json:"replaced"`
+	Present   int64 `json:"present"`
+	Conflicts int64 `json:"conflicts"`
+	Damaged   int64 `json:"damaged"`
+	// LeftBehind names what the source holds besides records.
+	LeftBehind []string `json:"left_behind"`
+}
+
+// uncopiedJSON is a record that is in conflict or damaged.
+type uncopiedJSON struct {
+	Scope   string `json:"scope"`
+	Key     string `json:"key"`
+	State   string `json:"state"`
+	Problem string `json:"problem"`
+}
+
+func (a *app) copyCommand() *cobra.Command {
+	var to string
+	cmd := &cobra.Command{
+		Use:   "copy --to DB",
+		Short: "Copy the records to another store, in a file or in PostgreSQL",
+		Long: `Copy the records to another store, which is created if need be, with their state
+and remaining retention. The source must be out of service, and is not changed.
+Work that it holds as running arrives as it would be after a restart.
+
+It can be run again: a later state of an operation replaces an earlier one. A
+different record in the destination is listed and left as it is, and the exit
+status is then 1. Application data, constraints and the outbox are not copied.`,
+		Example: `  onceward copy --db keys.db --to postgres://app@db.example.com/shop`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			from, err := a.database(cmd)
+			switch {
+			case err != nil:
+				return err
+			case strings.TrimSpace(to) == "":
+				return usagef("--to is empty; name the store to copy to")
+			case sameStore(from, to):
+				return usagef("--to names the source; give another store")
+			}
+			defer interruptible(cmd)()
+			return a.copy(cmd, from, to)
+		},
+	}
+	cmd.Flags().StringVar(&to, "to", "", "the destination `DB`: a path, or a postgres:// URL")
+	_ = cmd.MarkFlagRequired("to") // fails only for a flag that does not exist
+	return cmd
+}
+
+func sameStore(from, to string) bool {
+	a, _ := os.Stat(from)
+	b, _ := os.Stat(to)
+	return from == to || os.SameFile(a, b)
+}
+
+func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
+	source, err := openStore(cmd.Context(), from, a.storeOptions(cmd, reading), 0)
+	switch {
+	case errors.Is(err, onceward.ErrLocked):
+		return fmt.Errorf("the source is in service: another process holds %q. Stop it first, or what it records later would be missing from the copy", from)
+	case errors.Is(err, fs.ErrNotExist) && !server.MatchString(from):
+		return errNoStore(from)
+	case err != nil:
+		return fmt.Errorf("the source: %w", err)
+	}
+	defer func() { err = cmp.Or(err, source.Close()) }()
+
+	opts := a.storeOptions(cmd, writing)
+	opts.MustExist = false
+	if server.MatchString(to) {
+		opts.MaxBytes = 0 // a mounted command has the quota of its service's file
+	}
+	destination, err := openStore(cmd.Context(), to, opts, 0)
+	if err != nil {
+		return fmt.Errorf("the destination: %w", err)
+	}
+	defer func() { err = cmp.Or(err, destination.Close()) }()
+
+	done, err := a.copyRecords(cmd, source, destination)
+	if errors.Is(err, bridge.ErrInService) {
+		return fmt.Errorf("%w: a replica holds a lease there. Stop them all, let the lease of any that was killed lapse, "+
+			"and copy again; --to must name another database", err)
+	} else if err != nil {
+		return err
+	}
+	return a.reportCopy(cmd, done)
+}
+
+// copyRecords lists the records that it cannot copy, and counts them all.
+func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Store) (copiedJSON, error) {
+	bar := startProgress(cmd, "copying")
+	defer bar.stop()
+	stats, _ := source.Stats(cmd.Context()) // only for the bar; the copy meets the same failures
+	total := stats.Completed + stats.Failed + stats.Retryable + stats.Unknown
+
+	var (
+		counts [bridge.CopyDamaged + 1]int64
+		seen   int64
+	)
+	p := a.printer(cmd, "SCOPE", "KEY", "STATE", "NOT COPIED BECAUSE")
+	left, err := bridge.Lookup[bridge.Copy[onceward.Store]]()(cmd.Context(), source, destination, func(c bridge.Copied) error {
+		counts[c.Result]++
+		seen++
+		if bar.set(seen, total); c.Why == "" {
+			return nil
+		}
+		return bar.aside(func() error {
+			return emit(p, uncopiedJSON{c.Scope, c.Key, c.State, c.Why}, word(c.Scope), word(c.Key), c.State, c.Why)
+		})
+	})
+	done := copiedJSON{
+		Added: counts[bridge.CopyAdded], Replaced: counts[bridge.CopyReplaced], Present: counts[bridge.CopyPresent],
+		Conflicts: counts[bridge.CopyConflict], Damaged: counts[bridge.CopyDamaged],
+	}
+	if left.Data {
+		done.LeftBehind = append(done.LeftBehind, "application data")
+	}
+	if left.Constraints {
+		done.LeftBehind = append(done.LeftBehind, "unique constraints")
+	}
+	if left.Messages > 0 {
+		done.LeftBehind = append(done.LeftBehind, counted(left.Messages, "undelivered outbox message"))
+	}
+	return done, cmp.Or(err, bar.aside(p.flush))
+}
+
+func (a *app) reportCopy(cmd *cobra.Command, done copiedJSON) error {
+	if len(done.LeftBehind) > 0 {
+		warn(cmd, "note: only records are copied. Left behind in the source: %s. Keep that file until they are moved or delivered",
+			strings.Join(done.LeftBehind, ", "))
+	}
+	err := report(a, cmd, done, fmt.Sprintf("Copied %s: %d new, %d in place of an earlier state. The destination already had %d.",
+		counted(done.Added+done.Replaced, "record"), done.Added, done.Replaced, done.Present))
+	if err == nil && done.Conflicts+done.Damaged > 0 {
+		err = fmt.Errorf("%s not copied (%d in conflict, %d damaged). Inspect each in both stores; to take the source's, purge it in the destination and copy again",
+			counted(done.Conflicts+done.Damaged, "record"), done.Conflicts, done.Damaged)
+	}
+	return err
+}

@@ -1,0 +1,55 @@
+package postgres
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/onceward/onceward"
+)
+
+// Connect is [Open] for a program that has no pool: it makes one from a URL such as
+// postgres://user@host/database, and closes it with the store. What the URL leaves
+// out comes from PGPASSWORD, ~/.pgpass and the like. No error shows the password.
+func Connect(ctx context.Context, url string, opts Options) (*onceward.Store, error) {
+	config, err := parseURL(url)
+	if err != nil {
+		return nil, err
+	}
+	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, 10*time.Second)
+	pool, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
+	if err != nil {
+		return nil, err
+	}
+	store, err := open(ctx, pool, true, opts)
+	if err != nil {
+		pool.Close()
+	}
+	return store, err
+}
+
+// parseURL quotes nothing of a URL that it refuses: where a malformed one has its
+// password is anybody's guess.
+func parseURL(url string) (*pgxpool.Config, error) {
+	refuse := func(why string) (*pgxpool.Config, error) {
+		return nil, fmt.Errorf("%w: the database URL, not shown because it may hold a password, %s", onceward.ErrInvalid, why)
+	}
+	scheme, rest, _ := strings.Cut(strings.TrimSpace(url), "://")
+	if scheme = strings.ToLower(scheme); scheme != "postgres" && scheme != "postgresql" {
+		return refuse("does not begin with postgres:// or postgresql://")
+	}
+	// Otherwise part of a password could be taken for a host or a database, and be
+	// sent to a name server or shown in an error.
+	if at := strings.LastIndexByte(rest, '@'); at >= 0 && strings.ContainsAny(rest[:at], "@/?#") {
+		return refuse("is ambiguous; inside a password, name or parameter, write @ as %40, / as %2F, ? as %3F and # as %23")
+	}
+	config, err := pgxpool.ParseConfig(scheme + "://" + rest)
+	if err != nil {
+		return refuse("cannot be used; check its port, its parameters and any files that they name, the PG* variables, and that a % in the password is written as %25")
+	}
+	return config, nil
+}
