@@ -51,9 +51,8 @@ type contender struct {
 // contenders are in the report's order. A row here is measured, charted and tested; goals.go refers to it by name.
 var contenders = []contender{
 	{name: "onceward", label: "Onceward", open: openOnceward(onceward.Options{}), ours: true},
-	// Two more rows belong here, and goals.go expects their names:
-	//   - "journal": openOnceward(onceward.Options{Journal: true}).
-	//   - "onceward-postgres": an oncewardStore on the pool of startPostgres, with server set.
+	{name: "journal", label: "Onceward, with the journal", open: openOnceward(onceward.Options{Journal: true}), ours: true},
+	{name: "onceward-postgres", label: "Onceward on PostgreSQL", open: openOncewardPostgres, server: true, ours: true},
 	{name: "bbolt", label: "bbolt, an Update per step", open: openBolt(false)},
 	{name: "batch", label: "bbolt, Batch", open: openBolt(true)},
 	{name: "sqlite", label: "SQLite, WAL, synchronous=FULL", open: openSQLite},

@@ -3,7 +3,6 @@ package postgres
 import (
 	"context"
 	"log/slog"
-	"os"
 	"testing"
 	"time"
 
@@ -14,12 +13,6 @@ import (
 	"github.com/onceward/onceward/internal/bridge"
 	"github.com/onceward/onceward/internal/pgtest"
 )
-
-func TestMain(m *testing.M) {
-	code := m.Run()
-	pgtest.CloseShared()
-	os.Exit(code)
-}
 
 const (
 	scope = "acme"
@@ -149,4 +142,56 @@ func (d *database) resolve(r replica, key string, state onceward.State) {
 	d.t.Helper()
 	_, err := r.Resolve(d.ctx, onceward.Resolution{Scope: scope, Key: key, Verdict: onceward.Verdict{State: state, Reason: "asked the bank"}})
 	d.NoError(err)
+}
+
+// relayed opens a replica that reaches the database through a relay.
+func (d *database) relayed(opts Options) (replica, *pgtest.Relay) {
+	relay := pgtest.NewRelay(d.t, d.url)
+	r := d.replicaOn(d.pool(relay.URL), still(opts))
+	d.t.Cleanup(relay.Cut) // so that nothing waits for a connection that has gone silent
+	return r, relay
+}
+
+// background runs fn, and returns the way to wait for its error.
+func background(fn func() error) (wait func() error) {
+	done := make(chan error, 1)
+	go func() { done <- fn() }()
+	return func() error { return <-done }
+}
+
+// job is work under Run that ignores its context, and goes on until end is called.
+type job struct {
+	ctx context.Context
+	end func() error
+}
+
+func (d *database) begin(r replica, key string) job {
+	d.t.Helper()
+	started := make(chan context.Context, 1)
+	finished, finish := context.WithCancel(d.ctx)
+	wait := background(func() error {
+		defer close(started)
+		_, err := r.Run(d.ctx, request(key), func(ctx context.Context, _ *onceward.Claim) error {
+			started <- ctx
+			<-finished.Done()
+			return nil
+		})
+		return err
+	})
+	j := job{ctx: <-started, end: func() error { finish(); return wait() }}
+	if j.ctx == nil {
+		d.FailNow("the work did not start", "%v", wait())
+	}
+	return j
+}
+
+// lockRow holds a record's row, as a session at a SQL prompt might.
+func (d *database) lockRow(key string) (unlock func()) {
+	tx, err := d.admin.Begin(d.ctx)
+	d.NoError(err)
+	unlock = func() { _ = tx.Rollback(context.Background()) }
+	d.t.Cleanup(unlock)
+	_, err = tx.Exec(d.ctx, `SELECT FROM onceward.records WHERE key = $1 FOR UPDATE`, []byte(key))
+	d.NoError(err)
+	return unlock
 }

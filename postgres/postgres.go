@@ -86,6 +86,8 @@ type backend struct {
 	// pool is the user's. writer and keeper, the lease's, are ours.
 	pool, writer, keeper *pgxpool.Pool
 	ownsPool             bool
+	// id tells this store from one in another database.
+	id string
 
 	// open ends at Close.
 	open      context.Context
@@ -115,6 +117,9 @@ func (b *backend) start(ctx context.Context) (err error) {
 	}
 	if b.keeper, err = b.sidePool(ctx); err != nil {
 		return err
+	}
+	if err := send(ctx, b.keeper, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
+		return explainSchema(err)
 	}
 	if err := b.setClock(ctx); err != nil {
 		return err

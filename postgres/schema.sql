@@ -4,6 +4,7 @@ CREATE SCHEMA IF NOT EXISTS onceward;
 -- One row. Store time is the server's clock in Unix nanoseconds, plus clock_offset.
 CREATE TABLE onceward.store (
     single       boolean PRIMARY KEY DEFAULT true CHECK (single),
+    id           uuid    NOT NULL DEFAULT gen_random_uuid(),
     version      integer NOT NULL,
     clock_offset bigint  NOT NULL DEFAULT 0
 );

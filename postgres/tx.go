@@ -121,6 +121,7 @@ WITH updated AS (
 SELECT coalesce(max(revision), 0), coalesce(bool_or(nested), false),
 	current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
 		AND NOT EXISTS (SELECT FROM onceward.records WHERE scope = $4 AND key = $5 AND revision >= $6),
+	(SELECT id::text FROM onceward.store),
 	` + durable + `, set_config('idle_in_transaction_session_timeout', $12, true)
 FROM updated`
 
@@ -130,14 +131,17 @@ func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
 	var (
 		revision      int64
 		nested, stale bool
+		store string
 	)
 	number := t.receipts.last.Add(1)
 	s.Err = t.tx.QueryRow(ctx, completeSQL, int64(t.Now()), t.receipts.writer, number,
 		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.From), int16(s.Row.State), checksum(&s.Row), s.Row.Data,
 		int64(s.Row.Since), int64(s.Row.Due), fmt.Sprintf("%dms", min(t.opts.Timeout/2, time.Hour).Milliseconds()+1),
-	).Scan(&revision, &nested, &stale, nil, nil)
+	).Scan(&revision, &nested, &stale, &store, nil, nil)
 	switch {
 	case s.Err != nil:
+	case store != t.id:
+		s.Err = fmt.Errorf("%w: the transaction is on another database than the claim's store", onceward.ErrInvalid)
 	case nested:
 		s.Err = fmt.Errorf("%w: the transaction is inside a savepoint; release that, and commit the outermost one", onceward.ErrInvalid)
 	case stale:

@@ -1,0 +1,94 @@
+//go:build unix
+
+package postgres_test
+
+import (
+	"fmt"
+	"net/url"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/pgtest"
+)
+
+func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
+	t.Parallel()
+	db := pgtest.Database(t)
+	status, out := command("stats", "--db", db)
+	assert.Equal(t, 1, status)
+	assert.Contains(t, out, "has no store")
+
+	put(t, open(t, db), request("k"), onceward.StateUnknown, "a")
+	_, rest, _ := strings.Cut(db, "://")
+	for _, step := range [][2]string{
+		{"stats --json", `"unknown":1`},
+		{"scopes", "acme"},
+		{"inspect k", "resolve"},
+		{"reconcile", "1 not asked about"},
+		{"resolve --scope acme k --as completed --status 204 --reason asked", "completed"},
+		{"list --state completed --json", `"key":"k"`},
+		{"sweep", "Swept 0"},
+	} {
+		status, out := command(append(strings.Fields(step[0]), "--db", " PostgreSQL://"+rest+"\r\n")...)
+		assert.Zero(t, status, out)
+		assert.Contains(t, out, step[1])
+		assert.NotContains(t, out, "://")
+	}
+	for _, name := range []string{"check", "compact", "backup " + filepath.Join(t.TempDir(), "copy.db"), "outbox list"} {
+		status, out := command(append(strings.Fields(name), "--db", db)...)
+		assert.NotZero(t, status, name)
+		assert.Contains(t, out, "file", name)
+		assert.NotContains(t, out, "://", name)
+	}
+}
+
+func TestAPasswordIsNeverPrinted(t *testing.T) {
+	t.Parallel()
+	u, err := url.Parse(pgtest.Database(t))
+	require.NoError(t, err)
+	relay := pgtest.NewRelay(t, u.String())
+	relay.SetDown(true)
+	down, err := url.Parse(relay.URL)
+	require.NoError(t, err)
+	file := filepath.Join(t.TempDir(), "keys.db")
+	require.NoError(t, open(t, file).Close())
+
+	for _, form := range []string{
+		"postgres://nobody:hunter2@%s/x",
+		"postgres://%s/x?user=nobody&password=hunter2",
+		"postgres://nobody:hunter2@%s/x?sslmode=nonsense",
+		"postgres://nobody:hunter2@%s:port/x",
+		"postgres://nobody:hunter2%%zz@%s/x",
+		"postgres://nobody:hunter2@hunter2@%s/x",
+		"postgres://nobody:123/hunter2@%s/x",
+		"postgres://nobody:hunter2#hunter2@%s/x",
+		"postgres://nobody:hunter2 hunter2@%s/x",
+		"postgres:/nobody:hunter2@%s/x",
+		"postgress://nobody:hunter2@%s/x",
+		"jdbc:postgresql://%s/x?password=hunter2",
+		"host=%s password = 'hunter2 hunter2'",
+	} {
+		for _, host := range []string{u.Host, down.Host} {
+			db := fmt.Sprintf(form, host)
+			for _, args := range [][]string{
+				{"stats", "--db", db},
+				{"compact", "--db", db},
+				{"copy", "--db", db, "--to", file},
+				{"copy", "--db", file, "--to", db},
+				{"proxy", "--db", db, "--listen", "127.0.0.1:0", "--upstream", "http://" + down.Host, "--shared-scope"},
+				{"copy", "--db", file, db},
+				{"list", "--db", file, "--state", db},
+				{db},
+			} {
+				status, out := command(args...)
+				assert.NotZero(t, status, args)
+				assert.NotContains(t, out, "hunter2", args)
+			}
+		}
+	}
+}
