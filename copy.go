@@ -20,7 +20,9 @@ const (
 	copyBatchBytes = 16 << 20
 )
 
-func init() { bridge.Provide(bridge.Copy[Store](copyStore)) }
+func init() {
+	bridge.Provide(bridge.Copier[Store]{OutOfService: (*Store).outOfService, Copy: copyStore})
+}
 
 func copyStore(ctx context.Context, from, to *Store, note func(bridge.Copied) error) (left bridge.LeftBehind, err error) {
 	if err := from.outOfService(ctx); err != nil {

@@ -14,7 +14,7 @@ import (
 // Transactions and the upkeep of the file reach past the storage seam, and only
 // through this file, which keeps them in order with the journal.
 
-var errNotEmbedded = fmt.Errorf("onceward: only a store in a file offers this: %w", errors.ErrUnsupported)
+var errNotEmbedded = fmt.Errorf("onceward: only a store in a file offers this, and docs/postgres.md names the way to do it in SQL: %w", errors.ErrUnsupported)
 
 // update runs fn in a write transaction of its own, which sees every write that has
 // been acknowledged. A panic in fn is taken for damage.

@@ -14,6 +14,8 @@ import (
 	"github.com/onceward/onceward/internal/bridge"
 )
 
+var copier = bridge.Lookup[bridge.Copier[onceward.Store]]()
+
 type copiedJSON struct {
 	Added     int64 `json:"added"`
 	Replaced  int64 `json:"replaced"`
@@ -81,6 +83,9 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 		return fmt.Errorf("the source: %w", err)
 	}
 	defer func() { err = cmp.Or(err, source.Close()) }()
+	if err := copier.OutOfService(source, cmd.Context()); err != nil {
+		return err
+	}
 
 	opts := a.storeOptions(cmd, writing)
 	opts.MustExist = false
@@ -94,10 +99,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 	defer func() { err = cmp.Or(err, destination.Close()) }()
 
 	done, err := a.copyRecords(cmd, source, destination)
-	if errors.Is(err, bridge.ErrInService) {
-		return fmt.Errorf("%w: a replica holds a lease there. Stop them all, let the lease of any that was killed lapse, "+
-			"and copy again; --to must name another database", err)
-	} else if err != nil {
+	if err != nil {
 		return err
 	}
 	return a.reportCopy(cmd, done)
@@ -115,15 +117,16 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 		seen   int64
 	)
 	p := a.printer(cmd, "SCOPE", "KEY", "STATE", "NOT COPIED BECAUSE")
-	left, err := bridge.Lookup[bridge.Copy[onceward.Store]]()(cmd.Context(), source, destination, func(c bridge.Copied) error {
+	left, err := copier.Copy(cmd.Context(), source, destination, func(c bridge.Copied) (err error) {
 		counts[c.Result]++
 		seen++
 		if bar.set(seen, total); c.Why == "" {
 			return nil
 		}
-		return bar.aside(func() error {
-			return emit(p, uncopiedJSON{c.Scope, c.Key, c.State, c.Why}, word(c.Scope), word(c.Key), c.State, c.Why)
+		bar.aside(func() {
+			err = emit(p, uncopiedJSON{c.Scope, c.Key, c.State, c.Why}, word(c.Scope), word(c.Key), c.State, c.Why)
 		})
+		return err
 	})
 	done := copiedJSON{
 		Added: counts[bridge.CopyAdded], Replaced: counts[bridge.CopyReplaced], Present: counts[bridge.CopyPresent],
@@ -138,7 +141,8 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 	if left.Messages > 0 {
 		done.LeftBehind = append(done.LeftBehind, counted(left.Messages, "undelivered outbox message"))
 	}
-	return done, cmp.Or(err, bar.aside(p.flush))
+	bar.aside(func() { err = cmp.Or(err, p.flush()) })
+	return done, err
 }
 
 func (a *app) reportCopy(cmd *cobra.Command, done copiedJSON) error {

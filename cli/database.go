@@ -21,7 +21,7 @@ func openStore(ctx context.Context, db string, opts onceward.Options, lease time
 	return onceward.Open(db, opts)
 }
 
-var passwords = regexp.MustCompile(`(?i)(://[^\s:/@]*:).*(@)|(password\s*=).*`)
+var passwords = regexp.MustCompile(`(?i)(:/+[^\s:/@]*:).*(@)|(password\s*=).*`)
 
 // concealed hides the password of a database that an error quotes because it was
 // given in the wrong place, as an argument or to another flag.

@@ -9,10 +9,12 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"maps"
 	mathrand "math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -34,7 +36,7 @@ import (
 type bank struct {
 	t *testing.T
 	// strikes[i] takes a fault, to be run while proxy i waits for an effect's answer.
-	strikes [3]chan func()
+	strikes [3]chan func(key string)
 
 	mu       sync.Mutex
 	receipts map[string]string
@@ -60,7 +62,7 @@ func (b *bank) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 	select {
 	case strike := <-b.strikes[r.URL.Path[1]-'0']:
-		strike()
+		strike(key)
 	case <-time.After(mathrand.N(20 * time.Millisecond)):
 	}
 	w.WriteHeader(http.StatusCreated)
@@ -91,6 +93,8 @@ type fleet struct {
 	proxies  [3]atomic.Pointer[proxy]
 	started  []*proxy
 
+	// judged holds the keys that have had a verdict.
+	judged            sync.Map
 	verdicts, answers atomic.Int64
 	// heard holds the bodies that clients got with a 201, by key.
 	mu    sync.Mutex
@@ -132,22 +136,24 @@ func (f *fleet) operate(ctx context.Context) {
 			if _, err := f.operator.Resolve(ctx, verdict); err == nil {
 				f.verdicts.Add(1)
 			}
+			f.judged.Store(rec.Key, true)
 		}
 	}
 }
 
 // strike runs fault after an effect that proxy i has yet to record, and returns the
-// way to wait for a verdict.
+// way to wait for a verdict on that key.
 func (f *fleet) strike(i int, fault func()) (awaitVerdict func()) {
-	var before int64
-	struck := make(chan struct{})
+	struck := make(chan string, 1)
 	select {
-	case f.bank.strikes[i] <- func() { before = f.verdicts.Load(); fault(); close(struck) }:
+	case f.bank.strikes[i] <- func(key string) { fault(); struck <- key }:
 	case <-time.After(patience):
 		require.FailNow(f.t, "the proxy forwards nothing", f.proxies[i].Load().log.String())
 	}
-	<-struck
-	return func() { require.Eventually(f.t, func() bool { return f.verdicts.Load() > before }, patience, poll) }
+	key := <-struck
+	return func() {
+		require.Eventually(f.t, func() bool { _, judged := f.judged.Load(key); return judged }, patience, poll)
+	}
 }
 
 func (f *fleet) signal(i int, sig syscall.Signal) {
@@ -198,7 +204,7 @@ func TestThreeProxiesRunNoKeyTwiceAndLoseNoOutcomeThroughFaults(t *testing.T) {
 	server := pgtest.Private(t, pgtest.Options{Settings: map[string]string{"synchronous_commit": "off", "wal_writer_delay": "10s", "fsync": "off"}})
 	f := &fleet{t: t, bank: b, upstream: upstream.URL, server: server, operator: open(t, server.URL()), heard: map[string][]string{}}
 	for i := range f.proxies {
-		b.strikes[i], f.relays[i] = make(chan func()), pgtest.NewRelay(t, server.URL())
+		b.strikes[i], f.relays[i] = make(chan func(string)), pgtest.NewRelay(t, server.URL())
 		f.start(i)
 	}
 
@@ -230,11 +236,12 @@ func TestThreeProxiesRunNoKeyTwiceAndLoseNoOutcomeThroughFaults(t *testing.T) {
 // an outcome that was not stored only if its proxy had said so in its log.
 func (f *fleet) audit() {
 	t := f.t
-	for key := range f.bank.receipts {
-		clientsHeard := f.heard[key]
+	for _, key := range slices.Collect(maps.Keys(f.heard)) {
 		f.send(key)
-		require.NotEmpty(t, clientsHeard)
 	}
+	f.bank.mu.Lock()
+	defer f.bank.mu.Unlock()
+	require.Len(t, f.bank.receipts, len(f.heard))
 	var admitted strings.Builder
 	for _, p := range f.started {
 		p.kill()

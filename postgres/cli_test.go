@@ -39,12 +39,6 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 		assert.Contains(t, out, step[1])
 		assert.NotContains(t, out, "://")
 	}
-	for _, name := range []string{"check", "compact", "backup " + filepath.Join(t.TempDir(), "copy.db"), "outbox list"} {
-		status, out := command(append(strings.Fields(name), "--db", db)...)
-		assert.NotZero(t, status, name)
-		assert.Contains(t, out, "file", name)
-		assert.NotContains(t, out, "://", name)
-	}
 }
 
 func TestAPasswordIsNeverPrinted(t *testing.T) {

@@ -18,6 +18,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/outbox"
 )
 
 const (
@@ -120,21 +121,21 @@ func TestCopyReplacesOnlyAnEarlierStateOfTheSameOperation(t *testing.T) {
 		alter               func(*onceward.Request)
 		want                string
 	}{
-		"ran again":             {source: history{retryable, completed}, destination: history{retryable}, want: "replaced"},
-		"interrupted later":     {source: history{retryable, unknown}, destination: history{retryable}, want: "replaced"},
-		"resolved":              {source: history{unknown}, verdict: completed, destination: history{unknown}, want: "replaced"},
-		"released by verdict":   {source: history{unknown}, verdict: retryable, destination: history{unknown}, want: "replaced"},
-		"moved on there":        {source: history{retryable}, destination: history{retryable, completed}, want: "present"},
-		"running again there":   {source: history{retryable}, destination: history{retryable, running}, want: "present"},
-		"running there":         {source: history{completed}, destination: history{running}, want: "conflict"},
-		"another response":      {source: history{completed}, destination: history{completed}, want: "conflict"},
-		"another outcome":       {source: history{completed}, destination: history{failed}, want: "conflict"},
-		"past a final state":    {source: history{retryable, retryable}, destination: history{completed}, want: "conflict"},
-		"unknown only there":    {source: history{retryable, retryable}, destination: history{unknown}, want: "conflict"},
-		"unknown only here":     {source: history{unknown}, destination: history{retryable}, want: "conflict"},
-		"another operation":     {source: history{completed}, destination: history{retryable}, want: "conflict", alter: func(r *onceward.Request) { r.OperationID = "" }},
-		"another kind":          {source: history{completed}, destination: history{retryable}, want: "conflict", alter: func(r *onceward.Request) { r.Kind = "refund" }},
-		"another fingerprint":   {source: history{completed}, destination: history{retryable}, want: "conflict", alter: func(r *onceward.Request) { r.Fingerprint = onceward.NoFingerprint }},
+		"ran again":           {source: history{retryable, completed}, destination: history{retryable}, want: "replaced"},
+		"interrupted later":   {source: history{retryable, unknown}, destination: history{retryable}, want: "replaced"},
+		"resolved":            {source: history{unknown}, verdict: completed, destination: history{unknown}, want: "replaced"},
+		"released by verdict": {source: history{unknown}, verdict: retryable, destination: history{unknown}, want: "replaced"},
+		"moved on there":      {source: history{retryable}, destination: history{retryable, completed}, want: "present"},
+		"running again there": {source: history{retryable}, destination: history{retryable, running}, want: "present"},
+		"running there":       {source: history{completed}, destination: history{running}, want: "conflict"},
+		"another response":    {source: history{completed}, destination: history{completed}, want: "conflict"},
+		"another outcome":     {source: history{completed}, destination: history{failed}, want: "conflict"},
+		"past a final state":  {source: history{retryable, retryable}, destination: history{completed}, want: "conflict"},
+		"unknown only there":  {source: history{retryable, retryable}, destination: history{unknown}, want: "conflict"},
+		"unknown only here":   {source: history{unknown}, destination: history{retryable}, want: "conflict"},
+		"another operation":   {source: history{completed}, destination: history{retryable}, want: "conflict", alter: func(r *onceward.Request) { r.OperationID = "" }},
+		"another kind":        {source: history{completed}, destination: history{retryable}, want: "conflict", alter: func(r *onceward.Request) { r.Kind = "refund" }},
+		"another fingerprint": {source: history{completed}, destination: history{retryable}, want: "conflict", alter: func(r *onceward.Request) { r.Fingerprint = onceward.NoFingerprint }},
 	}
 	from, to := newFile(t), pgtest.Database(t)
 	source, destination := open(t, from), open(t, to)
@@ -191,8 +192,9 @@ func TestCopySaysWhatItLeavesBehind(t *testing.T) {
 	from := newFile(t)
 	s := open(t, from)
 	require.NoError(t, s.Update(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
-		_, sendErr := tx.Send(onceward.Message{Topic: "orders", Body: []byte("made")})
-		return errors.Join(sendErr, tx.Data().Put([]byte("order"), []byte("tea")), tx.Unique("acme", "email", "order", "a@example.com"))
+		email := onceward.Constraint{Scope: "acme", Name: "email", Fields: []string{"a@example.com"}}
+		_, sendErr := outbox.Send(tx, outbox.Message{Topic: "orders", Body: []byte("made")})
+		return errors.Join(sendErr, tx.Data().Put([]byte("order"), []byte("tea")), tx.Take(email, "order"))
 	}))
 	require.NoError(t, s.Close())
 	copies(t, from, newFile(t), 0, "Left behind in the source: application data, unique constraints, 1 undelivered outbox message.")

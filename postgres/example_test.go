@@ -27,7 +27,7 @@ func Example() {
 		log.Panic(err)
 	}
 
-	store, err := postgres.Open(ctx, pool, postgres.Options{Store: onceward.Options{}})
+	store, err := postgres.Open(ctx, pool, postgres.Options{})
 	if err != nil {
 		log.Panic(err)
 	}
@@ -46,7 +46,7 @@ func Example() {
 	// 1 true <nil>
 }
 
-// placeOrder is a handler for the middleware to guard.
+// placeOrder is a handler for the middleware to guard, with MarksNoReturn set.
 func placeOrder(pool *pgxpool.Pool) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		ctx := r.Context()
@@ -60,7 +60,6 @@ func placeOrder(pool *pgxpool.Pool) http.HandlerFunc {
 			err = postgres.Commit(ctx, tx, oncehttp.ClaimFrom(ctx), resp)
 		}
 		if err != nil {
-			oncehttp.SetOutcome(ctx, oncehttp.Release) // no effect without the record
 			http.Error(w, "try again", http.StatusServiceUnavailable)
 			return
 		}

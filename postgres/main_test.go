@@ -8,10 +8,17 @@ import (
 	"github.com/onceward/onceward/internal/pgtest"
 )
 
-// asCommand makes the test binary stand in for the onceward command.
-const asCommand = "ONCEWARD_TEST_AS_COMMAND"
+// These make the test binary stand in for the onceward command, or for the example.
+const (
+	asCommand = "ONCEWARD_TEST_AS_COMMAND"
+	asExample = "ONCEWARD_TEST_AS_EXAMPLE"
+)
 
 func TestMain(m *testing.M) {
+	if os.Getenv(asExample) != "" {
+		Example()
+		return
+	}
 	if os.Getenv(asCommand) != "" {
 		os.Exit(cli.Execute(cli.New(cli.Options{})))
 	}

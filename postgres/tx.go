@@ -131,7 +131,7 @@ func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
 	var (
 		revision      int64
 		nested, stale bool
-		store string
+		store         string
 	)
 	number := t.receipts.last.Add(1)
 	s.Err = t.tx.QueryRow(ctx, completeSQL, int64(t.Now()), t.receipts.writer, number,

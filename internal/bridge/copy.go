@@ -5,12 +5,17 @@ import (
 	"errors"
 )
 
-// Copy copies the records of a read-only store into another. It calls note for each
-// record, one at a time, and ends if that returns an error.
-type Copy[Store any] func(ctx context.Context, from, to *Store, note func(Copied) error) (LeftBehind, error)
+// Copier copies the records of a read-only store into another.
+type Copier[Store any] struct {
+	// OutOfService returns ErrInService for a store that cannot be a source now.
+	OutOfService func(*Store, context.Context) error
+	// Copy calls note for each record, one at a time, and ends if that returns an error.
+	Copy func(ctx context.Context, from, to *Store, note func(Copied) error) (LeftBehind, error)
+}
 
 // ErrInService means that the source of a copy has a live replica.
-var ErrInService = errors.New("the source is in service")
+var ErrInService = errors.New("the source is in service: a replica holds a lease there, or the destination is the same database. " +
+	"Stop every replica, let the lease of any that was killed lapse, and copy again")
 
 // CopyResult is what a copy did with one record.
 type CopyResult uint8
