@@ -187,6 +187,7 @@ func parseSlot(slot []byte) (due storage.Time, revision uint64) {
 
 // appendID is also the key of a running row.
 func appendID(dst []byte, id storage.ID) []byte {
+	dst = slices.Grow(dst, 2+len(id.Scope)+len(id.Key))
 	for _, part := range [...]string{id.Scope, id.Key} {
 		dst = append(binary.AppendUvarint(dst, uint64(len(part))), part...)
 	}

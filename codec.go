@@ -36,6 +36,8 @@ type encoder struct {
 	pack *msgpack.Encoder
 	// end is where the last value that was not zero ends.
 	end int
+	// scratch holds small values, which would otherwise escape to the heap through msgpack.
+	scratch [64]byte
 }
 
 var encoders = sync.Pool{New: func() any {
@@ -111,9 +113,9 @@ func (r *record) row() storage.Row {
 	}
 	e.int(flags)
 	e.string(r.kind)
-	e.bytes(r.fingerprint.appendStored(make([]byte, 0, 64)))
+	e.bytes(r.fingerprint.appendStored(e.scratch[:0]))
 	if isUUID {
-		e.bytes(packedID[:])
+		e.bytes(append(e.scratch[:0], packedID[:]...))
 	} else {
 		e.string(r.operationID)
 	}

@@ -10,13 +10,17 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/bbolt"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/clock"
@@ -44,6 +48,7 @@ type journalModel struct {
 	path     string
 	store    *Store
 	gate     chan error
+	openGate func()
 	rows     map[storage.ID]storage.Row
 	revision uint64
 }
@@ -58,9 +63,6 @@ var modelIDs = func() (ids []storage.ID) {
 }()
 
 func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
-	if journalEverywhere {
-		t.Skip("this test brings its own journal, and runs without the tag")
-	}
 	first, _ := strconv.ParseUint(os.Getenv("ONCEWARD_SEED"), 10, 64)
 	seeds := uint64(2)
 	if os.Getenv("ONCEWARD_LONG") != "" {
@@ -82,6 +84,56 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 	}
 }
 
+func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
+	m := newJournalModel(t, 0)
+	m.openGate()
+	j, ctx := m.store.file.journal, t.Context()
+	acknowledged := make([]atomic.Uint64, len(modelIDs))
+	var writers, readers errgroup.Group
+	var done atomic.Bool
+	for i, id := range modelIDs {
+		writers.Go(func() error {
+			for n := range 40 {
+				s := &storage.Swap{From: acknowledged[i].Load(), Row: storage.Row{ID: id, State: storage.State(1 + (i+n)%5), Due: storage.Time(n + 1)}}
+				if i > 0 {
+					j.Swap(ctx, s)
+				} else if err := m.store.update(ctx, func(t *table) error { return t.swap(s) }); err != nil {
+					return err
+				}
+				if s.Err != nil {
+					return s.Err
+				}
+				acknowledged[i].Store(s.Row.Revision)
+			}
+			return nil
+		})
+	}
+	readers.Go(func() error {
+		for i := 0; !done.Load(); i = (i + 1) % len(modelIDs) {
+			least := acknowledged[i].Load()
+			if row, err := j.Get(ctx, modelIDs[i]); err != nil || row.Revision < least {
+				return errors.Join(err, fmt.Errorf("read revision %d after %d was acknowledged", row.Revision, least))
+			}
+			runtime.Gosched()
+		}
+		return nil
+	})
+	readers.Go(func() error {
+		for !done.Load() {
+			for row, err := range storage.Rows(ctx, j, storage.Query{Set: storage.RestByKey, Limit: 7}) {
+				if err := cmp.Or(err, row.Damage); err != nil {
+					return err
+				}
+			}
+			runtime.Gosched()
+		}
+		return nil
+	})
+	err := writers.Wait()
+	done.Store(true)
+	require.NoError(t, errors.Join(err, readers.Wait()))
+}
+
 func (m *journalModel) open(path string, opts Options) *file {
 	opts.Logger = slog.New(slog.DiscardHandler)
 	f, err := openFile(path, opts, clock.System())
@@ -90,6 +142,9 @@ func (m *journalModel) open(path string, opts Options) *file {
 }
 
 func newJournalModel(t *testing.T, seed uint64) *journalModel {
+	if journalEverywhere {
+		t.Skip("this test brings its own journal, and runs without the tag")
+	}
 	m := &journalModel{
 		T: t, rand: rand.New(rand.NewPCG(seed, 0)), path: filepath.Join(t.TempDir(), "once.db"),
 		gate: make(chan error), rows: map[storage.ID]storage.Row{},
@@ -102,9 +157,9 @@ func newJournalModel(t *testing.T, seed uint64) *journalModel {
 		Limits: journal.Limits{Memory: 8 << 10, Logged: 64 << 10, StepBytes: 1 << 10, StepKeys: 4},
 	})
 	require.NoError(t, err)
-	m.store = &Store{file: f}
+	m.store, m.openGate = &Store{file: f}, sync.OnceFunc(func() { close(m.gate) })
 	t.Cleanup(func() {
-		close(m.gate)
+		m.openGate()
 		require.NoError(t, f.journal.Close())
 	})
 	return m

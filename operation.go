@@ -14,12 +14,17 @@ type uuid [16]byte
 // uuidGroups is where each run of hex digits starts and ends, in bytes.
 var uuidGroups = [...][2]int{{0, 4}, {4, 6}, {6, 8}, {8, 10}, {10, 16}}
 
-func (u uuid) String() string {
-	b := make([]byte, 0, 37)
-	for _, g := range uuidGroups {
-		b = append(hex.AppendEncode(b, u[g[0]:g[1]]), '-')
+func (u uuid) text() (b [36]byte) {
+	b[8], b[13], b[18], b[23] = '-', '-', '-', '-'
+	for i, g := range uuidGroups {
+		hex.Encode(b[2*g[0]+i:], u[g[0]:g[1]])
 	}
-	return string(b[:36])
+	return b
+}
+
+func (u uuid) String() string {
+	b := u.text()
+	return string(b[:])
 }
 
 func (u uuid) withVersion(version byte) uuid {
@@ -37,7 +42,8 @@ func packUUID(s string) (u uuid, ok bool) {
 			return u, false
 		}
 	}
-	return u, u.String() == s
+	text := u.text()
+	return u, string(text[:]) == s
 }
 
 func newOperationID() string {

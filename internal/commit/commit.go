@@ -27,6 +27,9 @@ type Queue[T any] struct {
 	// MaxWeight bounds a group. An item that is heavier goes alone.
 	MaxWeight int
 
+	// spare holds waiters that nobody else refers to, each with an empty channel.
+	spare sync.Pool
+
 	mu      sync.Mutex
 	waiting []*waiter[T]
 	led     bool
@@ -49,15 +52,19 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	w := &waiter[T]{item: item, weight: weight}
+	w, _ := q.spare.Get().(*waiter[T])
+	if w == nil {
+		w = &waiter[T]{lead: make(chan bool, 1)}
+	}
+	w.item, w.weight = item, weight
+	defer func() {
+		*w = waiter[T]{lead: w.lead}
+		q.spare.Put(w)
+	}()
 	q.mu.Lock()
 	q.waiting = append(q.waiting, w)
 	leads := !q.led
-	if leads {
-		q.led = true
-	} else {
-		w.lead = make(chan bool, 1)
-	}
+	q.led = true
 	q.mu.Unlock()
 
 	if !leads {
@@ -101,7 +108,7 @@ func (q *Queue[T]) flushGroup() {
 		n++
 	}
 	members := q.waiting[:n]
-	q.waiting = append([]*waiter[T](nil), q.waiting[n:]...)
+	q.waiting = append(make([]*waiter[T], 0, len(q.waiting)), q.waiting[n:]...)
 	for _, w := range members {
 		w.bound = true
 		q.group = append(q.group, w.item)

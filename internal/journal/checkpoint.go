@@ -3,11 +3,7 @@ package journal
 import (
 	"cmp"
 	"context"
-	"slices"
-	"strings"
 	"time"
-
-	"github.com/onceward/onceward/internal/storage"
 )
 
 // Limits bounds a generation, and a step.
@@ -43,81 +39,6 @@ func (j *Journal) load() float64 {
 	return j.limits.load(j.active)
 }
 
-// Step is one commit of a checkpoint. Each part must do no harm if it is done again.
-//
-// A base keeps the rows that are not running in order of due time, and finds them
-// through an index in order of key. Steps take each in its own order, so that a
-// checkpoint writes every page about once.
-type Step struct {
-	// Drop and Put remove and add rows that are not running, and leave the index alone.
-	Drop []Version
-	Put  []*Change
-	// Link brings the index and the running rows up to date.
-	Link []*Change
-	// Seq is the last frame of the checkpoint.
-	Seq uint64
-	// Head is set on the last step.
-	Head *Head
-}
-
-func compareIDs(a, b storage.ID) int {
-	if a.Scope != b.Scope {
-		return strings.Compare(a.Scope, b.Scope)
-	}
-	return strings.Compare(a.Key, b.Key)
-}
-
-func compareSlots(a, b Version) int {
-	return cmp.Or(cmp.Compare(a.Due, b.Due), cmp.Compare(a.Revision, b.Revision))
-}
-
-// plan divides a frozen generation into steps.
-func (l Limits) plan(g *generation) []*Step {
-	var drops []Version
-	puts, links := make([]*Change, 0, len(g.changes)), make([]*Change, 0, len(g.changes))
-	for _, c := range g.changes {
-		if c.Was.State > storage.Running {
-			drops = append(drops, c.Was)
-		}
-		if c.State > storage.Running {
-			puts = append(puts, c)
-		}
-		if c.State != storage.Absent || c.Was.State != storage.Absent {
-			links = append(links, c)
-		}
-	}
-	slices.SortFunc(drops, compareSlots)
-	slices.SortFunc(puts, func(a, b *Change) int { return compareSlots(a.version(), b.version()) })
-	slices.SortFunc(links, func(a, b *Change) int { return compareIDs(a.ID, b.ID) })
-
-	steps, used := []*Step{{Seq: g.seq}}, 0
-	fit := func(bytes int) *Step {
-		if used += bytes; used > l.StepBytes && used > bytes {
-			steps, used = append(steps, &Step{Seq: g.seq}), bytes
-		}
-		return steps[len(steps)-1]
-	}
-	key := l.StepBytes / l.StepKeys
-	for _, v := range drops {
-		s := fit(key / 4)
-		s.Drop = append(s.Drop, v)
-	}
-	for _, c := range puts {
-		s := fit(int(storedOf(c)))
-		s.Put = append(s.Put, c)
-	}
-	for _, c := range links {
-		bytes := key
-		if c.State == storage.Running {
-			bytes += len(c.Data)
-		}
-		s := fit(bytes)
-		s.Link = append(s.Link, c)
-	}
-	steps[len(steps)-1].Head = &g.head
-	return steps
-}
-
 // next returns the next step towards applying the frames up to seq, or nil if they
 // are applied. The caller holds applying.
 func (j *Journal) next(seq uint64) *Step {
@@ -128,7 +49,7 @@ func (j *Journal) next(seq uint64) *Step {
 	}
 	if j.frozen == nil {
 		j.freeze()
-		j.epoch++
+		j.epoch.n++
 		j.moved.Broadcast()
 	}
 	g := j.frozen
@@ -150,7 +71,7 @@ func (j *Journal) stepped(err error) {
 		g := j.frozen
 		if g.done++; g.done == len(g.steps) {
 			j.frozen, j.applied = nil, g.seq
-			j.epoch++
+			j.epoch.n++
 		}
 	}
 	j.moved.Broadcast()

@@ -33,6 +33,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -87,6 +88,7 @@ type Journal struct {
 	opts   Options
 	limits Limits
 	queue  commit.Queue[[]*storage.Swap]
+	recent recent
 
 	sequencer turn
 	// These belong to the holder of sequencer.
@@ -106,8 +108,7 @@ type Journal struct {
 	overlay
 	head    Head
 	applied uint64
-	// epoch changes before and after anything changes rows in the base.
-	epoch uint64
+	epoch   epoch
 	// hurried counts those who wait for the overlay to be empty.
 	hurried int
 	// stall is why the last checkpoint did not finish.
@@ -146,7 +147,7 @@ func Open(base Base, r *Replay, opts Options) (*Journal, error) {
 		bound: r.binding, overlay: r.overlay, head: r.Head, applied: r.binding.Applied,
 		group: group{latest: map[storage.ID]*Change{}},
 	}
-	j.moved.L = j.mu.RLocker()
+	j.moved.L, j.recent.seed = j.mu.RLocker(), maphash.MakeSeed()
 	j.queue.Flush, j.queue.MaxWeight = j.flush, maxGroupBytes
 	if r.Torn {
 		opts.Logger.Warn("onceward: the journal's last write is not whole, as after a power cut, and was dropped", "path", opts.Path)

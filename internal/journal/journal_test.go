@@ -85,6 +85,52 @@ func TestWritersShareAFlushAndNothingShowsBeforeIt(t *testing.T) {
 	})
 }
 
+// counted is a base in which every row has one revision, and that counts its reads.
+type counted struct {
+	sink
+	revision uint64
+	reads    int
+}
+
+func (c *counted) Head() Head { return Head{Revision: c.revision} }
+
+func (c *counted) Locate(id storage.ID) (Version, error) {
+	row, err := c.Get(context.Background(), id)
+	return Version{Revision: row.Revision}, err
+}
+
+func (c *counted) Get(_ context.Context, id storage.ID) (storage.Row, error) {
+	c.reads++
+	return storage.Row{ID: id, Revision: c.revision}, nil
+}
+
+func TestARowIsReadFromTheBaseOnceUntilTheBaseChanges(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j, _, gate := openOnSink(t, Limits{})
+		synctest.Wait()
+		base := &counted{sink: gate}
+		j.base = base
+		revision := func() uint64 {
+			row, err := j.Get(t.Context(), nthID(1))
+			require.NoError(t, err)
+			return row.Revision
+		}
+		require.Zero(t, revision())
+		require.NoError(t, j.Direct(t.Context(), func(*Step) error {
+			require.Zero(t, revision())
+			base.revision = 7
+			require.EqualValues(t, 7, revision(), "one reader saw less than another could")
+			return nil
+		}))
+
+		base.reads = 0
+		require.EqualValues(t, 7, revision())
+		require.EqualValues(t, 7, revision())
+		require.ErrorIs(t, put(j, 1), storage.ErrConflict)
+		assert.Equal(t, 1, base.reads)
+	})
+}
+
 func TestAFailedFlushRefusesEveryLaterWrite(t *testing.T) {
 	for _, errno := range []error{syscall.EIO, syscall.ENOSPC} {
 		synctest.Test(t, func(t *testing.T) {

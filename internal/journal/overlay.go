@@ -59,9 +59,7 @@ func (g *generation) put(c *Change) {
 			delete(g.running, c.ID)
 		}
 	} else {
-		// The caller's strings may be parts of something large.
-		both := c.Scope + c.Key
-		c.Scope, c.Key = both[:len(c.Scope)], both[len(c.Scope):]
+		c.ID = own(c.ID)
 	}
 	g.changes[c.ID] = c
 	g.memory += memoryOf(c)

@@ -12,7 +12,7 @@ import (
 // Get returns a row from the overlay, or else from the base.
 func (j *Journal) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
 	j.mu.RLock()
-	c, epoch, closed := j.find(id), j.epoch, j.closed
+	c, seen, closed := j.find(id), j.epoch, j.closed
 	j.mu.RUnlock()
 	if closed {
 		return storage.Row{}, storage.ErrClosed
@@ -20,17 +20,22 @@ func (j *Journal) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
 	if c != nil {
 		return c.Row, nil
 	}
+	if row := j.recent.find(id, seen); row != nil {
+		return *row, nil
+	}
 	row, err := j.base.Get(ctx, id)
-	if errors.Is(err, storage.ErrDamaged) && j.movedSince(epoch) {
+	if err == nil {
+		j.recent.keep(row, seen)
+	} else if errors.Is(err, storage.ErrDamaged) && j.movedSince(seen) {
 		return j.Get(ctx, id) // the row may have been written since, and be half moved
 	}
 	return row, err
 }
 
-func (j *Journal) movedSince(epoch uint64) bool {
+func (j *Journal) movedSince(seen epoch) bool {
 	j.mu.RLock()
 	defer j.mu.RUnlock()
-	return j.epoch != epoch
+	return j.epoch != seen
 }
 
 // view is the overlay as it was before a look at the base. It keeps its generations

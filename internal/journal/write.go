@@ -149,14 +149,17 @@ func (j *Journal) stage(s *storage.Swap) error {
 // current returns a row's version. The caller holds sequencer, so a row that is not
 // in the overlay stays as it is in the base.
 func (j *Journal) current(id storage.ID) (Version, error) {
-	c := j.group.latest[id]
-	if c == nil {
-		j.mu.RLock()
-		c = j.find(id)
-		j.mu.RUnlock()
+	if c := j.group.latest[id]; c != nil {
+		return c.version(), nil
 	}
+	j.mu.RLock()
+	c, now := j.find(id), j.epoch
+	j.mu.RUnlock()
 	if c != nil {
 		return c.version(), nil
+	}
+	if row := j.recent.find(id, now); row != nil {
+		return Version{row.State, row.Due, row.Revision}, nil
 	}
 	return j.base.Locate(id)
 }
@@ -166,9 +169,21 @@ func (j *Journal) bypass(swaps []*storage.Swap) error {
 	if err := j.checkpoint(context.Background()); err != nil {
 		return err
 	}
+	defer j.goPast()()
 	j.base.Swap(context.Background(), swaps...)
 	j.follow()
 	return nil
+}
+
+// goPast begins a write that does not go through the overlay. The caller holds sequencer.
+func (j *Journal) goPast() (end func()) {
+	mark := func(direct bool) {
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		j.epoch = epoch{j.epoch.n + 1, direct}
+	}
+	mark(true)
+	return func() { mark(false) }
 }
 
 // follow comes after a write that went past the log, with the overlay empty.
@@ -176,7 +191,6 @@ func (j *Journal) follow() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.head = j.base.Head()
-	j.epoch++
 }
 
 // exclusively runs fn as the sequencer, with little or nothing left in the overlay.
@@ -208,6 +222,7 @@ func (j *Journal) Direct(ctx context.Context, commit func(rest *Step) error) err
 		if err != nil {
 			return err
 		}
+		defer j.goPast()()
 		if err := commit(rest); err != nil {
 			if rest != nil {
 				j.nudge()
@@ -232,6 +247,7 @@ func (j *Journal) Rewrite(ctx context.Context, fn func() error) error {
 		if err := errors.Join(j.closeLog(), j.retire()); err != nil {
 			return err
 		}
+		defer j.goPast()()
 		err := fn()
 		j.follow()
 		j.attachAt = time.Time{} // the next write starts a log
