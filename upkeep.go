@@ -3,6 +3,7 @@ package onceward
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"go.etcd.io/bbolt"
 
@@ -71,6 +72,9 @@ func (u *upkeep) walk(from pages.Snapshot, v pages.Visitor) error {
 func (s *Store) Backup(ctx context.Context, path string, progress func(done, total int64)) error {
 	if path == "" {
 		return invalid("the path is empty; name a new file for the backup")
+	}
+	if strings.HasSuffix(path, journal.Suffix) {
+		return invalid("a name that ends in %q is that of a store's journal; choose another for the backup", journal.Suffix)
 	}
 	err := s.upkeep(ctx, progress, func(u *upkeep) error {
 		// The snapshot is let go before the flush, which is where a slow disk takes its time.

@@ -30,8 +30,8 @@ func create(path string, fill func(*bbolt.Tx) error) error {
 
 // Write makes a database at path, which must not exist, and returns once it is durable.
 func Write(path string, fill func(*Draft) error) error {
-	if _, err := os.Lstat(path); err == nil {
-		return &fs.PathError{Op: "create", Path: path, Err: fs.ErrExist}
+	if err := vacant(path); err != nil {
+		return err
 	}
 	if err := publish(path, fill); err != nil {
 		return err
@@ -48,12 +48,39 @@ func publish(path string, fill func(*Draft) error) error {
 		return err
 	}
 	defer os.Remove(draft)
-	// Neither way works everywhere: FAT has no links, and NFS no such rename.
+	// No one way works everywhere: FAT has no links, NFS no such rename, and exFAT
+	// through FUSE neither.
 	if err = renameNew(draft, path); !errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
-	if err = os.Link(draft, path); err != nil && !errors.Is(err, fs.ErrExist) {
-		return fmt.Errorf("this disk offers neither hard links nor a rename that refuses to replace; make the file on another disk and copy it here: %w", err)
+	if err = os.Link(draft, path); err == nil || errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return renameInTurn(draft, path)
+}
+
+// renameInTurn renames unless to exists, and keeps out others who do the same.
+func renameInTurn(from, to string) error {
+	folder, err := os.Open(folderOf(to))
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	if err := lockExclusively(folder); err != nil {
+		return err
+	}
+	if err := vacant(to); err != nil {
+		return err
+	}
+	return os.Rename(from, to)
+}
+
+func vacant(path string) error {
+	_, err := os.Lstat(path)
+	if err == nil {
+		return &fs.PathError{Op: "create", Path: path, Err: fs.ErrExist}
+	} else if errors.Is(err, fs.ErrNotExist) {
+		return nil
 	}
 	return err
 }

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// lockExclusively turns the shared lock of a read-only open into a writer's.
+// lockExclusively takes a writer's lock without waiting, in place of any shared one.
 func lockExclusively(file *os.File) error {
 	err := unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 	if errors.Is(err, unix.EWOULDBLOCK) {

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/windows"
 )
 
-// lockExclusively and copyAccess serve Replace, which Windows does not have.
+// lockExclusively and copyAccess serve Replace and renameInTurn, which never run on Windows.
 func lockExclusively(*os.File) error         { return nil }
 func copyAccess(*os.File, fs.FileInfo) error { return nil }
 

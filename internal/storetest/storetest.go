@@ -37,7 +37,9 @@ func Run(t *testing.T, open Open) {
 		for _, b := range group {
 			t.Run(b.name, func(t *testing.T) {
 				t.Parallel()
-				b.test(&suite{Assertions: require.New(t), t: t, ctx: t.Context(), open: open})
+				s := &suite{Assertions: require.New(t), t: t, ctx: t.Context(), open: open}
+				b.test(s)
+				s.sound()
 			})
 		}
 	}
@@ -83,6 +85,16 @@ func (s *suite) store() *onceward.Store {
 		s.start(onceward.Options{})
 	}
 	return s.env.Store()
+}
+
+// sound checks the whole store, unless the behaviour has closed it.
+func (s *suite) sound() {
+	for damage, err := range s.store().Check(s.ctx, nil) {
+		if !errors.Is(err, onceward.ErrClosed) {
+			s.NoError(err)
+			s.Fail("the store is damaged", "%v", damage)
+		}
+	}
 }
 
 func request(key string) onceward.Request {

@@ -1,0 +1,269 @@
+package onceward_test
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+)
+
+const pageSize = 4096
+
+// harm changes b, which was older a few commits before, at or near a place that is not blank.
+type harm struct {
+	name string
+	// misleads means that it leaves pages that are sound in themselves, which a read may believe.
+	misleads bool
+	apply    func(r *rand.Rand, b, older []byte, at int) []byte
+}
+
+func flipBit(r *rand.Rand, b []byte, at int) []byte {
+	b[min(at, len(b)-1)] ^= 1 << r.IntN(8)
+	return b
+}
+
+func pageAt(b []byte, at int) []byte {
+	return b[min(at&^(pageSize-1), len(b)):min(at|(pageSize-1)+1, len(b))]
+}
+
+var harms = []harm{
+	{name: "a flipped bit", apply: func(r *rand.Rand, b, _ []byte, at int) []byte { return flipBit(r, b, at) }},
+	{name: "a flipped bit near a page's start", apply: func(r *rand.Rand, b, _ []byte, at int) []byte {
+		return flipBit(r, b, at&^(pageSize-1)+r.IntN(16<<r.IntN(5)))
+	}},
+	{name: "a flipped bit in a header", apply: func(r *rand.Rand, b, _ []byte, _ int) []byte {
+		return flipBit(r, b, r.IntN(2)*pageSize+r.IntN(80))
+	}},
+	{name: "many flipped bits", apply: func(r *rand.Rand, b, _ []byte, _ int) []byte {
+		for range 2 + r.IntN(30) {
+			flipBit(r, b, written(r, b))
+		}
+		return b
+	}},
+	{name: "truncation", apply: func(r *rand.Rand, b, _ []byte, at int) []byte { return b[:at&^(r.IntN(2)*(pageSize-1))] }},
+	{name: "a blank sector", apply: func(_ *rand.Rand, b, _ []byte, at int) []byte {
+		clear(b[at&^511:][:512])
+		return b
+	}},
+	{name: "a run of noise", apply: func(r *rand.Rand, b, _ []byte, at int) []byte {
+		for i := range min(1<<r.IntN(13), len(b)-at) {
+			b[at+i] = byte(r.Uint32())
+		}
+		return b
+	}},
+	{name: "a page in the wrong place", apply: func(r *rand.Rand, b, _ []byte, at int) []byte {
+		copy(pageAt(b, max(at, 2*pageSize)), pageAt(b, written(r, b)))
+		return b
+	}},
+	{name: "a dropped write", misleads: true, apply: func(_ *rand.Rand, b, older []byte, at int) []byte {
+		// A header that was never written is a commit that never happened.
+		at = max(at, 2*pageSize)
+		copy(pageAt(b, at), pageAt(older, at))
+		return b
+	}},
+}
+
+// written picks a place in a sector that is not blank.
+func written(r *rand.Rand, b []byte) int {
+	for {
+		if at := r.IntN(len(b)); bytes.Count(b[at&^511:][:512], []byte{0}) < 512 {
+			return at
+		}
+	}
+}
+
+// specimen is a store as a crash left it.
+type specimen struct {
+	opts         onceward.Options
+	image, older diskImage
+	truth        inventory
+	// last names what the last write of the file, and of its journal, made.
+	last []string
+}
+
+const specimenSize = 300
+
+func newSpecimen(t *testing.T, opts onceward.Options) *specimen {
+	path := tempPath(t)
+	s, sp := stocked(t, path, opts), &specimen{opts: opts}
+	require.Empty(t, findDamage(t, s)) // moves the journal into the file
+	sp.older = imageOf(t, path)
+	stockData(t, s, stockSize/2, stockSize)
+	before := takeInventory(t, s, specimenSize)
+	stockData(t, s, stockSize, stockSize+1)
+	for name := range takeInventory(t, s, specimenSize) {
+		if before[name] == "" && imageOf(t, path)["-journal"] != nil {
+			sp.last = append(sp.last, name)
+		}
+	}
+	stockRecords(t, s, stockSize, specimenSize-1)
+	stockRecords(t, s, specimenSize-1, specimenSize)
+	sp.last = append(sp.last, recordName(stockRequest(specimenSize-1).Scope, stockRequest(specimenSize-1).Key))
+	sp.image, sp.truth = imageOf(t, path), takeInventory(t, s, specimenSize)
+	return sp
+}
+
+func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
+	files := 2 * len(harms) * 4
+	if os.Getenv("ONCEWARD_LONG") == "1" {
+		files = 10_000
+	}
+	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("ONCEWARD_SEED"), "1"), 10, 64)
+	require.NoError(t, err)
+	for name, journal := range map[string]bool{"file": false, "journal": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			var sp *specimen
+			outcomes := map[string]int{}
+			for i := range files / 2 {
+				if i%500 == 0 {
+					sp = newSpecimen(t, onceward.Options{Journal: journal})
+				}
+				r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[i%len(harms)]
+				image, suffix := maps.Clone(sp.image), ""
+				if image["-journal"] != nil && r.IntN(3) == 0 && !h.misleads {
+					suffix = "-journal"
+				}
+				at := written(r, image[suffix])
+				image[suffix] = h.apply(r, bytes.Clone(image[suffix]), sp.older[suffix], at)
+				t.Run(fmt.Sprintf("%d %s at %d%s", i, h.name, at, suffix), func(t *testing.T) {
+					outcomes[sp.examine(t, image, h.misleads)]++
+				})
+			}
+			t.Logf("seed %d, %d files: %v", seed, files/2, outcomes)
+		})
+	}
+}
+
+// examine puts a damaged image through all that a user might do, and says what noticed the damage.
+func (sp *specimen) examine(t *testing.T, image diskImage, misleads bool) (outcome string) {
+	var log bytes.Buffer
+	path := image.write(t, tempPath(t))
+	s, err := onceward.Open(path, onceward.Options{ReadOnly: true, Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	truth := sp.truth
+	if strings.Contains(log.String(), "last write is not whole") || strings.Contains(log.String(), "headers is unreadable") {
+		// This alone cannot be told from a write that a power cut tore.
+		truth, outcome = maps.Clone(truth), "taken for a torn write"
+		maps.DeleteFunc(truth, func(name, _ string) bool { return slices.Contains(sp.last, name) })
+	}
+	if err != nil {
+		require.True(t, errors.Is(err, onceward.ErrDamaged) || errors.Is(err, onceward.ErrForeignFile), "%v", err)
+		_, err = onceward.Open(path, quietly(sp.opts))
+		require.Error(t, err, "a writer took what a reader refused")
+		require.True(t, image.equal(imageOf(t, path)), "a refused file was changed")
+		if sp.repairs(t, path, truth, misleads) {
+			return "refused by Open, then repaired"
+		}
+		return "refused by Open"
+	}
+
+	defer s.Close()
+	got, found := takeInventory(t, s, specimenSize), findDamage(t, s)
+	require.NoError(t, s.Close())
+	refused, misled := compare(t, truth, got, misleads)
+	switch {
+	case misled:
+		outcome = "misled a read, found by Check"
+	case refused:
+		outcome = "found by a read"
+	case len(found) > 0:
+		outcome = cmp.Or(outcome, "found by Check")
+	}
+	if refused || misled {
+		require.NotEmpty(t, found, "Check missed what a read met")
+	}
+	if !misled {
+		sp.serves(t, image.write(t, tempPath(t)), truth)
+	}
+	if len(found) > 0 {
+		sp.repairs(t, path, truth, misleads)
+	}
+	return cmp.Or(outcome, "no effect")
+}
+
+// compare fails on an answer that is neither true nor an error, unless the damage misleads.
+func compare(t *testing.T, truth, got inventory, misleads bool) (refused, misled bool) {
+	refused = slices.Contains(slices.Collect(maps.Values(got)), unreadable)
+	for name, want := range truth {
+		// A message that cannot be read has no ID to be listed by.
+		if got[name] == want || got[name] == unreadable || got[name] == "" && strings.HasPrefix(name, "message") && got["message "] == unreadable {
+			continue
+		}
+		require.True(t, misleads, "%s is %.80q, and should be %.80q", name, got[name], want)
+		misled = true
+	}
+	return refused, misled
+}
+
+// serves runs a service on the file, whose writes must not turn damage into a wrong answer.
+func (sp *specimen) serves(t *testing.T, path string, truth inventory) {
+	s, err := onceward.Open(path, quietly(sp.opts))
+	if err != nil {
+		require.ErrorIs(t, err, onceward.ErrDamaged)
+		return
+	}
+	defer s.Close()
+	spread(t, 32, specimenSize, func(i int) error {
+		req := stockRequest(i)
+		if want := truth[recordName(req.Scope, req.Key)]; want != "" && !strings.HasPrefix(want, "retryable") {
+			if claim, _, _ := s.Reserve(t.Context(), req); claim != nil {
+				return fmt.Errorf("the work for %s would run again", req.Key)
+			}
+		}
+		if req.Key += "-next"; i%10 != 0 {
+			return nil
+		}
+		claim, _, err := s.Reserve(t.Context(), req)
+		if err == nil {
+			err = claim.Complete(t.Context(), onceward.Response{})
+		}
+		if errors.Is(err, onceward.ErrDamaged) {
+			return nil
+		}
+		return err
+	})
+	findDamage(t, s) // moves the journal into the file
+	compare(t, truth, takeInventory(t, s, specimenSize), false)
+}
+
+// repairs wants Repair to refuse, or to leave a sound file that lacks only what it said.
+func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads bool) bool {
+	s, err := onceward.Open(path, quietly(onceward.Options{Salvage: true}))
+	if err != nil {
+		return false
+	}
+	removed, err := s.Repair(t.Context(), nil)
+	_ = s.Close()
+	if errors.Is(err, onceward.ErrDamaged) {
+		return false
+	}
+	require.NoError(t, err)
+
+	s = openHarmed(t, path, onceward.Options{})
+	require.Empty(t, findDamage(t, s))
+	got := takeInventory(t, s, specimenSize)
+	for name, want := range truth {
+		if got[name] == want {
+			continue
+		}
+		require.True(t, got[name] == "" || misleads, "%s is %.80q after a repair, and should be %.80q", name, got[name], want)
+		kind, _, _ := strings.Cut(name, " ")
+		require.True(t, slices.ContainsFunc(removed, func(d onceward.Damage) bool {
+			// Damage may be in the name itself.
+			return recordName(d.Scope, d.Key) == name || strings.Contains(d.What, kind) && sp.truth[recordName(d.Scope, d.Key)] == ""
+		}), "%s is gone, and Repair said only %v", name, removed)
+	}
+	return true
+}

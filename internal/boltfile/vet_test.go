@@ -1,0 +1,118 @@
+package boltfile
+
+import (
+	"bytes"
+	"encoding/binary"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/pages"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// layout says where, in bytes, a closed file has its parts.
+type layout struct {
+	file, before                       []byte // after the last commit, and before it
+	newest, older, top, free, thingsAt int
+}
+
+func newLayout(t *testing.T, n int) (l layout) {
+	path := tempPath(t)
+	f := mustOpen(t, path)
+	require.NoError(t, put(f, "a", n))
+	for range 5 {
+		var err error
+		l.before, err = os.ReadFile(path)
+		require.NoError(t, err)
+		require.NoError(t, put(f, "b", 1))
+	}
+	require.NoError(t, f.View(func(tx *bbolt.Tx) (err error) {
+		m := metaOf(tx)
+		l.newest, l.older = int(m.Commit%2)*PageSize, int(1-m.Commit%2)*PageSize
+		l.top, l.free, l.thingsAt = int(m.Root)*PageSize, int(m.Freelist)*PageSize, int(tx.Bucket(things).RootPage())*PageSize
+		l.file, err = os.ReadFile(path)
+		return err
+	}))
+	return l
+}
+
+func (l layout) harmed(t *testing.T, harm func([]byte)) string {
+	path, b := tempPath(t), bytes.Clone(l.file)
+	harm(b)
+	require.NoError(t, os.WriteFile(path, b, 0o600))
+	return path
+}
+
+func TestOpenRefusesWhatBoltWouldNotSurvive(t *testing.T) {
+	setPage := func(b []byte, page int) { binary.NativeEndian.PutUint64(b, uint64(page/PageSize)) }
+	// The second is too large to be read whole.
+	for _, n := range []int{200, 2*vetPages + 500} {
+		l := newLayout(t, n)
+		for says, harm := range map[string]func([]byte){
+			"pointed at twice":               func(b []byte) { setPage(b[l.thingsAt+24:], l.thingsAt) },
+			"outside the file":               func(b []byte) { b[l.thingsAt+28] ^= 1 },
+			"free pages has lost its header": func(b []byte) { b[l.free+8] ^= 0x10 },
+			"free pages has lengths":         func(b []byte) { b[l.free+11] ^= 0x40 },
+			"cannot be free":                 func(b []byte) { setPage(b[l.free+16:], 0) },
+			"also listed as free": func(b []byte) {
+				binary.NativeEndian.PutUint16(b[l.free+10:], 1)
+				setPage(b[l.free+16:], l.thingsAt)
+			},
+			"a bit of the file's newest header": func(b []byte) { b[l.newest+16+40] ^= 4 },
+			"neither of the file's two headers": func(b []byte) { clear(b[40:60]); clear(b[PageSize+40:][:20]) },
+		} {
+			path := l.harmed(t, harm)
+			for range 2 { // the lock is let go
+				_, err := Open(path, testOptions)
+				require.ErrorIs(t, err, storage.ErrDamaged, says)
+				require.ErrorContains(t, err, says)
+			}
+			require.NoError(t, os.Remove(path))
+		}
+	}
+}
+
+func TestOpenRefusesAFileWhoseTopPageWasNeverWritten(t *testing.T) {
+	l := newLayout(t, 0)
+	_, err := Open(l.harmed(t, func(b []byte) { copy(b[l.top:][:PageSize], l.before[l.top:]) }), testOptions)
+	require.ErrorIs(t, err, storage.ErrDamaged)
+}
+
+func TestAnUnreadableHeaderIsADoubtUntilTheNextCommit(t *testing.T) {
+	l := newLayout(t, 10)
+	for _, at := range []int{l.newest, l.older} {
+		f := mustOpen(t, l.harmed(t, func(b []byte) { clear(b[at:][:512]) }))
+		require.Contains(t, f.Doubt(), "unreadable")
+		require.NoError(t, put(f, "c", 1))
+		require.Empty(t, f.Doubt())
+	}
+}
+
+func TestAPanicInBoltsOpenDoesNotKeepTheLock(t *testing.T) {
+	l := newLayout(t, 10)
+	path := l.harmed(t, func(b []byte) { b[l.free+8] ^= 0x10 })
+	for range 2 {
+		_, err := lock(path, false, 0)
+		require.ErrorIs(t, err, storage.ErrDamaged)
+	}
+}
+
+type countingFile struct {
+	*bytes.Reader
+	reads *int
+}
+
+func (c countingFile) ReadAt(b []byte, at int64) (int, error) {
+	*c.reads++
+	return c.Reader.ReadAt(b, at)
+}
+
+func TestASkimPassesOverTheLeaves(t *testing.T) {
+	l, reads := newLayout(t, 2000), 0
+	meta, _ := pages.ParseMeta(l.file[l.newest:])
+	require.NoError(t, pages.Snapshot{File: countingFile{bytes.NewReader(l.file), &reads}, Meta: meta}.Skim(vetPages, pages.Visitor{}))
+	require.Less(t, reads, int(meta.End)/20)
+}

@@ -1,0 +1,130 @@
+package chain_test
+
+import (
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/chain"
+)
+
+var name = []byte("scope")
+
+// newChain returns a function that runs fn on one chain, in a transaction of its own.
+func newChain(t *testing.T) func(fn func(chain.Chain, *bbolt.Bucket)) {
+	db, err := bbolt.Open(filepath.Join(t.TempDir(), "db"), 0o600, &bbolt.Options{NoSync: true, NoGrowSync: true})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, db.Close()) })
+	return func(fn func(chain.Chain, *bbolt.Bucket)) {
+		require.NoError(t, db.Update(func(tx *bbolt.Tx) (err error) {
+			if tx.Bucket(name) == nil {
+				b, err := tx.CreateBucket(name)
+				require.NoError(t, err)
+				_, err = chain.Create(b, name)
+				require.NoError(t, err)
+			}
+			fn(chain.Open(tx.Bucket(name), name), tx.Bucket(name))
+			return nil
+		}))
+	}
+}
+
+func gaps(c chain.Chain) (keys []string) {
+	for e := range c.From(nil) {
+		if e.Gap {
+			keys = append(keys, string(e.Key))
+		}
+	}
+	return keys
+}
+
+// Runs of deletions empty whole pages within a transaction, which bbolt's cursor handles badly.
+func TestAChainBehavesAsAMap(t *testing.T) {
+	in, model, r := newChain(t), map[string]string{}, rand.New(rand.NewPCG(1, 2))
+	const keys = 400
+	key := func(i int) string { return fmt.Sprintf("\x00%04d", i%keys) }
+	for round := range 60 {
+		in(func(c chain.Chain, b *bbolt.Bucket) {
+			for range 4 {
+				start, n, remove := r.IntN(keys), r.IntN(keys+keys/4), r.IntN(2) == 0
+				for i := start; i < start+n; i++ {
+					payload, found, err := c.Get([]byte(key(i)))
+					require.NoError(t, err)
+					require.Equal(t, model[key(i)], string(payload))
+					require.Equal(t, model[key(i)] != "", found)
+					if !remove {
+						model[key(i)] = fmt.Sprintf("%100d", round)
+						require.NoError(t, c.Put([]byte(key(i)), []byte(model[key(i)])))
+					} else if delete(model, key(i)); found {
+						require.NoError(t, c.Delete([]byte(key(i))))
+					}
+				}
+				require.Equal(t, len(model) == 0, c.Empty())
+			}
+			require.Empty(t, gaps(c))
+
+			var read []string
+			reader := chain.NewReader(name)
+			require.NoError(t, b.ForEach(func(k, v []byte) error {
+				if e, ok := reader.Next(k, v); ok {
+					require.False(t, e.Gap)
+					read = append(read, string(e.Key))
+				}
+				return nil
+			}))
+			end, _ := reader.Next(nil, nil)
+			require.False(t, end.Gap)
+			require.Equal(t, slices.Sorted(maps.Keys(model)), read)
+		})
+	}
+}
+
+func TestAHiddenKeyIsNeverAbsent(t *testing.T) {
+	for _, hidden := range []string{"b", "d", "f"} {
+		newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
+			for _, key := range []string{"b", "d", "f"} {
+				require.NoError(t, c.Put([]byte(key), nil))
+			}
+			require.NoError(t, b.Delete([]byte("\x01"+hidden)))
+
+			// Nor does removing its neighbours mend the link.
+			for _, key := range []string{"b", "d", "f"} {
+				if key != hidden {
+					require.NoError(t, c.Delete([]byte(key)))
+				}
+				_, _, err := c.Get([]byte(hidden))
+				require.ErrorIs(t, err, chain.ErrBroken)
+				require.ErrorIs(t, c.Put([]byte(hidden), nil), chain.ErrBroken)
+				require.Len(t, gaps(c), 1)
+				require.False(t, c.Empty())
+			}
+		})
+	}
+}
+
+func TestABrokenLinkCostsOnlyTheKeysBesideIt(t *testing.T) {
+	newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
+		for _, key := range []string{"b", "d", "f"} {
+			require.NoError(t, c.Put([]byte(key), []byte(key)))
+		}
+		require.NoError(t, b.Delete([]byte("\x01d")))
+		for key, want := range map[string]bool{"a": false, "b": true, "f": true, "g": false} {
+			_, found, err := c.Get([]byte(key))
+			require.NoError(t, err)
+			require.Equal(t, want, found)
+		}
+	})
+}
+
+func TestOneChainsPagesDoNotPassForAnothers(t *testing.T) {
+	newChain(t)(func(_ chain.Chain, b *bbolt.Bucket) {
+		_, _, err := chain.Open(b, []byte("other")).Get([]byte("k"))
+		require.ErrorIs(t, err, chain.ErrBroken)
+	})
+}

@@ -1,0 +1,221 @@
+package onceward_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/outbox"
+)
+
+// editBolt changes a closed file as another bbolt program would.
+func editBolt(t *testing.T, path string, edit func(*bbolt.Tx) error) {
+	db, err := bbolt.Open(path, 0o600, nil)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(db.Update(edit), db.Close()))
+}
+
+// dropEntry deletes the nth entry of a bucket.
+func dropEntry(n int, path ...string) func(*testing.T, string) {
+	return func(t *testing.T, file string) {
+		editBolt(t, file, func(tx *bbolt.Tx) error {
+			b := tx.Cursor().Bucket()
+			for _, name := range path {
+				b = b.Bucket([]byte(name))
+			}
+			cur := b.Cursor()
+			cur.First()
+			for range n {
+				cur.Next()
+			}
+			return cur.Delete()
+		})
+	}
+}
+
+// spoilRoot changes the number in the header of a top bucket's first page.
+func spoilRoot(bucket string) func(*testing.T, string) {
+	return func(t *testing.T, path string) {
+		var root int
+		editBolt(t, path, func(tx *bbolt.Tx) error {
+			b := tx.Bucket([]byte(bucket))
+			if bucket == "data" {
+				b = b.Bucket([]byte("invoices"))
+			}
+			root = int(b.RootPage())
+			return nil
+		})
+		require.NotZero(t, root)
+		image := imageOf(t, path)
+		image[""][root*pageSize+3] ^= 1
+		image.write(t, path)
+	}
+}
+
+func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
+	needsReplace(t)
+	original, truth := stockedFile(t)
+	flip := func(text string, offset int) func(*testing.T, string) {
+		return func(t *testing.T, path string) { spoil(t, path, text, offset) }
+	}
+	for name, c := range map[string]struct {
+		harm func(*testing.T, string)
+		says string
+		lost int
+	}{
+		"a response":              {flip("receipt 0042", 9), `key "order-0042`, 1},
+		"a running record":        {flip("order-0039", 20), `key "order-0039`, 1},
+		"a missing record":        {dropEntry(3, "settled"), "the record is missing", 1},
+		"a missing running one":   {dropEntry(3, "running"), "1 records are missing", 1},
+		"a key in the index":      {flip("\x01order-0042", 12), `key "order-0042-kk`, 0},
+		"a missing index entry":   {dropEntry(5, "scopes", "acme"), "the record is whole", 0},
+		"a scope's name":          {flip("\x01globex", 3), "the list of scopes", 0},
+		"the root of all records": {spoilRoot("settled"), "has lost its header", 0},
+		"a constraint":            {flip("holder 0042", 0), `"invoice-per-order" in scope "acme"`, 1},
+		"a missing constraint":    {dropEntry(5, "unique"), "constraints is broken", 1},
+		"a message":               {flip("notice 0042", 0), "outbox message 43", 1},
+		"a missing message":       {dropEntry(5, "messages"), "1 outbox messages are missing", 1},
+		"a missing lane entry":    {dropEntry(5, "lanes"), "order of delivery", 0},
+		"a missing due message":   {dropEntry(2, "ready"), "order of delivery", 0},
+		"the outbox's counts":     {flip("tally", 12), "counts are wrong", 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			path := imageOf(t, original).write(t, tempPath(t))
+			c.harm(t, path)
+			before := imageOf(t, path)
+			s := openHarmed(t, path, onceward.Options{ReadOnly: true, Salvage: true})
+			found := findDamage(t, s)
+			require.True(t, slices.ContainsFunc(found, func(d onceward.Damage) bool { return strings.Contains(d.String(), c.says) }), "%v", found)
+			require.ErrorIs(t, s.Backup(t.Context(), path+".copy", nil), onceward.ErrDamaged)
+			require.NoFileExists(t, path+".copy")
+			require.NoError(t, s.Close())
+			require.True(t, before.equal(imageOf(t, path)))
+
+			s = openHarmed(t, path, onceward.Options{Salvage: true})
+			require.ErrorIs(t, s.Compact(t.Context(), nil), onceward.ErrDamaged)
+			removed, err := s.Repair(t.Context(), nil)
+			require.NoError(t, err)
+			require.NoError(t, s.Close())
+			require.Len(t, removed, c.lost)
+			require.Subset(t, found, removed)
+
+			got := takeInventory(t, openAt(t, path, onceward.Options{}), stockSize)
+			require.Subset(t, truth, got)
+			require.Len(t, got, len(truth)-c.lost)
+		})
+	}
+}
+
+func TestRepairLeavesASoundFileAlone(t *testing.T) {
+	path := tempPath(t)
+	s := openAt(t, path, onceward.Options{Salvage: true})
+	before, err := os.Stat(path)
+	require.NoError(t, err)
+	removed, err := s.Repair(t.Context(), nil)
+	require.NoError(t, err)
+	require.Empty(t, removed)
+	after, err := os.Stat(path)
+	require.NoError(t, err)
+	require.True(t, os.SameFile(before, after))
+	require.NoError(t, pair(s, "works"))
+}
+
+func TestRepairDoesNotGuessAtApplicationData(t *testing.T) {
+	needsReplace(t)
+	path, _ := stockedFile(t)
+	spoilRoot("data")(t, path)
+	before := imageOf(t, path)
+	s := openHarmed(t, path, onceward.Options{Salvage: true})
+	_, _, err := s.Reserve(t.Context(), benchRequest("new"))
+	require.ErrorIs(t, err, onceward.ErrDamaged)
+	require.ErrorIs(t, s.Health(t.Context()), onceward.ErrDamaged)
+	require.Contains(t, findDamage(t, s)[0].What, "application's data")
+	_, err = s.Repair(t.Context(), nil)
+	require.ErrorIs(t, err, onceward.ErrDamaged)
+	require.NoError(t, s.Close())
+	require.True(t, before.equal(imageOf(t, path)))
+}
+
+func TestRepairNeverFreesTheKeyOfRunningWork(t *testing.T) {
+	needsReplace(t)
+	path := tempPath(t)
+	s := openAt(t, path, onceward.Options{})
+	req := benchRequest("busy")
+	req.Kind = "slow refund"
+	claim, _, err := s.Reserve(t.Context(), req)
+	require.NoError(t, err)
+	require.Empty(t, findDamage(t, s))
+	spoil(t, path, req.Kind, 0)
+
+	_, err = s.Repair(t.Context(), nil)
+	require.ErrorIs(t, err, onceward.ErrInProgress)
+	_, _, err = s.Reserve(t.Context(), req)
+	require.ErrorIs(t, err, onceward.ErrDamaged)
+
+	_ = claim.Complete(t.Context(), onceward.Response{}) // ends the work, whether or not it can be recorded
+	_, err = s.Repair(t.Context(), nil)
+	require.NoError(t, err)
+}
+
+func TestRepairOfALiveStoreKeepsParkedMessagesParked(t *testing.T) {
+	needsReplace(t)
+	withAndWithoutJournal(t, func(t *testing.T, opts onceward.Options) {
+		path := tempPath(t)
+		s := stocked(t, path, opts)
+		ctx, stop := context.WithCancel(t.Context())
+		relayed := make(chan error)
+		go func() {
+			relayed <- outbox.Relay(ctx, s, func(context.Context, outbox.Delivery) error { return onceward.Final(errors.New("refused")) }, outbox.Options{})
+		}()
+		require.Eventually(t, func() bool {
+			stats, err := s.Stats(ctx)
+			return err == nil && stats.ParkedMessages == 7
+		}, time.Minute, time.Millisecond)
+		stop()
+		<-relayed
+		want := takeInventory(t, s, stockSize)
+		require.Empty(t, findDamage(t, s))
+		spoil(t, path, "receipt 0042", 0)
+
+		removed, err := s.Repair(t.Context(), nil)
+		require.NoError(t, err)
+		require.Len(t, removed, 1)
+		maps.DeleteFunc(want, func(name, _ string) bool { return strings.Contains(name, "order-0042") })
+		require.Equal(t, want, takeInventory(t, s, stockSize))
+		stockRecords(t, s, 42, 43)
+	})
+}
+
+func TestADamagedRecordIsReportedAndTheRestAreSwept(t *testing.T) {
+	path := tempPath(t)
+	var log strings.Builder
+	synctest.Test(t, func(t *testing.T) {
+		s := openHarmed(t, path, onceward.Options{TTL: time.Minute, Logger: slog.New(slog.NewTextHandler(&log, nil))})
+		stockRecords(t, s, 0, 1) // the first to expire
+		time.Sleep(time.Second)
+		stockRecords(t, s, 1, 16)
+		require.Empty(t, findDamage(t, s))
+		spoil(t, path, "receipt 0000", 0)
+
+		time.Sleep(2 * time.Minute)
+		stats, err := s.Stats(t.Context())
+		require.NoError(t, err)
+		require.EqualValues(t, 15, stats.Swept)
+		require.NotZero(t, stats.DamageSeen)
+		_, _, err = s.Reserve(t.Context(), stockRequest(0))
+		require.ErrorIs(t, err, onceward.ErrDamaged)
+	})
+	require.Contains(t, log.String(), stockRequest(0).Key)
+}
