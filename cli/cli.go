@@ -16,8 +16,8 @@ type Options struct {
 	// DB is the store to use if neither --db nor ONCEWARD_DB names one.
 	DB string
 	// Store is what the service gives to [onceward.Open], for when no service holds the
-	// file. Each command sets ReadOnly, MustExist and LockWait itself, and only reconcile
-	// runs the Reconcilers.
+	// file. Each command sets ReadOnly, MustExist, Salvage and LockWait itself, and only
+	// reconcile runs the Reconcilers.
 	Store onceward.Options
 }
 
@@ -50,7 +50,11 @@ record, and 2 for wrong usage.`,
 		a.inspectCommand(),
 		a.resolveCommand(),
 		a.reconcileCommand(),
+		a.purgeCommand(),
 		a.sweepCommand(),
+		a.checkCommand(),
+		a.backupCommand(),
+		a.compactCommand(),
 		a.copyCommand(),
 		a.schemaCommand(),
 		a.proxyCommand(),

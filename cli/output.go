@@ -79,6 +79,14 @@ func report[T any](a *app, cmd *cobra.Command, object T, sentence string) error 
 	return cmp.Or(emit(p, object, sentence), p.flush())
 }
 
+// say prints a sentence for people, which --json does without.
+func (a *app) say(cmd *cobra.Command, sentence string) error {
+	if a.json {
+		return nil
+	}
+	return a.printer(cmd).rows([][]string{{sentence}})
+}
+
 // warn prints a line on standard error.
 func warn(cmd *cobra.Command, format string, args ...any) {
 	fmt.Fprintf(cmd.ErrOrStderr(), "%s: %s\n", cmd.Root().Name(), prose(fmt.Sprintf(format, args...)))

@@ -33,7 +33,12 @@ const (
 	writing
 	// reconciling is writing with the service's reconcilers.
 	reconciling
+	// checking and repairing are reading and writing a file whose pages may be broken.
+	checking
+	repairing
 )
+
+func (need access) writes() bool { return need != reading && need != checking }
 
 // database returns the store that the command line names.
 func (a *app) database(cmd *cobra.Command) (string, error) {
@@ -57,7 +62,7 @@ func (a *app) withTarget(cmd *cobra.Command, need access, fn func(context.Contex
 	if err != nil {
 		return err
 	}
-	if need != reading {
+	if need.writes() {
 		defer interruptible(cmd)()
 	}
 	return cmp.Or(fn(cmd.Context(), target), target.Close())
@@ -94,11 +99,12 @@ func errNoStore(path string) error {
 // storeOptions opens a store that must exist, for no more than need.
 func (a *app) storeOptions(cmd *cobra.Command, need access) onceward.Options {
 	opts := a.opts.Store
-	opts.ReadOnly, opts.MustExist, opts.LockWait = need == reading, true, patience
+	opts.ReadOnly, opts.MustExist, opts.LockWait = !need.writes(), true, patience
+	opts.Salvage = need == checking || need == repairing
 	if need != reconciling {
 		opts.Reconcilers = nil
 	}
-	if need == reading {
+	if !need.writes() {
 		opts.Logger = slog.New(slog.DiscardHandler) // all that it could log is damage, which commands report
 	} else if opts.Logger == nil {
 		opts.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))

@@ -1,0 +1,121 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/operator"
+)
+
+type purgeFlags struct {
+	pick                 selection
+	yes, dryRun, damaged bool
+}
+
+// unconfirmed ends a purge that only said what it would do. Without --dry-run that is
+// no success: a script that erases data must not take it for one.
+func (f *purgeFlags) unconfirmed() error {
+	if f.dryRun {
+		return nil
+	}
+	return usagef("nothing was deleted; add --yes to go ahead")
+}
+
+func (a *app) purgeCommand() *cobra.Command {
+	var f purgeFlags
+	cmd := &cobra.Command{
+		Use:   "purge [--scope S [KEY]] [--damaged] --yes",
+		Short: "Delete records before they expire",
+		Long: `Delete the records that match every flag given, which with no flag is all of
+them. A retry of a deleted key runs the work again. Running work is never deleted.
+Without --yes, say what would be deleted.
+
+The bytes stay in the file's free pages until compact.`,
+		Example: "  onceward purge --scope acme\n  onceward purge --scope acme --yes && onceward compact",
+		Args:    cobra.MaximumNArgs(1),
+
+		ValidArgsFunction: cobra.NoFileCompletions,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch err := f.pick.finish(args); {
+			case err != nil:
+				return err
+			case f.damaged && f.pick.Filter != onceward.Filter{}:
+				return usagef("--damaged removes all that check names, so leave out KEY and the flags that pick records")
+			case f.damaged:
+				return a.purgeDamaged(cmd, &f)
+			case f.pick.Key != "" && f.pick.Scope == "":
+				return usagef("give the key's --scope too; inspect KEY finds it")
+			case f.pick.State == onceward.StateRunning:
+				return usagef("running work is never purged; wait for it, or stop its service")
+			case f.yes:
+				return a.purge(cmd, f.pick.Filter)
+			}
+			return a.previewPurge(cmd, &f)
+		},
+	}
+	f.pick.addFilterFlags(cmd)
+	cmd.Flags().BoolVar(&f.yes, "yes", false, "really delete")
+	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "say what would be deleted, and exit 0")
+	cmd.Flags().BoolVar(&f.damaged, "damaged", false, "remove what check names, by rebuilding the file from all that is sound")
+	cmd.MarkFlagsMutuallyExclusive("yes", "dry-run")
+	return cmd
+}
+
+type purgedJSON struct {
+	Deleted int `json:"deleted"`
+	Kept    int `json:"kept"`
+}
+
+func (a *app) purge(cmd *cobra.Command, f onceward.Filter) error {
+	done, err := await(a, cmd, writing, "purging", operator.Purge, f)
+	if err != nil && done == (onceward.Purged{}) && !errors.Is(err, onceward.ErrDamaged) {
+		return err
+	}
+	if err == nil && done.Kept > 0 {
+		err = fmt.Errorf("kept %s, still running or changed meanwhile; run this again later", counted(done.Kept, "record"))
+	} else if errors.Is(err, onceward.ErrDamaged) {
+		err = fmt.Errorf("passed over damage, which purge --damaged removes: %w", err)
+	}
+	return cmp.Or(report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record"))), err)
+}
+
+type previewJSON struct {
+	WouldDelete int64 `json:"would_delete"`
+	tallyJSON
+}
+
+func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
+	var sum tallyJSON
+	damage := damageLog{cmd: cmd}
+	err := a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
+		bar := startProgress(cmd, "counting")
+		defer bar.stop()
+		return operator.Count.Stream(ctx, t, f.pick.Filter, operator.Sink[operator.Tally]{Progress: bar.set, Item: func(t operator.Tally) error {
+			sum.add(t)
+			if t.Damage != nil {
+				bar.aside(func() { damage.noted(t.Damage) })
+			}
+			return nil
+		}})
+	})
+	if err != nil {
+		return err
+	}
+	doomed := sum.Records - sum.Running
+	var text strings.Builder
+	fmt.Fprintf(&text, "Would delete %s: %d completed, %d failed, %d retryable, %d unknown.",
+		counted(doomed, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
+	if doomed > 0 {
+		text.WriteString(" A retry of any of them would run the work again.")
+	}
+	if sum.Running > 0 {
+		fmt.Fprintf(&text, " Would keep %d running.", sum.Running)
+	}
+	return cmp.Or(report(a, cmd, previewJSON{doomed, sum}, text.String()), damage.err(), f.unconfirmed())
+}

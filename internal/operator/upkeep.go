@@ -1,0 +1,60 @@
+package operator
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+
+	"github.com/onceward/onceward"
+)
+
+// Check yields all that is wrong with the store.
+var Check = define("check", func(ctx context.Context, s *onceward.Store, _ None, out Sink[onceward.Damage]) error {
+	for damage, err := range s.Check(ctx, out.Progress) {
+		if err == nil {
+			err = out.Item(damage)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+})
+
+// Repair rebuilds the file, and yields what it had to leave out.
+var Repair = define("repair", func(ctx context.Context, s *onceward.Store, _ None, out Sink[onceward.Damage]) error {
+	removed, err := s.Repair(ctx, out.Progress)
+	for _, damage := range removed {
+		if err := out.Item(damage); err != nil {
+			return err
+		}
+	}
+	return err
+})
+
+// Backup writes a copy to an absolute path. A service has a working folder of its own.
+var Backup = define("backup", func(ctx context.Context, s *onceward.Store, path string, out Sink[None]) error {
+	if !filepath.IsAbs(path) {
+		return fmt.Errorf("%w: the backup's path %q is not absolute", onceward.ErrInvalid, path)
+	}
+	return s.Backup(ctx, path, out.Progress)
+})
+
+// Sizes is a file's size in bytes, on either side of a change.
+type Sizes struct{ Before, After int64 }
+
+// Compact gives the file's free pages back.
+var Compact = define("compact", func(ctx context.Context, s *onceward.Store, _ None, out Sink[Sizes]) error {
+	before, err := s.Stats(ctx)
+	if err != nil {
+		return err
+	}
+	if err := s.Compact(ctx, out.Progress); err != nil {
+		return err
+	}
+	after, err := s.Stats(context.WithoutCancel(ctx))
+	if err != nil {
+		return err
+	}
+	return out.Item(Sizes{before.FileBytes, after.FileBytes})
+})
