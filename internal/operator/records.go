@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -120,5 +121,6 @@ var Sweep = define("sweep", single(func(ctx context.Context, s *onceward.Store, 
 
 // Reconcile asks the reconcilers about every unknown record.
 var Reconcile = define("reconcile", single(func(ctx context.Context, s *onceward.Store, _ None) (onceward.Reconciled, error) {
-	return s.Reconcile(ctx)
+	done, err := s.Reconcile(ctx)
+	return done, cmp.Or(err, ctx.Err()) // look-ups that were cut short are no answer
 }))
