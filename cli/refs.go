@@ -23,7 +23,9 @@ const (
 )
 
 // readRefs reads the output of list --json. A line that repeats another counts once.
-func readRefs(r io.Reader) ([]operator.Ref, error) {
+func readRefs(r io.Reader) ([]operator.Ref, error) { return readRefsUpTo(r, maxRefs) }
+
+func readRefsUpTo(r io.Reader, limit int) ([]operator.Ref, error) {
 	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 	lines.Buffer(nil, maxLineBytes)
 	var (
@@ -45,9 +47,9 @@ func readRefs(r io.Reader) ([]operator.Ref, error) {
 		if seen[ref] {
 			continue
 		}
-		if nameBytes += len(ref.Scope) + len(ref.Key); len(refs) == maxRefs || nameBytes > maxNameBytes {
+		if nameBytes += len(ref.Scope) + len(ref.Key); len(refs) == limit || nameBytes > maxNameBytes {
 			return nil, fmt.Errorf("line %d: one run takes %d records and %d MiB of scopes and keys; resolve the lines before it first",
-				n, maxRefs, maxNameBytes>>20)
+				n, limit, maxNameBytes>>20)
 		}
 		refs, seen[ref] = append(refs, ref), true
 	}

@@ -54,7 +54,11 @@ func shop() int {
 	return cli.Execute(root)
 }
 
-func findCharge(_ context.Context, rec *onceward.Record) (onceward.Verdict, error) {
+func findCharge(ctx context.Context, rec *onceward.Record) (onceward.Verdict, error) {
+	if rec.Key == "hangs" {
+		fmt.Println("looking")
+		<-ctx.Done()
+	}
 	if charge := rec.Notes["charge"]; charge != "" {
 		return onceward.Completed(charge)
 	}
@@ -184,19 +188,24 @@ func (s *scriptStore) retry(ts *testscript.TestScript, args []string) {
 }
 
 func damage(ts *testscript.TestScript, _ bool, args []string) {
-	path := ts.MkAbs(ts.Getenv("ONCEWARD_DB"))
+	ts.Check(spoil(ts.MkAbs(ts.Getenv("ONCEWARD_DB")), args[0]))
+}
+
+// spoil writes in place, so that a service that holds the file sees it.
+func spoil(path, text string) error {
+	data, err := os.ReadFile(path)
+	if err != nil || !bytes.Contains(data, []byte(text)) {
+		return errors.Join(fmt.Errorf("the file does not hold %q", text), err)
+	}
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
-	ts.Check(err)
-	defer file.Close()
-	data, text := []byte(ts.ReadFile(path)), []byte(args[0])
-	if !bytes.Contains(data, text) {
-		ts.Fatalf("the file does not hold %q", text)
+	if err != nil {
+		return err
 	}
-	for at := bytes.Index(data, text); at >= 0; at = bytes.Index(data, text) {
+	for at := bytes.Index(data, []byte(text)); at >= 0 && err == nil; at = bytes.Index(data, []byte(text)) {
 		data[at] ^= 1
-		_, err := file.WriteAt(data[at:at+1], int64(at))
-		ts.Check(err)
+		_, err = file.WriteAt(data[at:at+1], int64(at))
 	}
+	return errors.Join(err, file.Close())
 }
 
 func exits(ts *testscript.TestScript, _ bool, args []string) {
