@@ -1,0 +1,139 @@
+package onceprom_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/prometheus/client_golang/prometheus/testutil"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/onceprom"
+	"github.com/onceward/onceward/oncetest"
+)
+
+func scrape(t *testing.T, store *onceward.Store) string {
+	registry := prometheus.NewPedanticRegistry()
+	registry.MustRegister(onceprom.NewCollector(store))
+	handler := promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+	return assert.HTTPBody(handler.ServeHTTP, "GET", "/metrics", nil)
+}
+
+func TestMetricsFollowWhatTheStoreDoes(t *testing.T) {
+	h := oncetest.New(t, onceward.Options{MaxBytes: 1 << 20})
+	store, ctx := h.Store(), t.Context()
+	do := func(key, kind string, work func() error) {
+		req := onceward.Request{Scope: "private", Key: "private-" + key, Kind: kind, Fingerprint: onceward.NoFingerprint}
+		_, _, _ = onceward.Do(ctx, store, req, func(context.Context, *onceward.Claim) (int, error) { return 1, work() })
+	}
+	succeed, timeOut := func() error { return nil }, func() error { return errors.New("timed out") }
+	do("a", "", succeed)
+	do("b", "", timeOut)
+	do("c", "", timeOut)
+	h.Advance(2 * time.Hour)
+	for range 4 {
+		do("a", "", succeed)
+	}
+	for range 3 {
+		do("a", "private-kind", succeed)
+	}
+	do("b", "", succeed)
+	do("b", "", succeed)
+	_, err := store.Resolve(ctx, onceward.Resolution{
+		Scope: "private", Key: "private-c", Verdict: onceward.Verdict{State: onceward.StateRetryable, Reason: "never sent"},
+	})
+	require.NoError(t, err)
+	var page string
+	do("c", "", func() error {
+		do("c", "", succeed)
+		h.Advance(6 * time.Minute)
+		page = scrape(t, store)
+		return nil
+	})
+
+	for line := range strings.Lines(`up 1
+healthy 1
+records{state="running"} 1
+records{state="completed"} 1
+records{state="failed"} 0
+records{state="unknown"} 1
+overdue_records 1
+oldest_overdue_age_seconds 60
+oldest_unknown_age_seconds 7560
+quota_bytes 1.048576e+06
+requests_total{result="first_run"} 3
+requests_total{result="rerun"} 1
+requests_total{result="replay"} 4
+requests_total{result="mismatch"} 3
+requests_total{result="unknown"} 2
+requests_total{result="in_progress"} 1
+verdicts_total{verdict="retryable"} 1
+commit_duration_seconds_count 8
+retry_delay_seconds_bucket{le="3600"} 0
+retry_delay_seconds_bucket{le="10800"} 8
+retry_delay_seconds_sum 57600
+`) {
+		assert.Contains(t, page, "\nonceward_"+line)
+	}
+	assert.Regexp(t, `\nonceward_file_size_bytes [1-9]`, page)
+	assert.NotContains(t, page, "private")
+
+	problems, err := testutil.CollectAndLint(onceprom.NewCollector(store))
+	require.NoError(t, err)
+	assert.Empty(t, problems)
+}
+
+func TestAStoreThatCannotBeReadIsDownAndNotEmpty(t *testing.T) {
+	store := oncetest.New(t, onceward.Options{}).Store()
+	require.NoError(t, store.Close())
+	page := scrape(t, store)
+	assert.Contains(t, page, "\nonceward_up 0\n")
+	assert.Contains(t, page, "\nonceward_healthy 0\n")
+	assert.Contains(t, page, "\nonceward_requests_total")
+	assert.NotContains(t, page, "onceward_records")
+}
+
+func TestAlertRulesPassPromtool(t *testing.T) {
+	if _, err := exec.LookPath("promtool"); err != nil {
+		pgtest.Unavailable(t, err)
+	}
+	for _, args := range [][]string{{"check", "rules", "--lint-fatal", "alerts.yml"}, {"test", "rules", "alerts_test.yml"}} {
+		out, err := exec.CommandContext(t.Context(), "promtool", args...).CombinedOutput()
+		assert.NoError(t, err, string(out))
+	}
+}
+
+func TestRulesAndDocsKeepUpWithTheMetrics(t *testing.T) {
+	read := func(path string) string {
+		text, err := os.ReadFile(path)
+		require.NoError(t, err)
+		return string(text)
+	}
+	each := func(pattern, text string, check func(string)) {
+		matches := regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1)
+		require.NotEmpty(t, matches, pattern)
+		for _, m := range matches {
+			check(m[1])
+		}
+	}
+	page, rules, runbook := scrape(t, oncetest.New(t, onceward.Options{}).Store()), read("alerts.yml"), read("../docs/runbook.md")
+	each(`(onceward_\w+)`, rules, func(metric string) { assert.Regexp(t, `\n`+metric+`\b`, page) })
+	each(`# TYPE (\w+)`, page, func(metric string) { assert.Contains(t, read("../docs/monitoring.md"), "`"+metric) })
+	each(`alert: (\w+)`, rules, func(alert string) {
+		assert.Contains(t, read("alerts_test.yml"), alert)
+		assert.Contains(t, runbook, alert)
+	})
+	each(`runbook.md#([\w-]+)`, rules, func(anchor string) {
+		assert.Contains(t, strings.ToLower(runbook), "\n## "+strings.ReplaceAll(anchor, "-", " ")+"\n")
+	})
+}
