@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/admin"
 )
 
 var (
@@ -86,6 +87,9 @@ func serve(ctx context.Context, dir string) error {
 		return err
 	}
 	defer store.Close()
+	if err := admin.Serve(store); err != nil { // for: onceward list --db DIR/keys.db
+		return err
+	}
 	routes, err := svc.routes(store)
 	if err != nil {
 		return err
