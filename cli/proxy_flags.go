@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-json-experiment/json/jsontext"
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
@@ -43,6 +44,7 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.SortFlags = false
 	flags.StringVar(&f.listen, "listen", "", "serve clients on `ADDR`, such as 127.0.0.1:8080")
 	flags.StringVar(&f.upstream, "upstream", "", "the `URL` of the service, such as http://127.0.0.1:3000")
+	flags.BoolVar(&f.UpstreamHost, "upstream-host", false, "send the upstream its own name as Host, and not the client's")
 	flags.StringVar(&f.scopeHeader, "scope-header", "",
 		"the header `NAME` holds the caller's identity; only behind a gateway that authenticates, and sets it")
 	flags.StringVar(&f.scopeCredential, "scope-credential", "",
@@ -84,7 +86,7 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	_ = cmd.RegisterFlagCompletionFunc("profile", cobra.FixedCompletions(profiles, cobra.ShellCompDirectiveNoFileComp))
 }
 
-// finish checks the flags together. The middleware checks its own options.
+// finish checks the flags before anything is opened or created.
 func (f *proxyFlags) finish(cmd *cobra.Command) (err error) {
 	given := cmd.Flags().Changed
 	// An unset shell variable must not turn a feature off, or pick a random port.
@@ -140,8 +142,18 @@ func (f *proxyFlags) chooseProfile(waitGiven bool) (err error) {
 	if f.keyHeader != "" || f.keyMember != "" {
 		p.KeyHeaders, p.KeyMember = nil, f.keyMember
 	}
+	if !jsontext.Pointer(f.keyMember).IsValid() {
+		return usagef("--key-member is not a JSON Pointer such as /id or /data/id")
+	}
 	if f.keyHeader != "" {
-		p.KeyHeaders = []string{strings.TrimSpace(f.keyHeader)}
+		p.KeyHeaders = []string{f.keyHeader}
+	}
+	for flag, names := range map[string][]string{"key-header": p.KeyHeaders, "match-header": f.Guard.FingerprintHeaders} {
+		for i, name := range names {
+			if names[i], err = proxy.HeaderName(name); err != nil {
+				return usagef("--%s: %w", flag, err)
+			}
+		}
 	}
 	return nil
 }

@@ -80,7 +80,10 @@ type exchange struct {
 func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 	r.SetURL(x.Upstream)
 	// ReverseProxy drops the parts of a query that Go would not parse.
-	r.Out.Host, r.Out.URL.RawQuery = r.In.Host, r.In.URL.RawQuery
+	r.Out.URL.RawQuery = r.In.URL.RawQuery
+	if !x.UpstreamHost {
+		r.Out.Host = r.In.Host
+	}
 
 	// What a gateway in front has said stands, or the upstream would take a
 	// request that came over TLS for one that did not.

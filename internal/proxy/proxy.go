@@ -31,6 +31,8 @@ const (
 type Config struct {
 	// Upstream is the service, as [ParseUpstream] returns it.
 	Upstream *url.URL
+	// UpstreamHost sends the upstream its own name as Host, and not the client's.
+	UpstreamHost bool
 	// Guard configures the middleware. Its Timeout must be set.
 	Guard oncehttp.Options
 	// StatusPath, if set, is where callers ask what became of a key.

@@ -48,13 +48,22 @@ func CredentialScope(name string) (func(*http.Request) string, error) {
 	}, nil
 }
 
+// HeaderName reads the name of a header as a user typed it.
+func HeaderName(text string) (string, error) {
+	name := http.CanonicalHeaderKey(strings.TrimSpace(text))
+	if !headerName.MatchString(name) {
+		// Not quoted: a whole header, value and all, is the likely mistake.
+		return "", errors.New("give the header's name alone, such as X-Account-Id")
+	}
+	return name, nil
+}
+
 // headerValue returns a function that reads a header. Two different values count
 // as none, since the upstream might believe the other one.
 func headerValue(name string) (func(*http.Request) string, error) {
-	name = http.CanonicalHeaderKey(strings.TrimSpace(name))
-	if !headerName.MatchString(name) {
-		// Not quoted: a whole header, value and all, is the likely mistake.
-		return nil, errors.New("give the header's name alone, such as X-Account-Id or Authorization")
+	name, err := HeaderName(name)
+	if err != nil {
+		return nil, err
 	}
 	if name == "Host" { // net/http moves it out of the header
 		return func(r *http.Request) string { return strings.ToLower(r.Host) }, nil

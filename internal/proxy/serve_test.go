@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"strconv"
 	"strings"
 	"testing"
@@ -215,4 +216,28 @@ func TestADrainFinishesGuardedWorkAndCutsEndlessStreams(t *testing.T) {
 	g.store, err = onceward.Open(g.db, onceward.Options{})
 	require.NoError(t, err)
 	assert.Equal(t, onceward.StateCompleted, g.record("k").State)
+}
+
+func TestTheUpstreamCanBeSentItsOwnName(t *testing.T) {
+	upstream, seen := watching(created)
+	g := start(t, setup{Config: Config{UpstreamHost: true}, upstream: upstream})
+	g.pay("k")
+	got := <-seen
+	assert.Equal(t, []string{g.upstream.Listener.Addr().String(), g.addr}, []string{got.Host, got.Header.Get("X-Forwarded-Host")})
+}
+
+func TestAnUpstreamThatIsTheProxyItselfIsNoticed(t *testing.T) {
+	for pair, want := range map[[2]string]bool{
+		{"127.0.0.1:8080", "http://127.0.0.1:8080"}: true,
+		{"127.0.0.1:80", "http://Localhost/api"}:    true,
+		{"[::]:8080", "http://127.0.0.1:8080"}:      true,
+		{"[::]:8080", "http://service:8080"}:        false,
+		{"127.0.0.2:8080", "http://127.0.0.1:8080"}: false,
+		{"127.0.0.1:8080", "http://127.0.0.1:3000"}: false,
+		{"127.0.0.1:80", "https://localhost"}:       false,
+	} {
+		upstream, err := ParseUpstream(pair[1])
+		require.NoError(t, err)
+		assert.Equal(t, want, Loops(upstream, net.TCPAddrFromAddrPort(netip.MustParseAddrPort(pair[0]))), pair)
+	}
 }

@@ -36,7 +36,7 @@ func ParseUpstream(text string) (*url.URL, error) {
 // on, where one request would be forwarded until no file descriptor was left.
 func Loops(upstream *url.URL, listen net.Addr) bool {
 	own, ok := listen.(*net.TCPAddr)
-	if !ok || cmp.Or(upstream.Port(), "80") != strconv.Itoa(own.Port) {
+	if !ok || upstream.Scheme != "http" || cmp.Or(upstream.Port(), "80") != strconv.Itoa(own.Port) {
 		return false
 	}
 	host := net.ParseIP(upstream.Hostname())
