@@ -222,6 +222,14 @@ func TestALogThatDoesNotFitItsFileIsRefused(t *testing.T) {
 	}
 }
 
+func TestACheckpointGoesOnInABaseThatWasRepairedHalfway(t *testing.T) {
+	l := newTrail(t).fill(t, 5, 100)
+	got, err := replayOf(l.disk.seen, Binding{ID: l.id, Needed: true, Applying: 3}, 2)
+	require.NoError(t, err)
+	assert.Len(t, got.frozen.changes, 3)
+	assert.EqualValues(t, 5, got.Head.Revision)
+}
+
 func TestAFrameThatFindsNoRoomLeavesNoTrace(t *testing.T) {
 	for name, size := range map[string]int{"while it is written": 3 * blockSize, "while the log grows": 3 * segmentSize} {
 		t.Run(name, func(t *testing.T) {

@@ -120,7 +120,9 @@ func (r *Replay) read(path string, file io.ReaderAt, size int64) error {
 		case f == nil:
 			// A later frame was begun, so this one had been flushed.
 			return damaged(path, fmt.Sprintf("has lost frame %d of %d", seq, last))
-		case !follows(f, r.Head.Revision):
+		case !follows(f, r.Head.Revision) && (seq != b.Applied+1 || seq > b.Applying):
+			// A checkpoint that has begun has proved that it follows, and a repair of
+			// the base may since have counted the revisions that it had moved.
 			return damaged(path, fmt.Sprintf("does not follow from the file at frame %d", seq))
 		}
 		if seq == last {
