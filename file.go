@@ -59,17 +59,21 @@ func openFile(path string, opts Options, source clock.Source) (*file, error) {
 	}
 	f := &file{db: db, tending: make(chan struct{}, 1)}
 	f.queue.Flush, f.queue.MaxWeight = f.flush, maxGroupBytes
-	if f.wrecked() {
-		f.Clock = clock.Resume(clock.Mark{}, source)
-		f.head.Store(&head{})
-		return f, nil
+	if !f.wrecked() {
+		if doubt := db.Doubt(); doubt != "" {
+			opts.Logger.Error("onceward: damage found", "path", path, "error", doubt)
+		}
+		switch err := f.resume(opts, source); {
+		case err == nil:
+			return f, nil
+		case !opts.Salvage || !errors.Is(err, journal.ErrMissing):
+			return nil, errors.Join(err, db.Close())
+		default:
+			db.Condemn(err)
+		}
 	}
-	if doubt := db.Doubt(); doubt != "" {
-		opts.Logger.Error("onceward: damage found", "path", path, "error", doubt)
-	}
-	if err := f.resume(opts, source); err != nil {
-		return nil, errors.Join(err, db.Close())
-	}
+	f.Clock = clock.Resume(clock.Mark{}, source)
+	f.head.Store(&head{})
 	return f, nil
 }
 

@@ -40,6 +40,11 @@ func refuseOrphanLog(path string) error {
 	return nil
 }
 
+func (f *file) lacksLog() bool {
+	_, err := os.Lstat(f.db.Path() + journal.Suffix)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
 // readLog reads what the file's log adds to it.
 func readLog(tx *bbolt.Tx, path string, saved head) (*journal.Replay, error) {
 	var (
@@ -73,10 +78,10 @@ func bind(tx *bbolt.Tx, b journal.Binding) error {
 // openJournal returns nil if the file needs none and none is wanted.
 func openJournal(f *file, replay *journal.Replay, opts Options) (*journal.Journal, error) {
 	wanted := (opts.Journal || journalEverywhere) && !opts.ReadOnly
-	path := f.db.Path() + journal.Suffix
-	if _, err := os.Lstat(path); !wanted && errors.Is(err, fs.ErrNotExist) {
+	if !wanted && f.lacksLog() {
 		return nil, nil
 	}
+	path := f.db.Path() + journal.Suffix
 	return journal.Open(journalBase{f}, replay, journal.Options{Path: path, ReadOnly: opts.ReadOnly, Log: wanted, Logger: opts.Logger})
 }
 

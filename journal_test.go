@@ -116,6 +116,35 @@ func TestAFileAndAJournalThatDoNotBelongTogetherAreRefusedUntouched(t *testing.T
 	})
 }
 
+func TestOnlyRepairGivesUpAJournalThatIsGone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j := openJournaled(t, onceward.Options{}, "moved")
+		time.Sleep(3 * time.Second)
+		require.NoError(t, pair(j.Store, "lost"))
+		lost, err := j.Get(t.Context(), "acme", "lost")
+		require.NoError(t, err)
+		path := crashCopy(t, j.path)
+		require.NoError(t, os.Remove(path+logSuffix))
+
+		s := openAt(t, path, onceward.Options{Salvage: true})
+		require.ErrorIs(t, pair(s, "lost"), onceward.ErrDamaged)
+		require.ErrorIs(t, s.Backup(t.Context(), tempPath(t), nil), onceward.ErrDamaged)
+		require.ErrorIs(t, s.Compact(t.Context(), nil), onceward.ErrDamaged)
+		removed, err := s.Repair(t.Context(), nil)
+		require.NoError(t, err)
+		require.Len(t, removed, 1)
+		assert.Contains(t, removed[0].What, "the journal is missing")
+		require.NoError(t, s.Close())
+
+		s = openAt(t, path, onceward.Options{})
+		requireState(t, s, "moved", onceward.StateCompleted)
+		require.NoError(t, pair(s, "lost"))
+		again, err := s.Get(t.Context(), "acme", "lost")
+		require.NoError(t, err)
+		assert.Greater(t, again.Revision, lost.Revision)
+	})
+}
+
 func TestTheJournalLiesBesideTheFileThatALinkLeadsTo(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		path, link := crashCopy(t, openJournaled(t, onceward.Options{}, "done").path), tempPath(t)

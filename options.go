@@ -30,9 +30,10 @@ type Options struct {
 	// ReadOnly never writes or creates a file. Records show as a writable Open would
 	// leave them. While it is open, no writer can open the file.
 	ReadOnly bool
-	// Salvage opens a file that is otherwise refused for its broken pages, as long as
-	// its list of buckets can be read. [Store.Check] and [Store.Repair] then work, and
-	// all else gets [ErrDamaged]. It is for tools: a writable Open reads every page.
+	// Salvage opens a file that is otherwise refused for its broken pages or missing
+	// journal, as long as its list of buckets can be read. [Store.Check] and
+	// [Store.Repair] then work, and all else gets [ErrDamaged]. It is for tools: a
+	// writable Open reads every page.
 	Salvage bool
 	// Journal acknowledges a write once it is in a log beside the file, and moves it
 	// into the file in the background. Writes are as durable and several times as

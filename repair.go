@@ -10,6 +10,7 @@ import (
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/journal"
 	"github.com/onceward/onceward/internal/pages"
 	"github.com/onceward/onceward/internal/storage"
 )
@@ -67,8 +68,7 @@ func (u *upkeep) repair() (removed []Damage, err error) {
 		return removed, nil
 	}
 	u.store.life.stop()
-	var f format
-	if parseHeader(formatKey, sv.header[string(formatKey)], &f) && f.Features&featureJournal != 0 {
+	if sv.needsLog() && !sv.logLost {
 		return u.replayAfter(removed)
 	}
 	return removed, nil
@@ -128,6 +128,10 @@ func (r *repair) run(u *upkeep, from pages.Snapshot) error {
 		return err
 	}
 	err = openSpool(r.to.Tx()).count(func(t *tally) { t.Last, t.Messages = r.outbox.seen.Last, r.outbox.seen.Messages })
+	if r.logLost {
+		r.head.Revision += journal.MaxRevisions
+		err = errors.Join(err, detach(r.to.Tx(), nil))
+	}
 	return errors.Join(err, putHeader(r.to.Tx(), headKey, &r.head))
 }
 

@@ -42,6 +42,13 @@ type survey struct {
 	rescued map[place]bool
 
 	outbox outboxSurvey
+	// logLost means that the file needs a journal and has none.
+	logLost bool
+}
+
+func (sv *survey) needsLog() bool {
+	var f format
+	return parseHeader(formatKey, sv.header[string(formatKey)], &f) && f.Features&featureJournal != 0
 }
 
 // survey checks a snapshot. If to is not nil, it also copies it there, up to the first damage.
@@ -90,6 +97,9 @@ func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.
 		return nil, err
 	}
 	sv.conclude(len(left) == 0)
+	if sv.logLost = u.store.file.wrecked() && sv.needsLog() && u.store.file.lacksLog(); sv.logLost {
+		sv.lose("the journal is missing, and with it the latest writes, whose keys are not known")
+	}
 	return sv, nil
 }
 

@@ -57,6 +57,9 @@ func (f *File) Wreck() (pages.Snapshot, bool) {
 	return pages.Snapshot{File: v.handle, Meta: v.opened}, f.wreck != nil
 }
 
+// Condemn leaves a file open for salvage alone. It comes before any write, and before the file is shared.
+func (f *File) Condemn(why error) { f.wreck = why }
+
 // Doubt says what was wrong with the file's headers or length when it was opened, if
 // no commit has put that right since.
 func (f *File) Doubt() string {

@@ -22,6 +22,9 @@ const (
 	draftSuffix = ".draft"
 )
 
+// MaxRevisions is more than a log can have given out beyond those in its base.
+const MaxRevisions = maxLength
+
 // errNoPlace means that a frame was not written, and left no trace.
 var errNoPlace = errors.New("the log has no place for the frame")
 

@@ -16,6 +16,9 @@ import (
 // Suffix makes the name of a log from that of its file.
 const Suffix = "-journal"
 
+// ErrMissing means that there is no log, and the base needs one.
+var ErrMissing = errors.New("if it is gone for good, `onceward purge --damaged` gives those writes up")
+
 // Binding is what the base records of its log.
 type Binding struct {
 	// ID is the log that the base needs, or else the last one that it needed.
@@ -58,7 +61,7 @@ func Read(path string, b Binding, head Head) (*Replay, error) {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && b.Needed:
-		return nil, damaged(path, "is missing")
+		return nil, fmt.Errorf("%w; %w", damaged(path, "is missing"), ErrMissing)
 	case errors.Is(err, fs.ErrNotExist):
 		return r, nil
 	case err != nil:
