@@ -59,11 +59,15 @@ func listRow(r *onceward.Record) []string {
 	if r.Kind != "" {
 		kind = word(r.Kind)
 	}
-	cause := fmt.Sprintf("%.*s", errorColumn, r.Error)
-	if cause != r.Error {
-		cause += "..."
+	return []string{state, moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, word(r.Scope), word(r.Key), errorCell(r.Error)}
+}
+
+func errorCell(text string) string {
+	cell := fmt.Sprintf("%.*s", errorColumn, text)
+	if cell != text {
+		cell += "..."
 	}
-	return []string{state, moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, word(r.Scope), word(r.Key), cause}
+	return cell
 }
 
 // damageLog reports the damaged records that a command goes past, and then fails it:

@@ -5,6 +5,7 @@ package cli_test
 // ONCEWARD_DB is $WORK/once.db, and these commands are added:
 //
 //	record STATE SCOPE KEY [NAME=VALUE...]  make a record; Go escapes are read
+//	message TOPIC KEY BODY [ERROR]          make an outbox message, parked by ERROR; sets $ID
 //	ready                                   serve in a live run, and otherwise crash
 //	serve                                   hold the file, and serve its admin socket
 //	hold                                    hold the file, with no socket
@@ -86,14 +87,15 @@ func runScripts(t *testing.T, folder string, live bool) {
 			return nil
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
-			"record": onStore((*scriptStore).record),
-			"ready":  onStore(ready),
-			"serve":  onStore((*scriptStore).serve),
-			"hold":   onStore(func(s *scriptStore, ts *testscript.TestScript, _ []string) { s.open(ts) }),
-			"crash":  onStore((*scriptStore).crash),
-			"retry":  onStore((*scriptStore).retry),
-			"damage": damage,
-			"exits":  exits,
+			"record":  onStore((*scriptStore).record),
+			"message": onStore((*scriptStore).message),
+			"ready":   onStore(ready),
+			"serve":   onStore((*scriptStore).serve),
+			"hold":    onStore(func(s *scriptStore, ts *testscript.TestScript, _ []string) { s.open(ts) }),
+			"crash":   onStore((*scriptStore).crash),
+			"retry":   onStore((*scriptStore).retry),
+			"damage":  damage,
+			"exits":   exits,
 		},
 	})
 }

@@ -31,6 +31,7 @@ type Pending struct {
 
 // Filter selects the messages that match all of its fields. The zero Filter selects every one.
 type Filter struct {
+	// IDs selects nothing if it is empty but not nil.
 	IDs        []string
 	Topic, Key string
 	Parked     bool
@@ -110,7 +111,7 @@ func (f Filter) apply(ctx context.Context, box bridge.Postbox) iter.Seq2[bridge.
 			}
 			for _, m := range page {
 				_, named := slices.BinarySearch(ids, m.ID)
-				selected := (named || len(ids) == 0) && (f.Topic == "" || f.Topic == m.Topic) && (f.Key == "" || f.Key == m.Key) && (!f.Parked || m.Parked)
+				selected := (named || f.IDs == nil) && (f.Topic == "" || f.Topic == m.Topic) && (f.Key == "" || f.Key == m.Key) && (!f.Parked || m.Parked)
 				if (selected || m.Damage != nil) && !yield(m, m.Damage) {
 					return
 				}

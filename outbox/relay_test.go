@@ -317,6 +317,7 @@ func TestABacklogOfManyPagesIsListedAndDroppedWhole(t *testing.T) {
 	assert.Equal(t, 1250, n)
 	assert.EqualValues(t, 1250, o.stats().Messages)
 	assert.Empty(t, o.pending(outbox.Filter{Key: "a"}))
+	assert.Empty(t, o.pending(outbox.Filter{IDs: []string{}}))
 }
 
 func TestAMessageOverTheLimitIsRefused(t *testing.T) {

@@ -1,0 +1,197 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward/internal/operator"
+	"github.com/onceward/onceward/outbox"
+)
+
+func (a *app) outboxCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "outbox", Short: "List, retry and drop undelivered messages"}
+	cmd.AddCommand(a.outboxListCommand(), a.outboxRetryCommand(), a.outboxDropCommand())
+	return cmd
+}
+
+// messagePick is the IDs and the flags that select messages.
+type messagePick struct {
+	outbox.Filter
+	all bool
+}
+
+// attach makes cmd take them. A command that changes messages must be told which.
+func (m *messagePick) attach(cmd *cobra.Command, changes bool) *cobra.Command {
+	cmd.Flags().StringVar(&m.Topic, "topic", "", "only messages of this `TOPIC`")
+	cmd.Flags().StringVar(&m.Key, "key", "", "only messages with this `KEY`")
+	cmd.Flags().BoolVar(&m.Parked, "parked", false, "only parked messages")
+	if changes {
+		cmd.Flags().BoolVar(&m.all, "all", false, "every message")
+	}
+	cmd.ValidArgsFunction = cobra.NoFileCompletions
+	cmd.Args = func(cmd *cobra.Command, ids []string) error {
+		// An unset shell variable must not widen the selection.
+		for name, value := range map[string]string{"topic": m.Topic, "key": m.Key} {
+			if cmd.Flags().Changed(name) && value == "" {
+				return fmt.Errorf("--%s is empty; give it a value, or leave it out", name)
+			}
+		}
+		m.IDs = nil
+		for _, id := range ids {
+			m.IDs = append(m.IDs, strings.ToLower(strings.TrimSpace(id)))
+		}
+		slices.Sort(m.IDs)
+		m.IDs = slices.Compact(m.IDs)
+		if narrowed := m.IDs != nil || m.Topic != "" || m.Key != "" || m.Parked; changes && narrowed == m.all {
+			return errors.New("choose the messages either by ID, --topic, --key and --parked, or with --all")
+		}
+		return nil
+	}
+	return cmd
+}
+
+// missing fails a command that was given more IDs than it found messages.
+func (m *messagePick) missing(found int) error {
+	if found >= len(m.IDs) {
+		return nil
+	}
+	return fmt.Errorf("no message matches %d of %s; one that was delivered or dropped is no longer in the outbox", len(m.IDs)-found, counted(len(m.IDs), "ID"))
+}
+
+func (a *app) outboxListCommand() *cobra.Command {
+	var pick messagePick
+	return pick.attach(&cobra.Command{
+		Use:   "list [ID...]",
+		Short: "List undelivered messages, the oldest first",
+		Long: `List undelivered messages, the oldest first. One is pending, or parked, or queued
+behind another with its topic and key. --json also gives the body and the whole error.`,
+		Example: "  onceward outbox list --parked",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			p := a.printer(cmd, "STATE", "ID", "CREATED", "ATTEMPTS", "NEXT ATTEMPT", "TOPIC", "KEY", "LAST ERROR")
+			_, err := a.eachMessage(cmd, &pick, !a.json, func(m *outbox.Pending) error { return emit(p, messageObject(m), messageRow(m)...) })
+			return cmp.Or(p.flush(), err)
+		},
+	}, false)
+}
+
+func (a *app) eachMessage(cmd *cobra.Command, pick *messagePick, brief bool, visit func(*outbox.Pending) error) (n int, err error) {
+	damage := damageLog{cmd: cmd}
+	err = a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
+		return operator.ListMessages.Stream(ctx, t, operator.MessageListing{Filter: pick.Filter, Brief: brief}, operator.Sink[operator.MessageEntry]{
+			Item: func(e operator.MessageEntry) error {
+				if damage.noted(e.Damage) {
+					return nil
+				}
+				n++
+				return visit(&e.Message)
+			},
+		})
+	})
+	return n, cmp.Or(err, damage.err(), pick.missing(n))
+}
+
+type messageCountJSON struct {
+	Retried   *int `json:"retried,omitzero"`
+	Dropped   *int `json:"dropped,omitzero"`
+	WouldDrop *int `json:"would_drop,omitzero"`
+}
+
+func (a *app) outboxRetryCommand() *cobra.Command {
+	var pick messagePick
+	return pick.attach(&cobra.Command{
+		Use:   "retry [ID...]",
+		Short: "Unpark messages, and end their delays",
+		Long: `Unpark messages, end their delays and give them a new run of attempts. The
+service's relay delivers them in their order: at once, or when it next starts.`,
+		Example: "  onceward outbox retry --parked --topic invoices",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			n, err := await(a, cmd, writing, "retrying", operator.RetryMessages, pick.Filter)
+			if err != nil {
+				return err
+			}
+			return cmp.Or(report(a, cmd, messageCountJSON{Retried: &n}, fmt.Sprintf("The relay will retry %s.", counted(n, "message"))), pick.missing(n))
+		},
+	}, true)
+}
+
+func (a *app) outboxDropCommand() *cobra.Command {
+	var pick messagePick
+	var yes bool
+	cmd := pick.attach(&cobra.Command{
+		Use:   "drop [ID...]",
+		Short: "Delete messages undelivered",
+		Long: `Delete messages undelivered, so that those behind them go on. A delivery that is
+under way may still arrive. Without --yes it only says how many it would drop.`,
+		Example: "  onceward outbox drop --parked --topic invoices --yes",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if !yes {
+				n, err := a.eachMessage(cmd, &pick, true, func(*outbox.Pending) error { return nil })
+				if err != nil {
+					return err
+				}
+				return cmp.Or(report(a, cmd, messageCountJSON{WouldDrop: &n}, fmt.Sprintf("Would drop %s.", counted(n, "message"))),
+					usagef("nothing was dropped; add --yes to go ahead"))
+			}
+			n, err := await(a, cmd, writing, "dropping", operator.DropMessages, pick.Filter)
+			if err != nil {
+				return err
+			}
+			return cmp.Or(report(a, cmd, messageCountJSON{Dropped: &n}, fmt.Sprintf("Dropped %s.", counted(n, "message"))), pick.missing(n))
+		},
+	}, true)
+	cmd.Flags().BoolVar(&yes, "yes", false, "really delete")
+	return cmd
+}
+
+type messageJSON struct {
+	ID          string    `json:"id"`
+	State       string    `json:"state"`
+	Topic       string    `json:"topic"`
+	Key         string    `json:"key"`
+	CreatedAt   time.Time `json:"created_at"`
+	Attempts    int       `json:"attempts"`
+	NextAttempt time.Time `json:"next_attempt_at,omitzero"`
+	Error       string    `json:"error,omitzero"`
+	Body        string    `json:"body,omitzero"`
+	BodyBytes   []byte    `json:"body_base64,omitzero"`
+}
+
+func messageState(m *outbox.Pending) string {
+	switch {
+	case m.Parked:
+		return "parked"
+	case m.NextAttempt.IsZero():
+		return "queued"
+	}
+	return "pending"
+}
+
+func messageObject(m *outbox.Pending) messageJSON {
+	object := messageJSON{
+		ID: m.ID, State: messageState(m), Topic: m.Topic, Key: m.Key, CreatedAt: m.CreatedAt.UTC(),
+		Attempts: m.Attempts, NextAttempt: m.NextAttempt.UTC(), Error: m.Error,
+	}
+	if utf8.Valid(m.Body) {
+		object.Body = string(m.Body)
+	} else {
+		object.BodyBytes = m.Body
+	}
+	return object
+}
+
+func messageRow(m *outbox.Pending) []string {
+	next := "-"
+	if !m.NextAttempt.IsZero() {
+		next = moment(m.NextAttempt)
+	}
+	return []string{messageState(m), m.ID, moment(m.CreatedAt), strconv.Itoa(m.Attempts), next, word(m.Topic), word(m.Key), errorCell(m.Error)}
+}
