@@ -1,0 +1,99 @@
+// Command consumer takes payments from a queue, and charges each once at a provider,
+// whichever side of that call it crashes on. The part to copy is consumer.go.
+//
+// Its queue is a folder with a file for each message, and it ends when that is empty.
+//
+//	mkdir -p /tmp/shop/queue && echo '{"cents":1200}' > /tmp/shop/queue/order-7
+//	go run ./examples/consumer -dir /tmp/shop -crash after-call
+//	go run ./examples/consumer -dir /tmp/shop
+//	cat /tmp/shop/charges
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/onceward/onceward"
+)
+
+var (
+	dir   = flag.String("dir", "", "the `directory` that has the folder queue")
+	crash = flag.String("crash", "", "die at this `point`: before-call, after-call, after-note or before-ack")
+	busy  = flag.Int("busy", 0, "have the provider turn this many calls away")
+	quiet = flag.Duration("quiet", 2*time.Second, "how long a call that was cut short may take to land at the provider")
+)
+
+func main() {
+	flag.Parse()
+	if *dir == "" || flag.NArg() > 0 || !slices.Contains([]string{"", "before-call", "after-call", "after-note", "before-ack"}, *crash) {
+		flag.Usage()
+		os.Exit(2)
+	}
+	if err := run(context.Background()); err != nil {
+		fmt.Fprintln(os.Stderr, "consumer:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context) error {
+	p := provider{file: filepath.Join(*dir, "charges"), busy: func() bool { *busy--; return *busy >= 0 }}
+	store, err := onceward.Open(filepath.Join(*dir, "keys.db"), onceward.Options{
+		Reconcilers: map[string]onceward.Reconciler{"charge": p.reconcile},
+		QuietPeriod: *quiet,
+	})
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	for c := (consumer{store, p}); ; time.Sleep(*quiet / 4) {
+		messages, err := os.ReadDir(filepath.Join(*dir, "queue"))
+		if err != nil || len(messages) == 0 {
+			return err
+		}
+		for _, message := range messages {
+			if err := c.receive(ctx, message.Name()); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// receive is what a consumer does with one delivery.
+func (c consumer) receive(ctx context.Context, id string) error {
+	file := filepath.Join(*dir, "queue", id)
+	body, err := os.ReadFile(file)
+	if err != nil {
+		return err
+	}
+	chargeID, err := c.handle(ctx, id, body)
+	crashPoint("before-ack")
+	action := onceward.Triage(err)
+	if err != nil {
+		fmt.Printf("%q: %v (%q)\n", id, action, err)
+	} else {
+		fmt.Printf("%q: %v %s\n", id, action, chargeID)
+	}
+	switch action {
+	case onceward.Acknowledge:
+		return os.Remove(file)
+	case onceward.DeadLetter:
+		return os.Rename(file, filepath.Join(*dir, "dead-"+id))
+	case onceward.Redeliver, onceward.Hold:
+		// It stays in the queue. A held one waits for the reconciler's verdict, so a
+		// broker that counts deliveries must not dead-letter it meanwhile.
+	}
+	return nil
+}
+
+// crashPoint ends the process with no tidying, as a kill would.
+func crashPoint(name string) {
+	if *crash == name {
+		fmt.Println("crashing", name)
+		os.Exit(137)
+	}
+}

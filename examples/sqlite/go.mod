@@ -1,0 +1,20 @@
+module github.com/onceward/onceward/examples/sqlite
+
+go 1.26.0
+
+replace github.com/onceward/onceward => ../..
+
+require (
+	github.com/mattn/go-sqlite3 v1.14.53
+	github.com/onceward/onceward v0.0.0
+	github.com/stretchr/testify v1.12.1
+)
+
+require (
+	github.com/go-json-experiment/json v1.27.2 // indirect
+	github.com/vmihailenco/msgpack/v5 v5.4.1 // indirect
+	github.com/vmihailenco/tagparser/v2 v2.0.0 // indirect
+	go.etcd.io/bbolt v1.5.1 // indirect
+	go.yaml.in/yaml/v3 v3.0.5 // indirect
+	golang.org/x/sys v0.50.0 // indirect
+)
