@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -84,4 +85,27 @@ func TestALookupThatBeganInTheQuietPeriodDoesNotCountAfterIt(t *testing.T) {
 	_, _, err = d.store.Reserve(t.Context(), benchRequest("k"))
 	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
 	require.NoError(t, pair(d.store, "k"))
+}
+
+func TestReconcilersThatNeverReturnDoNotPileUp(t *testing.T) {
+	const limit, records = 1024, 1100
+	var calls sync.WaitGroup
+	calls.Add(limit)
+	s := oncetest.New(t, onceward.Options{
+		Logger: slog.New(slog.DiscardHandler), ReconcileTimeout: time.Millisecond,
+		Reconcilers: map[string]onceward.Reconciler{"": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
+			calls.Done()
+			<-t.Context().Done()
+			return onceward.Verdict{}, nil
+		}},
+	}).Store()
+	spread(t, 500, records, func(i int) error {
+		claim, _, err := s.Reserve(t.Context(), benchRequest(fmt.Sprint(i)))
+		return errors.Join(err, claim.Abandon(t.Context(), onceward.Response{}, nil))
+	})
+
+	counts, err := s.Reconcile(t.Context())
+	require.NoError(t, err)
+	require.Equal(t, onceward.Reconciled{Unresolved: limit, Skipped: records - limit}, counts)
+	calls.Wait()
 }

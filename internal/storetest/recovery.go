@@ -52,6 +52,27 @@ var recovery = []behaviour{
 		s.ErrorIs(late.MarkNoReturn(s.ctx), onceward.ErrClaimLost)
 	}},
 
+	{"work that was given up on cannot pass the point of no return", func(s *suite) {
+		req := request("k")
+		req.MarksNoReturn = true
+		var straggler *onceward.Claim // as a handler under http.TimeoutHandler is
+		s.do(req, func(_ context.Context, c *onceward.Claim) error {
+			straggler = c
+			return errBoom
+		})
+		s.ErrorIs(straggler.MarkNoReturn(s.ctx), onceward.ErrClaimLost)
+		s.is("k", onceward.StateRetryable)
+	}},
+
+	{"each attempt declares its point of no return for itself", func(s *suite) {
+		declaring := request("k")
+		declaring.MarksNoReturn = true
+		s.NoError(s.reserve(declaring).Release(s.ctx, errBoom))
+		s.reserve(request("k"))
+		s.env.Crash()
+		s.refused(declaring, onceward.ErrOutcomeUnknown)
+	}},
+
 	{"revisions are not used again after a crash", func(s *suite) {
 		claim := s.reserve(request("k"))
 		first := s.get("k").Revision

@@ -97,6 +97,16 @@ var retention = []behaviour{
 		s.EqualValues(2, s.stats().UnknownDropped)
 	}},
 
+	{"an unknown record lasts as long as its reference would", func(s *suite) {
+		req := request("k")
+		req.ReferenceTTL = 90 * day
+		s.put(req, onceward.StateUnknown)
+		s.env.Advance(89 * day)
+		s.refused(req, onceward.ErrOutcomeUnknown)
+		s.env.Advance(day)
+		s.absent("k")
+	}},
+
 	{"a reference outlives the response", func(s *suite) {
 		req := keptFor("k", time.Hour)
 		req.ReferenceTTL, req.Notes = 10*day, map[string]string{"order": "1"}
