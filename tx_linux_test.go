@@ -35,8 +35,10 @@ func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
 	for writer, write := range eachWriter {
 		t.Run(writer, func(t *testing.T) {
 			path := tempPath(t)
-			s := openAt(t, path, onceward.Options{})
-			err := write(t.Context(), s, func(ctx context.Context, tx *onceward.Tx) error {
+			s, err := onceward.Open(path, quietly(onceward.Options{}))
+			require.NoError(t, err)
+			defer s.Close()
+			err = write(t.Context(), s, func(ctx context.Context, tx *onceward.Tx) error {
 				failFlushes(t, path)
 				_, err := issueInvoice(ctx, tx)
 				return err
@@ -47,7 +49,9 @@ func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
 			_, _, err = onceward.DoTx(t.Context(), s, txRequest("other"), issueInvoice)
 			require.ErrorIs(t, err, onceward.ErrUnavailable)
 
-			require.NoError(t, s.Close())
+			if err := s.Close(); err != nil {
+				require.ErrorContains(t, err, "must stay with its file") // if it has a journal
+			}
 			s = openAt(t, path, onceward.Options{})
 			_, _, err = onceward.DoTx(t.Context(), s, txRequest("k"), issueInvoice)
 			require.NoError(t, err)

@@ -260,11 +260,10 @@ func (s *site) records() (all []*onceward.Record) {
 
 // crashed returns the path of what a kill would leave of s's file just now.
 func (s *site) crashed() string {
-	data, err := os.ReadFile(s.path)
-	require.NoError(s.t, err)
-	path := filepath.Join(s.t.TempDir(), "crashed.db")
-	require.NoError(s.t, os.WriteFile(path, data, 0o600))
-	return path
+	// In the order of names, a journal comes after its file, and so is not the older.
+	folder := s.t.TempDir()
+	require.NoError(s.t, os.CopyFS(folder, os.DirFS(filepath.Dir(s.path))))
+	return filepath.Join(folder, filepath.Base(s.path))
 }
 
 func (s *site) ran(want int) {
