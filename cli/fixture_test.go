@@ -79,7 +79,7 @@ func (f storeFile) execute(ctx context.Context, opts onceward.Options, in io.Rea
 }
 
 // impatience is what a command may say on a busy machine.
-var impatience = regexp.MustCompile(`.*has not answered; waiting.*\n`)
+var impatience = regexp.MustCompile(`(?m)^onceward: .*has not answered; waiting.*\n`)
 
 // run returns all that a command prints, and checks its exit status.
 func (f storeFile) run(status int, args ...string) string {

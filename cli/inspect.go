@@ -160,9 +160,13 @@ func (a *app) nextSteps(cmd *cobra.Command, r *onceward.Record) [][]string {
 		return nil
 	}
 	start := cmd.Parent().CommandPath() + " resolve"
-	if db, _ := a.database(cmd); strings.Contains(db, "://") && db != a.opts.DB {
-		start += ` --db="$` + dbVariable + `"` // a URL may hold a password
-	} else if db != a.opts.DB {
+	advice := "The effect may have happened. Look it up by its operation ID, then run one of these, with what you found as the reason."
+	switch db, _ := a.database(cmd); {
+	case a.db == "" && db == a.opts.DB: // the binary knows its own store
+	case server.MatchString(db): // it may hold a password
+		start += ` --db="$` + dbVariable + `"`
+		advice += " They need " + dbVariable + " to name the database."
+	default:
 		start += " --db=" + shellWord(db)
 	}
 	scope, key := r.Scope, r.Key
@@ -179,7 +183,7 @@ func (a *app) nextSteps(cmd *cobra.Command, r *onceward.Record) [][]string {
 	}
 	return [][]string{
 		{},
-		{"The effect may have happened. Look it up by its operation ID, then run one of these, with what you found as the reason."},
+		{advice},
 		{"  If it happened (add --status and --body, or retries are told only that it ran):"},
 		command("completed", "it happened"),
 		{"  If it did not happen and no call is still under way, so that it may run again:"},

@@ -18,6 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/admin"
+	"github.com/onceward/onceward/internal/operator"
 )
 
 const resolveAll = "onceward list --state unknown --json | onceward resolve --stdin --as retryable --reason outage"
@@ -65,6 +67,39 @@ func TestALockedFileWithNoSocketIsExplainedWithinTwoSeconds(t *testing.T) {
 		assert.Contains(t, storeFile{t, f.path}.run(1, "list"), "Have the service call admin.Serve")
 		assert.Less(t, time.Since(start), 1500*time.Millisecond)
 	})
+}
+
+func TestAFrozenServiceIsReportedWhileTheCommandWaits(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	f.open()
+	deaf, err := operator.Listen(f.path)
+	require.NoError(t, err)
+	defer deaf.Close()
+	ctx, giveUp := context.WithCancel(t.Context())
+	var out strings.Builder
+	assert.Equal(t, 1, f.execute(ctx, onceward.Options{}, nil, io.MultiWriter(&out, writerFunc(func([]byte) { giveUp() })), "list"))
+	assert.Contains(t, out.String(), "has not answered; waiting up to 30s")
+}
+
+func TestAnErasedScopeLeavesNoBytesInTheFileOrItsJournal(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	store, err := onceward.Open(f.path, onceward.Options{Journal: true})
+	require.NoError(t, err)
+	defer store.Close()
+	require.NoError(t, admin.Serve(store))
+	for _, scope := range []string{"personal", "other"} {
+		claim, _, err := store.Reserve(t.Context(), keyed(scope, "k"))
+		require.NoError(t, err)
+		require.NoError(t, claim.Complete(t.Context(), onceward.Response{Body: []byte(scope + "-data")}))
+	}
+	onDisk := func(text string) bool { return strings.Contains(f.sh("find . -type f -exec cat {} +"), text) }
+	require.True(t, onDisk("personal-data"))
+	f.run(0, "purge", "--scope=personal", "--yes")
+	f.run(0, "compact")
+	assert.False(t, onDisk("personal"))
+	assert.True(t, onDisk("other-data"))
 }
 
 func TestWorkThatPanickedIsListedAndResolvable(t *testing.T) {
