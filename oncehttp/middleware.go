@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net/http"
 	"time"
 
@@ -59,6 +60,7 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 		}
 	}
 	g := &guard{Options: opts, store: store, budget: budget{limit: opts.MaxBufferedBytes}}
+	g.budget.parsing = make(chan struct{}, 1+min(opts.MaxBufferedBytes/parseFactor/int64(opts.MaxRequestBytes), math.MaxInt16))
 	for _, route := range g.Profile.Routes {
 		g.routes = append(g.routes, compilePattern(route.Pattern))
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"net/http"
+	"strconv"
 )
 
 // A Code names a reason for answering a request without the handler's response.
@@ -126,8 +127,12 @@ func (p *Profile) refuse(w http.ResponseWriter, pr *problem) {
 		contentType = "application/problem+json"
 	}
 
+	text, _ := json.Marshal(body) // strings and numbers always encode
+	text = append(text, '\n')
+
 	h := w.Header()
-	h.Del("Content-Length")
+	// With a length, a refusal is whole as soon as it is flushed.
+	h.Set("Content-Length", strconv.Itoa(len(text)))
 	h.Set("Content-Type", contentType)
 	h.Set("Cache-Control", "no-store")
 	if usual.retryAfter != "" {
@@ -138,7 +143,7 @@ func (p *Profile) refuse(w http.ResponseWriter, pr *problem) {
 	}
 	setHeaders(h, spelling.Header)
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // fails only if the client has gone
+	_, _ = w.Write(text) // fails only if the client has gone
 }
 
 // Recognize is the client's side of [Profile.Refuse]. It returns which of this
