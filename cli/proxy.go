@@ -7,10 +7,14 @@ import (
 	"log/slog"
 	"net"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward/admin"
 	"github.com/onceward/onceward/internal/proxy"
+	"github.com/onceward/onceward/onceprom"
 )
 
 func (a *app) proxyCommand() *cobra.Command {
@@ -91,7 +95,9 @@ func (a *app) serveProxy(cmd *cobra.Command, f *proxyFlags) (err error) {
 		return err
 	}
 	if monitor != nil {
-		defer p.Monitor(ctx, monitor)()
+		registry := prometheus.NewRegistry()
+		registry.MustRegister(onceprom.NewCollector(store), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+		defer p.Monitor(ctx, monitor, promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))()
 	}
 	log.Info("onceward: the proxy is ready", ready...)
 	defer context.AfterFunc(ctx, func() { log.Info("onceward: the proxy is draining") })()

@@ -198,6 +198,7 @@ func TestProxyDrainsOnSIGTERMWhileItsSuccessorWaits(t *testing.T) {
 	assert.Equal(t, "200 ok\n", ask(http.MethodGet, "http://"+p.monitor+"/healthz", ""))
 	paying := p.payInBackground("k", "hold pay")
 	<-upstream.held
+	assert.Contains(t, ask(http.MethodGet, "http://"+p.monitor+"/metrics", ""), `onceward_records{state="running"} 1`)
 
 	require.NoError(t, p.Process.Signal(syscall.SIGTERM))
 	p.awaitLog("draining")

@@ -11,7 +11,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/onceward/onceward"
@@ -41,16 +40,18 @@ var silent = log.New(io.Discard, "", 0)
 
 func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	x := &exchange{forwarder: f, ResponseWriter: w, ctx: r.Context(), claim: oncehttp.ClaimFrom(r.Context())}
+	body, streams := r.Body.(*upload) // unless there is none, or it has been buffered
+	if streams {
+		body.forwarded = true
+	}
 	// Only the middleware sets a deadline. A lock-only route has one, but no claim.
 	if _, x.guarded = x.ctx.Deadline(); !x.guarded {
 		// The server's own writer takes deadlines, so these do not fail.
 		conn := http.NewResponseController(w)
 		_ = conn.SetWriteDeadline(time.Time{})
-		if r.ContentLength != 0 {
+		if streams {
 			_ = conn.SetReadDeadline(time.Time{})
-			x.upload = &upload{ReadCloser: r.Body}
-			r = r.WithContext(x.ctx)
-			r.Body = x.upload
+			x.upload = body
 			defer func() {
 				if x.uploading() { // the server is about to wait for the rest
 					_ = conn.SetReadDeadline(time.Now().Add(f.BodyTimeout))
@@ -185,23 +186,6 @@ func (x *exchange) report(err error) {
 }
 
 func (x *exchange) uploading() bool { return x.upload != nil && !x.upload.ended.Load() }
-
-// An upload is a request body that streams through.
-type upload struct {
-	io.ReadCloser
-	ended atomic.Bool
-}
-
-func (u *upload) Read(p []byte) (int, error) {
-	// http.Transport reads once more after the end, by when the server may have
-	// closed the body. That error would cut off the response.
-	if u.ended.Load() {
-		return 0, io.EOF
-	}
-	n, err := u.ReadCloser.Read(p)
-	u.ended.Store(err == io.EOF)
-	return n, err
-}
 
 // A responseBody notices how the upstream's response ends.
 type responseBody struct {

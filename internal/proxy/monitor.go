@@ -14,8 +14,9 @@ const monitorTimeout = 10 * time.Second
 // Monitor serves /metrics and /healthz on l until stop is called. They have a
 // listener of their own because they are not for the proxy's clients. Health
 // fails once ctx has ended, so that a load balancer notices a drain.
-func (p *Proxy) Monitor(ctx context.Context, l net.Listener) (stop func()) {
+func (p *Proxy) Monitor(ctx context.Context, l net.Listener, metrics http.Handler) (stop func()) {
 	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", metrics)
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, r *http.Request) {
 		err := errors.New("the proxy is draining")
 		if ctx.Err() == nil {

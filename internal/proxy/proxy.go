@@ -64,7 +64,7 @@ func New(store *onceward.Store, cfg Config) (*Proxy, error) {
 		return nil, err
 	}
 	forwarder := newForwarder(cfg)
-	guarded := guard(forwarder)
+	guarded := withUploads(guard(forwarder))
 	return &Proxy{cfg: cfg, store: store, forwarder: forwarder, handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// No ServeMux: it would redirect paths that are the upstream's to judge.
 		if cfg.StatusPath != "" && r.URL.Path == cfg.StatusPath {

@@ -241,3 +241,22 @@ func TestAnUpstreamThatIsTheProxyItselfIsNoticed(t *testing.T) {
 		assert.Equal(t, want, Loops(upstream, net.TCPAddrFromAddrPort(netip.MustParseAddrPort(pair[0]))), pair)
 	}
 }
+
+func TestARefusalReachesAClientThatSendsItsWholeBodyFirst(t *testing.T) {
+	const size = 32 << 20 // more than the sockets' buffers hold
+	g := start(t, setup{upstream: created})
+	for _, connection := range []string{"keep-alive", "close"} {
+		conn, from := g.dial(fmt.Sprintf("POST /pay HTTP/1.1\nHost: shop\nIdempotency-Key: k\nConnection: %s\nContent-Length: %d\n\n", connection, size))
+		_, err := conn.Write(make([]byte, size))
+		require.NoError(t, err)
+		assert.Equal(t, http.StatusRequestEntityTooLarge, g.head(from).StatusCode) //nolint:bodyclose // see head
+	}
+}
+
+func TestARefusalIsWholeBeforeTheBodyIsSent(t *testing.T) {
+	g := start(t, setup{upstream: created})
+	_, from := g.dial("POST /pay HTTP/1.1\nHost: shop\nIdempotency-Key: k\nExpect: 100-continue\nContent-Length: 99999999\n\n")
+	body, err := io.ReadAll(g.head(from).Body) //nolint:bodyclose // see head
+	require.NoError(t, err)
+	assert.Contains(t, string(body), "request_too_large")
+}
