@@ -6,12 +6,15 @@ import (
 	"path/filepath"
 	"strconv"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/outbox"
 )
 
 // failFlushes points this process's descriptors of a file at the null device, which
@@ -58,4 +61,23 @@ func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
 			assertInvoices(t, s, 1)
 		})
 	}
+}
+
+func TestARelayThatCannotRecordADeliveryStartsNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		path := tempPath(t)
+		s := openAt(t, path, onceward.Options{})
+		issueInvoices(t, s, 2)
+		failFlushes(t, path)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		deliveries := 0
+		require.NoError(t, outbox.Relay(ctx, s, func(context.Context, outbox.Delivery) error {
+			deliveries++
+			return nil
+		}, outbox.Options{Concurrency: 1}))
+		assert.Equal(t, 1, deliveries)
+		require.NoError(t, s.Close())
+		assertInvoices(t, openAt(t, path, onceward.Options{}), 2)
+	})
 }

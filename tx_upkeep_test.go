@@ -97,8 +97,12 @@ func damagedInvoices(t *testing.T, spoil func(file []byte) []byte) *onceward.Sto
 	require.NoError(t, s.Close())
 	file, err := os.ReadFile(path)
 	require.NoError(t, err)
+	path = tempPath(t)
 	require.NoError(t, os.WriteFile(path, spoil(file), 0o600))
-	return openAt(t, path, onceward.Options{Salvage: true})
+	damaged, err := onceward.Open(path, quietly(onceward.Options{Salvage: true}))
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, damaged.Close()) })
+	return damaged
 }
 
 func TestADamagedConstraintIsNeverFreeAndCheckNamesIt(t *testing.T) {

@@ -13,6 +13,8 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/oncehttp"
+	"github.com/onceward/onceward/outbox"
 )
 
 func TestOneCallerOnAnyReplicaWinsAKeyAndTheOthersWakeWithItsValue(t *testing.T) {
@@ -145,8 +147,11 @@ func TestWhatOnlyAFileOffersIsRefusedClearly(t *testing.T) {
 	never := func(context.Context, *onceward.Tx) (int, error) { panic("the work ran") }
 	_, _, doTx := onceward.DoTx(d.ctx, a.Store, request("k"), never)
 	_, completeTx := onceward.CompleteTx(d.ctx, d.reserve(a, request("held")), never)
-	for _, err := range []error{doTx, completeTx, a.Update(d.ctx, nil), a.View(d.ctx, nil)} {
+	_, drop := outbox.Drop(d.ctx, a.Store, outbox.Filter{})
+	_, route := oncehttp.Middleware(a.Store, oncehttp.Options{Scope: oncehttp.SharedScope, Transactional: true})
+	for _, err := range []error{doTx, completeTx, drop, route, a.Update(d.ctx, nil), a.View(d.ctx, nil)} {
 		d.ErrorIs(err, errors.ErrUnsupported)
+		d.ErrorContains(err, "postgres.DoTx")
 	}
 	d.Equal(1, d.count(`onceward.records`))
 }
