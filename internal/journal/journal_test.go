@@ -2,6 +2,7 @@ package journal
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"path/filepath"
 	"sync"
@@ -129,6 +130,62 @@ func TestARowIsReadFromTheBaseOnceUntilTheBaseChanges(t *testing.T) {
 		require.ErrorIs(t, put(j, 1), storage.ErrConflict)
 		assert.Equal(t, 1, base.reads)
 	})
+}
+
+// raced is a base whose reads are overtaken: each runs meanwhile, which says what it finds.
+type raced struct {
+	Base
+	meanwhile func() storage.Row
+}
+
+func (raced) Apply(*Step) error { return nil }
+
+func (raced) Order(storage.Set) func(a, b *storage.Row) int {
+	return func(a, b *storage.Row) int { return compareIDs(a.ID, b.ID) }
+}
+
+func (r raced) Get(context.Context, storage.ID) (storage.Row, error) {
+	row := r.meanwhile()
+	return row, row.Damage
+}
+
+func (r raced) Scan(context.Context, storage.Query) (storage.Page, error) {
+	return storage.Page{Rows: []storage.Row{r.meanwhile()}}, nil
+}
+
+func TestAReadThatIsOvertakenStillFindsItsRow(t *testing.T) {
+	sound, halfMoved := storage.Row{ID: nthID(1), State: storage.Completed}, storage.Row{ID: nthID(1), Damage: storage.ErrDamaged}
+	for checkpoints, first := range []storage.Row{sound, halfMoved, halfMoved} {
+		for _, scans := range []bool{false, true} {
+			synctest.Test(t, func(t *testing.T) {
+				j, _, base := openOnSink(t, Limits{})
+				synctest.Wait()
+				overtake := true
+				j.base = raced{base, func() storage.Row {
+					if !overtake {
+						return sound
+					}
+					overtake = false
+					if checkpoints == 2 {
+						require.NoError(t, errors.Join(put(j, 2), j.checkpoint(t.Context())))
+					}
+					require.NoError(t, put(j, 1))
+					if checkpoints > 0 {
+						require.NoError(t, j.checkpoint(t.Context()))
+					}
+					return first
+				}}
+				if !scans {
+					assert.True(t, visible(t, j, 1))
+					return
+				}
+				page, err := j.Scan(t.Context(), storage.Query{Set: storage.RestByKey, Limit: 10})
+				require.NoError(t, err)
+				require.Len(t, page.Rows, 1)
+				assert.Equal(t, storage.Completed, page.Rows[0].State)
+			})
+		}
+	}
 }
 
 func TestAFailedFlushRefusesEveryLaterWrite(t *testing.T) {

@@ -175,6 +175,7 @@ func TestDamageIsAnErrorUnlessItIsInTheLastFrame(t *testing.T) {
 			got, err := l.replay(image)
 			if seq < 3 {
 				require.ErrorIs(t, err, storage.ErrDamaged, "frame %d, byte %d", seq, offset)
+				require.ErrorContains(t, err, fmt.Sprintf("has lost frame %d of 3", seq))
 				continue
 			}
 			require.NoError(t, err)

@@ -1,6 +1,7 @@
 package journal
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -70,22 +71,63 @@ func (j *Journal) view(set storage.Set) view {
 	return v
 }
 
-// hides reports whether what the base says of a row is out of date.
-func (v view) hides(id storage.ID) bool {
+// last returns the last change to a row that the view or the journal has, or nil.
+func (v view) last(id storage.ID) *Change {
 	v.j.mu.RLock()
 	defer v.j.mu.RUnlock()
-	return v.find(id) != nil || v.j.find(id) != nil
+	return cmp.Or(v.j.find(id), v.find(id))
+}
+
+// hides reports whether what the base says of a row is out of date.
+func (v view) hides(id storage.ID) bool { return v.last(id) != nil }
+
+// keepsPlace reports whether c leaves its row where it was in a scan that goes by ID.
+func (c *Change) keepsPlace(set storage.Set) bool {
+	return set == storage.AllRunning && c.State == storage.Running || set == storage.RestByKey && c.State > storage.Running
 }
 
 // latest returns the row's last change if that keeps c's place in a scan, and otherwise nil.
 func (v view) latest(c *Change, set storage.Set) *Change {
-	v.j.mu.RLock()
-	defer v.j.mu.RUnlock()
-	last := v.find(c.ID)
-	if last == c || set == storage.AllRunning && last.State == storage.Running || set == storage.RestByKey && last.State > storage.Running {
+	if last := cmp.Or(v.last(c.ID), c); last == c || last.keepsPlace(set) {
 		return last
 	}
 	return nil
+}
+
+// outrun reports whether a generation that the view never had may have come and gone.
+func (v view) outrun() bool {
+	v.j.mu.RLock()
+	defer v.j.mu.RUnlock()
+	return v.active != v.j.active && v.active != v.j.frozen
+}
+
+// scanBase returns a view, the rows of a page of the base that the overlay leaves as
+// they are, and the page's last row unless the scan ends with it.
+func (j *Journal) scanBase(ctx context.Context, q storage.Query) (v view, rows []storage.Row, end *storage.Row, err error) {
+	// Damage may be a row that was caught half moved. Real damage is there every time.
+	for range 8 {
+		v = j.view(q.Set)
+		page, err := j.base.Scan(ctx, q)
+		if err != nil {
+			return v, nil, nil, err
+		}
+		if end = nil; page.Next != nil {
+			end = new(page.Rows[len(page.Rows)-1])
+		}
+		var changed []dated // perhaps since the view, whose lists would then miss them
+		rows = slices.DeleteFunc(page.Rows, func(row storage.Row) bool {
+			c := v.last(row.ID)
+			if c != nil && c.keepsPlace(q.Set) {
+				changed = append(changed, dated{c.Due, c})
+			}
+			return c != nil
+		})
+		v.lists = append(v.lists, changed)
+		if !slices.ContainsFunc(rows, func(row storage.Row) bool { return row.Damage != nil }) || !v.outrun() {
+			break
+		}
+	}
+	return v, rows, end, nil
 }
 
 // Scan merges a page of the base with the part of the overlay that falls within it.
@@ -95,29 +137,21 @@ func (j *Journal) Scan(ctx context.Context, q storage.Query) (storage.Page, erro
 		after = &(&parser{rest: q.After}).change().Row
 		q.After = j.base.After(q.Set, after)
 	}
-	v := j.view(q.Set)
-	below, err := j.base.Scan(ctx, q)
+	v, rows, end, err := j.scanBase(ctx, q)
 	if err != nil {
 		return storage.Page{}, err
-	}
-	var end *storage.Row // the page goes no further, if this is not nil
-	if below.Next != nil {
-		end = &below.Rows[len(below.Rows)-1]
 	}
 	order := j.base.Order(q.Set)
 	above, end := v.candidates(q, order, after, end)
 
 	var page storage.Page
 	bytes := 0
-	for rows := below.Rows; len(rows)+len(above) > 0; {
+	for len(rows)+len(above) > 0 {
 		var row *storage.Row
 		// A damaged row has no sure place, so it is reported as soon as it is reached.
 		if len(rows) > 0 && (len(above) == 0 || rows[0].Damage != nil || order(&rows[0], &above[0].Row) < 0) {
 			if row, rows = &rows[0], rows[1:]; row.Damage == nil && end != nil && order(row, end) > 0 {
 				break
-			}
-			if v.hides(row.ID) {
-				continue
 			}
 		} else {
 			c := v.latest(above[0], q.Set)
