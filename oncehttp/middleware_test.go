@@ -305,6 +305,8 @@ func TestSecretsAreNeitherStoredNorLoggedNorReplayed(t *testing.T) {
 
 	file, err := os.ReadFile(s.path)
 	require.NoError(t, err)
+	log, _ := os.ReadFile(s.path + "-journal") // absent without a journal
+	file = append(file, log...)
 	require.True(t, strings.Contains(string(file), replay.body), "the search would see a secret")
 	for _, secret := range []string{card, token, cookie, password} {
 		assert.False(t, strings.Contains(string(file)+s.logs.String()+fmt.Sprint(replay), secret), secret)

@@ -16,7 +16,7 @@ type Limits struct {
 }
 
 // Default is read by Open. Tests make it small, so that a short run has many checkpoints.
-var Default = Limits{Memory: 40 << 20, Logged: 56 << 20, StepBytes: 2 << 20, StepKeys: 1024}
+var Default = Limits{Memory: 48 << 20, Logged: 64 << 20, StepBytes: 2 << 20, StepKeys: 1024}
 
 const (
 	// startAt is the load at which a checkpoint starts.

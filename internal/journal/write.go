@@ -21,7 +21,9 @@ const (
 	attachEvery = time.Second
 )
 
-func weigh(s *storage.Swap) int { return 64 + len(s.Row.Scope) + len(s.Row.Key) + len(s.Row.Data) }
+// weigh counts enough for each swap that a group of deletions, which the sequencer
+// looks up one by one, takes it no more than a few tens of milliseconds.
+func weigh(s *storage.Swap) int { return 256 + len(s.Row.Scope) + len(s.Row.Key) + len(s.Row.Data) }
 
 // Swap returns once the swaps are in the log, or in the base if they are too large for it.
 func (j *Journal) Swap(ctx context.Context, swaps ...*storage.Swap) {
