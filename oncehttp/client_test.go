@@ -143,6 +143,7 @@ var (
 			s.ran(1)
 		},
 		"no attempt comes after the retention": func(t *testing.T, s *speaker) {
+			require.NoError(t, s.store.Close()) // or its sweeper would tick through the days
 			ctx, cancel := context.WithTimeout(t.Context(), 100*day)
 			defer cancel()
 			retention, link, began := s.opts.Profile.TTL, script{}, time.Now()

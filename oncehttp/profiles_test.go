@@ -36,6 +36,8 @@ const (
 // A dialect is one row of docs/profiles.md. Empty cells are the default's.
 type dialect struct {
 	keyIn        []string // headers; none means the body's requestId
+	derives      bool
+	narrowKeys   bool // up to 128 of A-Za-z0-9:_-
 	ttl          time.Duration
 	clientTTL    bool
 	marker       string
@@ -47,6 +49,8 @@ type dialect struct {
 	wait         time.Duration
 	running      string // the code
 	members      []string
+	errorType    string // of a mismatch, and of a duplicate that is still running
+	shouldRetry  string // on the latter
 	failures     map[int]string
 }
 
@@ -69,12 +73,13 @@ func failuresBut(from, to int, fate string) map[int]string {
 var dialects = map[string]dialect{
 	"default": {keyIn: []string{"Idempotency-Key"}, marker: ietfMark},
 	"stripe": {keyIn: []string{"Idempotency-Key"}, marker: ietfMark, mismatch: 400, wait: 30 * time.Second,
+		errorType: "idempotency_error", shouldRetry: "true",
 		running: "idempotency_key_in_use", members: []string{"type", "code", "message"}, failures: failuresBut(500, 599, heldReplays)},
 	"midaz": {keyIn: []string{"X-Idempotency"}, ttl: 300 * time.Second, clientTTL: true, marker: xMark, firstMarker: "false",
 		methods: "POST", scopedBy: "ledger", mismatch: 201, running: "0084", members: []string{"code", "title", "message"},
-		failures: failuresBut(400, 499, freed)},
+		derives: true, failures: failuresBut(400, 499, freed)},
 	"matcher": {keyIn: []string{"X-Idempotency-Key", "Idempotency-Key"}, ttl: 7 * day, marker: xMark, methods: "POST PUT PATCH",
-		scopedBy: "method endpoint ledger", running: "MTCH-0018", failures: failuresBut(400, 499, freed)},
+		narrowKeys: true, scopedBy: "method endpoint ledger", running: "MTCH-0018", failures: failuresBut(400, 499, freed)},
 	"ted":          {keyIn: []string{"X-Idempotency-Key"}, marker: xMark},
 	"pix-indirect": {keyIn: []string{"X-Idempotency"}, clientTTL: true, marker: xMark},
 	"pix-direct":   {keyIn: []string{"Idempotency-Key"}},
@@ -107,6 +112,12 @@ func (s *site) recordOf(key string) *onceward.Record {
 	return &onceward.Record{}
 }
 
+func errorType(r reply) string {
+	nested, _ := r.json()["error"].(map[string]any)
+	name, _ := nested["type"].(string)
+	return name
+}
+
 var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profile){
 	"key": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
 		for i, header := range []string{"Idempotency-Key", "X-Idempotency-Key", "X-Idempotency", "webhook-id"} {
@@ -115,6 +126,26 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 		}
 		s.send(post(ledger+"/json", `{"requestId":"member"}`))
 		assert.Equal(t, len(d.keyIn) == 0, s.recordOf("member").Key != "")
+	},
+	"no key": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
+		s.send(post(ledger+"/json", "{}"))
+		assert.Equal(t, d.derives, !s.reaches(post(ledger+"/json", "{}")))
+		assert.True(t, s.reaches(post(ledger+"/json", `{"amount":2}`)))
+	},
+	"key syntax": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
+		for key, valid := range map[string]bool{
+			"aZ9:_-" + strings.Repeat("k", 122): true, "a.b": !d.narrowKeys,
+			strings.Repeat("k", 129): !d.narrowKeys, strings.Repeat("k", 255): !d.narrowKeys, strings.Repeat("k", 256): false,
+		} {
+			assert.Equal(t, valid, s.reaches(d.request(key, 1)), key)
+		}
+	},
+	"key where the user says": func(t *testing.T, _ dialect, _ *site, _ *gate, p oncehttp.Profile) {
+		p.KeyHeaders, p.KeyMember = []string{"X-Delivery"}, "/event/id"
+		s := serve(t, setup{Options: oncehttp.Options{Profile: p}, piped: true})
+		s.send(post(ledger+"/json", "{}", "X-Delivery: header"))
+		s.send(post(ledger+"/json", `{"event":{"id":"member"}}`))
+		assert.Equal(t, []string{"header", "member"}, []string{s.recordOf("header").Key, s.recordOf("member").Key})
 	},
 	"methods": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
 		for _, method := range []string{"GET", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"} {
@@ -173,6 +204,7 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 		} else {
 			assert.Equal(t, oncehttp.CodeRequestMismatch, p.Recognize(other.status, []byte(other.body)))
 		}
+		assert.Equal(t, d.errorType, errorType(other))
 		s.ran(1)
 	},
 	"still running": func(t *testing.T, d dialect, s *site, g *gate, p oncehttp.Profile) {
@@ -181,6 +213,7 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 		assert.Equal(t, d.wait, time.Since(began))
 		assert.Equal(t, 409, got.status)
 		assert.Equal(t, d.firstMarker, got.header.Get(d.marker))
+		assert.Equal(t, []string{d.errorType, d.shouldRetry}, []string{errorType(got), got.header.Get("Stripe-Should-Retry")})
 		members := got.json()
 		if nested, ok := members["error"].(map[string]any); ok {
 			members = nested

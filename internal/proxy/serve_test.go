@@ -260,3 +260,28 @@ func TestARefusalIsWholeBeforeTheBodyIsSent(t *testing.T) {
 	require.NoError(t, err)
 	assert.Contains(t, string(body), "request_too_large")
 }
+
+func TestAReplayHasEveryByteAndHeaderOfTheFirstResponse(t *testing.T) {
+	var body []byte
+	for b := range 256 {
+		body = append(body, byte(b))
+	}
+	links := []string{`</a,b>; rel="next"`, `</c>; title="x, y"`}
+	g := start(t, setup{upstream: func(w http.ResponseWriter, _ *http.Request) {
+		w.Header()["Link"], w.Header()["Trailer"] = links, []string{"Checksum"}
+		_, _ = w.Write(body)
+		w.Header().Set("Checksum", "7")
+	}})
+	for _, got := range []reply{g.pay("k"), g.pay("k")} {
+		assert.Equal(t, []any{string(body), links, "7"}, []any{got.body, got.header["Link"], got.trailer.Get("Checksum")})
+	}
+	assert.EqualValues(t, 1, g.calls.Load())
+}
+
+func TestAResponseTooLargeToKeepArrivesWholeAndIsThenGone(t *testing.T) {
+	const size = 11 << 20
+	g := start(t, setup{upstream: func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, size)) }})
+	assert.Equal(t, size, len(g.pay("k").body))
+	assertAnswer(t, g.pay("k"), http.StatusGone, "response_gone")
+	assert.EqualValues(t, 1, g.calls.Load())
+}
