@@ -152,12 +152,19 @@ func (f *fleet) strike(i int, fault func()) (awaitVerdict func()) {
 	}
 	key := <-struck
 	return func() {
-		require.Eventually(f.t, func() bool { _, judged := f.judged.Load(key); return judged }, patience, poll)
+		if !assert.Eventually(f.t, func() bool { _, judged := f.judged.Load(key); return judged }, patience, poll) {
+			rec, err := f.operator.Get(f.t.Context(), "acme", key)
+			require.FailNow(f.t, "the key got no verdict", "%+v, %v", rec, err)
+		}
 	}
 }
 
-func (f *fleet) signal(i int, sig syscall.Signal) {
-	assert.NoError(f.t, f.proxies[i].Load().cmd.Process.Signal(sig))
+// pause returns once all of the process has stopped, which can be well after the signal.
+func (f *fleet) pause(i int) {
+	process := f.proxies[i].Load().cmd.Process
+	assert.NoError(f.t, process.Signal(syscall.SIGSTOP))
+	_, err := syscall.Wait4(process.Pid, nil, syscall.WUNTRACED, nil)
+	assert.NoError(f.t, err)
 }
 
 var faults = []func(f *fleet, i int){
@@ -166,8 +173,8 @@ var faults = []func(f *fleet, i int){
 		f.start(i)
 	},
 	func(f *fleet, i int) { // paused until others have taken it for dead
-		f.strike(i, func() { f.signal(i, syscall.SIGSTOP) })()
-		f.signal(i, syscall.SIGCONT)
+		f.strike(i, func() { f.pause(i) })()
+		require.NoError(f.t, f.proxies[i].Load().cmd.Process.Signal(syscall.SIGCONT))
 	},
 	func(f *fleet, i int) { // cut off again and again, and so in the middle of commits too
 		for range 10 {

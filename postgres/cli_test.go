@@ -32,12 +32,20 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 		{"reconcile", "1 not asked about"},
 		{"resolve --scope acme k --as completed --status 204 --reason asked", "completed"},
 		{"list --state completed --json", `"key":"k"`},
+		{"check", "sound"},
 		{"sweep", "Swept 0"},
+		{"purge --scope acme --yes", "1 record"},
 	} {
 		status, out := command(append(strings.Fields(step[0]), "--db", " PostgreSQL://"+rest+"\r\n")...)
 		assert.Zero(t, status, out)
 		assert.Contains(t, out, step[1])
 		assert.NotContains(t, out, "://")
+	}
+	for _, name := range []string{"compact", "backup " + filepath.Join(t.TempDir(), "copy.db"), "outbox list"} {
+		status, out := command(append(strings.Fields(name), "--db", db)...)
+		assert.NotZero(t, status, name)
+		assert.Contains(t, out, "SQL", name)
+		assert.NotContains(t, out, "://", name)
 	}
 }
 

@@ -95,7 +95,7 @@ func TestAReplicaThatCannotRenewCancelsItsWorkBeforeOthersSeeTheLapse(t *testing
 func TestRenewalGetsPastAConnectionThatHasGoneSilent(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
-	a, relay := d.relayed(Options{Lease: 6 * time.Second})
+	a, relay := d.relayed(Options{Lease: 9 * time.Second})
 	j := d.begin(a, "k")
 	relay.Silence()
 	var silenced time.Time

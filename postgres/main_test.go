@@ -1,6 +1,7 @@
 package postgres_test
 
 import (
+	"flag"
 	"os"
 	"testing"
 
@@ -22,6 +23,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(asCommand) != "" {
 		os.Exit(cli.Execute(cli.New(cli.Options{})))
 	}
+	_ = flag.Set("test.parallel", "8") // most of these tests wait for a server or a lease; -parallel overrides it
 	m.Run()
 	pgtest.CloseShared()
 }

@@ -150,6 +150,8 @@ func (b *backend) commit(swaps []*storage.Swap, splitUntil time.Time) {
 	results, err := b.write(swaps)
 	switch {
 	case err == nil:
+		// After a pause, work must not start under a lease whose timer has yet to fire.
+		_ = b.leases.current.Load().check()
 		for i, s := range swaps {
 			b.deliver(s, results[i])
 		}

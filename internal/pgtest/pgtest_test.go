@@ -60,7 +60,11 @@ func TestPrivateServer(t *testing.T) {
 
 func TestEachTestDatabaseIsEmpty(t *testing.T) {
 	for range 2 {
-		require.NoError(t, execute(Database(t), "CREATE TABLE once (n int)"))
+		t.Run("beside another, and after it", func(t *testing.T) {
+			for range 2 {
+				require.NoError(t, execute(Database(t), "CREATE TABLE once (n int); CREATE SCHEMA own"))
+			}
+		})
 	}
 }
 

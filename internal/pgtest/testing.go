@@ -23,36 +23,63 @@ const (
 var shared struct {
 	sync.Mutex
 	server *Server
+	// spare holds the URLs of emptied databases: making one costs more than most tests do.
+	spare []string
 }
 
-// Database returns the postgres:// URL of a new, empty database that is dropped when the test ends.
+// empty ends a database's other sessions, and drops every schema that a test can have used.
+const empty = `
+	SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid();
+	DO $$ DECLARE name text; BEGIN
+		FOR name IN SELECT nspname FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname <> 'information_schema' LOOP
+			EXECUTE format('DROP SCHEMA %I CASCADE', name);
+		END LOOP;
+	END $$;
+	CREATE SCHEMA public`
+
+// Database returns the postgres:// URL of an empty database, which is the test's until it ends.
 //
 // It is made on the server whose URL is in ONCEWARD_TEST_POSTGRES, or else on one that the tests of this
 // process share; call [CloseShared] from TestMain. With neither, the test is skipped (see [Unavailable]).
 func Database(t testing.TB) string {
 	t.Helper()
-	admin := os.Getenv(serverVariable)
-	if admin == "" {
-		admin = sharedURL(t)
+	if admin := os.Getenv(serverVariable); admin != "" {
+		db, name := create(t, admin)
+		t.Cleanup(func() {
+			if err := execute(admin, "DROP DATABASE "+name+" WITH (FORCE)"); err != nil {
+				t.Errorf("drop the test database: %v", err)
+			}
+		})
+		return db
 	}
+	db := sharedDatabase(t)
+	t.Cleanup(func() {
+		if err := execute(db, empty); err != nil {
+			t.Errorf("empty the test database: %v", err)
+			return
+		}
+		shared.Lock()
+		defer shared.Unlock()
+		shared.spare = append(shared.spare, db)
+	})
+	return db
+}
+
+func create(t testing.TB, admin string) (db, name string) {
+	t.Helper()
 	u, err := url.Parse(admin)
 	if err != nil || (u.Scheme != "postgres" && u.Scheme != "postgresql") {
 		// Neither the value nor the error is shown: both can hold a password.
 		t.Fatalf("%s must be a URL such as postgres://user:password@127.0.0.1:5432/postgres", serverVariable)
 	}
-	name := "onceward_test_" + strings.ToLower(rand.Text())
+	name = "onceward_test_" + strings.ToLower(rand.Text())
 	if err := execute(admin, "CREATE DATABASE "+name); err != nil {
 		t.Fatalf("create a test database: %v", err)
 	}
-	t.Cleanup(func() {
-		if err := execute(admin, "DROP DATABASE "+name+" WITH (FORCE)"); err != nil {
-			t.Errorf("drop the test database: %v", err)
-		}
-	})
 	query := u.Query()
 	query.Del("dbname") // it would override the path
 	u.Path, u.RawQuery = "/"+name, strings.ReplaceAll(query.Encode(), "+", "%20")
-	return u.String()
+	return u.String(), name
 }
 
 // CloseShared removes the server that Database started, if it started one. Call it from TestMain, after m.Run.
@@ -65,7 +92,7 @@ func CloseShared() {
 	if err := shared.server.Close(); err != nil {
 		fmt.Fprintln(os.Stderr, "pgtest:", err)
 	}
-	shared.server = nil
+	shared.server, shared.spare = nil, nil
 }
 
 // Private starts a server for one test, which may stop and restart it, and closes it when the test ends.
@@ -90,15 +117,20 @@ func Unavailable(t testing.TB, cause error) {
 	t.Skip(cause)
 }
 
-func sharedURL(t testing.TB) string {
+func sharedDatabase(t testing.TB) (db string) {
 	t.Helper()
 	shared.Lock()
 	defer shared.Unlock()
 	if shared.server == nil {
-		// This server never loses power, and every DROP DATABASE would wait for a flushed checkpoint.
+		// This server never loses power.
 		shared.server = mustStart(t, Options{Settings: map[string]string{"fsync": "off", "max_connections": "300"}})
 	}
-	return shared.server.URL()
+	if n := len(shared.spare); n > 0 {
+		db, shared.spare = shared.spare[n-1], shared.spare[:n-1]
+		return db
+	}
+	db, _ = create(t, shared.server.URL())
+	return db
 }
 
 func mustStart(t testing.TB, opts Options) *Server {
