@@ -99,7 +99,7 @@ func TestARequestThatCouldNotConnectIsReleased(t *testing.T) {
 	g.upstream.Close()
 	assertAnswer(t, g.pay("k"), http.StatusBadGateway, string(codeUnreachable))
 	first := g.record("k")
-	assert.Equal(t, onceward.StateRetryable, first.State)
+	require.Equal(t, onceward.StateRetryable, first.State)
 
 	l, err := net.Listen("tcp", g.upstream.Listener.Addr().String())
 	require.NoError(t, err)

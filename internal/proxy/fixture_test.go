@@ -223,8 +223,9 @@ func (g *rig) dial(text string) (net.Conn, *bufio.Reader) {
 	return conn, bufio.NewReader(conn)
 }
 
+// head reads a response, whose connection is closed in place of its body.
 func (g *rig) head(from *bufio.Reader) *http.Response {
-	resp, err := http.ReadResponse(from, nil) //nolint:bodyclose // its connection is closed instead
+	resp, err := http.ReadResponse(from, nil)
 	require.NoError(g.tb, err)
 	return resp
 }
