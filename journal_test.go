@@ -196,7 +196,8 @@ func TestReadsSweepsAndTheQuotaSeeTheOverlayAndLeaveTheFileAlone(t *testing.T) {
 		j := openJournaled(t, onceward.Options{MaxBytes: 100 << 10, TTL: time.Millisecond})
 		before := filesBeside(t, j.path)["once.db"]
 		n := 0
-		for ; n < 1000 && pair(j.Store, fmt.Sprint(n)) == nil; n++ {
+		for n < 1000 && pair(j.Store, fmt.Sprint(n)) == nil {
+			n++
 		}
 		require.ErrorIs(t, pair(j.Store, "more"), onceward.ErrQuota)
 
