@@ -11,6 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/storage"
 )
 
 // awaited returns a claim once n duplicates are waiting for it. Each must get a replay.
@@ -27,7 +29,7 @@ func awaited(t *testing.T, s *onceward.Store, req onceward.Request, n int) *once
 			}
 		})
 	}
-	synctest.Wait()
+	time.Sleep(time.Second)
 	return claim
 }
 
@@ -43,11 +45,22 @@ func TestDuplicatesPastMaxRunningAreRefusedWithoutWaiting(t *testing.T) {
 	})
 }
 
+// slowReads gives a store that is free to close the time to do so before each read.
+type slowReads struct{ storage.Backend }
+
+func (b slowReads) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+	time.Sleep(time.Millisecond)
+	return b.Backend.Get(ctx, id)
+}
+
 func TestDuplicatesGetTheOutcomeOfTheLastWorkBeforeAShutdown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, req := openStore(t, onceward.Options{}), benchRequest("k")
+		s, err := deviceRig.Open(tempPath(t), onceward.Options{}, clock.System(),
+			func(b storage.Backend) storage.Backend { return slowReads{b} })
+		require.NoError(t, err)
+		req := benchRequest("k")
 		req.Wait = time.Minute
-		claim := awaited(t, s, req, 1000)
+		claim := awaited(t, s, req, 3)
 
 		closed := make(chan error)
 		go func() { closed <- s.Shutdown(t.Context()) }()
