@@ -35,7 +35,9 @@ func apartWith(t *testing.T, start func(root string, args ...string) *exec.Cmd) 
 	// The verdict is the end: strace would wait for a call that it is holding back.
 	var out strings.Builder
 	for lines := bufio.NewScanner(stdout); lines.Scan() && lines.Text() != "PASS" && lines.Text() != "FAIL"; {
-		out.WriteString(lines.Text() + "\n")
+		if !strings.HasPrefix(lines.Text(), "=== ") {
+			out.WriteString(lines.Text() + "\n")
+		}
 	}
 	_ = cmd.Cancel()
 	_ = cmd.Wait()

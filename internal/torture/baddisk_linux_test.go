@@ -233,14 +233,14 @@ func TestStoreOpensOnAFullDiskAndHoldsWhatWasRunning(t *testing.T) {
 
 func TestReadOnlyFolderIsRefusedAndLeftAlone(t *testing.T) {
 	inBothModes(t, func(t *testing.T, m mode) {
-		if apart(t) == "" {
+		dir := apart(t)
+		if dir == "" {
 			return
 		}
 		const nobody = 65534
 		if os.Geteuid() == 0 { // who may write anywhere
-			require.NoError(t, syscall.Setuid(nobody))
+			require.NoError(t, errors.Join(os.Chmod(filepath.Dir(dir), 0o711), os.Chown(dir, nobody, nobody), syscall.Setuid(nobody)))
 		}
-		dir := t.TempDir()
 		path := filepath.Join(dir, storeName)
 		s := newShop(t, path, m)
 		s.serves("before", 1)

@@ -141,9 +141,7 @@ func holding(scope func(i int) string) load {
 				require.NoError(tb, err)
 			}
 			require.NoError(tb, check(s))
-			if runtime.GOOS != "windows" {
-				require.NoError(tb, s.Compact(ctx, nil))
-			}
+			require.NoError(tb, s.Compact(ctx, nil))
 			c.advance(year)
 			swept, err := s.Sweep(ctx)
 			require.NoError(tb, err)
@@ -172,6 +170,9 @@ func bodies(tb testing.TB, path string, opts onceward.Options, n int) func() {
 			r.Header.Set("Idempotency-Key", fmt.Sprint(i/2))
 			handler.ServeHTTP(w, r)
 			require.Equal(tb, len(body), w.Body.Len())
+			// This empties the journal, so that both sizes make the same commits: bbolt
+			// rewrites a large value with each of the next few that join its page.
+			require.NoError(tb, check(s))
 		}
 		require.NoError(tb, s.Close())
 	}

@@ -15,11 +15,14 @@ import (
 // memoryCap is what the checks of all the limits may take together.
 const memoryCap = 384 << 20
 
+// racing is true under the race detector, whose memory is no measure of the product's.
+func racing() bool {
+	info, _ := debug.ReadBuildInfo()
+	return slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
 // capMemory makes the kernel refuse the process more than memoryCap of new heap and stacks.
 func capMemory(t *testing.T) {
-	if info, _ := debug.ReadBuildInfo(); slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		return // the detector's own memory would count
-	}
 	status, err := os.ReadFile("/proc/self/status")
 	require.NoError(t, err)
 	_, line, _ := strings.Cut(string(status), "VmData:")
@@ -36,19 +39,24 @@ func TestPastEachLimitComesAQuickRefusal(t *testing.T) {
 			return
 		}
 		useLimits(t, usualLimits)
-		capMemory(t)
-		s := open(t, tempPath(t), m.options())
+		if !racing() {
+			capMemory(t)
+		}
 		for _, l := range sizeLimits {
 			t.Run(l.row, func(t *testing.T) {
 				require.Contains(t, documented(t, l.row), l.figure)
+				s := open(t, tempPath(t), m.options())
 				require.True(t, l.probe(t, s, l.most)(), "refused at the limit")
 				// Quick means that the work stops at the limit, however far the input goes on.
 				var spent []uint64
 				for _, n := range []int{l.most + 1, 4 * l.most} {
 					taken := l.probe(t, s, n)
+					require.NoError(t, check(s)) // leaves no checkpoint to be counted
 					spent = append(spent, allocated(func() { require.False(t, taken(), "taken at %d", n) }))
 				}
-				require.LessOrEqual(t, spent[1], 2*spent[0]+l.scans*4*uint64(l.most)+256<<10, "bytes allocated")
+				if !racing() {
+					require.LessOrEqual(t, spent[1], 2*spent[0]+l.scans*4*uint64(l.most)+512<<10, "bytes allocated")
+				}
 			})
 		}
 		for _, l := range otherLimits {

@@ -207,7 +207,7 @@ func overHTTP(refusal int, build func(n int) (key string, body io.Reader)) probe
 	return func(t *testing.T, s *onceward.Store, n int) func() bool {
 		key, body := build(n)
 		return func() bool {
-			status, ran := post(t, s, oncehttp.Options{}, key, body)
+			status, ran := post(t, s, key, body)
 			if !ran {
 				require.Equal(t, refusal, status)
 			}
@@ -216,9 +216,8 @@ func overHTTP(refusal int, build func(n int) (key string, body io.Reader)) probe
 	}
 }
 
-func post(t *testing.T, s *onceward.Store, opts oncehttp.Options, key string, body io.Reader) (status int, ran bool) {
-	opts.Scope = oncehttp.SharedScope
-	guard, err := oncehttp.Middleware(s, opts)
+func post(t *testing.T, s *onceward.Store, key string, body io.Reader) (status int, ran bool) {
+	guard, err := oncehttp.Middleware(s, oncehttp.Options{Scope: oncehttp.SharedScope})
 	require.NoError(t, err)
 	r, w := httptest.NewRequest(http.MethodPost, "/", body), httptest.NewRecorder()
 	r.Header.Set("Idempotency-Key", key)

@@ -23,6 +23,9 @@ const modelled = "openat,close,lseek,write,pwrite64,ftruncate,fallocate,fsync,fd
 
 // strace returns a command that runs this binary under strace, and ends with the test.
 func strace(t *testing.T, options []string, args ...string) *exec.Cmd {
+	if strconv.IntSize == 32 {
+		t.Skip("only the system calls of a 64-bit program are modelled")
+	}
 	if _, err := exec.LookPath("strace"); err != nil {
 		if os.Getenv("ONCEWARD_TEST_NO_SKIP") == "1" {
 			t.Fatalf("%v; ONCEWARD_TEST_NO_SKIP=1 forbids skipping", err)
