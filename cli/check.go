@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -57,20 +56,13 @@ type damageJSON struct {
 // printDamage prints and counts what op yields.
 func (a *app) printDamage(cmd *cobra.Command, need access, doing string, op operator.Op[operator.None, onceward.Damage]) (n int, err error) {
 	p := a.printer(cmd)
-	err = a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
-		bar := startProgress(cmd, doing)
-		defer bar.stop()
-		return op.Stream(ctx, t, operator.None{}, operator.Sink[onceward.Damage]{Progress: bar.set, Item: func(d onceward.Damage) (err error) {
-			n++
-			fate := "mendable: "
-			if d.Lost {
-				fate = "lost: "
-			}
-			bar.aside(func() {
-				err = cmp.Or(emit(p, damageJSON{nameObject(d.Scope, d.Key), d.What, d.Lost}, fate+d.String()), p.flush())
-			})
-			return err
-		}})
+	err = stream(a, cmd, need, doing, op, operator.None{}, func(d onceward.Damage) error {
+		n++
+		fate := "mendable: "
+		if d.Lost {
+			fate = "lost: "
+		}
+		return cmp.Or(emit(p, damageJSON{nameObject(d.Scope, d.Key), d.What, d.Lost}, fate+d.String()), p.flush())
 	})
 	return n, err
 }

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -46,17 +45,7 @@ that has this key. Put -- before a key that starts with a dash.`,
 				}
 				return p.rows(rows)
 			}
-			err := a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
-				bar := startProgress(cmd, "searching")
-				defer bar.stop()
-				return operator.List.Stream(ctx, t, operator.Listing{Filter: pick.Filter, AnyScope: pick.Scope == ""}, operator.Sink[operator.Entry]{
-					Progress: bar.set,
-					Item: func(e operator.Entry) (err error) {
-						bar.aside(func() { err = show(e) })
-						return err
-					},
-				})
-			})
+			err := stream(a, cmd, reading, "searching", operator.List, operator.Listing{Filter: pick.Filter, AnyScope: pick.Scope == ""}, show)
 			if err = cmp.Or(err, damage.err()); err != nil || found > 0 {
 				return err
 			}

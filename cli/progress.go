@@ -95,13 +95,23 @@ func (p *progress) stop() {
 	p.erase()
 }
 
-// await runs an operation that has one result, and shows its progress meanwhile.
-func await[In, Out any](a *app, cmd *cobra.Command, need access, doing string, op operator.Op[In, Out], in In) (out Out, err error) {
-	err = a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) (err error) {
+// stream runs an operation and shows its progress, except while each is called.
+func stream[In, Out any](a *app, cmd *cobra.Command, need access, doing string, op operator.Op[In, Out], in In, each func(Out) error) error {
+	return a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
 		bar := startProgress(cmd, doing)
 		defer bar.stop()
-		out, err = op.Call(ctx, t, in, bar.set)
-		return err
+		return op.Stream(ctx, t, in, operator.Sink[Out]{Progress: bar.set, Item: func(out Out) (err error) {
+			bar.aside(func() { err = each(out) })
+			return err
+		}})
 	})
-	return out, err
+}
+
+// await is stream for an operation that has one result.
+func await[In, Out any](a *app, cmd *cobra.Command, need access, doing string, op operator.Op[In, Out], in In) (result Out, err error) {
+	err = stream(a, cmd, need, doing, op, in, func(out Out) error {
+		result = out
+		return nil
+	})
+	return result, err
 }

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -93,16 +92,11 @@ type previewJSON struct {
 func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
 	var sum tallyJSON
 	damage := damageLog{cmd: cmd}
-	err := a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
-		bar := startProgress(cmd, "counting")
-		defer bar.stop()
-		return operator.Count.Stream(ctx, t, f.pick.Filter, operator.Sink[operator.Tally]{Progress: bar.set, Item: func(t operator.Tally) error {
+	err := stream(a, cmd, reading, "counting", operator.Count, f.pick.Filter, func(t operator.Tally) error {
+		if !damage.noted(t.Damage) {
 			sum.add(t)
-			if t.Damage != nil {
-				bar.aside(func() { damage.noted(t.Damage) })
-			}
-			return nil
-		}})
+		}
+		return nil
 	})
 	if err != nil {
 		return err

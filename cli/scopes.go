@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -42,16 +41,14 @@ func (a *app) scopesCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			p := a.printer(cmd, "SCOPE", "RECORDS", "RUNNING", "COMPLETED", "FAILED", "RETRYABLE", "UNKNOWN")
 			damage := damageLog{cmd: cmd}
-			err := a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
-				return operator.Count.Stream(ctx, t, onceward.Filter{}, operator.Sink[operator.Tally]{Item: func(t operator.Tally) error {
-					if damage.noted(t.Damage) {
-						return nil
-					}
-					s := scopeJSON{Scope: t.Scope, ScopeBytes: nameObject(t.Scope, "").ScopeBytes}
-					s.add(t)
-					return emit(p, s, word(t.Scope), fmt.Sprint(s.Records), fmt.Sprint(s.Running), fmt.Sprint(s.Completed),
-						fmt.Sprint(s.Failed), fmt.Sprint(s.Retryable), fmt.Sprint(s.Unknown))
-				}})
+			err := stream(a, cmd, reading, "counting", operator.Count, onceward.Filter{}, func(t operator.Tally) error {
+				if damage.noted(t.Damage) {
+					return nil
+				}
+				s := scopeJSON{Scope: t.Scope, ScopeBytes: nameObject(t.Scope, "").ScopeBytes}
+				s.add(t)
+				return emit(p, s, word(t.Scope), fmt.Sprint(s.Records), fmt.Sprint(s.Running), fmt.Sprint(s.Completed),
+					fmt.Sprint(s.Failed), fmt.Sprint(s.Retryable), fmt.Sprint(s.Unknown))
 			})
 			return cmp.Or(err, p.flush(), damage.err())
 		},

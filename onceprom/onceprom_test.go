@@ -22,7 +22,7 @@ import (
 	"github.com/onceward/onceward/oncetest"
 )
 
-func scrape(t *testing.T, store *onceward.Store) string {
+func scrape(store *onceward.Store) string {
 	registry := prometheus.NewPedanticRegistry()
 	registry.MustRegister(onceprom.NewCollector(store))
 	handler := promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
@@ -57,7 +57,7 @@ func TestMetricsFollowWhatTheStoreDoes(t *testing.T) {
 	do("c", "", func() error {
 		do("c", "", succeed)
 		h.Advance(6 * time.Minute)
-		page = scrape(t, store)
+		page = scrape(store)
 		return nil
 	})
 
@@ -96,7 +96,7 @@ retry_delay_seconds_sum 57600
 func TestAStoreThatCannotBeReadIsDownAndNotEmpty(t *testing.T) {
 	store := oncetest.New(t, onceward.Options{}).Store()
 	require.NoError(t, store.Close())
-	page := scrape(t, store)
+	page := scrape(store)
 	assert.Contains(t, page, "\nonceward_up 0\n")
 	assert.Contains(t, page, "\nonceward_healthy 0\n")
 	assert.Contains(t, page, "\nonceward_requests_total")
@@ -126,7 +126,7 @@ func TestRulesAndDocsKeepUpWithTheMetrics(t *testing.T) {
 			check(m[1])
 		}
 	}
-	page, rules, runbook := scrape(t, oncetest.New(t, onceward.Options{}).Store()), read("alerts.yml"), read("../docs/runbook.md")
+	page, rules, runbook := scrape(oncetest.New(t, onceward.Options{}).Store()), read("alerts.yml"), read("../docs/runbook.md")
 	each(`(onceward_\w+)`, rules, func(metric string) { assert.Regexp(t, `\n`+metric+`\b`, page) })
 	each(`# TYPE (\w+)`, page, func(metric string) { assert.Contains(t, read("../docs/monitoring.md"), "`"+metric) })
 	each(`alert: (\w+)`, rules, func(alert string) {
