@@ -66,7 +66,8 @@ func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
 func TestARelayThatCannotRecordADeliveryStartsNoOther(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		path := tempPath(t)
-		s := openAt(t, path, onceward.Options{})
+		s, err := onceward.Open(path, quietly(onceward.Options{}))
+		require.NoError(t, err)
 		issueInvoices(t, s, 2)
 		failFlushes(t, path)
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
@@ -77,7 +78,7 @@ func TestARelayThatCannotRecordADeliveryStartsNoOther(t *testing.T) {
 			return nil
 		}, outbox.Options{Concurrency: 1}))
 		assert.Equal(t, 1, deliveries)
-		require.NoError(t, s.Close())
+		_ = s.Close() // with a journal, it reports the failed flush again
 		assertInvoices(t, openAt(t, path, onceward.Options{}), 2)
 	})
 }

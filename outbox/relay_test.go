@@ -189,9 +189,9 @@ func TestDelaysDoubleWithJitterUpToTheirLimit(t *testing.T) {
 		stop()
 		require.Len(t, o.times, 8)
 		distinct := map[time.Duration]bool{}
-		for i, most := range []time.Duration{1, 2, 4, 8, 8, 8, 8} {
+		for i, most := range []float64{1, 2, 4, 8, 8, 8, 8} {
 			gap := o.times[i+1].Sub(o.times[i])
-			assert.True(t, most*time.Second/2 <= gap && gap <= most*time.Second, "delay %d is %v", i+1, gap)
+			assert.True(t, most/2 <= gap.Seconds() && gap.Seconds() <= most, "delay %d is %v", i+1, gap)
 			assert.Equal(t, i+2, o.attempts[i+1].Attempt)
 			distinct[gap] = true
 		}
