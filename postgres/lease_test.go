@@ -95,13 +95,13 @@ func TestAReplicaThatCannotRenewCancelsItsWorkBeforeOthersSeeTheLapse(t *testing
 func TestRenewalGetsPastAConnectionThatHasGoneSilent(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
-	a, relay := d.relayed(Options{Lease: 9 * time.Second})
-	j := d.begin(a, "k")
+	const length = 3 * time.Second
+	a, relay := d.relayed(Options{Lease: length})
 	relay.Silence()
 	var silenced time.Time
 	d.NoError(d.admin.QueryRow(d.ctx, `SELECT now() + '1s'`).Scan(&silenced))
 	d.Eventually(func() bool { return d.count(`onceward.leases WHERE renewed > $1`, silenced) > 0 }, patience, 10*poll)
-	d.NoError(j.ctx.Err())
+	d.Less(length/10+a.backend.roundLimit()+longestBackoff, length*2/3, "the second try must begin before the lease is given up")
 }
 
 func TestAPoolThatIsAllTakenStallsNeitherRenewingNorSettling(t *testing.T) {

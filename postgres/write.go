@@ -132,16 +132,21 @@ func (b *backend) flush(group [][]*storage.Swap) {
 	slices.SortStableFunc(swaps, func(x, y *storage.Swap) int {
 		return cmp.Or(strings.Compare(x.Row.Scope, y.Row.Scope), strings.Compare(x.Row.Key, y.Row.Key))
 	})
-	// A statement can change a row only once, so a second swap waits for the next.
-	distinct := swaps[:0]
+	// A statement can change a row only once, so only the first swap of each goes.
+	firsts := slices.CompactFunc(slices.Clone(swaps), func(x, y *storage.Swap) bool { return x.Row.ID == y.Row.ID })
+	b.commit(firsts, time.Now().Add(b.opts.Timeout))
+	var first *storage.Swap
 	for _, s := range swaps {
-		if len(distinct) > 0 && distinct[len(distinct)-1].Row.ID == s.Row.ID {
+		switch {
+		case first == nil || s.Row.ID != first.Row.ID:
+			first = s
+		case s.From == first.From && (first.Err == nil || errors.Is(first.Err, storage.ErrConflict)):
+			// That revision is gone. A storm of duplicates must not need a commit for each.
+			s.Err = storage.ErrConflict
+		default:
 			s.Err = errLocked
-		} else {
-			distinct = append(distinct, s)
 		}
 	}
-	b.commit(distinct, time.Now().Add(b.opts.Timeout))
 }
 
 // commit applies swaps in one transaction. If the server refuses it, commit halves

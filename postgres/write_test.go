@@ -145,6 +145,19 @@ func TestWritesThatWaitGoInOneCommit(t *testing.T) {
 	d.LessOrEqual(d.count(`(SELECT DISTINCT xmin::text FROM onceward.records) commits`), 4)
 }
 
+func TestAStormOfDuplicatesIsAnsweredByOneCommit(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	a := d.replica(Options{})
+	swaps := swapsOf(slices.Repeat([]string{"k"}, 500)...)
+	a.backend.Swap(d.ctx, swaps...)
+	d.NoError(swaps[0].Err)
+	for _, s := range swaps[1:] {
+		d.ErrorIs(s.Err, storage.ErrConflict)
+	}
+	d.EqualValues(1, a.backend.receipts.last.Load())
+}
+
 func TestAWriteThatTheServerRefusesFailsAlone(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
