@@ -102,7 +102,7 @@ func (r *Replay) read(path string, file io.ReaderAt, size int64) error {
 		r.binding.Needed = true
 		return nil
 	}
-	headers, last, err := findFrames(file, size, id, b.Applied)
+	headers, last, err := r.findFrames(file, size, id, b.Applied)
 	switch {
 	case err != nil:
 		return err
@@ -202,7 +202,7 @@ func readStart(path string, file io.ReaderAt, size int64, b Binding) (ID, error)
 // findFrames looks at every block. It returns the headers of the frames after
 // applied, and the last frame that was begun. A number has several headers if a
 // write of it was refused halfway.
-func findFrames(file io.ReaderAt, size int64, id ID, applied uint64) (headers map[uint64][]header, last uint64, err error) {
+func (r *Replay) findFrames(file io.ReaderAt, size int64, id ID, applied uint64) (headers map[uint64][]header, last uint64, err error) {
 	headers = map[uint64][]header{}
 	in := bufio.NewReaderSize(io.NewSectionReader(file, 0, size), 4*segmentSize)
 	block := make([]byte, blockSize)
@@ -214,9 +214,19 @@ func findFrames(file io.ReaderAt, size int64, id ID, applied uint64) (headers ma
 			if last = max(last, h.seq); h.seq > applied && at+h.size() <= size {
 				headers[h.seq] = append(headers[h.seq], h)
 			}
+		} else if at > 0 && spoiltHeader(block, id) {
+			r.Torn = true // if it was any other frame that is needed, read finds the gap
 		}
 	}
 	return headers, last, nil
+}
+
+// spoiltHeader reports whether block starts with a header in which either the ID or the rest is wrong.
+func spoiltHeader(block []byte, id ID) bool {
+	var mended [headerSize]byte
+	copy(mended[:], block)
+	copy(mended[:], id[:])
+	return bytes.HasPrefix(block, id[:]) != sealed(mended[:])
 }
 
 // readFrame returns the candidate that is whole, and its size, or nil.
