@@ -7,7 +7,7 @@ package onceward
 //	            head   -> crc, last revision, clock mark, count of each state
 //	            tally  -> crc, last message number, messages, parked messages
 //	            journal -> crc, ID of the log, last frame applied, last being applied
-//	commit/     empty; its sequence is the commit's number (see internal/boltfile)
+//	commit/     empty; its sequence, like that of onceward/, is the commit's number (see internal/boltfile)
 //	running/    chain: scope and key -> due, revision, row
 //	unknown/    due, revision -> row
 //	settled/    due, revision -> row
@@ -36,6 +36,7 @@ import (
 
 	"go.etcd.io/bbolt"
 
+	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/storage"
@@ -48,7 +49,7 @@ const (
 )
 
 var (
-	headerBucket  = []byte("onceward")
+	headerBucket  = boltfile.HeadBucket
 	runningBucket = []byte("running")
 	unknownBucket = []byte("unknown")
 	settledBucket = []byte("settled")

@@ -3,6 +3,7 @@ package onceward_test
 import (
 	"bytes"
 	"cmp"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -26,7 +27,9 @@ type harm struct {
 	name string
 	// misleads means that it leaves pages that are sound in themselves, which a read may believe.
 	misleads bool
-	apply    func(r *rand.Rand, b, older []byte, at int) []byte
+	// erases means that it can leave no trace of what it hits.
+	erases bool
+	apply  func(r *rand.Rand, b, older []byte, at int) []byte
 }
 
 func flipBit(r *rand.Rand, b []byte, at int) []byte {
@@ -53,17 +56,17 @@ var harms = []harm{
 		return b
 	}},
 	{name: "truncation", apply: func(r *rand.Rand, b, _ []byte, at int) []byte { return b[:at&^(r.IntN(2)*(pageSize-1))] }},
-	{name: "a blank sector", apply: func(_ *rand.Rand, b, _ []byte, at int) []byte {
+	{name: "a blank sector", erases: true, apply: func(_ *rand.Rand, b, _ []byte, at int) []byte {
 		clear(b[at&^511:][:512])
 		return b
 	}},
-	{name: "a run of noise", apply: func(r *rand.Rand, b, _ []byte, at int) []byte {
+	{name: "a run of noise", erases: true, apply: func(r *rand.Rand, b, _ []byte, at int) []byte {
 		for i := range min(1<<r.IntN(13), len(b)-at) {
 			b[at+i] = byte(r.Uint32())
 		}
 		return b
 	}},
-	{name: "a page in the wrong place", apply: func(r *rand.Rand, b, _ []byte, at int) []byte {
+	{name: "a page in the wrong place", erases: true, apply: func(r *rand.Rand, b, _ []byte, at int) []byte {
 		copy(pageAt(b, max(at, 2*pageSize)), pageAt(b, written(r, b)))
 		return b
 	}},
@@ -115,13 +118,19 @@ func newSpecimen(t *testing.T, opts onceward.Options) *specimen {
 	return sp
 }
 
-func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
-	files := 2 * len(harms) * 4
-	if os.Getenv("ONCEWARD_LONG") == "1" {
-		files = 10_000
-	}
+// damageRun says how many files to damage. The seed picks the damage, and not the layout
+// of the file, which differs from run to run.
+func damageRun(t *testing.T, quick, long int) (files int, seed uint64) {
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("ONCEWARD_SEED"), "1"), 10, 64)
 	require.NoError(t, err)
+	if os.Getenv("ONCEWARD_LONG") == "1" {
+		return long, seed
+	}
+	return quick, seed
+}
+
+func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
+	files, seed := damageRun(t, 8*len(harms), 10_000)
 	for name, journal := range map[string]bool{"file": false, "journal": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -139,7 +148,7 @@ func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
 				at := written(r, image[suffix])
 				image[suffix] = h.apply(r, bytes.Clone(image[suffix]), sp.older[suffix], at)
 				t.Run(fmt.Sprintf("%d %s at %d%s", i, h.name, at, suffix), func(t *testing.T) {
-					outcomes[sp.examine(t, image, h.misleads)]++
+					outcomes[sp.examine(t, image, h.misleads, h.erases && suffix != "")]++
 				})
 			}
 			t.Logf("seed %d, %d files: %v", seed, files/2, outcomes)
@@ -148,7 +157,7 @@ func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
 }
 
 // examine puts a damaged image through all that a user might do, and says what noticed the damage.
-func (sp *specimen) examine(t *testing.T, image diskImage, misleads bool) (outcome string) {
+func (sp *specimen) examine(t *testing.T, image diskImage, misleads, erasesFrames bool) (outcome string) {
 	var log bytes.Buffer
 	path := image.write(t, tempPath(t))
 	s, err := onceward.Open(path, onceward.Options{ReadOnly: true, Logger: slog.New(slog.NewTextHandler(&log, nil))})
@@ -172,6 +181,11 @@ func (sp *specimen) examine(t *testing.T, image diskImage, misleads bool) (outco
 	defer s.Close()
 	got, found := takeInventory(t, s, specimenSize), findDamage(t, s)
 	require.NoError(t, s.Close())
+	if last := sp.last[len(sp.last)-1]; erasesFrames && outcome == "" && got[last] == "" {
+		// A last frame with no header is what a disk that never got the write would hold.
+		truth, outcome = maps.Clone(truth), "taken for a write that never began"
+		delete(truth, last)
+	}
 	refused, misled := compare(t, truth, got, misleads)
 	switch {
 	case misled:
@@ -207,7 +221,39 @@ func compare(t *testing.T, truth, got inventory, misleads bool) (refused, misled
 	return refused, misled
 }
 
-// serves runs a service on the file, whose writes must not turn damage into a wrong answer.
+// Open reads all of a small file, but not the leaves of a large one. Damage to the leaves
+// of a file that is open stands for that.
+func TestDamageThatOpenDidNotSeeGivesErrorsAndNeverWrongAnswers(t *testing.T) {
+	files, seed := damageRun(t, 16, 1000)
+	sp := newSpecimen(t, onceward.Options{})
+	for i := range files {
+		r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[[]int{0, 1, 1, 1, 5, 6}[i%6]]
+		t.Run(fmt.Sprint(i, " ", h.name), func(t *testing.T) {
+			path := sp.image.write(t, tempPath(t))
+			s := openHarmed(t, path, sp.opts)
+			require.Empty(t, findDamage(t, s))
+			b := imageOf(t, path)[""]
+			at := written(r, b)
+			for binary.NativeEndian.Uint16(pageAt(b, at)[8:]) != 2 { // a leaf
+				at = written(r, b)
+			}
+			file, err := os.OpenFile(path, os.O_WRONLY, 0)
+			require.NoError(t, err)
+			_, err = file.WriteAt(pageAt(h.apply(r, b, nil, at), at), int64(at&^(pageSize-1)))
+			require.NoError(t, errors.Join(err, file.Close()))
+
+			serve(t, s, sp.truth)
+			// Deleting one scope rewrites pages all over the file.
+			if _, err := s.Purge(t.Context(), onceward.Filter{Scope: "globex"}); err != nil {
+				require.ErrorIs(t, err, onceward.ErrDamaged)
+			}
+			rest := maps.Clone(sp.truth)
+			maps.DeleteFunc(rest, func(name, _ string) bool { return strings.Contains(name, "globex") })
+			compare(t, rest, takeInventory(t, s, specimenSize), false)
+		})
+	}
+}
+
 func (sp *specimen) serves(t *testing.T, path string, truth inventory) {
 	s, err := onceward.Open(path, quietly(sp.opts))
 	if err != nil {
@@ -215,6 +261,11 @@ func (sp *specimen) serves(t *testing.T, path string, truth inventory) {
 		return
 	}
 	defer s.Close()
+	serve(t, s, truth)
+}
+
+// serve runs a service, whose writes must not turn damage into a wrong answer.
+func serve(t *testing.T, s *onceward.Store, truth inventory) {
 	spread(t, 32, specimenSize, func(i int) error {
 		req := stockRequest(i)
 		if want := truth[recordName(req.Scope, req.Key)]; want != "" && !strings.HasPrefix(want, "retryable") {

@@ -17,16 +17,25 @@ import (
 // branch pages of about two million records.
 const vetPages = 4096
 
-// The sequence of stampBucket is the number of the commit that wrote it. It lies in
-// the top tree, which every commit rewrites, and so tells a page there that is stale.
-var stampBucket = []byte("commit")
+// HeadBucket is where a file's user keeps what every commit changes, such as counts.
+var HeadBucket = []byte("onceward")
+
+// The sequence of these buckets is the number of the commit that wrote them, and so tells
+// a stale page in the top tree, which would show an older file that is sound in itself.
+// That tree may have several leaves, so one stamp is on its first and one beside the counts.
+var stampBuckets = [][]byte{[]byte("commit"), HeadBucket}
 
 func stamp(tx *bbolt.Tx) error {
-	b, err := tx.CreateBucketIfNotExists(stampBucket)
-	if err != nil {
-		return err
+	for _, name := range stampBuckets {
+		b, err := tx.CreateBucketIfNotExists(name)
+		if err == nil {
+			err = b.SetSequence(uint64(tx.ID()))
+		}
+		if err != nil {
+			return err
+		}
 	}
-	return b.SetSequence(uint64(tx.ID()))
+	return nil
 }
 
 // firstPage keeps the first write, and refuses the rest.
@@ -98,7 +107,7 @@ func (v *volume) vet(verify func(*bbolt.Tx) error, whole bool) (wreck, err error
 		}
 		return nil
 	}}
-	snapshot := pages.Snapshot{File: v.handle, Meta: v.opened}
+	snapshot := pages.Snapshot{File: v.handle, Meta: v.opened, Expect: v.prefetch}
 	if whole || snapshot.End <= vetPages {
 		err = snapshot.Walk(look)
 	} else {
@@ -125,10 +134,13 @@ func (v *volume) vet(verify func(*bbolt.Tx) error, whole bool) (wreck, err error
 	return wreck, nil
 }
 
+// readStamp finds the older of the stamps.
 func readStamp(into *uint64) func(pages.Path, uint64) error {
 	return func(bucket pages.Path, sequence uint64) error {
-		if len(bucket) == 1 && bytes.Equal(bucket[0], stampBucket) {
-			*into = sequence
+		for _, name := range stampBuckets {
+			if len(bucket) == 1 && bytes.Equal(bucket[0], name) && sequence != 0 {
+				*into = min(cmp.Or(*into, sequence), sequence)
+			}
 		}
 		return nil
 	}

@@ -81,6 +81,19 @@ func TestOpenRefusesAFileWhoseTopPageWasNeverWritten(t *testing.T) {
 	require.ErrorIs(t, err, storage.ErrDamaged)
 }
 
+func TestOpenRefusesEitherStampGoingBack(t *testing.T) {
+	l := newLayout(t, 0)
+	for _, name := range stampBuckets {
+		path := l.harmed(t, func([]byte) {})
+		db, err := bbolt.Open(path, 0, nil)
+		require.NoError(t, err)
+		require.NoError(t, db.Update(func(tx *bbolt.Tx) error { return tx.Bucket(name).SetSequence(3) }))
+		require.NoError(t, db.Close())
+		_, err = Open(path, testOptions)
+		require.ErrorContains(t, err, "dropped a write")
+	}
+}
+
 func TestAnUnreadableHeaderIsADoubtUntilTheNextCommit(t *testing.T) {
 	l := newLayout(t, 10)
 	for _, at := range []int{l.newest, l.older} {
@@ -115,4 +128,24 @@ func TestASkimPassesOverTheLeaves(t *testing.T) {
 	meta, _ := pages.ParseMeta(l.file[l.newest:])
 	require.NoError(t, pages.Snapshot{File: countingFile{bytes.NewReader(l.file), &reads}, Meta: meta}.Skim(vetPages, pages.Visitor{}))
 	require.Less(t, reads, int(meta.End)/20)
+}
+
+func TestACommitNeverFreesPagesOnADamagedLeafsWord(t *testing.T) {
+	require.True(t, cacheKnown, "bbolt's fields have changed")
+	l := newLayout(t, 200)
+	// The second leaf is merged with the first, once that has shrunk.
+	for leaf := range 2 {
+		path := l.harmed(t, func([]byte) {})
+		f := mustOpen(t, path)
+		page := binary.NativeEndian.Uint64(l.file[l.thingsAt+24+16*leaf:])
+		var overflow [4]byte
+		binary.NativeEndian.PutUint32(overflow[:], 1)
+		_, err := f.current.Load().handle.WriteAt(overflow[:], int64(page)*PageSize+12)
+		require.NoError(t, err)
+
+		err = f.Update(t.Context(), func(tx *bbolt.Tx) error { return tx.Bucket(things).Delete([]byte("a000000")) }, func() {})
+		require.ErrorIs(t, err, storage.ErrDamaged)
+		require.ErrorContains(t, err, "do not add up")
+		require.NoError(t, put(f, "z", 1), "other pages still take writes")
+	}
 }

@@ -59,6 +59,18 @@ func (p page) used(leaf bool) (n int64, ok bool) {
 	return n, true
 }
 
+// FillsItsRun reports whether page id of a tree needs exactly the overflow that it claims.
+func FillsItsRun(file io.ReaderAt, pageSize int64, id uint64) bool {
+	// bbolt splits a page before its elements alone outgrow it.
+	p, err := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}.extend(id, nil, pageSize)
+	return err == nil && p.fills(p.kind() == kindLeaf, pageSize)
+}
+
+func (p page) fills(leaf bool, pageSize int64) bool {
+	used, ok := p.used(leaf)
+	return ok && uint64((used-1)/pageSize) == p.overflow()
+}
+
 // maxUnproven bounds what is read of a page whose lengths disagree.
 const maxUnproven = 16 << 20
 

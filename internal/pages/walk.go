@@ -12,6 +12,8 @@ const maxDepth = 64
 // Snapshot is one commit of a file. Its pages must not be reused while it is read.
 type Snapshot struct {
 	File io.ReaderAt
+	// Expect, if it is not nil, is told by a skim of each page that it will soon read.
+	Expect func(offset, length int64)
 	Meta
 }
 
@@ -142,7 +144,7 @@ func (w *walker) node(t *tree, id uint64, depth int, low, high []byte) {
 		w.broken(t, id, "lies too deep in its tree")
 		return
 	}
-	if w.skimming && (w.reads <= 0 || depth == t.leafDepth && !t.nests) {
+	if w.skips(t, depth) {
 		w.claimed.add(id)
 		return
 	}
@@ -165,12 +167,31 @@ func (w *walker) node(t *tree, id uint64, depth int, low, high []byte) {
 		return
 	}
 	for i := 0; i < p.count() && w.err == nil; i++ {
+		if i == 1 { // the first child has shown how deep the leaves are
+			w.expect(t, p, depth+1)
+		}
 		if key, _, ok := p.element(i, false); ok {
 			next := high
 			if i+1 < p.count() {
 				next, _, _ = p.element(i+1, false)
 			}
 			w.node(t, p.child(i), depth+1, key, next)
+		}
+	}
+}
+
+func (w *walker) skips(t *tree, depth int) bool {
+	return w.skimming && (w.reads <= 0 || depth == t.leafDepth && !t.nests)
+}
+
+// expect lets the disk fetch a branch's children together. After a power cut none is cached.
+func (w *walker) expect(t *tree, p page, depth int) {
+	if !w.skimming || w.Expect == nil || w.skips(t, depth) {
+		return
+	}
+	for i := 1; i < min(p.count(), w.reads); i++ {
+		if _, ok := p.span(i, false); ok && w.within(p.child(i)) {
+			w.Expect(int64(p.child(i))*w.PageSize, w.PageSize)
 		}
 	}
 }
@@ -196,10 +217,9 @@ func (w *walker) inspect(t *tree, id uint64, p page, depth int, low []byte) bool
 	if leaf && t.leafDepth == 0 {
 		t.leafDepth = depth
 	}
-	used, packed := p.used(leaf)
-	pages := uint64((used + w.PageSize - 1) / w.PageSize)
+	pages := p.overflow() + 1
 	switch {
-	case !packed || pages != p.overflow()+1 || pages > w.End-id || p.count() == 0 && depth > 1:
+	case !p.fills(leaf, w.PageSize) || pages > w.End-id || p.count() == 0 && depth > 1:
 		w.broken(t, id, "has lengths that do not add up")
 		return true
 	case leaf != (depth == t.leafDepth) || !leaf && p.count() == 0:
@@ -350,8 +370,7 @@ func (w *walker) stray(id uint64, buf []byte) []byte {
 	if err != nil {
 		return buf
 	}
-	used, ok := p.used(true)
-	if !ok || uint64((used-1)/w.PageSize) != p.overflow() {
+	if !p.fills(true, w.PageSize) {
 		return p
 	}
 	if p, err = w.read(id, p); err != nil {

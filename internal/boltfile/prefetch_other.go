@@ -1,0 +1,5 @@
+//go:build !linux
+
+package boltfile
+
+func (*volume) prefetch(_, _ int64) {}
