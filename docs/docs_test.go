@@ -1,0 +1,79 @@
+// Package docs holds the manual, and the tests that keep it true to the code.
+package docs
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// files returns the text of each file in the project with an extension, by path.
+func files(t *testing.T, ext string) map[string]string {
+	texts := map[string]string{}
+	require.NoError(t, filepath.WalkDir("..", func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || filepath.Ext(path) != ext {
+			return err
+		}
+		text, err := os.ReadFile(path)
+		texts[path] = string(text)
+		return err
+	}))
+	require.NotEmpty(t, texts)
+	return texts
+}
+
+func words(code string) string { return strings.Join(strings.Fields(code), " ") }
+
+func TestEveryGoBlockIsAnExcerptOfCodeThatCompiles(t *testing.T) {
+	var sources []string
+	for _, code := range files(t, ".go") {
+		sources = append(sources, words(code))
+	}
+	for page, text := range files(t, ".md") {
+		for _, block := range regexp.MustCompile("(?s)```go\r?\n(.*?)```").FindAllStringSubmatch(text, -1) {
+			found := slices.ContainsFunc(sources, func(code string) bool { return strings.Contains(code, words(block[1])) })
+			assert.True(t, found, "%s has code that is in no Go file:\n%s", page, block[1])
+		}
+	}
+}
+
+// anchor is the fragment that leads to a heading.
+func anchor(heading string) string {
+	return strings.ReplaceAll(regexp.MustCompile(`[^\w -]`).ReplaceAllString(strings.ToLower(heading), ""), " ", "-")
+}
+
+func TestEveryLinkLeadsSomewhere(t *testing.T) {
+	pages := files(t, ".md")
+	for page, text := range pages {
+		prose := regexp.MustCompile("(?s)```.*?```|`[^`]*`").ReplaceAllString(text, "code")
+		for _, link := range regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(prose, -1) {
+			target := page
+			if link[1] != "" {
+				target = filepath.Join(filepath.Dir(page), link[1])
+			}
+			_, err := os.Stat(target)
+			if assert.NoError(t, err, page) && link[2] != "" {
+				headings := regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(pages[target], -1)
+				found := slices.ContainsFunc(headings, func(h []string) bool { return anchor(h[1]) == link[2] })
+				assert.True(t, found, "%s links to a heading that is not there: %s", page, link[0])
+			}
+		}
+	}
+}
+
+func TestTheReadmeListsEveryPage(t *testing.T) {
+	readme, err := os.ReadFile("../README.md")
+	require.NoError(t, err)
+	pages, err := filepath.Glob("*.md")
+	require.NoError(t, err)
+	for _, page := range pages {
+		assert.True(t, strings.Contains(string(readme), "(docs/"+page+")"), "the README does not link to %s", page)
+	}
+}
