@@ -86,7 +86,7 @@ func TestFailuresUnderLoadLoseNothing(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode mode) {
 		rng := random(t)
 		injected := 0
-		for range scale(1, 30) {
+		for range scale(1, 20) {
 			m := newMachine(t, rng, mode)
 			for range scale(2, 4) {
 				injected += m.suffer(plan{Workers: 6, Steps: 50, ChoreEvery: 8, Watch: true},

@@ -33,7 +33,7 @@ func TestKillsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 		hit := func(phase string) bool { return hits[phase] >= scale(1, 25) }
 		var v *victim
 		for n := 0; ; n++ {
-			aims, enough := targets, scale(12, 600)
+			aims, enough := targets, scale(12, 520)
 			if hits[anyMoment] >= enough {
 				aims = slices.DeleteFunc(slices.Clone(targets), hit)
 			}

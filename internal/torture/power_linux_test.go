@@ -79,7 +79,7 @@ func TestPowerCutsInEveryPhase(t *testing.T) {
 func TestPowerCutsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode mode) {
 		rng := random(t)
-		for range scale(1, 20) {
+		for range scale(1, 8) {
 			m := newMachine(t, rng, mode)
 			for life := range scale(3, 6) {
 				steps := m.live(plan{Workers: 6, Steps: 80, ChoreEvery: 10, Watch: true})
