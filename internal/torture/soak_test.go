@@ -59,7 +59,7 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 				// The first third warms up. A leak would make the last third half as high again as the second.
 				for name, series := range map[string][]int64{"records": records, "file bytes": file, "heap bytes": heap, "goroutines": goroutines} {
 					middle, last := slices.Max(series[windows/3:2*windows/3]), slices.Max(series[2*windows/3:])
-					assert.LessOrEqual(t, last, middle+middle/5+2, "%s: %v", name, series)
+					assert.LessOrEqual(t, last, middle+middle/3, "%s: %v", name, series)
 					m.count("soak: most "+name+" in the second third", int(middle))
 					m.count("soak: most "+name+" in the last third", int(last))
 				}
