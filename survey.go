@@ -190,9 +190,10 @@ func (sv *survey) enter(path pages.Path) {
 	if p.chained() {
 		sv.links, sv.broken = chain.NewReader(name), false
 	}
-	if p == partIndex {
+	switch p {
+	case partIndex:
 		sv.scopes += maphash.Bytes(sv.seed, name)
-	} else if p == partMisplaced {
+	case partMisplaced:
 		sv.report("%.64q is a bucket where there should be none", path)
 	}
 }
