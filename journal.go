@@ -241,7 +241,11 @@ func (t *table) link(c *journal.Change) error {
 	}
 	switch {
 	case c.State > storage.Running:
-		rest = t.index(&c.Row)
+		// A wrong key may mislead a search only until its page changes, and the chain would
+		// then prove this key absent. An empty running entry keeps it refused until Repair.
+		if rest = t.index(&c.Row); errors.Is(rest, chain.ErrBroken) {
+			rest = t.chain(runningBucket).Put(appendID(nil, c.ID), nil)
+		}
 	case c.Was.State > storage.Running:
 		rest = t.unindex(c.ID)
 	}

@@ -50,7 +50,8 @@ func (s *Store) recover(lastRevision uint64) error {
 			if rec.state == StateUnknown {
 				unknown++
 			}
-			if errors.Is(swap.Err, boltfile.ErrFull) || errors.Is(swap.Err, ErrDamaged) {
+			// Nobody else writes yet, so a conflict is damage too.
+			if errors.Is(swap.Err, boltfile.ErrFull) || errors.Is(swap.Err, ErrDamaged) || errors.Is(swap.Err, storage.ErrConflict) {
 				s.owners.lose(rec.id, loss{rec.fence, causeRestart})
 			} else if swap.Err != nil {
 				return swap.Err

@@ -219,3 +219,26 @@ func TestADamagedRecordIsReportedAndTheRestAreSwept(t *testing.T) {
 	})
 	require.Contains(t, log.String(), stockRequest(0).Key)
 }
+
+func TestARecordThatACheckpointCannotIndexIsNeverAbsent(t *testing.T) {
+	needsReplace(t)
+	path := tempPath(t)
+	s := openAt(t, path, onceward.Options{Journal: true})
+	require.NoError(t, pair(s, "neighbour"))
+	require.Empty(t, findDamage(t, s))
+	require.NoError(t, pair(s, "next"))
+	// The index is broken for the checkpoint alone, as by a key that misleads one search.
+	crashed := imageOf(t, path).write(t, tempPath(t))
+	spoil(t, crashed, "\x01neighbour", 9)
+	require.NoError(t, openHarmed(t, crashed, onceward.Options{}).Close())
+	spoil(t, crashed, "\x01neighbous", 9)
+
+	s = openAt(t, crashed, onceward.Options{})
+	claim, _, _ := s.Reserve(t.Context(), benchRequest("next"))
+	require.Nil(t, claim)
+	removed, err := s.Repair(t.Context(), nil)
+	require.NoError(t, err)
+	require.Empty(t, removed)
+	_, err = s.Get(t.Context(), benchRequest("").Scope, "next")
+	require.NoError(t, err)
+}

@@ -54,6 +54,10 @@ func (sv *survey) running(key, payload []byte) {
 	row, ok := soundRunningRow(payload)
 	if !ok {
 		id, _, _ := cutID(key)
+		if len(payload) == 0 { // left by a checkpoint that could not index the row
+			sv.found = append(sv.found, hiddenRecord(id))
+			return
+		}
 		sv.runningHarmed, sv.found = true, append(sv.found, lostRecord(id))
 		return
 	}
