@@ -43,6 +43,7 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 			if total += n; err != nil {
 				return total, err
 			}
+			storage.Meter(ctx)(len(page.Rows))
 			if q.After = page.Next; q.After == nil {
 				break
 			}

@@ -5,6 +5,7 @@ package cli
 import (
 	"cmp"
 	"runtime/debug"
+	"sync/atomic"
 
 	"github.com/spf13/cobra"
 
@@ -26,6 +27,8 @@ type app struct {
 	opts Options
 	db   string // --db; read it through database
 	json bool
+	// bar is the latest that was started, for the store's log to step around.
+	bar atomic.Pointer[progress]
 }
 
 // New returns the command, to run with [Execute] or to add to a program's own.

@@ -107,7 +107,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 
 // copyRecords lists the records that it cannot copy, and counts them all.
 func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Store) (copiedJSON, error) {
-	bar := startProgress(cmd, "copying")
+	bar := a.startProgress(cmd, "copying")
 	defer bar.stop()
 	stats, _ := source.Stats(cmd.Context()) // only for the bar; the copy meets the same failures
 	total := stats.Completed + stats.Failed + stats.Retryable + stats.Unknown

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"strconv"
 
@@ -30,18 +29,15 @@ resolve --stdin reads.`,
 			}
 			p := a.printer(cmd, "STATE", "SINCE", "ATTEMPT", "KIND", "SCOPE", "KEY", "LAST ERROR")
 			damage := damageLog{cmd: cmd}
-			err := a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
-				return operator.List.Stream(ctx, t, operator.Listing{Filter: pick.Filter, Brief: true}, operator.Sink[operator.Entry]{
-					Item: func(e operator.Entry) error {
-						switch {
-						case damage.noted(e.Damage):
-							return nil
-						case a.json:
-							return emit(p, recordObject(e.Record))
-						}
-						return p.row(listRow(e.Record)...)
-					},
-				})
+			in := operator.Listing{Filter: pick.Filter, Brief: true}
+			err := stream(a, cmd, reading, listing("listing", cmd.OutOrStdout()), operator.List, in, func(e operator.Entry) error {
+				switch {
+				case damage.noted(e.Damage):
+					return nil
+				case a.json:
+					return emit(p, recordObject(e.Record))
+				}
+				return p.row(listRow(e.Record)...)
 			})
 			return cmp.Or(err, p.flush(), damage.err())
 		},

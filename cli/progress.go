@@ -2,6 +2,9 @@ package cli
 
 import (
 	"context"
+	"fmt"
+	"io"
+	"io/fs"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -28,10 +31,11 @@ type progress struct {
 }
 
 // startProgress shows a spinner until set gives a total. Call stop before printing the result.
-func startProgress(cmd *cobra.Command, doing string) *progress {
+func (a *app) startProgress(cmd *cobra.Command, doing string) *progress {
 	p := &progress{over: make(chan struct{})}
+	a.bar.Store(p)
 	screen, ok := cmd.ErrOrStderr().(*os.File)
-	if !ok || !term.IsTerminal(int(screen.Fd())) {
+	if !ok || !term.IsTerminal(int(screen.Fd())) || doing == unseen {
 		return p
 	}
 	p.loop.Go(func() {
@@ -71,6 +75,9 @@ func (p *progress) draw(screen *os.File, doing string) {
 			progressbar.OptionSetWidth(30), progressbar.OptionSetSpinnerChangeInterval(0), progressbar.OptionSetPredictTime(false),
 			progressbar.OptionSetElapsedTime(true), progressbar.OptionSetRenderBlankState(true))
 	}
+	if end != steps && at > 0 {
+		p.bar.Describe(fmt.Sprintf("%s, %s read", doing, counted(at, "record")))
+	}
 	_ = p.bar.Set64(at)
 }
 
@@ -92,13 +99,27 @@ func (p *progress) aside(write func()) {
 func (p *progress) stop() {
 	close(p.over)
 	p.loop.Wait()
-	p.erase()
+	p.aside(func() {})
+}
+
+// unseen, as what a command is doing, shows no progress.
+const unseen = ""
+
+// listing is what a command with much output is doing. It is unseen if that goes down a
+// pipe, since a pager at the other end would have the terminal.
+func listing(doing string, out io.Writer) string {
+	if file, ok := out.(*os.File); ok {
+		if info, err := file.Stat(); err == nil && info.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) != 0 {
+			return unseen
+		}
+	}
+	return doing
 }
 
 // stream runs an operation and shows its progress, except while each is called.
 func stream[In, Out any](a *app, cmd *cobra.Command, need access, doing string, op operator.Op[In, Out], in In, each func(Out) error) error {
 	return a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
-		bar := startProgress(cmd, doing)
+		bar := a.startProgress(cmd, doing)
 		defer bar.stop()
 		return op.Stream(ctx, t, in, operator.Sink[Out]{Progress: bar.set, Item: func(out Out) (err error) {
 			bar.aside(func() { err = each(out) })

@@ -16,14 +16,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// halfway does work that takes a second, and then prints a line.
+// halfway does work that takes a second, logs a line on the way, and then prints one.
 func halfway(t *testing.T, stderr *os.File) {
 	synctest.Test(t, func(*testing.T) {
 		cmd := new(cobra.Command)
 		cmd.SetErr(stderr)
-		bar := startProgress(cmd, "checking")
+		a := new(app)
+		bar := a.startProgress(cmd, "checking")
 		bar.set(50, 100)
-		time.Sleep(time.Second)
+		time.Sleep(time.Second / 2)
+		a.logger(stderr).Warn("meanwhile")
+		time.Sleep(time.Second / 2)
 		bar.stop()
 		cmd.PrintErrln("done")
 	})
@@ -43,7 +46,11 @@ func TestProgressIsDrawnOnATerminalAndErased(t *testing.T) {
 	defer terminal.Close()
 
 	halfway(t, terminal)
-	shown, err := bufio.NewReader(screen).ReadString('\n')
+	lines := bufio.NewReader(screen)
+	shown, err := lines.ReadString('\n')
+	require.NoError(t, err)
+	assert.Regexp(t, `checking +50%.*  \rtime=.* msg=meanwhile\r\n$`, shown)
+	shown, err = lines.ReadString('\n')
 	require.NoError(t, err)
 	assert.Regexp(t, `checking +50%`, shown)
 	assert.True(t, strings.HasSuffix(shown, "  \rdone\r\n"), "%q", shown)
@@ -56,5 +63,17 @@ func TestProgressIsNotWrittenToAFile(t *testing.T) {
 	halfway(t, log)
 	written, err := os.ReadFile(log.Name())
 	require.NoError(t, err)
-	assert.Equal(t, "done\n", string(written))
+	assert.Regexp(t, `^time=\S+ level=WARN msg=meanwhile\ndone\n$`, string(written))
+}
+
+func TestProgressLeavesTheTerminalToAPager(t *testing.T) {
+	r, w, err := os.Pipe()
+	require.NoError(t, err)
+	defer r.Close()
+	defer w.Close()
+	assert.Equal(t, unseen, listing("listing", w))
+	file, err := os.Create(filepath.Join(t.TempDir(), "listed"))
+	require.NoError(t, err)
+	defer file.Close()
+	assert.Equal(t, "listing", listing("listing", file))
 }

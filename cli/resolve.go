@@ -83,7 +83,7 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	}
 	var outcomes []operator.Outcome
 	failure := a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
-		bar := startProgress(cmd, "resolving")
+		bar := a.startProgress(cmd, "resolving")
 		defer bar.stop()
 		batch := operator.Batch{Verdict: verdict, By: f.verdict.author(), DryRun: f.dryRun}
 		for batch.Records = range slices.Chunk(refs, operator.MaxBatch) {

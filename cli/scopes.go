@@ -41,7 +41,7 @@ func (a *app) scopesCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			p := a.printer(cmd, "SCOPE", "RECORDS", "RUNNING", "COMPLETED", "FAILED", "RETRYABLE", "UNKNOWN")
 			damage := damageLog{cmd: cmd}
-			err := stream(a, cmd, reading, "counting", operator.Count, onceward.Filter{}, func(t operator.Tally) error {
+			err := stream(a, cmd, reading, listing("counting", cmd.OutOrStdout()), operator.Count, onceward.Filter{}, func(t operator.Tally) error {
 				if damage.noted(t.Damage) {
 					return nil
 				}

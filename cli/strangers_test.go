@@ -93,3 +93,16 @@ func TestSuggestedCommandsWorkWhenPasted(t *testing.T) {
 		assert.Equal(t, []string{"completed", "retryable", "failed"}[i%3], rec.State.String(), commands[i%3])
 	}
 }
+
+func TestTheLogOfAClosedFileIsHarmlessToo(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	store := f.open()
+	leaveAwkward(t, store)
+	_, _, err := store.Reserve(t.Context(), keyed("acme", "del\x7f"))
+	require.NoError(t, err)
+	require.NoError(t, store.Close())
+	out := f.run(0, "purge", "--yes")
+	assert.Equal(t, len(awkward)+1, strings.Count(out, "dropped without a verdict"))
+	assertHarmless(t, out)
+}

@@ -107,7 +107,7 @@ func (a *app) storeOptions(cmd *cobra.Command, need access) onceward.Options {
 	if !need.writes() {
 		opts.Logger = slog.New(slog.DiscardHandler) // all that it could log is damage, which commands report
 	} else if opts.Logger == nil {
-		opts.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))
+		opts.Logger = a.logger(cmd.ErrOrStderr())
 	}
 	return opts
 }

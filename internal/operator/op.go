@@ -7,6 +7,7 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/onceward/onceward"
@@ -46,15 +47,14 @@ func define[In, Out any](name string, run func(context.Context, *onceward.Store,
 	return op
 }
 
-// single adapts a function with one result to define. The result is yielded with an
-// error too, because it may count what was done before the error.
+// last ends an operation with its one result. That is yielded with an error too, because
+// it may count what was done before the error.
+func (out Sink[Out]) last(result Out, err error) error { return cmp.Or(err, out.Item(result)) }
+
+// single adapts a quick function with one result to define.
 func single[In, Out any](fn func(context.Context, *onceward.Store, In) (Out, error)) func(context.Context, *onceward.Store, In, Sink[Out]) error {
 	return func(ctx context.Context, s *onceward.Store, in In, out Sink[Out]) error {
-		result, err := fn(ctx, s, in)
-		if sendErr := out.Item(result); err == nil {
-			return sendErr
-		}
-		return err
+		return out.last(fn(ctx, s, in))
 	}
 }
 

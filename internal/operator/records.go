@@ -40,10 +40,7 @@ var List = define("list", func(ctx context.Context, s *onceward.Store, in Listin
 	if in.AnyScope {
 		in.Filter.Key = ""
 	}
-	var read int64
-	for rec, err := range s.List(ctx, in.Filter) {
-		read++
-		out.Progress(read, 0)
+	for rec, err := range s.List(metered(ctx, s, out.Progress, extentOf(in.Filter)), in.Filter) {
 		switch {
 		case errors.Is(err, onceward.ErrDamaged):
 			err = out.Item(Entry{Damage: faultOf(err)})
@@ -110,17 +107,17 @@ var Count = define("count", func(ctx context.Context, s *onceward.Store, f oncew
 })
 
 // Purge deletes the records that match.
-var Purge = define("purge", single(func(ctx context.Context, s *onceward.Store, f onceward.Filter) (onceward.Purged, error) {
-	return s.Purge(ctx, f)
-}))
+var Purge = define("purge", func(ctx context.Context, s *onceward.Store, f onceward.Filter, out Sink[onceward.Purged]) error {
+	return out.last(s.Purge(metered(ctx, s, out.Progress, extentOf(f)), f))
+})
 
 // Sweep removes what has expired, and counts it.
-var Sweep = define("sweep", single(func(ctx context.Context, s *onceward.Store, _ None) (int, error) {
-	return s.Sweep(ctx)
-}))
+var Sweep = define("sweep", func(ctx context.Context, s *onceward.Store, _ None, out Sink[int]) error {
+	return out.last(s.Sweep(metered(ctx, s, out.Progress, func(st *onceward.Stats) int64 { return st.SweepBacklog })))
+})
 
 // Reconcile asks the reconcilers about every unknown record.
-var Reconcile = define("reconcile", single(func(ctx context.Context, s *onceward.Store, _ None) (onceward.Reconciled, error) {
-	done, err := s.Reconcile(ctx)
-	return done, cmp.Or(err, ctx.Err()) // look-ups that were cut short are no answer
-}))
+var Reconcile = define("reconcile", func(ctx context.Context, s *onceward.Store, _ None, out Sink[onceward.Reconciled]) error {
+	done, err := s.Reconcile(metered(ctx, s, out.Progress, func(st *onceward.Stats) int64 { return st.Unknown }))
+	return out.last(done, cmp.Or(err, ctx.Err())) // look-ups that were cut short are no answer
+})
