@@ -170,12 +170,25 @@ func (r *record) sameOutcome(other *record) bool {
 		(!r.final() || r.gone || other.gone || reflect.DeepEqual(r.response, other.response))
 }
 
-// stages orders the states that one attempt can pass through.
-var stages = [...]int{StateRunning: 0, StateUnknown: 1, StateRetryable: 2, StateCompleted: 3, StateFailed: 3}
+// stage orders what one attempt can pass through.
+func (r *record) stage() int {
+	switch {
+	case r.final():
+		return 4
+	case r.state == StateRunning:
+		return 0
+	case r.unmarked: // a backup shows this of work that may since have reached its mark
+		return 1
+	case r.state == StateUnknown:
+		return 2
+	}
+	return 3
+}
 
-// follows reports whether the state machine can lead from earlier to r. A record that
-// was never unknown cannot have come from one that was.
+// follows reports whether r is a later state than earlier. What is unknown may have been
+// running in a backup, so a final state always follows it. Any other that was never
+// unknown itself does not: it would let the work run again without a verdict.
 func (r *record) follows(earlier *record) bool {
-	return !earlier.final() && (r.doubted || !earlier.doubted) &&
-		cmp.Or(cmp.Compare(r.attempt, earlier.attempt), cmp.Compare(stages[r.state], stages[earlier.state])) > 0
+	return !earlier.final() && (r.final() || r.doubted || !earlier.doubted) &&
+		cmp.Or(cmp.Compare(r.attempt, earlier.attempt), cmp.Compare(r.stage(), earlier.stage())) > 0
 }

@@ -125,6 +125,7 @@ func TestCopyReplacesOnlyAnEarlierStateOfTheSameOperation(t *testing.T) {
 		"interrupted later":   {source: history{retryable, unknown}, destination: history{retryable}, want: "replaced"},
 		"resolved":            {source: history{unknown}, verdict: completed, destination: history{unknown}, want: "replaced"},
 		"released by verdict": {source: history{unknown}, verdict: retryable, destination: history{unknown}, want: "replaced"},
+		"ran in a backup":     {source: history{completed}, destination: history{unknown}, want: "replaced"},
 		"moved on there":      {source: history{retryable}, destination: history{retryable, completed}, want: "present"},
 		"running again there": {source: history{retryable}, destination: history{retryable, running}, want: "present"},
 		"running there":       {source: history{completed}, destination: history{running}, want: "conflict"},
@@ -160,7 +161,7 @@ func TestCopyReplacesOnlyAnEarlierStateOfTheSameOperation(t *testing.T) {
 	}
 	require.NoError(t, source.Close())
 
-	out := copies(t, from, to, 1, `"added":0,"replaced":4,"present":2,"conflicts":9,`)
+	out := copies(t, from, to, 1, `"added":0,"replaced":5,"present":2,"conflicts":9,`)
 	for key, c := range cases {
 		got := get(t, destination, key)
 		assert.Equal(t, c.want == "conflict", strings.Contains(out, `"key":"`+key+`"`), key)

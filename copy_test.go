@@ -1,0 +1,63 @@
+package onceward
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/onceward/onceward/internal/bridge"
+)
+
+// lives calls each with every history of up to three attempts that goes on from past.
+func lives(req *Request, past []record, each func([]record)) {
+	each(past)
+	var next []record
+	switch r := past[len(past)-1]; {
+	case r.absent(), r.state == StateRetryable && r.attempt < 3:
+		next = append(next, r.begin(req, false, 1))
+	case r.state == StateUnknown:
+		for _, state := range []State{StateCompleted, StateFailed, StateRetryable} {
+			next = append(next, r.resolve(Verdict{State: state}, false, "operator", 1))
+		}
+	case r.state == StateRunning:
+		next = append(next, r.complete(Response{}, false, 1), r.fail(Response{}, false, "declined", 1),
+			r.release("released", 1), r.interrupt(Response{}, false, "abandoned", 1))
+		if r.unmarked {
+			next = append(next, r.marked())
+		}
+	}
+	for _, r := range next {
+		lives(req, append(past, r), each)
+	}
+}
+
+// A backup of a live store can hold any moment of a record's life, and may be copied
+// before the store itself or after it.
+func TestCopiesOfTwoMomentsOfOneOperationAgreeInEitherOrder(t *testing.T) {
+	asSource := func(r record) *record {
+		if r.state == StateRunning {
+			r = r.interrupt(Response{}, false, causeRestart, 1)
+		}
+		return &r
+	}
+	for _, marks := range []bool{false, true} {
+		lives(&Request{Fingerprint: NoFingerprint, MarksNoReturn: marks}, []record{{}}, func(life []record) {
+			later := asSource(life[len(life)-1])
+			for _, r := range life[1:] {
+				earlier := asSource(r)
+				forwards, backwards := bridge.CopyReplaced, bridge.CopyPresent
+				switch {
+				case earlier.state == later.state && earlier.attempt == later.attempt:
+					forwards = bridge.CopyPresent
+				case earlier.doubted && !later.doubted && later.state == StateRetryable:
+					// This looks the same as two stores that each ran the work, and only a verdict may free it.
+					forwards, backwards = bridge.CopyConflict, bridge.CopyConflict
+				}
+				got, _ := judgeCopy(later, earlier)
+				assert.Equal(t, forwards, got, "%v %d onto %v %d", later.state, later.attempt, earlier.state, earlier.attempt)
+				got, _ = judgeCopy(earlier, later)
+				assert.Equal(t, backwards, got, "%v %d onto %v %d", earlier.state, earlier.attempt, later.state, later.attempt)
+			}
+		})
+	}
+}
