@@ -9,9 +9,10 @@ import (
 	"github.com/onceward/onceward/postgres"
 )
 
-// server matches what is meant for a database server, however it is misspelled: a URL
-// or libpq's pairs. As a path it would be printed, password and all, or be created.
-var server = regexp.MustCompile(`(?i)://|^\s*postgres(ql)?:|(^|[\s;])(host|dbname|password)\s*=`)
+// server matches what is meant for a database server, however it is misspelled: a URL,
+// also without its scheme, or libpq's pairs. As a path it would be printed, password and
+// all, or be created.
+var server = regexp.MustCompile(`(?i)://|^\s*postgres(ql)?:|^\s*(postgres(ql)?//)?[^/\\:]{2,}:[^/\\]*@|(^|[\s;])(host|dbname|password)\s*=`)
 
 // openStore opens what --db or --to names. A lease of zero is the default, and a file has none.
 func openStore(ctx context.Context, db string, opts onceward.Options, lease time.Duration) (*onceward.Store, error) {
@@ -21,7 +22,7 @@ func openStore(ctx context.Context, db string, opts onceward.Options, lease time
 	return onceward.Open(db, opts)
 }
 
-var passwords = regexp.MustCompile(`(?i)(:/+[^\s:/@]*:).*(@)|(password\s*=).*`)
+var passwords = regexp.MustCompile(`(?i)((?::/|//)[^\s:/]*:).*(@)|(password\s*=).*`)
 
 // concealed hides the password of a database that an error quotes because it was
 // given in the wrong place, as an argument or to another flag.

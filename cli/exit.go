@@ -106,7 +106,7 @@ func noArguments(cmd *cobra.Command, args []string) error {
 
 func namesCommand(help *cobra.Command, args []string) error {
 	if cmd, rest, _ := help.Root().Find(args); len(rest) > 0 && cmd.HasSubCommands() {
-		return noSuchCommand(cmd, rest)
+		return shownError{noSuchCommand(cmd, rest)}
 	}
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/postgres"
 )
 
 func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
@@ -70,6 +71,9 @@ func TestAPasswordIsNeverPrinted(t *testing.T) {
 		"postgres://nobody:123/hunter2@%s/x",
 		"postgres://nobody:hunter2#hunter2@%s/x",
 		"postgres://nobody:hunter2 hunter2@%s/x",
+		"postgres://nobody@server:hunter2@%s/x",
+		"postgres://%s/x&password=hunter2",
+		"postgres//nobody:hunter2@%s/x",
 		"postgres:/nobody:hunter2@%s/x",
 		"postgress://nobody:hunter2@%s/x",
 		"jdbc:postgresql://%s/x?password=hunter2",
@@ -77,6 +81,9 @@ func TestAPasswordIsNeverPrinted(t *testing.T) {
 	} {
 		for _, host := range []string{u.Host, down.Host} {
 			db := fmt.Sprintf(form, host)
+			_, err := postgres.Connect(t.Context(), db, postgres.Options{})
+			require.Error(t, err)
+			assert.NotContains(t, err.Error(), "hunter2")
 			for _, args := range [][]string{
 				{"stats", "--db", db},
 				{"compact", "--db", db},
@@ -85,6 +92,7 @@ func TestAPasswordIsNeverPrinted(t *testing.T) {
 				{"proxy", "--db", db, "--listen", "127.0.0.1:0", "--upstream", "http://" + down.Host, "--shared-scope"},
 				{"copy", "--db", file, db},
 				{"list", "--db", file, "--state", db},
+				{"help", db},
 				{db},
 			} {
 				status, out := command(args...)
@@ -93,4 +101,7 @@ func TestAPasswordIsNeverPrinted(t *testing.T) {
 			}
 		}
 	}
+	status, out := command("copy", "--db", file, "--to", "nobody:hunter2@"+down.Host)
+	assert.Equal(t, 2, status, "a URL without its scheme must not name a new file")
+	assert.NotContains(t, out, "hunter2")
 }
