@@ -156,6 +156,9 @@ func (p postbox) Record(ctx context.Context, results []bridge.Result) error {
 		r := results[i]
 		if r.Err == nil {
 			return sp.remove(m)
+		} else if r.Attempts != int(st.attempts) {
+			st.failure = describe(r.Err, "")
+			return sp.set(m, st)
 		}
 		st = standing{due: p.s.backend.Now().Add(r.Delay), attempts: min(st.attempts+1, math.MaxInt32-1), parked: r.Park, failure: describe(r.Err, "")}
 		if r.Park {

@@ -70,30 +70,26 @@ func Drop(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
 	return f.change(ctx, box, box.Drop)
 }
 
+// change edits the newest first. The other way, each commit of a drop would uncover a
+// message that is yet to be dropped, and the relay would deliver it.
 func (f Filter) change(ctx context.Context, box bridge.Postbox, edit func(context.Context, []uint64) (int, error)) (total int, err error) {
 	var numbers []uint64
-	flush := func() error {
-		n, err := edit(ctx, numbers)
-		total, numbers = total+n, numbers[:0]
-		if err != nil {
-			return fmt.Errorf("after %d messages: %w", total, err)
-		}
-		return nil
-	}
 	for m, err := range f.apply(ctx, box) {
 		if m.Damage != nil {
 			continue
 		} else if err != nil {
-			return total, err
+			return 0, err
 		}
-		if numbers = append(numbers, m.Number); len(numbers) == batch {
-			if err := flush(); err != nil {
-				return total, err
-			}
+		numbers = append(numbers, m.Number)
+	}
+	slices.Reverse(numbers)
+	for some := range slices.Chunk(numbers, batch) {
+		n, err := edit(ctx, some)
+		if total += n; err != nil {
+			return total, fmt.Errorf("after %d messages: %w", total, err)
 		}
 	}
-	err = flush()
-	return total, err
+	return total, nil
 }
 
 func (f Filter) apply(ctx context.Context, box bridge.Postbox) iter.Seq2[bridge.Message, error] {

@@ -167,7 +167,7 @@ func (r *relay) try(ctx context.Context, m bridge.Message) {
 		if p := recover(); p != nil {
 			err = fmt.Errorf("the delivery panicked: %v", p)
 		}
-		a := attempt{Result: bridge.Result{Number: m.Number, Err: err}}
+		a := attempt{Result: bridge.Result{Number: m.Number, Attempts: m.Attempts, Err: err}}
 		if err != nil {
 			a.void, a.Park, a.Delay = ctx.Err() != nil, d.Attempt >= r.MaxAttempts || core.IsFinal(err), r.delay(d.Attempt, err)
 		}

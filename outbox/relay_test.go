@@ -8,7 +8,6 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/http"
-	"net/http/httptest"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -260,6 +259,35 @@ func TestDroppingAMessageInFlightLetsNoOtherOvertakeIt(t *testing.T) {
 	})
 }
 
+func TestARetryIsNotUndoneByTheAttemptThatWasUnderWay(t *testing.T) {
+	for name, opts := range map[string]outbox.Options{"parked": {MaxAttempts: 2}, "delayed": {}} {
+		t.Run(name, func(t *testing.T) {
+			inBubble(t, func(t *testing.T, o *office) {
+				results := make(chan error, 2)
+				o.relay(opts, func(ctx context.Context, _ outbox.Delivery) error {
+					select {
+					case err := <-results:
+						return err
+					case <-ctx.Done():
+						return ctx.Err()
+					}
+				})
+				o.send("a")
+				results <- errDown
+				time.Sleep(time.Second)
+				require.Len(t, o.tried(), 2)
+
+				_, err := outbox.Retry(t.Context(), o.store, outbox.Filter{})
+				require.NoError(t, err)
+				assert.Empty(t, o.tried(), "never beside itself")
+				results <- errDown
+				assert.Equal(t, []string{"a"}, o.tried())
+				assert.Zero(t, o.pending(outbox.Filter{})[0].Attempts)
+			})
+		})
+	}
+}
+
 func TestShutdownRecordsTheDeliveryUnderWayAndBeginsNoMore(t *testing.T) {
 	inBubble(t, func(t *testing.T, o *office) {
 		o.relay(outbox.Options{}, func(ctx context.Context, _ outbox.Delivery) error { time.Sleep(time.Second); return ctx.Err() })
@@ -300,24 +328,38 @@ func TestARelayThatCannotStartSaysWhy(t *testing.T) {
 	})
 }
 
-func TestABacklogOfManyPagesIsListedAndDroppedWhole(t *testing.T) {
-	o := newOffice(t)
-	bodies := make([]string, 2500)
-	for i := range bodies {
-		bodies[i] = fmt.Sprintf("%c%d", 'a'+i%2, i)
-	}
-	ids := o.send(bodies...)
-	var listed []string
-	for _, p := range o.pending(outbox.Filter{Topic: "t"}) {
-		listed = append(listed, p.ID)
-	}
-	assert.Equal(t, ids, listed)
-	n, err := outbox.Drop(t.Context(), o.store, outbox.Filter{Key: "a"})
-	require.NoError(t, err)
-	assert.Equal(t, 1250, n)
-	assert.EqualValues(t, 1250, o.stats().Messages)
-	assert.Empty(t, o.pending(outbox.Filter{Key: "a"}))
-	assert.Empty(t, o.pending(outbox.Filter{IDs: []string{}}))
+func TestABacklogOfManyPagesIsListedAndDroppedWholeWithNoneSlippingOut(t *testing.T) {
+	inBubble(t, func(t *testing.T, o *office) {
+		bodies := make([]string, 2500)
+		for i := range bodies {
+			bodies[i] = fmt.Sprintf("%c%d", 'a'+i%2, i)
+		}
+		ids := o.send(bodies...)
+		var listed []string
+		for _, p := range o.pending(outbox.Filter{Topic: "t"}) {
+			listed = append(listed, p.ID)
+		}
+		assert.Equal(t, ids, listed)
+
+		o.relay(outbox.Options{}, func(context.Context, outbox.Delivery) error { return onceward.Final(errDown) })
+		assert.Len(t, o.tried(), 2)
+		n, err := outbox.Drop(unhurried{t.Context()}, o.store, outbox.Filter{Key: "a"})
+		require.NoError(t, err)
+		assert.Equal(t, 1250, n)
+		assert.Empty(t, o.tried(), "a message that was being dropped was delivered")
+		assert.EqualValues(t, 1250, o.stats().Messages)
+		assert.Empty(t, o.pending(outbox.Filter{Key: "a"}))
+		assert.Empty(t, o.pending(outbox.Filter{IDs: []string{}}))
+	})
+}
+
+// unhurried lets the relay do all that it can before each call of the store, which
+// begins by asking the context whether it comes from a transaction.
+type unhurried struct{ context.Context }
+
+func (u unhurried) Value(key any) any {
+	synctest.Wait()
+	return u.Context.Value(key)
 }
 
 func TestAMessageOverTheLimitIsRefused(t *testing.T) {
@@ -330,25 +372,12 @@ func TestAMessageOverTheLimitIsRefused(t *testing.T) {
 	require.ErrorIs(t, err, onceward.ErrInvalid)
 }
 
-// direct hands requests to a handler with no network, which works inside a bubble.
-type direct http.HandlerFunc
-
-func (d direct) RoundTrip(r *http.Request) (*http.Response, error) {
-	w := httptest.NewRecorder()
-	d(w, r)
-	return w.Result(), nil
-}
-
 func TestTheRelayStaysAwayForAsLongAsAReceiverAsks(t *testing.T) {
 	inBubble(t, func(t *testing.T, o *office) {
-		secret, err := outbox.ParseSecret(strings.Repeat("A", 32))
-		require.NoError(t, err)
-		deliver, err := outbox.Webhook("http://127.0.0.1/", outbox.WebhookOptions{Secrets: []outbox.Secret{secret}, Transport: direct(func(w http.ResponseWriter, _ *http.Request) {
+		o.relay(outbox.Options{}, webhookTo(t, func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Retry-After", "20")
 			w.WriteHeader(http.StatusTooManyRequests)
-		})})
-		require.NoError(t, err)
-		o.relay(outbox.Options{}, deliver)
+		}, secretText))
 		o.send("a")
 		time.Sleep(19 * time.Second)
 		assert.Len(t, o.tried(), 1)

@@ -51,7 +51,14 @@ func Webhook(endpoint string, opts WebhookOptions) (Deliver, error) {
 	}
 	w := &webhook{endpoint: endpoint, secrets: slices.Clone(opts.Secrets), header: http.Header{"Content-Type": {"application/json"}}}
 	for name, values := range opts.Header {
-		w.header[http.CanonicalHeaderKey(name)] = slices.Clone(values)
+		w.header.Del(name)
+		for _, value := range values {
+			// A token read from a file ends in a newline, which would fail every delivery.
+			if value = strings.TrimSpace(value); strings.ContainsAny(value, "\r\n\x00") {
+				return nil, invalid("the header %q has a line break or a NUL inside its value", name)
+			}
+			w.header.Add(name, value)
+		}
 	}
 	w.client.Transport = opts.Transport
 	w.client.CheckRedirect = func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }

@@ -147,6 +147,26 @@ func TestWebhookNeverFollowsARedirect(t *testing.T) {
 	assert.NotContains(t, err.Error(), "hush", "errors are stored and logged")
 }
 
+func TestWebhookTakesHeadersAsPeopleSaveThem(t *testing.T) {
+	var got http.Header
+	server := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { got = r.Header }))
+	defer server.Close()
+	opts := outbox.WebhookOptions{
+		Secrets: secrets(t, secretText), Transport: server.Client().Transport,
+		Header: http.Header{"authorization": {"Bearer hush\r\n"}, "content-type": {"text/csv"}},
+	}
+	deliver, err := outbox.Webhook(server.URL, opts)
+	require.NoError(t, err)
+	require.NoError(t, deliver(t.Context(), knownDelivery))
+	assert.Equal(t, []string{"Bearer hush"}, got["Authorization"])
+	assert.Equal(t, []string{"text/csv"}, got["Content-Type"])
+
+	opts.Header = http.Header{"Authorization": {"Bearer hush\nmore"}}
+	_, err = outbox.Webhook(server.URL, opts)
+	require.ErrorIs(t, err, onceward.ErrInvalid)
+	assert.NotContains(t, err.Error(), "hush")
+}
+
 func TestWebhookRefusesABadEndpoint(t *testing.T) {
 	for _, endpoint := range []string{"", "127.0.0.1:80/hook", "ftp://127.0.0.1/", "http://", "http://:80/"} {
 		_, err := outbox.Webhook(endpoint, outbox.WebhookOptions{Secrets: secrets(t, secretText)})

@@ -26,6 +26,9 @@ type Message struct {
 // Result is what became of an attempt to deliver a message.
 type Result struct {
 	Number uint64
+	// Attempts is the message's count when this attempt began. If Retry has reset it since,
+	// a failure is not held against the new run.
+	Attempts int
 	// Err is nil if the message was delivered. Otherwise it is parked, or waits for Delay.
 	Err   error
 	Park  bool
