@@ -37,6 +37,7 @@ func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (r
 		s.opts.Logger.Warn("onceward: damaged data was removed", "scope", d.Scope, "key", d.Key, "what", d.What)
 		s.watchers.wake(d.id())
 	}
+	s.txs.wakeRelay() // damage may have been holding up a key
 	if err != nil {
 		return removed, fmt.Errorf("repairing: %w", err)
 	}

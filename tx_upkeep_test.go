@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"os"
+	"runtime"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -91,9 +93,14 @@ func TestBackupAndCompactKeepDataConstraintsAndMessages(t *testing.T) {
 // damagedInvoices returns a store of 500 invoices whose file spoil has been at.
 func damagedInvoices(t *testing.T, spoil func(file []byte) []byte) *onceward.Store {
 	t.Helper()
+	return spoiltStore(t, func(s *onceward.Store) { issueInvoices(t, s, 500) }, spoil)
+}
+
+func spoiltStore(t *testing.T, fill func(*onceward.Store), spoil func(file []byte) []byte) *onceward.Store {
+	t.Helper()
 	path := tempPath(t)
 	s := openAt(t, path, onceward.Options{})
-	issueInvoices(t, s, 500)
+	fill(s)
 	require.NoError(t, s.Close())
 	file, err := os.ReadFile(path)
 	require.NoError(t, err)
@@ -122,6 +129,35 @@ func TestADamagedMessageIsNeverDeliveredAndCheckNamesIt(t *testing.T) {
 	})
 	assert.Equal(t, []string{"invoice-2", "invoice-3"}, relayUntil(t, s, "invoice-3", nil))
 	assert.Contains(t, findingsOf(t, s), "outbox message 1 ")
+}
+
+func TestTheRelayWakesWhenRepairRemovesWhatHeldUpAKey(t *testing.T) {
+	if runtime.GOOS == "windows" {
+		t.Skip("a file cannot be replaced while it is open")
+	}
+	synctest.Test(t, func(t *testing.T) {
+		s := spoiltStore(t, func(s *onceward.Store) {
+			require.NoError(t, s.Update(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
+				_, first := outbox.Send(tx, outbox.Message{Topic: "t", Body: []byte("the first")})
+				_, second := outbox.Send(tx, outbox.Message{Topic: "t", Body: []byte("the second")})
+				return errors.Join(first, second)
+			}))
+		}, func(file []byte) []byte { return bytes.ReplaceAll(file, []byte("the first"), []byte("the worst")) })
+		delivered := make(chan string, 2)
+		go func() {
+			assert.NoError(t, outbox.Relay(t.Context(), s, func(_ context.Context, d outbox.Delivery) error {
+				delivered <- string(d.Body)
+				return nil
+			}, outbox.Options{}))
+		}()
+		synctest.Wait()
+		require.Empty(t, delivered)
+		_, err := s.Repair(t.Context(), nil)
+		require.NoError(t, err)
+		synctest.Wait()
+		require.Len(t, delivered, 1)
+		assert.Equal(t, "the second", <-delivered)
+	})
 }
 
 func TestCheckCoversThePagesOfApplicationData(t *testing.T) {
