@@ -60,6 +60,22 @@ func (l *lifecycle) letGo(foreign bool) {
 	}
 }
 
+// visit is hold for a transaction that may also begin while the store is stopping. It
+// does not put off the end then, but closing the file waits for it, and Close must not.
+func (l *lifecycle) visit() (leave func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.foreign++; !l.stopped {
+		l.holds++
+		return func() { l.letGo(true) }
+	}
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.foreign--
+	}
+}
+
 // stop refuses new holds, and reports whether users' code is still running.
 func (l *lifecycle) stop() (busy bool) {
 	l.mu.Lock()

@@ -101,10 +101,7 @@ func (s *Store) View(ctx context.Context, fn func(context.Context, *Tx) error) e
 	if err := s.checkTx(ctx); err != nil {
 		return err
 	}
-	// Reads go on while Shutdown waits, as replays do, but do not prolong it.
-	if s.life.hold(true) {
-		defer s.life.letGo(true)
-	}
+	defer s.life.visit()() // reads go on while Shutdown waits, as replays do
 	run := txRun{tx: Tx{store: s}}
 	err := s.view(ctx, func(tx *bbolt.Tx) error { return run.call(ctx, tx, fn) })
 	if run.raise(); err != nil && run.err == nil {

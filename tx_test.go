@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/oncetest"
@@ -357,6 +358,56 @@ func TestATransactionDelaysNeitherReadersNorReplaysAndShutdownWaitsForIt(t *test
 		require.NoError(t, s.Shutdown(t.Context()))
 		assertInvoices(t, openAt(t, path, onceward.Options{ReadOnly: true}), 2)
 	})
+}
+
+func TestCloseCancelsATransactionAndKeepsTheLockWithoutWaiting(t *testing.T) {
+	// A claim taken by hand keeps Shutdown waiting, so these two can begin after it.
+	byHand := func(ctx context.Context, _ *onceward.Store, c *onceward.Claim, fn txFunc) error {
+		return c.CompleteTx(ctx, func(ctx context.Context, tx *onceward.Tx) (onceward.Response, error) {
+			return onceward.Response{}, fn(ctx, tx)
+		})
+	}
+	view := func(ctx context.Context, s *onceward.Store, _ *onceward.Claim, fn txFunc) error {
+		return s.View(ctx, fn)
+	}
+	update := func(ctx context.Context, s *onceward.Store, _ *onceward.Claim, fn txFunc) error {
+		return s.Update(ctx, fn)
+	}
+	for name, tc := range map[string]struct {
+		run      func(context.Context, *onceward.Store, *onceward.Claim, txFunc) error
+		stopping bool
+	}{
+		"Update": {update, false}, "View": {view, false}, "CompleteTx": {byHand, false},
+		"View during Shutdown": {view, true}, "CompleteTx during Shutdown": {byHand, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				path := tempPath(t)
+				s := openAt(t, path, onceward.Options{})
+				claim, _, err := s.Reserve(t.Context(), txRequest("k"))
+				require.NoError(t, err)
+				if tc.stopping {
+					gone, cancel := context.WithCancel(t.Context())
+					cancel()
+					require.ErrorIs(t, s.Shutdown(gone), context.Canceled)
+				}
+				require.NoError(t, tc.run(t.Context(), s, claim, func(ctx context.Context, _ *onceward.Tx) error {
+					assert.NoError(t, s.Close()) // would wait for ever, if it waited
+					<-ctx.Done()
+					assert.ErrorIs(t, context.Cause(ctx), onceward.ErrClosed)
+					assert.False(t, isUnlocked(path))
+					return nil
+				}))
+				require.NoError(t, s.Shutdown(t.Context()))
+				assert.True(t, isUnlocked(path))
+			})
+		})
+	}
+}
+
+func isUnlocked(path string) bool {
+	db, err := bbolt.Open(path, 0, &bbolt.Options{ReadOnly: true, Timeout: time.Nanosecond})
+	return err == nil && db.Close() == nil
 }
 
 func TestPastTheQuotaAnApplicationCanOnlyDeleteItsWayBack(t *testing.T) {
