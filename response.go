@@ -1,6 +1,10 @@
 package onceward
 
-import "strings"
+import (
+	"maps"
+	"slices"
+	"strings"
+)
 
 // Response is an outcome as it is stored and replayed. Work that is not HTTP may
 // use Body alone. An http.Header can be assigned to Header and Trailer.
@@ -19,6 +23,17 @@ const (
 
 func (r *Response) empty() bool {
 	return r.Status == 0 && len(r.Header) == 0 && len(r.Body) == 0 && len(r.Trailer) == 0
+}
+
+func (r *Response) clone() Response {
+	fields := func(from map[string][]string) map[string][]string {
+		to := maps.Clone(from)
+		for name, values := range to {
+			to[name] = slices.Clone(values)
+		}
+		return to
+	}
+	return Response{Status: r.Status, Header: fields(r.Header), Body: slices.Clone(r.Body), Trailer: fields(r.Trailer)}
 }
 
 // fits reports whether the response may be stored whole.

@@ -196,10 +196,7 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 	if err := s.checkTx(ctx); err != nil {
 		return err
 	}
-	// Once the store is stopping, it is the claim that keeps it open.
-	if s.life.hold(true) {
-		defer s.life.letGo(true)
-	}
+	defer s.life.visit()() // once the store is stopping, it is the claim that keeps it open
 	c.turn.Lock()
 	defer c.turn.Unlock()
 	if c.isClosed() {
@@ -210,6 +207,11 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 
 	ctx = context.WithoutCancel(ctx)
 	run := txRun{tx: Tx{store: s, operationID: c.operationID}, settles: true}
+	defer func() { // also when finish has panicked
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.rolledBack = c.rolledBack || run.err != nil
+	}()
 	var (
 		from record
 		resp Response
@@ -223,6 +225,7 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 			return from, cmp.Or(err, ErrClaimLost)
 		}
 		resp, err = run.respond(ctx, t, finish)
+		resp = resp.clone() // it outlives the transaction, whose pages it may point into
 		return from.complete(resp, c.omits(resp), s.backend.Now()), err
 	})
 
@@ -233,7 +236,6 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 		c.rec, c.committed = done, &resp
 		c.uncommitted = c.conclude(&from, true, nil)
 	case run.err != nil:
-		c.rolledBack = true
 		return run.err
 	case run.inDoubt(err):
 		c.uncommitted = commitInDoubt(c.conclude(&from, true, err))

@@ -81,6 +81,55 @@ func TestTheClientIsSentExactlyWhatWasCommitted(t *testing.T) {
 	}
 }
 
+func TestNothingStreamsOnceAnOrdinaryRouteHasCommitted(t *testing.T) {
+	for name, afterthought := range map[string]func(http.ResponseWriter){
+		"flushed":   func(w http.ResponseWriter) { _, _ = io.WriteString(w, " and more"); w.(http.Flusher).Flush() },
+		"oversized": func(w http.ResponseWriter) { _, _ = w.Write(make([]byte, 1001)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := serveTx(t, setup{Options: oncehttp.Options{MaxResponseBytes: 1000}}, func(s *site, w http.ResponseWriter, r *http.Request) {
+				assert.NoError(t, oncehttp.Commit(s.store, w, r, func(w http.ResponseWriter, _ *http.Request, _ *onceward.Tx) error {
+					_, err := io.WriteString(w, "committed")
+					return err
+				}))
+				afterthought(w)
+			})
+			first := s.send(payment)
+			assert.Equal(t, "committed", first.body)
+			assertReplay(t, first, s.send(payment))
+		})
+	}
+}
+
+func TestAResponseStreamedAheadOfItsCommitIsCutOff(t *testing.T) {
+	s := serveTx(t, setup{}, func(s *site, w http.ResponseWriter, r *http.Request) {
+		_, _ = io.WriteString(w, "too soon")
+		w.(http.Flusher).Flush()
+		commitBooking(s, w, r)
+	})
+	require.Error(t, s.try(payment).err)
+	assert.Contains(t, s.logs.String(), "streamed before its commit")
+	assert.Equal(t, http.StatusCreated, s.send(payment).status)
+	s.booked(1)
+}
+
+func TestACommittedBodyMayComeStraightFromTheFile(t *testing.T) {
+	key, stored := []byte("document"), strings.Repeat("original", 1000)
+	s := serveTx(t, transactional, func(s *site, _ http.ResponseWriter, r *http.Request) {
+		put := func(value string) {
+			assert.NoError(t, s.store.Update(r.Context(), func(_ context.Context, tx *onceward.Tx) error { return tx.Data().Put(key, []byte(value)) }))
+		}
+		put(stored)
+		assert.NoError(t, oncehttp.ClaimFrom(r.Context()).CompleteTx(r.Context(), func(_ context.Context, tx *onceward.Tx) (onceward.Response, error) {
+			return onceward.Response{Status: http.StatusOK, Body: tx.Data().Get(key)}, nil
+		}))
+		for range 5 { // as other requests would, which reuses the pages
+			put(strings.Repeat("another's", 800))
+		}
+	})
+	assert.True(t, s.send(payment).body == stored, "the client was sent what the pages held later")
+}
+
 func TestATransactionalRouteSendsNothingAheadOfItsCommit(t *testing.T) {
 	cfg := transactional
 	cfg.MaxResponseBytes = 1000
@@ -166,13 +215,20 @@ func TestAfterACrashATransactionalRetryRunsOrReplays(t *testing.T) {
 
 func TestAHandlerThatIgnoresItsRollbackIsNotBelieved(t *testing.T) {
 	s := serveTx(t, transactional, func(s *site, w http.ResponseWriter, r *http.Request) {
-		_ = oncehttp.Commit(s.store, w, r, func(http.ResponseWriter, *http.Request, *onceward.Tx) error { return io.EOF })
+		defer func() { _ = recover() }() // which net/http would answer with 200
+		_ = oncehttp.Commit(s.store, w, r, func(http.ResponseWriter, *http.Request, *onceward.Tx) error {
+			if r.Header.Get("Panic") != "" {
+				panic(io.EOF)
+			}
+			return io.EOF
+		})
 		if r.Header.Get("Meant") != "" {
 			oncehttp.SetOutcome(r.Context(), oncehttp.Complete)
 		}
 		echoStatus(w, r)
 	})
 	assertRefused(t, s.send(payment), http.StatusServiceUnavailable, "store_unavailable")
+	assertRefused(t, s.send(payment.with("Panic: yes")), http.StatusServiceUnavailable, "store_unavailable")
 	assert.Contains(t, s.logs.String(), "after its transaction was rolled back")
 	assert.Equal(t, http.StatusCreated, s.send(payment.with("Meant: yes")).status)
 }

@@ -188,7 +188,7 @@ func (c *call) run(req onceward.Request) *problem {
 		}
 		out = newRecorder(c.w, c.MaxResponseBytes, &c.memory)
 		if held = claim; !c.lockOnly {
-			out.mark, out.withheld = c.Profile.markFirst, c.Transactional
+			out.mark, out.withheld, out.claim = c.Profile.markFirst, c.Transactional, claim
 		}
 		x := &exchange{store: c.store, scope: req.Scope, key: req.Key, limit: c.MaxResponseBytes}
 		if len(c.w.Header()) > 0 {
@@ -218,8 +218,12 @@ func (c *call) run(req onceward.Request) *problem {
 	progress := transactions.Progress(held)
 	switch {
 	case out.started:
-		if progress.Uncommitted != nil && !selfSettled {
-			panic(http.ErrAbortHandler) // it is too late for a 503, and the response must not seem whole
+		if progress.Committed != nil {
+			c.Logger.Error("onceward: a response was streamed before its commit, so it is cut off and only a retry gets the committed one; do not flush first",
+				"scope", req.Scope, "key", req.Key)
+		}
+		if progress.Committed != nil || progress.Uncommitted != nil && !selfSettled {
+			panic(http.ErrAbortHandler) // it is too late for another response, and this one must not seem whole
 		}
 	case progress.Committed != nil:
 		return c.answerCommitted(*progress.Committed)

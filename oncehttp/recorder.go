@@ -26,6 +26,7 @@ type recorder struct {
 	mark   func(http.Header) // last edit of the header before it is sent; may be nil
 	// withheld means that nothing is sent before finish, because it may yet be replaced.
 	withheld bool
+	claim    *onceward.Claim // whose commit replaces the response; may be nil
 
 	header http.Header // the handler's map, which starts as a copy of w's
 	status int         // zero until the handler has chosen one
@@ -85,13 +86,18 @@ func (r *recorder) Write(p []byte) (int, error) {
 		return 0, http.ErrContentLength
 	}
 	before := cap(r.body)
-	if r.oversized || !r.withheld && len(p) > r.limit-len(r.body) {
+	if r.oversized || len(p) > r.limit-len(r.body) && !r.withholds() {
 		r.spill(p)
 	} else {
 		r.body = append(r.body, p...)
 	}
 	r.memory.add(cap(r.body) - before)
 	return len(p), nil
+}
+
+// withholds reports whether another response may be sent in this one's place.
+func (r *recorder) withholds() bool {
+	return r.withheld || !r.started && r.claim != nil && transactions.Progress(r.claim).Committed != nil
 }
 
 // spill gives up on storing the body, and passes on all but its tail.
@@ -119,7 +125,7 @@ func (r *recorder) spill(p []byte) {
 func (r *recorder) Flush() {
 	r.WriteHeader(http.StatusOK)
 	mediaType := mediaTypeOf(r.frozen.Get("Content-Type"))
-	if r.withheld || r.length >= 0 || !bodyAllowed(r.status) || mediaType == "application/json" || strings.HasSuffix(mediaType, "+json") {
+	if r.withholds() || r.length >= 0 || !bodyAllowed(r.status) || mediaType == "application/json" || strings.HasSuffix(mediaType, "+json") {
 		return
 	}
 	r.start()
