@@ -1,8 +1,11 @@
 package oncehttp
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"maps"
 	"math"
 	"net/http"
@@ -27,6 +30,7 @@ var errRefused = errors.New("the response is a refusal")
 // written to w.
 //
 // A request that has no claim, as one without a key, commits through [onceward.Store.Update].
+// Up to 10 MiB of its unread body is read first, so that fn never waits for the client.
 func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn func(http.ResponseWriter, *http.Request, *onceward.Tx) error) error {
 	x := exchangeFrom(r.Context())
 	if x == nil || x.claim == nil {
@@ -62,6 +66,7 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 	if x.claim != nil {
 		err = x.claim.CompleteTx(r.Context(), respond)
 	} else {
+		readAhead(r)
 		err = store.Update(r.Context(), func(ctx context.Context, tx *onceward.Tx) error {
 			_, err := respond(ctx, tx)
 			return err
@@ -75,6 +80,19 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 	send(w, onceward.Response{Status: out.status, Body: out.body, Trailer: out.trailer()})
 	return nil
 }
+
+// readAhead takes r's body off the network, where a slow client would hold up every
+// write to the store. A failure is kept for whoever reads that far.
+func readAhead(r *http.Request) {
+	if r.Body != nil {
+		body, err := io.ReadAll(http.MaxBytesReader(nil, r.Body, defaultBodyLimit))
+		r.Body = io.NopCloser(io.MultiReader(bytes.NewReader(body), bodyEnd{cmp.Or(err, io.EOF)}))
+	}
+}
+
+type bodyEnd struct{ err error }
+
+func (e bodyEnd) Read([]byte) (int, error) { return 0, e.err }
 
 // txWriter is a recorder with no way to the network, for code that holds the file's writer.
 type txWriter struct{ out *recorder }

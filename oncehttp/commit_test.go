@@ -1,6 +1,7 @@
 package oncehttp_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -277,6 +279,32 @@ func TestCommitServesARequestWithoutAKey(t *testing.T) {
 	assert.Equal(t, http.StatusConflict, s.send(post("/payments", "{}", "Answer: 409")).status)
 	s.booked(2)
 	assert.Empty(t, s.records())
+}
+
+func TestASlowBodyWithoutAKeyHoldsUpNoOtherWrite(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store := oncetest.New(t, onceward.Options{}).Store()
+		echo := func(body io.Reader) (string, error) {
+			w := httptest.NewRecorder()
+			err := oncehttp.Commit(store, w, httptest.NewRequest(http.MethodPost, "/", body), func(w http.ResponseWriter, r *http.Request, _ *onceward.Tx) error {
+				_, err := io.Copy(w, r.Body)
+				return err
+			})
+			return w.Body.String(), err
+		}
+		slow, client := io.Pipe()
+		cut := make(chan error)
+		go func() { _, err := echo(slow); cut <- err }()
+		synctest.Wait()
+
+		got, err := echo(strings.NewReader("prompt"))
+		require.NoError(t, err)
+		assert.Equal(t, "prompt", got)
+		client.CloseWithError(io.ErrUnexpectedEOF)
+		require.ErrorIs(t, <-cut, io.ErrUnexpectedEOF, "part of a body must not pass for all of it")
+		_, err = echo(bytes.NewReader(make([]byte, 10<<20+1)))
+		require.ErrorAs(t, err, new(*http.MaxBytesError))
+	})
 }
 
 func TestCommitRefusesAnotherStoreThanTheGuards(t *testing.T) {
