@@ -151,7 +151,7 @@ func (p postbox) Drop(ctx context.Context, numbers []uint64) (int, error) {
 }
 
 func (p postbox) Record(ctx context.Context, results []bridge.Result) error {
-	var parked [][]any
+	var parked, delayed [][]any
 	_, err := p.edit(ctx, len(results), func(i int) uint64 { return results[i].Number }, func(i int, sp *spool, m *message, st standing) error {
 		r := results[i]
 		if r.Err == nil {
@@ -161,14 +161,20 @@ func (p postbox) Record(ctx context.Context, results []bridge.Result) error {
 			return sp.set(m, st)
 		}
 		st = standing{due: p.s.backend.Now().Add(r.Delay), attempts: min(st.attempts+1, math.MaxInt32-1), parked: r.Park, failure: describe(r.Err, "")}
+		attrs := []any{"id", m.webhookID(), "topic", m.lane.Scope, "key", m.lane.Key, "attempts", st.attempts, "error", st.failure}
 		if r.Park {
-			parked = append(parked, []any{"id", m.webhookID(), "topic", m.lane.Scope, "key", m.lane.Key, "attempts", st.attempts, "error", st.failure})
+			parked = append(parked, attrs)
+		} else {
+			delayed = append(delayed, attrs)
 		}
 		return sp.set(m, st)
 	})
 	if err != nil {
 		p.s.choreFailed(ctx, "recording deliveries", err)
 		return err
+	}
+	if len(delayed) > 0 && p.s.logged.first("a delivery failed", p.s.backend.Now()) {
+		p.s.opts.Logger.Warn("onceward: an outbox delivery failed, and will be tried again; `onceward outbox list` shows any others", delayed[0]...)
 	}
 	for _, attrs := range parked {
 		p.s.opts.Logger.Error("onceward: an outbox message is parked, and holds up its key until it is retried or dropped", attrs...)

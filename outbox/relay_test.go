@@ -32,6 +32,7 @@ type office struct {
 	t     *testing.T
 	path  string
 	store *onceward.Store
+	logs  strings.Builder
 
 	mu       sync.Mutex
 	attempts []outbox.Delivery
@@ -45,7 +46,7 @@ func newOffice(t *testing.T) *office {
 }
 
 func (o *office) open() {
-	store, err := onceward.Open(o.path, onceward.Options{Logger: slog.New(slog.DiscardHandler)})
+	store, err := onceward.Open(o.path, onceward.Options{Logger: slog.New(slog.NewTextHandler(&o.logs, nil))})
 	require.NoError(o.t, err)
 	o.store = store
 	o.t.Cleanup(func() { assert.NoError(o.t, store.Shutdown(context.Background())) })
@@ -195,6 +196,7 @@ func TestDelaysDoubleWithJitterUpToTheirLimit(t *testing.T) {
 			distinct[gap] = true
 		}
 		assert.Greater(t, len(distinct), 4)
+		assert.Regexp(t, `^.*WARN.*delivery failed.*attempts=1.*is down"\n.*ERROR.*parked.*attempts=8.*\n$`, o.logs.String())
 	})
 }
 

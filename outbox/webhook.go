@@ -21,6 +21,8 @@ const (
 	quotedBytes = 200
 	// drainedBytes is how much of a response is read so that its connection can be reused.
 	drainedBytes = 64 << 10
+	// tokenChars are those of a header's name.
+	tokenChars = "!#$%&'*+-.^_`|~0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 )
 
 // WebhookOptions configures [Webhook]. Only Secrets is required.
@@ -51,6 +53,9 @@ func Webhook(endpoint string, opts WebhookOptions) (Deliver, error) {
 	}
 	w := &webhook{endpoint: endpoint, secrets: slices.Clone(opts.Secrets), header: http.Header{"Content-Type": {"application/json"}}}
 	for name, values := range opts.Header {
+		if name == "" || strings.Trim(name, tokenChars) != "" {
+			return nil, invalid("Header has a name with a colon, a space or the like; give each name apart from its value")
+		}
 		w.header.Del(name)
 		for _, value := range values {
 			// A token read from a file ends in a newline, which would fail every delivery.

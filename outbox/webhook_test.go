@@ -161,10 +161,11 @@ func TestWebhookTakesHeadersAsPeopleSaveThem(t *testing.T) {
 	assert.Equal(t, []string{"Bearer hush"}, got["Authorization"])
 	assert.Equal(t, []string{"text/csv"}, got["Content-Type"])
 
-	opts.Header = http.Header{"Authorization": {"Bearer hush\nmore"}}
-	_, err = outbox.Webhook(server.URL, opts)
-	require.ErrorIs(t, err, onceward.ErrInvalid)
-	assert.NotContains(t, err.Error(), "hush")
+	for _, opts.Header = range []http.Header{{"Authorization": {"Bearer hush\nmore"}}, {"Authorization: Bearer hush": {""}}, {"": {"hush"}}} {
+		_, err = outbox.Webhook(server.URL, opts)
+		require.ErrorIs(t, err, onceward.ErrInvalid)
+		assert.NotContains(t, err.Error(), "hush")
+	}
 }
 
 func TestWebhookRefusesABadEndpoint(t *testing.T) {
