@@ -167,8 +167,9 @@ func (r *txRun) complete(ctx context.Context, steps func(*table) (record, error)
 	return rec, err
 }
 
-// CompleteTx is [Claim.CompleteTx] for work under [Do], which returns what CompleteTx
-// returns. A value that cannot be encoded rolls the writes back.
+// CompleteTx is [Claim.CompleteTx] for work under [Do]: it stores finish's value as Do
+// would, and the work must return what CompleteTx returns. A value that cannot be
+// encoded rolls the writes back.
 func CompleteTx[T any](ctx context.Context, c *Claim, finish func(context.Context, *Tx) (T, error)) (v T, err error) {
 	if err := checkResult[T](); err != nil {
 		return v, err
@@ -183,6 +184,7 @@ func CompleteTx[T any](ctx context.Context, c *Claim, finish func(context.Contex
 // CompleteTx commits finish's writes together with the completed record. finish runs
 // once, and only if the claim still holds its record: see [Tx] for what it may do. Like
 // all settling it is not cancelled by ctx, so finish's context ends only at [Store.Close].
+// Work under [Do] uses the function [CompleteTx], whose value Do can replay.
 //
 // If finish returns an error, which comes back as it is, or panics, its writes are rolled
 // back and the claim is still to be settled. The same goes for an error that matches
