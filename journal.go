@@ -134,6 +134,8 @@ func (b journalBase) Head() journal.Head { return journal.Head(*b.head.Load()) }
 
 func (b journalBase) Failed() error { return b.db.Failed() }
 
+func (b journalBase) Named() error { return b.db.Named() }
+
 func (b journalBase) Locate(id storage.ID) (v journal.Version, err error) {
 	err = b.db.Peek(func(tx *bbolt.Tx) error {
 		at, err := (&table{tx: tx}).locate(id)
@@ -228,33 +230,48 @@ func (t *table) apply(s *journal.Step) error {
 
 // link is the half of replace that goes by key.
 //
-// A chain that answers ErrBroken has changed nothing. Either the key to remove has
-// gone already, or the chain is damaged there: then reads of the key fail, and Repair
-// finds its row. Neither may hold up the rest of the checkpoint.
+// The change was acknowledged, so a broken chain can neither refuse it nor hold up the
+// rest of the checkpoint. Where the key would then read as absent or as it was before,
+// it is barred.
 func (t *table) link(c *journal.Change) error {
 	var running, rest error
 	switch {
 	case c.State == storage.Running:
-		running = t.chain(runningBucket).Put(appendID(nil, c.ID), packRow(&c.Row))
+		running = t.chain(runningBucket).Force(appendID(nil, c.ID), packRow(&c.Row))
 	case c.Was.State == storage.Running:
-		running = t.chain(runningBucket).Delete(appendID(nil, c.ID))
+		running = t.unlinkRunning(c.ID)
 	}
 	switch {
 	case c.State > storage.Running:
-		// A wrong key may mislead a search only until its page changes, and the chain would
-		// then prove this key absent. An empty running entry keeps it refused until Repair.
+		// A wrong key may mislead a search only until its page changes, and the chain
+		// would then prove this key absent.
 		if rest = t.index(&c.Row); errors.Is(rest, chain.ErrBroken) {
-			rest = t.chain(runningBucket).Put(appendID(nil, c.ID), nil)
+			rest = t.bar(c.ID)
 		}
 	case c.Was.State > storage.Running:
-		rest = t.unindex(c.ID)
-	}
-	for _, err := range [...]error{running, rest} {
-		if err != nil && !errors.Is(err, chain.ErrBroken) {
-			return err
+		// Either the pointer has gone already, or it now leads to no row, which a read reports.
+		if rest = t.unindex(c.ID); errors.Is(rest, chain.ErrBroken) {
+			rest = nil
 		}
 	}
-	return nil
+	return cmp.Or(running, rest)
+}
+
+// unlinkRunning removes a running row, which would otherwise hide its outcome.
+func (t *table) unlinkRunning(id storage.ID) error {
+	running, key := t.chain(runningBucket), appendID(nil, id)
+	if err := running.Delete(key); !errors.Is(err, chain.ErrBroken) {
+		return err
+	}
+	if _, found, err := running.Get(key); found || err != nil {
+		return t.bar(id)
+	}
+	return nil // the step was done before
+}
+
+// bar makes reads of a key fail until Repair finds its row, with an empty running entry.
+func (t *table) bar(id storage.ID) error {
+	return t.chain(runningBucket).Force(appendID(nil, id), nil)
 }
 
 // laterMark picks the mark to resume from, so that a crash does not set store time back.

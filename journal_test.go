@@ -3,6 +3,7 @@ package onceward_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/bridge"
@@ -165,6 +167,89 @@ func TestARemovedJournalFailsHealthAndAShutdownLosesNothing(t *testing.T) {
 	require.ErrorContains(t, j.Health(t.Context()), "shut down cleanly")
 	require.NoError(t, j.Close())
 	requireState(t, openAt(t, j.path, onceward.Options{}), "done", onceward.StateCompleted)
+}
+
+func TestAStoreWhoseFilesWereMovedLeavesItsSuccessorsJournalAlone(t *testing.T) {
+	for name, lastAct := range map[string]func(*testing.T, journaled){
+		"when it closes": func(*testing.T, journaled) {},
+		"when it would start a new log": func(t *testing.T, old journaled) {
+			require.Error(t, old.Compact(t.Context(), nil))
+			require.NoError(t, pair(old.Store, "late"))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				old, aside := openJournaled(t, onceward.Options{}, "old"), tempPath(t)
+				if err := errors.Join(os.Rename(old.path, aside), os.Rename(old.path+logSuffix, aside+logSuffix)); err != nil {
+					t.Skip("an open file cannot be moved here:", err)
+				}
+				require.NoError(t, pair(openAt(t, old.path, onceward.Options{Journal: true}), "new"))
+				lastAct(t, old)
+				require.NoError(t, old.Close())
+
+				requireState(t, openAt(t, crashCopy(t, old.path), onceward.Options{}), "new", onceward.StateCompleted)
+				requireState(t, openAt(t, aside, onceward.Options{}), "old", onceward.StateCompleted)
+			})
+		})
+	}
+}
+
+// breakRunningIndex replaces the link to the first running record.
+func breakRunningIndex(t *testing.T, path, link string) {
+	db, err := bbolt.Open(path, 0o600, nil)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(db.Update(func(tx *bbolt.Tx) error {
+		return tx.Bucket([]byte("running")).Put([]byte{0}, []byte(link))
+	}), db.Close()))
+}
+
+func TestAReservationThatACheckpointCannotRemoveDoesNotHideItsOutcome(t *testing.T) {
+	needsReplace(t)
+	synctest.Test(t, func(t *testing.T) {
+		ctx, j, req := t.Context(), openJournaled(t, onceward.Options{}), benchRequest("paid")
+		req.MarksNoReturn = true
+		claim, _, err := j.Reserve(ctx, req)
+		require.NoError(t, err)
+		time.Sleep(3 * time.Second)
+		require.NoError(t, errors.Join(claim.MarkNoReturn(ctx), claim.Complete(ctx, onceward.Response{})))
+		path := crashCopy(t, j.path)
+		breakRunningIndex(t, path, "")
+
+		s := openAt(t, path, onceward.Options{})
+		claim, _, err = s.Reserve(ctx, req)
+		require.Nil(t, claim)
+		require.ErrorIs(t, err, onceward.ErrDamaged)
+		removed, err := s.Repair(ctx, nil)
+		require.NoError(t, err)
+		assert.Empty(t, removed)
+		requireState(t, s, "paid", onceward.StateCompleted)
+	})
+}
+
+func TestACheckpointKeepsAReservationWhereTheIndexIsBroken(t *testing.T) {
+	needsReplace(t)
+	synctest.Test(t, func(t *testing.T) {
+		ctx, j := t.Context(), openJournaled(t, onceward.Options{})
+		claim, _, err := j.Reserve(ctx, benchRequest("again"))
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(claim.Release(ctx, errors.New("busy")), j.Close()))
+		breakRunningIndex(t, j.path, "junk")
+
+		s := openAt(t, j.path, onceward.Options{Journal: true})
+		claim, _, err = s.Reserve(ctx, benchRequest("again"))
+		require.NoError(t, err)
+		time.Sleep(3 * time.Second)
+		requireState(t, s, "again", onceward.StateRunning)
+		require.ErrorIs(t, pair(s, "absent"), onceward.ErrDamaged)
+		require.NoError(t, claim.Complete(ctx, onceward.Response{}))
+		time.Sleep(3 * time.Second)
+		require.ErrorIs(t, pair(s, "absent"), onceward.ErrDamaged, "only Repair may mend the index")
+
+		removed, err := s.Repair(ctx, nil)
+		require.NoError(t, err)
+		assert.Empty(t, removed)
+		requireState(t, s, "again", onceward.StateCompleted)
+	})
 }
 
 func TestStoreTimeGoesOnFromTheJournal(t *testing.T) {

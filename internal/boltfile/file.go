@@ -225,10 +225,17 @@ func (f *File) Health() error {
 	if since := f.writingSince.Load(); since != nil && time.Since(*since) > stuckAfter {
 		return fmt.Errorf("one write has taken %s so far", time.Since(*since).Round(time.Second))
 	}
+	return f.named(f.path)
+}
+
+// Named returns an error unless Path still names the file.
+func (f *File) Named() error { return f.named(f.target) }
+
+func (f *File) named(path string) error {
 	// Replace renames under this lock, so the name and the volume agree.
 	f.naming.Lock()
 	defer f.naming.Unlock()
-	return f.current.Load().named(f.path)
+	return f.current.Load().named(path)
 }
 
 // Size returns the length of the file.

@@ -137,6 +137,15 @@ func (c Chain) Put(key, payload []byte) error {
 	return c.store(p.prev, c.link(p.prev, key), p.prevValue[linkSize:])
 }
 
+// Force is Put that also stores the key where the chain is broken. It stays broken there.
+func (c Chain) Force(key, payload []byte) error {
+	if err := c.Put(key, payload); !errors.Is(err, ErrBroken) {
+		return err
+	}
+	key = stored(key)
+	return c.store(key, c.link(key, key), payload) // no entry follows itself
+}
+
 // Delete removes a key that is there. A broken link beside it stays broken.
 func (c Chain) Delete(key []byte) error {
 	key = stored(key)

@@ -108,6 +108,29 @@ func TestAHiddenKeyIsNeverAbsent(t *testing.T) {
 	}
 }
 
+func TestAForcedKeyIsFoundAndMendsNothing(t *testing.T) {
+	for _, forced := range []string{"c", "e"} {
+		newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
+			for _, key := range []string{"b", "d", "f"} {
+				require.NoError(t, c.Force([]byte(key), nil))
+			}
+			require.Empty(t, gaps(c))
+			require.NoError(t, b.Delete([]byte("\x01d")))
+
+			require.NoError(t, c.Force([]byte(forced), []byte("kept")))
+			payload, _, err := c.Get([]byte(forced))
+			require.NoError(t, err)
+			require.Equal(t, "kept", string(payload))
+			_, _, err = c.Get([]byte("d"))
+			require.ErrorIs(t, err, chain.ErrBroken)
+
+			require.NoError(t, c.Delete([]byte(forced)))
+			_, _, err = c.Get([]byte("d"))
+			require.ErrorIs(t, err, chain.ErrBroken)
+		})
+	}
+}
+
 func TestABrokenLinkCostsOnlyTheKeysBesideIt(t *testing.T) {
 	newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
 		for _, key := range []string{"b", "d", "f"} {

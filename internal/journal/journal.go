@@ -19,7 +19,8 @@
 //  6. Any other write of rows to the base holds the sequencer, and commits with or
 //     after the whole overlay. So no frame is replayed over a later write.
 //  7. The log is durable under its name before the base says that it needs it, and
-//     is removed only after the base says that it does not.
+//     is removed only after the base says that it does not. That name goes with the
+//     base's own: once the base is moved away, what lies there is left alone.
 //  8. After a failed flush of either file, every write is refused until the next
 //     Open. Lack of room leaves no trace, and writes work again once there is some.
 //  9. The overlay is at most two generations of bounded size. While one is being
@@ -55,6 +56,8 @@ type Base interface {
 	Head() Head
 	// Failed returns an error once a flush has failed.
 	Failed() error
+	// Named returns an error if the base no longer lies beside the log's path.
+	Named() error
 	// Locate returns the version of a row. Damage is an error, never an absent row.
 	Locate(id storage.ID) (Version, error)
 	// Apply and Bind each make one durable commit.
@@ -174,6 +177,9 @@ func (j *Journal) renew() error {
 	if err := j.retire(); err != nil || !j.opts.Log {
 		return err
 	}
+	if err := j.base.Named(); err != nil {
+		return err
+	}
 	l, err := createLog(j.opts.Path)
 	if err != nil {
 		return fmt.Errorf("creating the journal: %w", err)
@@ -207,6 +213,9 @@ func (j *Journal) retire() error {
 			return err
 		}
 		j.bound.Needed = false
+	}
+	if j.base.Named() != nil {
+		return nil //nolint:nilerr // another store may have its log there now
 	}
 	for _, path := range []string{j.opts.Path, j.opts.Path + draftSuffix} {
 		// In a folder that cannot be written, even what is not there cannot be removed.

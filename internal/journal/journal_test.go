@@ -28,6 +28,7 @@ type sink struct {
 
 func (sink) Mark() clock.Mark                   { return clock.Mark{} }
 func (sink) Failed() error                      { return nil }
+func (sink) Named() error                       { return nil }
 func (sink) Locate(storage.ID) (Version, error) { return Version{}, nil }
 func (sink) Bind(Binding) error                 { return nil }
 func (sink) Close() error                       { return nil }
@@ -83,6 +84,24 @@ func TestWritersShareAFlushAndNothingShowsBeforeIt(t *testing.T) {
 		writers.Wait()
 		assert.True(t, visible(t, j, 0))
 		assert.Equal(t, 2, disk.flushes)
+	})
+}
+
+func TestAGroupTheLogAndARememberedRowKeepToTheirLimits(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		j, _, _ := openOnSink(t, Limits{})
+		var swaps []*storage.Swap
+		for n := range uint64(4) {
+			swaps = append(swaps, &storage.Swap{Row: storage.Row{ID: nthID(n), State: storage.Completed, Data: make([]byte, 500<<10)}})
+		}
+		j.Swap(t.Context(), swaps...)
+		assert.EqualValues(t, 2, j.lastFrame())
+
+		_, err := j.log.Load().place(256<<20, 0)
+		require.ErrorIs(t, err, errNoPlace)
+
+		j.recent.keep(storage.Row{ID: nthID(9), Data: make([]byte, 2<<10)}, epoch{})
+		assert.Nil(t, j.recent.find(nthID(9), epoch{}))
 	})
 }
 
