@@ -207,7 +207,13 @@ func (sp *specimen) examine(t *testing.T, image diskImage, misleads, erasesFrame
 	return cmp.Or(outcome, "no effect")
 }
 
-// compare fails on an answer that is neither true nor an error, unless the damage misleads.
+// earlier reports whether got was true before want: nothing yet, or the same operation with no outcome.
+func earlier(got, want string) bool {
+	operation, open := strings.CutPrefix(got, "open ")
+	return got == "" || open && strings.Contains(want, operation)
+}
+
+// compare fails on an answer that is neither true nor an error. Damage that misleads may also give an earlier one.
 func compare(t *testing.T, truth, got inventory, misleads bool) (refused, misled bool) {
 	refused = slices.Contains(slices.Collect(maps.Values(got)), unreadable)
 	for name, want := range truth {
@@ -215,7 +221,7 @@ func compare(t *testing.T, truth, got inventory, misleads bool) (refused, misled
 		if got[name] == want || got[name] == unreadable || got[name] == "" && strings.HasPrefix(name, "message") && got["message "] == unreadable {
 			continue
 		}
-		require.True(t, misleads, "%s is %.80q, and should be %.80q", name, got[name], want)
+		require.True(t, misleads && earlier(got[name], want), "%s is %.80q, and should be %.80q", name, got[name], want)
 		misled = true
 	}
 	return refused, misled
@@ -309,7 +315,7 @@ func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads
 		if got[name] == want {
 			continue
 		}
-		require.True(t, got[name] == "" || misleads, "%s is %.80q after a repair, and should be %.80q", name, got[name], want)
+		require.True(t, got[name] == "" || misleads && earlier(got[name], want), "%s is %.80q after a repair, and should be %.80q", name, got[name], want)
 		kind, _, _ := strings.Cut(name, " ")
 		require.True(t, slices.ContainsFunc(removed, func(d onceward.Damage) bool {
 			// Damage may be in the name itself.

@@ -128,6 +128,9 @@ func (l *ledger) enter(line []byte) error {
 	if err := json.Unmarshal(line, &e); err != nil {
 		return fmt.Errorf("the child wrote %q: %w", line, err)
 	}
+	if e.Kind == effect {
+		l.mode.count("effects judged", 1)
+	}
 	return l.judge(e)
 }
 
@@ -160,7 +163,6 @@ func (l *ledger) judge(e event) error {
 	case noted:
 		a.noted = e.Run
 	case effect:
-		l.mode.count("effects judged", 1)
 		return l.judgeEffect(a, e)
 	case outcome:
 		l.acknowledged++
