@@ -8,6 +8,7 @@ import (
 	"net/http/httptrace"
 	"net/url"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -70,6 +71,15 @@ func TestAnUnclearOutcomeHoldsTheKeyOnEveryProfile(t *testing.T) {
 				assert.Regexp(t, "cut off|without answering|malformed|unexpected EOF", rec.Error)
 			}
 		})
+	}
+}
+
+func TestOnlyARequestThatIsGuardedByKeyIsToldToRetryWithIt(t *testing.T) {
+	g := start(t, setup{Config: Config{Guard: oncehttp.Options{Profile: oncehttp.Midaz()}}, upstream: hangUp})
+	for path, safe := range map[string]bool{"/transactions/json": true, "/transactions/1/commit": false, "/accounts": false} {
+		got := g.do(g.request(http.MethodPost, path, "{}", "X-Idempotency", "k"))
+		assertAnswer(t, got, http.StatusBadGateway, string(codeFailed))
+		assert.Equal(t, safe, strings.Contains(got.body, "with the same idempotency key"), path)
 	}
 }
 

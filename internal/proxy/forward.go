@@ -133,6 +133,11 @@ func (x *exchange) receive(resp *http.Response) error {
 			x.claim.OmitResponse()
 		}
 		resp.Header.Del("Date") // a replay has its own
+		if p := &x.Guard.Profile; p.EchoKey {
+			for _, name := range p.KeyHeaders {
+				resp.Header.Del(name) // ReverseProxy would add it to the middleware's echo
+			}
+		}
 	}
 	return nil
 }
@@ -161,6 +166,9 @@ func (x *exchange) Unwrap() http.ResponseWriter { return x.ResponseWriter }
 func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 	outcome, code, status := oncehttp.Unknown, codeFailed, http.StatusBadGateway
 	detail := "The service did not answer, and the request may have taken effect. Retry only with the same idempotency key."
+	if x.claim == nil {
+		detail = "The service did not answer, and the request may have taken effect. No idempotency key protects it, so find out before sending it again."
+	}
 	switch {
 	case errors.Is(err, errNotSent):
 		outcome, code = oncehttp.Release, codeUnreachable

@@ -122,6 +122,13 @@ func TestAnUpgradeDoesNotTakeAKeyedRequestAroundTheGuard(t *testing.T) {
 	assert.EqualValues(t, 1, g.calls.Load())
 }
 
+func TestAKeyThatTheUpstreamEchoesTooIsEchoedOnce(t *testing.T) {
+	g := start(t, setup{Config: Config{Guard: oncehttp.Options{Profile: oncehttp.Stripe()}}, upstream: answering(http.StatusCreated, "Idempotency-Key", "k")})
+	for range 2 {
+		assert.Equal(t, []string{"k"}, g.pay("k").header["Idempotency-Key"])
+	}
+}
+
 func TestALockOnlyRouteRunsOneRequestAtATime(t *testing.T) {
 	slow := newGate()
 	g := start(t, setup{Config: Config{Guard: oncehttp.Options{Profile: oncehttp.Midaz()}}, upstream: slow.serve})
