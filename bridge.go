@@ -4,6 +4,7 @@ import "github.com/onceward/onceward/internal/bridge"
 
 func init() {
 	bridge.Provide(bridge.Rig[Store, Options]{Open: open, Tick: (*Store).tickNow, Still: func(o *Options) { o.still = true }})
+	bridge.Provide(bridge.Checks{Name: func(field, value string) error { return checkSize(field, value, maxNameBytes) }, Notes: checkNotes})
 }
 
 // tickNow does what the next tick would.

@@ -167,7 +167,7 @@ func (g *guard) fingerprint(r *http.Request, path string, body []byte) onceward.
 	defer g.budget.awaitParse(len(body))()
 	contentType := r.Header.Get("Content-Type")
 	parts := append(make([]onceward.Part, 0, 6),
-		onceward.Part{Name: "method", Fingerprint: onceward.FingerprintBytes([]byte(r.Method))},
+		onceward.Part{Name: "method", Fingerprint: onceward.FingerprintBytes([]byte(requestMethod(r)))},
 		onceward.Part{Name: "path", Fingerprint: onceward.FingerprintBytes([]byte(path))},
 		onceward.Part{Name: "query", Fingerprint: onceward.FingerprintForm(r.URL.RawQuery)},
 		onceward.Part{Name: "media type", Fingerprint: onceward.FingerprintBytes([]byte(mediaTypeOf(contentType)))},

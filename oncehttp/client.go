@@ -152,14 +152,16 @@ func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	lock, guarded := t.server.route(r)
 	safe := slices.Contains([]string{"", http.MethodGet, http.MethodHead, http.MethodOptions}, r.Method)
 	if !guarded && !safe {
-		return t.Base.RoundTrip(r)
+		return t.Base.RoundTrip(notResendable(r))
 	}
 	body, err := bufferBody(r, t.MaxRequestBytes)
 	if err != nil {
 		return nil, err
 	}
 	s := &sending{transport: t, req: r.Clone(r.Context()), body: body, lockOnly: lock != ""}
-	if guarded && !s.lockOnly {
+	if s.lockOnly {
+		s.req = notResendable(s.req)
+	} else if guarded {
 		err = s.begin(r)
 	}
 	var resp *http.Response

@@ -16,6 +16,21 @@ import (
 // callerKeyHeader is where a caller may put its key whatever the profile.
 const callerKeyHeader = "Idempotency-Key"
 
+// notResendable is for a request that no key protects. If it has one all the same,
+// http.Transport would resend it when a reused connection fails. That looks only
+// for the canonical spelling, and to a server any other is the same header.
+func notResendable(r *http.Request) *http.Request {
+	for _, name := range [...]string{"Idempotency-Key", "X-Idempotency-Key"} {
+		if values, has := r.Header[name]; has {
+			r = r.Clone(r.Context())
+			delete(r.Header, name)
+			lower := strings.ToLower(name)
+			r.Header[lower] = slices.Concat(values, r.Header[lower])
+		}
+	}
+	return r
+}
+
 // bufferBody reads and closes the body of an outgoing request.
 func bufferBody(r *http.Request, limit int) ([]byte, error) {
 	if r.Body == nil {

@@ -332,6 +332,29 @@ func TestClientNeverRepeatsWhatTheServerDoesNotGuard(t *testing.T) {
 	})
 }
 
+// http.Transport takes either header for leave to resend when a reused connection fails.
+func TestAKeyThatTheServerIgnoresDoesNotLetTheBaseResend(t *testing.T) {
+	for _, header := range []string{"Idempotency-Key", "X-Idempotency-Key"} {
+		for _, r := range []request{post("/v1/organizations", "{}"), post("/v1/organizations", ""), post(ledger+"/1/commit", "")} {
+			synctest.Test(t, func(t *testing.T) {
+				s := serve(t, setup{Options: oncehttp.Options{Profile: oncehttp.Midaz()}, piped: true, keepAlive: true, handler: func(_ http.ResponseWriter, r *http.Request) {
+					if r.Method == http.MethodPost {
+						assert.Equal(t, "k", r.Header.Get(header))
+						panic(http.ErrAbortHandler)
+					}
+				}})
+				s.send(request{line: "GET /"})
+				synctest.Wait() // for its connection to be idle
+				req := s.build(t.Context(), r.with(header+": k"))
+				before := req.Header.Clone()
+				require.Error(t, retrying(t, oncehttp.ClientOptions{Base: s.client.Transport, Profile: oncehttp.Midaz()}, req).err)
+				assert.EqualValues(t, 1, s.runs.Load()-1, "runs of %s with %s", r.line, header)
+				assert.Equal(t, before, req.Header)
+			})
+		}
+	}
+}
+
 func TestClientKeepsItsOperationAcrossRedirects(t *testing.T) {
 	saves := 0
 	opts := oncehttp.ClientOptions{MaxAttempts: 1, Save: func(*http.Request, oncehttp.Operation) error { saves++; return nil }}
@@ -357,6 +380,7 @@ func TestClientAddsAKeyToABodyAndChangesNothingElse(t *testing.T) {
 		`{"meta": {"b":[{"id":1}]}, "id":2}`: `{"meta": {"id":"k","b":[{"id":1}]}, "id":2}`,
 		`{"meta":{"id": null }}`:             `{"meta":{"id": "k" }}`,
 		`{"meta":{"id":7}}`:                  `{"meta":{"id":7}}`,
+		`{"Meta":{"ID":7}}`:                  `{"Meta":{"ID":7}}`,
 	} {
 		_, link := play(t.Context(), t, oncehttp.ClientOptions{Profile: p}, post("/", body, keyK), answer(201, ""))
 		assert.Equal(t, []string{want}, link.bodies)

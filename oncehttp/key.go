@@ -18,7 +18,10 @@ import (
 // key with every character escaped.
 const maxKeyFieldBytes = 2048
 
-var errTwoKeys = errors.New("the request has two different keys")
+var (
+	errTwoKeys    = errors.New("the request has two different keys")
+	errCompressed = errors.New("it cannot be read from a compressed body; send the body without a Content-Encoding")
+)
 
 // headerKey returns the key in h and the header that held it, or "" for both.
 func (p *Profile) headerKey(h http.Header) (key, name string, err error) {
@@ -72,11 +75,19 @@ func (p *Profile) checkKey(key string) error {
 // gave up on would run unguarded.
 func (p *Profile) bodyKey(body []byte) (string, error) {
 	body = bytes.TrimPrefix(body, []byte("\uFEFF"))
+	key, err := p.memberKey(body, func(a, b string) bool { return a == b })
+	if key == "" && err == nil {
+		return p.memberKey(body, strings.EqualFold) // as encoding/json and ASP.NET do
+	}
+	return key, err
+}
+
+func (p *Profile) memberKey(body []byte, same func(a, b string) bool) (string, error) {
 	dec := jsontext.NewDecoder(bytes.NewBuffer(body), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
 	var key string
 	var err error
 	// A syntax error only ends the search: it is the handler's to report.
-	_ = visitMember(dec, slices.Collect(jsontext.Pointer(p.KeyMember).Tokens()), func(kind jsontext.Kind, text string) {
+	_ = visitMember(dec, slices.Collect(jsontext.Pointer(p.KeyMember).Tokens()), same, func(kind jsontext.Kind, text string) {
 		switch {
 		case err != nil || kind == 'n':
 		case kind != '"' && kind != '0':
@@ -91,7 +102,7 @@ func (p *Profile) bodyKey(body []byte) (string, error) {
 }
 
 // visitMember consumes one value, and calls visit for each member at path in it.
-func visitMember(dec *jsontext.Decoder, path []string, visit func(jsontext.Kind, string)) error {
+func visitMember(dec *jsontext.Decoder, path []string, same func(a, b string) bool, visit func(jsontext.Kind, string)) error {
 	kind := dec.PeekKind()
 	if len(path) == 0 && (kind == '{' || kind == '[') {
 		visit(kind, "")
@@ -113,8 +124,8 @@ func visitMember(dec *jsontext.Decoder, path []string, visit func(jsontext.Kind,
 		if err != nil || name.Kind() == '}' {
 			return err
 		}
-		if name.String() == path[0] {
-			err = visitMember(dec, path[1:], visit)
+		if same(name.String(), path[0]) {
+			err = visitMember(dec, path[1:], same, visit)
 		} else {
 			err = dec.SkipValue()
 		}
@@ -122,6 +133,13 @@ func visitMember(dec *jsontext.Decoder, path []string, visit func(jsontext.Kind,
 			return err
 		}
 	}
+}
+
+// compressed reports whether body is still in a content coding, which may hide a
+// key. A decompressor in front of us may have left the header.
+func compressed(h http.Header, body []byte) bool {
+	coding := h.Get("Content-Encoding")
+	return coding != "" && !strings.EqualFold(coding, "identity") && len(body) > 0 && !jsontext.Value(body).IsValid()
 }
 
 func keyInvalid(err error) *problem {

@@ -108,6 +108,9 @@ func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler)
 		if key, err = p.bodyKey(body); err != nil {
 			return keyInvalid(err)
 		}
+		if key == "" && compressed(r.Header, body) {
+			return keyInvalid(errCompressed)
+		}
 	}
 	if key == "" && !derive {
 		if g.RequireKey {
@@ -123,7 +126,7 @@ func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler)
 		TTL: cmp.Or(p.clientTTL(r.Header), g.TTL), ReferenceTTL: g.ReferenceTTL, Timeout: g.Timeout, Wait: g.Wait,
 		IgnoreMismatch: p.IgnoreMismatch, MarksNoReturn: g.MarksNoReturn,
 	}
-	if req.Scope, refused = g.scope(r, r.Method, path, false); refused != nil {
+	if req.Scope, refused = g.scope(r, requestMethod(r), path, false); refused != nil {
 		return refused
 	}
 	if key == "" {
@@ -134,6 +137,10 @@ func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler)
 	}
 	if g.Notes != nil {
 		req.Notes = g.Notes(r, body)
+		if err := checks.Notes(req.Notes); err != nil {
+			g.Logger.Error("onceward: a request was refused for what Options.Notes returned", "error", err)
+			return &problem{code: CodeRequestTooLarge, detail: fmt.Sprintf("The server cannot store its notes on this request (%v).", err)}
+		}
 	}
 	return c.run(req)
 }

@@ -332,11 +332,24 @@ func TestGuardingTwiceIsHarmless(t *testing.T) {
 	assertReplay(t, first, s.send(payment))
 }
 
+func TestNotesThatCannotBeStoredAreNamed(t *testing.T) {
+	s := serve(t, setup{Options: oncehttp.Options{Kind: strings.Repeat("k", 255), Notes: func(_ *http.Request, body []byte) map[string]string {
+		return map[string]string{"asked": string(body)}
+	}}})
+	got := s.send(post("/payments", strings.Repeat("x", 4097), keyK))
+	assertRefused(t, got, 413, "request_too_large")
+	assert.Contains(t, got.body, "a note's value has 4097 bytes, and the limit is 4096")
+	assert.Contains(t, s.logs.String(), "Options.Notes")
+	s.ran(0)
+	assert.True(t, s.reaches(post("/payments", strings.Repeat("x", 4096), keyK)))
+}
+
 func TestBadOptionsAreNamed(t *testing.T) {
 	s := serve(t, setup{})
 	for want, edit := range map[string]func(*oncehttp.Options){
 		"SharedScope":        func(o *oncehttp.Options) { o.Scope = nil },
 		"Options.Wait":       func(o *oncehttp.Options) { o.Wait = -1 },
+		"Options.Kind":       func(o *oncehttp.Options) { o.Kind = strings.Repeat("k", 256) },
 		"MaxBufferedBytes":   func(o *oncehttp.Options) { o.MaxBufferedBytes = -1 },
 		"FingerprintHeaders": func(o *oncehttp.Options) { o.FingerprintHeaders = []string{"X-A: b"} },
 		"no KeyHeaders":      func(o *oncehttp.Options) { o.Profile.KeyHeaders = nil },

@@ -10,9 +10,12 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/bridge"
 )
 
 const defaultBodyLimit = 10 << 20
+
+var checks = bridge.Lookup[bridge.Checks]()
 
 // Options configures [Middleware] and [StatusHandler]. Only Scope is required.
 type Options struct {
@@ -74,7 +77,8 @@ type Options struct {
 
 	// Notes picks what is written with the reservation, for a reconciler or an
 	// operator to read. Notes are stored in the clear, so leave secrets out. It
-	// must not modify body. Default: nothing of the request is stored.
+	// must not modify body. A request whose notes are past the store's limits gets
+	// 413. Default: nothing of the request is stored.
 	Notes func(r *http.Request, body []byte) map[string]string
 
 	// MaxRequestBytes limits the body of a guarded request, which is held in
@@ -112,6 +116,9 @@ func (o Options) checked() (Options, error) {
 		if value < 0 {
 			return o, invalid("Options.%s is negative: use zero for the default", name)
 		}
+	}
+	if err := checks.Name("Options.Kind", o.Kind); err != nil {
+		return o, err
 	}
 	if reflect.ValueOf(o.Profile).IsZero() {
 		o.Profile = DefaultProfile()

@@ -25,7 +25,8 @@ type Profile struct {
 	// Name is what [ProfileByName] finds it by. It has no other effect.
 	Name string
 
-	// Methods are the guarded methods. Default: POST, PUT, PATCH and DELETE.
+	// Methods are the guarded methods, in any letter case. Default: POST, PUT,
+	// PATCH and DELETE.
 	Methods []string
 	// Routes are the guarded paths; the first match wins. Default: all paths.
 	Routes []Route
@@ -35,7 +36,8 @@ type Profile struct {
 	KeyHeaders []string
 	// KeyMember is a JSON Pointer, such as "/requestId", to the string or number
 	// in the body that is the key when no header gave one. It leads through
-	// objects only. Default: none.
+	// objects only, and finds a name in another letter case if there is none as
+	// written. Default: none.
 	KeyMember string
 	// DeriveKey makes the request's fingerprint the key when it brings none.
 	// That also swallows a second, intended, identical request. Default: off.

@@ -2,7 +2,10 @@ package oncehttp_test
 
 import (
 	"cmp"
+	"compress/gzip"
+	"errors"
 	"fmt"
+	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -154,6 +157,14 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 			s.send(req)
 			assert.Equal(t, strings.Contains(cmp.Or(d.methods, "POST PUT PATCH DELETE"), method), !s.reaches(req), method)
 		}
+	},
+	// fetch sends "patch" as it was typed, and Flask and Django take it for PATCH.
+	"a method in lower case": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
+		req := d.request("k", 1)
+		req.line = "post " + ledger + "/json"
+		assert.True(t, s.reaches(req))
+		assert.False(t, s.reaches(req))
+		assert.False(t, s.reaches(d.request("k", 1)))
 	},
 	"retention": func(t *testing.T, d dialect, s *site, _ *gate, p oncehttp.Profile) {
 		usual := cmp.Or(d.ttl, day)
@@ -347,6 +358,28 @@ func TestMatcherKeysAndLongPaths(t *testing.T) {
 	assert.True(t, s.reaches(post(long+"1", "", keyK)))
 	assert.True(t, s.reaches(post(long+"2", "", keyK)))
 	assert.Equal(t, "true", s.send(post(long+"1", "", keyK)).header.Get(xMark))
+}
+
+func TestABodyKeyThatTheHandlerWouldFindIsNotMissed(t *testing.T) {
+	s := serve(t, setup{Options: oncehttp.Options{Profile: oncehttp.Tracer()}})
+	for key, body := range map[string]string{"a": `{"RequestID":"a"}`, "b": `{"REQUESTID":"x","requestId":"b"}`} {
+		assert.True(t, s.reaches(post("/", body)), body)
+		assert.False(t, s.reaches(post("/", body)), body)
+		assert.Equal(t, key, s.recordOf(key).Key)
+	}
+
+	var packed strings.Builder
+	zip := gzip.NewWriter(&packed)
+	_, err := io.WriteString(zip, `{"requestId":"c"}`)
+	require.NoError(t, errors.Join(err, zip.Close()))
+	got := s.send(post("/", packed.String(), "Content-Encoding: gzip"))
+	assertRefused(t, got, 400, "key_invalid")
+	assert.Contains(t, got.body, "compressed")
+	s.ran(2)
+	// A decompressor in front may leave the header.
+	for _, req := range []request{post("/", `{"requestId":"c"}`, "Content-Encoding: gzip"), post("/", "{}", "Content-Encoding: gzip"), post("/", "text", "Content-Encoding: Identity")} {
+		assert.True(t, s.reaches(req), req.body)
+	}
 }
 
 func TestMidazDerivesKeysOnlyWhereTransactionsAreCreated(t *testing.T) {

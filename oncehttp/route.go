@@ -70,9 +70,13 @@ func (p pattern) matchAt(segments []string, i int) (values []string, ok bool) {
 	return values, true
 }
 
+// requestMethod returns r's method as a forgiving server would read it. Some take
+// "patch" for PATCH, and it must not go around the guard.
+func requestMethod(r *http.Request) string { return strings.ToUpper(r.Method) }
+
 // route reports whether r is guarded and, on a lock-only route, its lock's key.
 func (g *guard) route(r *http.Request) (lock string, guarded bool) {
-	if !slices.Contains(g.Profile.Methods, r.Method) {
+	if !slices.Contains(g.Profile.Methods, requestMethod(r)) {
 		return "", false
 	}
 	if len(g.routes) == 0 {

@@ -20,6 +20,14 @@ func Provide[T any](v T) { provided[reflect.TypeFor[T]()] = v }
 // Lookup returns what was provided for T.
 func Lookup[T any]() T { return provided[reflect.TypeFor[T]()].(T) }
 
+// Checks are a request's own checks, for a package that builds requests and can say
+// better than the store whose fault a bad one is.
+type Checks struct {
+	// Name checks a kind or the like, which the error calls field.
+	Name  func(field, value string) error
+	Notes func(map[string]string) error
+}
+
 // Rig is what tests need to control a store.
 type Rig[Store, Options any] struct {
 	// Open is onceward.Open with another clock, and a wrapper around the backend if wrap is not nil.
