@@ -48,14 +48,13 @@ func letters(name string) string {
 	}, strings.ToLower(name))
 }
 
-// outcomes has the names of the states, as the CLI spells them, and those of the
-// Go constants.
+// outcomes are named for the states that they lead to, as the CLI spells those.
 var outcomes = map[string]oncehttp.Outcome{
-	"completed": oncehttp.Complete, "complete": oncehttp.Complete,
-	"failed": oncehttp.Fail, "fail": oncehttp.Fail,
-	"retryable": oncehttp.Release, "release": oncehttp.Release,
-	"discard": oncehttp.Discard,
-	"unknown": oncehttp.Unknown,
+	"completed": oncehttp.Complete,
+	"failed":    oncehttp.Fail,
+	"retryable": oncehttp.Release,
+	"discard":   oncehttp.Discard,
+	"unknown":   oncehttp.Unknown,
 }
 
 // outcomeIn reads the outcome that a header names, or zero if there is no such

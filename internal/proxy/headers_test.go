@@ -106,7 +106,7 @@ func TestTheUpstreamOverrulesTheStatusTable(t *testing.T) {
 	}{
 		{503, nil, onceward.StateUnknown},
 		{503, []string{"retryable"}, onceward.StateRetryable},
-		{503, []string{`"Release"`}, onceward.StateRetryable},
+		{503, []string{`"Retryable"`}, onceward.StateRetryable},
 		{500, []string{"failed"}, onceward.StateFailed},
 		{409, []string{"COMPLETED"}, onceward.StateCompleted},
 		{422, []string{"discard"}, deleted},
