@@ -27,7 +27,7 @@ type proxyFlags struct {
 	listen, monitor, upstream, reconcileURL string
 	scopeHeader, scopeCredential            string
 	profile, keyHeader, keyMember           string
-	sharedScope, rerunUnknown               bool
+	sharedScope                             bool
 	wait, lease                             time.Duration
 	maxBody                                 int64
 }
@@ -64,7 +64,7 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.reconcileURL, "reconcile-url", "", "ask `URL` what became of an operation whose outcome is unknown")
 	flags.Var(spanFlag{to: &f.store.QuietPeriod}, "quiet-period",
 		"believe \"it did not happen\" only `D` after the interruption; longer than the upstream can go on working (default: --timeout, and at least 30s)")
-	flags.BoolVar(&f.rerunUnknown, "rerun-unknown", false, "forward the retry of an unknown outcome; only for an upstream that deduplicates by itself")
+	flags.BoolVar(&f.RerunUnknown, "rerun-unknown", false, "forward the retry of an unknown outcome; only for an upstream that deduplicates by itself")
 
 	flags.BoolVar(&f.store.Journal, "journal", f.store.Journal, "acknowledge writes from a log beside the file: as durable, and faster")
 	flags.BoolVar(&f.store.MustExist, "must-exist", f.store.MustExist, "do not create the store, so that a missing volume is not taken for an empty one")
@@ -164,9 +164,9 @@ func (f *proxyFlags) chooseReconciler() error {
 	f.store.QuietPeriod = cmp.Or(f.store.QuietPeriod, max(f.Guard.Timeout, 30*time.Second))
 	f.store.Reconcilers = map[string]onceward.Reconciler{}
 	switch {
-	case f.rerunUnknown && f.reconcileURL != "":
+	case f.RerunUnknown && f.reconcileURL != "":
 		return usagef("--rerun-unknown would never ask --reconcile-url; give one of them")
-	case f.rerunUnknown:
+	case f.RerunUnknown:
 		f.store.Reconcilers[f.Guard.Kind] = onceward.Rerun
 	case f.reconcileURL != "":
 		endpoint, err := proxy.ParseURL(f.reconcileURL)

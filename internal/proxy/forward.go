@@ -24,6 +24,8 @@ const (
 	codeTimeout     oncehttp.Code = "upstream_timeout"
 )
 
+var errDuplicate = errors.New("the upstream answered a rerun with 409, which may be about the earlier attempt; if it is final, send " + outcomeHeader + ": failed with it")
+
 // A forwarder is the handler inside the middleware.
 type forwarder struct {
 	Config
@@ -123,6 +125,11 @@ func (x *exchange) receive(resp *http.Response) error {
 	removePrivate(resp.Trailer)
 	if x.claim != nil {
 		outcome, err := outcomeIn(resp.Header, outcomeHeader)
+		if outcome == 0 && x.RerunUnknown && x.claim.Attempt() > 1 && resp.StatusCode == http.StatusConflict {
+			// That is how an upstream turns a duplicate away. Replayed as a final
+			// failure, it would tell the client to pay again under a new key.
+			return errDuplicate
+		}
 		oncehttp.SetOutcome(x.ctx, outcome)
 		if err != nil {
 			x.report(err)
@@ -173,6 +180,8 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 	case errors.Is(err, errNotSent):
 		outcome, code = oncehttp.Release, codeUnreachable
 		detail = "The service could not be reached, so nothing was done. Send the request again."
+	case errors.Is(err, errDuplicate):
+		code, status, detail = oncehttp.CodeOutcomeUnknown, 0, ""
 	case errors.Is(x.ctx.Err(), context.DeadlineExceeded):
 		code, status = codeTimeout, http.StatusGatewayTimeout
 		err = fmt.Errorf("the upstream did not answer within %v", x.Guard.Timeout)

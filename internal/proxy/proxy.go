@@ -35,6 +35,9 @@ type Config struct {
 	UpstreamHost bool
 	// Guard configures the middleware. Its Timeout must be set.
 	Guard oncehttp.Options
+	// RerunUnknown says that the store's reconciler is [onceward.Rerun], so that an
+	// attempt may reach the upstream while an earlier one still runs there.
+	RerunUnknown bool
 	// StatusPath, if set, is where callers ask what became of a key.
 	StatusPath string
 	// HeaderTimeout is the time that a client has to send its headers, and

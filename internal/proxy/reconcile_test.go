@@ -67,6 +67,24 @@ func TestOnlyAnExplicitVerdictCounts(t *testing.T) {
 	}
 }
 
+func TestARerunThatMeetsTheFirstAttemptIsNotAFinalFailure(t *testing.T) {
+	conflict := answering(http.StatusConflict)
+	g := start(t, setup{Config: Config{RerunUnknown: true}, store: reconciledBy(onceward.Rerun), upstream: inTurn(
+		hangUp, conflict, created,
+		hangUp, answering(http.StatusConflict, outcomeHeader, "failed"),
+		conflict,
+	)})
+	assertAnswer(t, g.pay("k"), http.StatusBadGateway, string(codeFailed))
+	assertAnswer(t, g.pay("k"), http.StatusConflict, "outcome_unknown")
+	assertAnswer(t, g.pay("k"), http.StatusCreated, "")
+
+	g.pay("said to be final")
+	for _, key := range []string{"said to be final", "at the first attempt"} {
+		assertAnswer(t, g.pay(key), http.StatusConflict, "")
+		assert.Equal(t, onceward.StateFailed, g.record(key).State, key)
+	}
+}
+
 func TestAVerdictsResponseIsWhatRetriesGet(t *testing.T) {
 	reconciler, _ := endpoint(t, "", answering(http.StatusCreated,
 		verdictHeader, "completed", causeHeader, "found in the ledger", "Location", "/pay/7", "Set-Cookie", "a=b"))
