@@ -20,6 +20,7 @@ const maxKeyFieldBytes = 2048
 
 var (
 	errTwoKeys    = errors.New("the request has two different keys")
+	errBrokenJSON = errors.New("it cannot be read, because the body is not valid JSON")
 	errCompressed = errors.New("it cannot be read from a compressed body; send the body without a Content-Encoding")
 )
 
@@ -84,10 +85,11 @@ func (p *Profile) bodyKey(body []byte) (string, error) {
 
 func (p *Profile) memberKey(body []byte, same func(a, b string) bool) (string, error) {
 	dec := jsontext.NewDecoder(bytes.NewBuffer(body), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	path := slices.Collect(jsontext.Pointer(p.KeyMember).Tokens())
+	isObject := dec.PeekKind() == '{'
 	var key string
 	var err error
-	// A syntax error only ends the search: it is the handler's to report.
-	_ = visitMember(dec, slices.Collect(jsontext.Pointer(p.KeyMember).Tokens()), same, func(kind jsontext.Kind, text string) {
+	broken := visitMember(dec, path, same, func(kind jsontext.Kind, text string) {
 		switch {
 		case err != nil || kind == 'n':
 		case kind != '"' && kind != '0':
@@ -98,7 +100,22 @@ func (p *Profile) memberKey(body []byte, same func(a, b string) bool) (string, e
 			key, err = text, p.checkKey(text)
 		}
 	})
+	// A syntax error is the handler's to report, unless it may hide a key: Python
+	// writes and reads NaN, and other decoders allow comments.
+	if key == "" && err == nil && broken != nil && isObject && mentions(body, path[len(path)-1]) {
+		return "", errBrokenJSON
+	}
 	return key, err
+}
+
+// mentions reports whether name is anywhere in body, in any letter case.
+func mentions(body []byte, name string) bool {
+	for want := []byte(name); len(body) >= len(want); body = body[1:] {
+		if bytes.EqualFold(body[:len(want)], want) {
+			return true
+		}
+	}
+	return false
 }
 
 // visitMember consumes one value, and calls visit for each member at path in it.

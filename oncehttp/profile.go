@@ -102,8 +102,8 @@ type Route struct {
 	// segment in braces matches any one segment: "/transactions/{id}/revert".
 	Pattern string
 	// Lock, if set, makes the route lock-only: one request at a time runs for
-	// each value of the wildcards, the rest are refused as in progress, and
-	// nothing is kept. Routes with the same Lock exclude each other.
+	// each scope and value of the wildcards, in any letter case. The rest are refused
+	// as in progress, and nothing is kept. Routes with the same Lock exclude each other.
 	Lock string
 }
 

@@ -375,7 +375,13 @@ func TestABodyKeyThatTheHandlerWouldFindIsNotMissed(t *testing.T) {
 	got := s.send(post("/", packed.String(), "Content-Encoding: gzip"))
 	assertRefused(t, got, 400, "key_invalid")
 	assert.Contains(t, got.body, "compressed")
+	for _, lenient := range []string{`{"rate":NaN,"requestId":"c"}`, ` {/* a */"RequestID":"c"}`, `{'requestId':'c'}`, "{\"memo\":\"a\nb\",\"requestId\":\"c\"}"} {
+		assertRefused(t, s.send(post("/", lenient)), 400, "key_invalid")
+	}
 	s.ran(2)
+	for _, keyless := range []string{`{"rate":NaN}`, "a text about a requestId"} {
+		assert.True(t, s.reaches(post("/", keyless)), keyless)
+	}
 	// A decompressor in front may leave the header.
 	for _, req := range []request{post("/", `{"requestId":"c"}`, "Content-Encoding: gzip"), post("/", "{}", "Content-Encoding: gzip"), post("/", "text", "Content-Encoding: Identity")} {
 		assert.True(t, s.reaches(req), req.body)
@@ -421,7 +427,7 @@ func TestLockOnlyRoutesExcludeEachOtherAndKeepNothing(t *testing.T) {
 		}
 		g.handler(w, r)
 	}})
-	commit, cancel := post(ledger+"/1/commit", "", "X-Idempotency: k"), post(ledger+"/1/cancel", "")
+	commit, cancel := post(ledger+"/1a/commit", "", "X-Idempotency: k"), post(ledger+"/1A/cancel", "")
 	running := s.hold(g, commit)
 	for _, req := range []request{commit, cancel} {
 		got := s.send(req)

@@ -89,6 +89,9 @@ func (g *guard) route(r *http.Request) (lock string, guarded bool) {
 			continue
 		}
 		if name := g.Profile.Routes[i].Lock; name != "" {
+			for j, value := range values {
+				values[j] = strings.ToLower(value) // a UUID names one resource in either case
+			}
 			return joinWithin(onceward.MaxKeyBytes, name, values), true
 		}
 		return "", true
