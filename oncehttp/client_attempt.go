@@ -10,6 +10,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/http"
+	"net/http/httptrace"
 	"slices"
 	"strconv"
 	"strings"
@@ -19,13 +20,12 @@ import (
 // maxRefusalBytes is how much of an error response is read to tell what it is.
 const maxRefusalBytes = 64 << 10
 
+var errExpired = errors.New("the key's retention ended before the request could be sent again")
+
 // attempt sends the request once. It reads ahead in the response, so that a
 // connection which breaks there is retried like one that broke earlier.
 func (s *sending) attempt() (*http.Response, error) {
-	ctx, cancel := s.req.Context(), context.CancelFunc(func() {})
-	if s.AttemptTimeout > 0 {
-		ctx, cancel = context.WithTimeout(ctx, s.AttemptTimeout)
-	}
+	ctx, cancel := s.attemptContext()
 	req := s.req.Clone(ctx)
 	// No GetBody: with it, Base would make attempts of its own.
 	req.Body, req.GetBody, req.ContentLength = nil, nil, int64(len(s.body))
@@ -34,7 +34,7 @@ func (s *sending) attempt() (*http.Response, error) {
 	}
 	s.op.Attempts++
 	s.op.Replayed, s.op.Refusal = false, ""
-	resp, err := s.Base.RoundTrip(req)
+	resp, err := s.send(req, cancel)
 	if err != nil {
 		cancel()
 		return nil, err
@@ -69,9 +69,31 @@ func (s *sending) attempt() (*http.Response, error) {
 	}
 	// A replay is the handler's answer, even one that looks like a refusal.
 	if s.op.Replayed = s.op.Key != "" && s.Profile.marksReplay(resp); !s.op.Replayed {
-		s.op.Refusal = s.Profile.Recognize(resp.StatusCode, ahead)
+		s.op.Refusal = s.Profile.recognize(resp.StatusCode, ahead)
 	}
 	return resp, nil
+}
+
+func (s *sending) attemptContext() (context.Context, context.CancelFunc) {
+	if s.AttemptTimeout > 0 {
+		return context.WithTimeout(s.req.Context(), s.AttemptTimeout)
+	}
+	return context.WithCancel(s.req.Context())
+}
+
+// send cancels a retry that is still waiting for a connection when its key expires.
+// One that has left in time may take as long as its work does.
+func (s *sending) send(req *http.Request, cancel context.CancelFunc) (*http.Response, error) {
+	if s.op.Key == "" || s.op.Attempts == 1 {
+		return s.Base.RoundTrip(req)
+	}
+	late := time.AfterFunc(time.Until(s.op.Expires), cancel)
+	trace := &httptrace.ClientTrace{WroteRequest: func(httptrace.WroteRequestInfo) { late.Stop() }}
+	resp, err := s.Base.RoundTrip(req.WithContext(httptrace.WithClientTrace(req.Context(), trace)))
+	if !late.Stop() && errors.Is(err, context.Canceled) && s.req.Context().Err() == nil {
+		err = errExpired
+	}
+	return resp, err
 }
 
 // An attemptBody is a response body whose attempt lasts until it is closed.

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -307,6 +308,38 @@ func TestClientHonoursRetryAfter(t *testing.T) {
 				return
 			}
 			assert.InDelta(t, want+150*time.Millisecond, link.times[1].Sub(link.times[0]), float64(50*time.Millisecond), value)
+		})
+	}
+}
+
+func TestARetryMustLeaveWithinTheRetentionButMayEndAfterIt(t *testing.T) {
+	for _, slowDial := range []bool{true, false} {
+		synctest.Test(t, func(t *testing.T) {
+			const delay = 400 * time.Second // midaz keeps a key for 300
+			var s *site
+			s = serve(t, setup{Options: oncehttp.Options{Profile: oncehttp.Midaz(), Timeout: time.Hour}, piped: true, handler: func(w http.ResponseWriter, r *http.Request) {
+				if !slowDial && s.runs.Load() == 1 {
+					w.WriteHeader(http.StatusTooManyRequests)
+				} else if !slowDial {
+					time.Sleep(delay)
+				}
+			}})
+			base := s.client.Transport.(*http.Transport)
+			dial := base.DialContext
+			base.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
+				if slowDial && s.runs.Load() > 0 {
+					time.Sleep(delay)
+				}
+				return dial(ctx, network, address)
+			}
+			got := retrying(t, oncehttp.ClientOptions{Base: losingFirstResponse(base), Profile: oncehttp.Midaz()}, s.build(t.Context(), keyless))
+			if !slowDial {
+				assert.Equal(t, http.StatusOK, got.status, got.err)
+				return
+			}
+			assert.ErrorContains(t, got.err, "retention ended")
+			time.Sleep(delay)
+			s.ran(1)
 		})
 	}
 }

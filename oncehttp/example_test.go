@@ -2,6 +2,7 @@ package oncehttp_test
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"log"
@@ -109,7 +110,11 @@ func ExampleStatusHandler() {
 	r := httptest.NewRequest(http.MethodGet, "/keys?key=never-sent", nil)
 	r.SetBasicAuth("acme", "")
 	status.ServeHTTP(w, r)
-	fmt.Println(w.Code, oncehttp.DefaultProfile().Recognize(w.Code, w.Body.Bytes()))
+	var answer struct{ Code string }
+	if err := json.NewDecoder(w.Body).Decode(&answer); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(w.Code, answer.Code)
 	// Output: 404 key_not_found
 }
 

@@ -146,9 +146,9 @@ func (p *Profile) refuse(w http.ResponseWriter, pr *problem) {
 	_, _ = w.Write(text) // fails only if the client has gone
 }
 
-// Recognize is the client's side of [Profile.Refuse]. It returns which of this
-// package's refusals a response is, or "" if it is none of them.
-func (p Profile) Recognize(status int, body []byte) Code {
+// recognize is the client's side of refuse. It returns which of this package's
+// refusals a response is, or "" if it is none of them.
+func (p *Profile) recognize(status int, body []byte) Code {
 	var got refusalBody
 	if status < 400 {
 		return ""
