@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"maps"
 	"net/http"
 	"net/http/httputil"
 	"strconv"
@@ -41,7 +42,7 @@ func newForwarder(cfg Config) *forwarder {
 var silent = log.New(io.Discard, "", 0)
 
 func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	x := &exchange{forwarder: f, ResponseWriter: w, ctx: r.Context(), claim: oncehttp.ClaimFrom(r.Context())}
+	x := &exchange{forwarder: f, ResponseWriter: w, ctx: r.Context(), claim: oncehttp.ClaimFrom(r.Context()), echo: w.Header().Clone()}
 	body, streams := r.Body.(*upload) // unless there is none, or it has been buffered
 	if streams {
 		body.forwarded = true
@@ -76,6 +77,7 @@ type exchange struct {
 	guarded bool
 	claim   *onceward.Claim // nil unless the request has a key
 	upload  *upload         // nil unless a body streams from the client
+	echo    http.Header     // what the middleware has put in the response
 }
 
 // rewrite runs after ReverseProxy has removed the headers that the client's
@@ -140,11 +142,6 @@ func (x *exchange) receive(resp *http.Response) error {
 			x.claim.OmitResponse()
 		}
 		resp.Header.Del("Date") // a replay has its own
-		if p := &x.Guard.Profile; p.EchoKey {
-			for _, name := range p.KeyHeaders {
-				resp.Header.Del(name) // ReverseProxy would add it to the middleware's echo
-			}
-		}
 	}
 	return nil
 }
@@ -154,6 +151,8 @@ func (x *exchange) WriteHeader(status int) {
 	h := x.Header()
 	removePrivate(h)
 	if status >= http.StatusOK {
+		// ReverseProxy adds the upstream's values to these, and clears them after a 1xx.
+		maps.Copy(h, x.echo)
 		if _, set := h["Content-Type"]; !set {
 			h["Content-Type"] = nil // or net/http would guess one
 		}

@@ -122,10 +122,12 @@ func TestAnUpgradeDoesNotTakeAKeyedRequestAroundTheGuard(t *testing.T) {
 	assert.EqualValues(t, 1, g.calls.Load())
 }
 
-func TestAKeyThatTheUpstreamEchoesTooIsEchoedOnce(t *testing.T) {
-	g := start(t, setup{Config: Config{Guard: oncehttp.Options{Profile: oncehttp.Stripe()}}, upstream: answering(http.StatusCreated, "Idempotency-Key", "k")})
-	for range 2 {
-		assert.Equal(t, []string{"k"}, g.pay("k").header["Idempotency-Key"])
+func TestAKeyIsEchoedOnceWhateverTheUpstreamSends(t *testing.T) {
+	g := start(t, setup{Config: Config{Guard: oncehttp.Options{Profile: oncehttp.Stripe()}}, upstream: inTurn(
+		answering(http.StatusCreated, "Idempotency-Key", "echoed"), answering(http.StatusEarlyHints),
+	)})
+	for _, key := range []string{"echoed", "echoed", "hinted", "hinted"} {
+		assert.Equal(t, []string{key}, g.pay(key).header["Idempotency-Key"])
 	}
 }
 
