@@ -154,9 +154,15 @@ type Purged struct {
 // Purge deletes the records that match, including any that have expired and are not
 // yet swept. A retry of a purged key runs again. Running records are never deleted.
 //
+// The zero Filter gets [ErrInvalid], because it is what a scope that was left empty by
+// mistake would give. To delete every record, set Until.
+//
 // It works in batches, so an error leaves some deleted. Damaged records are passed
 // over, and reported as an [ErrDamaged] at the end.
 func (s *Store) Purge(ctx context.Context, f Filter) (Purged, error) {
+	if f == (Filter{}) {
+		return Purged{}, invalid("the filter is empty, and would purge every record; if that is meant, set Until")
+	}
 	var (
 		result        Purged
 		before, after []*record

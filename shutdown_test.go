@@ -63,7 +63,7 @@ func TestAClosedStoreGivesErrorsAndNoPanic(t *testing.T) {
 	_, stats := s.Stats(ctx)
 	_, sweep := s.Sweep(ctx)
 	_, reconcile := s.Reconcile(ctx)
-	_, purge := s.Purge(ctx, onceward.Filter{})
+	_, purge := s.Purge(ctx, onceward.Filter{Scope: "acme"})
 	for _, err := range []error{reserve, get, stats, sweep, reconcile, purge, s.Health(ctx)} {
 		require.ErrorIs(t, err, onceward.ErrClosed)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -13,15 +14,23 @@ import (
 )
 
 type purgeFlags struct {
-	pick                 selection
-	yes, dryRun, damaged bool
+	pick                      selection
+	yes, dryRun, all, damaged bool
 }
+
+// endOfTime is the bound that picks every record.
+var endOfTime = time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC)
+
+func (f *purgeFlags) filtered() bool { return f.pick.Filter != onceward.Filter{} }
 
 // unconfirmed ends a purge that only said what it would do. Without --dry-run that is
 // no success: a script that erases data must not take it for one.
 func (f *purgeFlags) unconfirmed() error {
-	if f.dryRun {
+	switch {
+	case f.dryRun:
 		return nil
+	case !f.filtered() && !f.all && !f.damaged:
+		return usagef("nothing was deleted; pick records, as with --scope, or give --all, and add --yes. To remove only what has expired, run sweep")
 	}
 	return usagef("nothing was deleted; add --yes to go ahead")
 }
@@ -29,11 +38,10 @@ func (f *purgeFlags) unconfirmed() error {
 func (a *app) purgeCommand() *cobra.Command {
 	var f purgeFlags
 	cmd := &cobra.Command{
-		Use:   "purge [--scope S [KEY]] [--damaged] --yes",
+		Use:   "purge (--scope S [KEY] | FILTER... | --all | --damaged) --yes",
 		Short: "Delete records before they expire",
-		Long: `Delete the records that match every flag given, which with no flag is all of
-them. A retry of a deleted key runs the work again. Running work is never deleted.
-Without --yes, say what would be deleted.
+		Long: `Delete the records that match every flag given. A retry of a deleted key runs the
+work again. Running work is never deleted. Without --yes, say what would be deleted.
 
 The bytes stay in the file's free pages until compact.`,
 		Example: "  onceward purge --scope acme\n  onceward purge --scope acme --yes && onceward compact",
@@ -44,15 +52,17 @@ The bytes stay in the file's free pages until compact.`,
 			switch err := f.pick.finish(args); {
 			case err != nil:
 				return err
-			case f.damaged && f.pick.Filter != onceward.Filter{}:
-				return usagef("--damaged removes all that check names, so leave out KEY and the flags that pick records")
+			case (f.damaged || f.all) && f.filtered():
+				return usagef("--all and --damaged cannot be narrowed; leave out either that flag, or KEY and the flags that pick records")
 			case f.damaged:
 				return a.purgeDamaged(cmd, &f)
 			case f.pick.Key != "" && f.pick.Scope == "":
 				return usagef("give the key's --scope too; inspect KEY finds it")
 			case f.pick.State == onceward.StateRunning:
 				return usagef("running work is never purged; wait for it, or stop its service")
-			case f.yes:
+			case f.yes && f.all:
+				return a.purge(cmd, onceward.Filter{Until: endOfTime})
+			case f.yes && f.filtered():
 				return a.purge(cmd, f.pick.Filter)
 			}
 			return a.previewPurge(cmd, &f)
@@ -61,8 +71,10 @@ The bytes stay in the file's free pages until compact.`,
 	f.pick.addFilterFlags(cmd)
 	cmd.Flags().BoolVar(&f.yes, "yes", false, "really delete")
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "say what would be deleted, and exit 0")
+	cmd.Flags().BoolVar(&f.all, "all", false, "pick every record")
 	cmd.Flags().BoolVar(&f.damaged, "damaged", false, "remove what check names, by rebuilding the file from all that is sound")
 	cmd.MarkFlagsMutuallyExclusive("yes", "dry-run")
+	cmd.MarkFlagsMutuallyExclusive("all", "damaged")
 	return cmd
 }
 

@@ -102,7 +102,7 @@ func TestTheLogOfAClosedFileIsHarmlessToo(t *testing.T) {
 	_, _, err := store.Reserve(t.Context(), keyed("acme", "del\x7f"))
 	require.NoError(t, err)
 	require.NoError(t, store.Close())
-	out := f.run(0, "purge", "--yes")
+	out := f.run(0, "purge", "--all", "--yes")
 	assert.Equal(t, len(awkward)+1, strings.Count(out, "dropped without a verdict"))
 	assertHarmless(t, out)
 }
