@@ -317,7 +317,7 @@ func TestARetryMustLeaveWithinTheRetentionButMayEndAfterIt(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			const delay = 400 * time.Second // midaz keeps a key for 300
 			var s *site
-			s = serve(t, setup{Options: oncehttp.Options{Profile: oncehttp.Midaz(), Timeout: time.Hour}, piped: true, handler: func(w http.ResponseWriter, r *http.Request) {
+			s = serve(t, setup{Options: oncehttp.Options{Profile: oncehttp.Midaz(), Timeout: time.Hour}, piped: true, handler: func(w http.ResponseWriter, _ *http.Request) {
 				if !slowDial && s.runs.Load() == 1 {
 					w.WriteHeader(http.StatusTooManyRequests)
 				} else if !slowDial {
