@@ -129,11 +129,8 @@ func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconcil
 	if rec = rec.at(began); rec.state != StateUnknown || rec.kind != seen.kind {
 		return true
 	}
-	v, err := reconciler(ctx, rec.export(began, s.backend.Epoch()))
+	v := s.ask(ctx, reconciler, &rec, began)
 	switch {
-	case err != nil:
-		s.reconcilerFailed(&rec, err)
-		return false
 	case !v.decides():
 		return false
 	case v.State == StateRetryable && !v.repeatable && began < rec.since.Add(s.opts.QuietPeriod):
@@ -146,6 +143,25 @@ func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconcil
 		return false
 	}
 	return true
+}
+
+// ask calls the reconciler, and gives the zero Verdict for an error. A call that is
+// late is reported at its deadline, since it may never return.
+func (s *Store) ask(ctx context.Context, reconciler Reconciler, rec *record, now storage.Time) Verdict {
+	var once sync.Once
+	failed := func(err error) { once.Do(func() { s.reconcilerFailed(rec, err) }) }
+	defer once.Do(func() {}) // waits for a report that has begun, and rules out a later one
+	defer context.AfterFunc(ctx, func() {
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			failed(fmt.Errorf("it has not answered within the ReconcileTimeout of %v", s.opts.ReconcileTimeout))
+		}
+	})()
+	v, err := reconciler(ctx, rec.export(now, s.backend.Epoch()))
+	if err != nil {
+		failed(err)
+		return Verdict{}
+	}
+	return v
 }
 
 func (s *Store) reconcilerFailed(rec *record, err error) {

@@ -108,4 +108,8 @@ func TestReconcilersThatNeverReturnDoNotPileUp(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, onceward.Reconciled{Unresolved: limit, Skipped: records - limit}, counts)
 	calls.Wait()
+	require.Eventually(t, func() bool {
+		stats, err := s.Stats(t.Context())
+		return err == nil && stats.ReconcileErrors == limit
+	}, time.Minute, 10*time.Millisecond, "each hang is counted")
 }

@@ -40,7 +40,7 @@ type Stats struct {
 	Mismatches, InProgressRefusals, UnknownRefusals, UnavailableRefusals uint64
 	// These count the verdicts applied, of reconcilers and operators.
 	CompletedVerdicts, FailedVerdicts, RetryableVerdicts uint64
-	// ReconcileErrors counts the calls of a reconciler that failed or panicked.
+	// ReconcileErrors counts the calls of a reconciler that failed, panicked or timed out.
 	ReconcileErrors uint64
 	// Discrepancies counts the owners that tried to settle after being replaced, or
 	// completed after a verdict that they had not. Each may be a duplicated effect.
