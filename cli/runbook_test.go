@@ -2,7 +2,6 @@ package cli_test
 
 import (
 	"bufio"
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -67,7 +66,7 @@ func (d *drill) next() string {
 func (d *drill) charges(key string) int {
 	charges, err := os.ReadFile(filepath.Join(d.dir, "charges.csv"))
 	require.NoError(d, err)
-	return bytes.Count(charges, []byte(",pay-"+key+"\n"))
+	return len(regexp.MustCompile(",pay-"+key+"\r?\n").FindAll(charges, -1))
 }
 
 func resolveByHand(d *drill, restart bool) {
@@ -115,6 +114,8 @@ var drills = map[string]func(*drill){
 		d.start()
 
 		d.next()
+		// As a spreadsheet would save it.
+		d.file.sh(`row=$(cat charges.csv); printf '\357\273\277"%s",%s\r\n' "${row%,*}" "${row#*,}" > charges.csv`)
 		assert.Equal(d, "Would resolve 1 record as retryable.\n", d.next())
 		d.next()
 		assert.Equal(d, "Resolved 1 record as retryable.\n", d.next())
