@@ -124,7 +124,7 @@ func noSuchCommand(cmd *cobra.Command, args []string) error {
 	return usagef("unknown command %q", args[0])
 }
 
-var errInterrupted = errors.New("interrupted; the store is sound, and the command can be run again")
+var errInterrupted = errors.New("interrupted; what was done stays done, and the command can be run again")
 
 // interruptible makes the first SIGINT or SIGTERM end cmd.Context(), until stop. A
 // second one ends the process. Commands with nothing to tidy do without it, and so

@@ -120,6 +120,8 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 	resp := &r.Response
 	if r.ResponseGone {
 		rows = append(rows, []string{"response", "not kept; a retry is told that the work ran"})
+	} else if r.State == onceward.StateCompleted && resp.Status == 0 && len(resp.Body) == 0 {
+		rows = append(rows, []string{"response", "none was given; a retry is told that the work ran"})
 	}
 	if resp.Status != 0 {
 		rows = append(rows, []string{"status", strconv.Itoa(resp.Status)})

@@ -41,8 +41,16 @@ func emit[T any](p *printer, object T, cells ...string) error {
 		return p.row(cells...)
 	}
 	line, err := json.Marshal(&object, jsonOutput)
-	if err == nil {
-		_, err = p.out.WriteString(printableJSON(string(line)) + "\n")
+	if err != nil {
+		return err
+	}
+	// Only whole lines go out, or the progress bar would be drawn over half of one.
+	text := printableJSON(string(line)) + "\n"
+	if len(text) > p.out.Available() {
+		_ = p.out.Flush() // a failed write fails the next one too
+	}
+	if _, err = p.out.WriteString(text); err == nil && len(text) > p.out.Size() {
+		err = p.out.Flush()
 	}
 	return err
 }

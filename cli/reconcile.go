@@ -30,7 +30,7 @@ commands with the service's options has the reconcilers.`,
 				warn(cmd, `note: a record stays unknown if its look-up fails or cannot tell, and "it did not happen" counts only after the quiet period`)
 			}
 			if done.Skipped > 0 {
-				warn(cmd, "note: no reconciler was at hand for %s; run this while the service is up or from its own binary, or use resolve",
+				warn(cmd, "note: no reconciler was at hand for %s; use resolve or, if their kind has one, run this while the service is up or from its own binary",
 					counted(done.Skipped, "record"))
 			}
 			return report(a, cmd, reconciledJSON(done),

@@ -161,6 +161,19 @@ func (w writerFunc) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// On a terminal, the progress bar may be drawn between any two writes.
+func TestAListIsWrittenInWholeLines(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	f.outage(400)
+	writes := 0
+	require.Zero(t, f.execute(t.Context(), onceward.Options{}, nil, writerFunc(func(p []byte) {
+		writes++
+		assert.EqualValues(t, '\n', p[len(p)-1])
+	}), "list", "--json"))
+	assert.Greater(t, writes, 1)
+}
+
 func TestAnInterruptedResolveReportsExactlyWhatItDid(t *testing.T) {
 	t.Parallel()
 	f := newStoreFile(t)

@@ -30,7 +30,8 @@ and failed are final.
 
   completed  It happened. Retries get --status, --header and --body. For work
              under Do, --body is the value as JSON.
-  failed     It failed for good. Retries get the response, or else the reason.
+  failed     It failed for good. Retries over HTTP get the response, or else 422.
+             Under Do they get the reason.
   retryable  It did not happen. The next retry runs the work again.
 
 With --stdin, read the output of list --json, all of it before anything changes,

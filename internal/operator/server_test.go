@@ -60,6 +60,7 @@ func TestBadRequestsAreRefusedAndChangeNothing(t *testing.T) {
 		{"purge", `{"Scope":"%zz"}`, "cannot read the request"},
 		{"purge", `{}` + strings.Repeat(" ", maxRequestBytes), "at most 16777216 bytes"},
 		{"resolve", `{"Records":[{}` + strings.Repeat(",{}", MaxBatch) + `]}`, "the limit is 1000"},
+		{"purge", `{}`, "would purge every record"},
 		{"backup", `""`, "not absolute"},
 	} {
 		assert.ErrorContains(t, post(t, h, c.name, strings.NewReader(c.body)), c.why)
@@ -81,7 +82,7 @@ func FuzzAdminRequest(f *testing.F) {
 		{"get", `{"Scope":"s","Key":"%00%ff"}`},
 		{"list", `{"Filter":{"Key":"running","Since":"2026-01-01T00:00:00Z","Error":"OUT"},"AnyScope":true,"Brief":true}`},
 		{"count", `{"State":"unknown"}`}, {"count", `{"State":200}`},
-		{"purge", `{}`}, {"purge", `{"Scope":"s","Key":"running"}`},
+		{"purge", `{"Scope":"s"}`}, {"purge", `{"Scope":"s","Key":"running"}`},
 		{"resolve", `{"Records":[{"Scope":"s","Key":"running"},{"Scope":"s","Key":"unknown"}],"Verdict":{"State":"completed","Reason":"r","Response":{"Status":-1,"Header":{"":[]},"Body":"AA=="}}}`},
 		{"resolve", `{"Records":[{}],"DryRun":true}`},
 	} {
