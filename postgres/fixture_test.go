@@ -97,6 +97,9 @@ func (d *database) replicaOn(pool *pgxpool.Pool, opts Options) replica {
 
 func (r replica) tick() { rig.Tick(r.Store) }
 
+// crowd makes every later read go as one of many does.
+func (r replica) crowd() { r.backend.reading.Add(1) }
+
 // lapse makes a replica's lease look as it would after a long pause, which the
 // replica has yet to notice.
 func (d *database) lapse(r replica) {

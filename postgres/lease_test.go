@@ -119,6 +119,13 @@ func TestAPoolThatIsAllTakenStallsNeitherRenewingNorSettling(t *testing.T) {
 	d.NoError(a.backend.keep())
 	d.Equal(1, d.count(`onceward.leases WHERE renewed > $1`, before))
 	d.NoError(claim.Complete(d.ctx, response))
+
+	a.backend.opts.Timeout = poll
+	for range 2 {
+		_, err = a.Get(d.ctx, scope, "k")
+		d.ErrorContains(err, "the pool has no free connection")
+		a.crowd()
+	}
 }
 
 func TestAJumpOfTheServersClockExpiresNothing(t *testing.T) {

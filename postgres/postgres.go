@@ -17,6 +17,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -96,6 +97,7 @@ type backend struct {
 	closeOnce sync.Once
 
 	clock
+	reading  atomic.Int64 // calls of Get under way
 	reads    chan *read
 	writes   commit.Queue[[]*storage.Swap]
 	receipts receipts

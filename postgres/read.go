@@ -2,7 +2,6 @@ package postgres
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -27,6 +26,10 @@ func (b *backend) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
 	if err := ctx.Err(); err != nil {
 		return storage.Row{}, err
 	}
+	defer b.reading.Add(-1)
+	if b.reading.Add(1) == 1 {
+		return b.readAlone(ctx, id)
+	}
 	r := &read{row: storage.Row{ID: id}, done: make(chan struct{})}
 	limit := time.NewTimer(b.opts.Timeout)
 	defer limit.Stop()
@@ -37,13 +40,28 @@ func (b *backend) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
 		case <-r.done:
 			return r.row, r.row.Damage
 		case <-limit.C:
-			return storage.Row{}, fmt.Errorf("no answer in %v: the database is out of reach, or the pool has no free connection", b.opts.Timeout)
+			return storage.Row{}, b.noAnswer()
 		case <-ctx.Done():
 			return storage.Row{}, ctx.Err()
 		case <-b.open.Done():
 			return storage.Row{}, context.Cause(b.open)
 		}
 	}
+}
+
+const selectRow = `SELECT ` + columns + ` FROM onceward.records r WHERE scope = $1 AND key = $2`
+
+// readAlone is for a read that has no other to go with. Handing it to a reader and
+// back would take longer than the query.
+func (b *backend) readAlone(ctx context.Context, id storage.ID) (found storage.Row, err error) {
+	err = b.fetch(ctx, statement{sql: selectRow, under: byKey, args: []any{[]byte(id.Scope), []byte(id.Key)}, rows: func(rows pgx.Rows) error {
+		found = storage.Row{ID: id}
+		return eachRow(rows, func(row storage.Row) { found = row })
+	}})
+	if err != nil {
+		return storage.Row{}, err
+	}
+	return found, found.Damage
 }
 
 func (b *backend) readLoop() {
@@ -87,9 +105,6 @@ func (b *backend) readGroup(group []*read) {
 			return eachRow(rows, func(row storage.Row) { found[row.ID] = row })
 		},
 	})
-	if closed := context.Cause(b.open); closed != nil {
-		err = closed
-	}
 	if refusal(err) != "" && len(ids) > 1 {
 		// A row that the server cannot read must fail its own callers only.
 		b.readGroup(group[:len(group)/2])

@@ -1,8 +1,10 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
@@ -25,10 +27,15 @@ const settings = `SELECT ` + durable + `,
 	set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
 	set_config('jit', 'off', true)`
 
+// byKey is all of settings that matters to a read of one row.
+const byKey = `SET LOCAL enable_seqscan = off`
+
 // statement is SQL that is constant, its values, and what to do with its rows.
 type statement struct {
 	sql  string
 	args []any
+	// under, if set, takes the place of settings.
+	under string
 	// rows may be nil. It is called again if the statement is tried again.
 	rows func(pgx.Rows) error
 }
@@ -58,7 +65,7 @@ func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	defer conn.Release()
 	var batch pgx.Batch
 	batch.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
-	batch.Queue(settings)
+	batch.Queue(cmp.Or(st.under, settings))
 	if query := batch.Queue(st.sql, st.args...); st.rows != nil {
 		query.Query(st.rows)
 	}
@@ -106,14 +113,22 @@ func (b *backend) fetch(ctx context.Context, st statement) error {
 	if err := context.Cause(b.open); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, b.opts.Timeout)
+	limited, cancel := context.WithTimeout(ctx, b.opts.Timeout)
 	defer cancel()
+	defer context.AfterFunc(b.open, cancel)()
 	for wait := backoff(0); ; {
-		err := send(ctx, b.pool, st)
-		if _, down := errors.AsType[unsent](err); down || !passing(err) || !wait.next(ctx) {
+		err := send(limited, b.pool, st)
+		if err != nil && limited.Err() != nil {
+			return cmp.Or(context.Cause(b.open), ctx.Err(), b.noAnswer())
+		}
+		if _, down := errors.AsType[unsent](err); down || !passing(err) || !wait.next(limited) {
 			return err
 		}
 	}
+}
+
+func (b *backend) noAnswer() error {
+	return fmt.Errorf("no answer in %v: the database is out of reach, or the pool has no free connection", b.opts.Timeout)
 }
 
 // backoff is the wait before the next try. The first is at once.

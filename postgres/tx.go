@@ -99,7 +99,7 @@ func (t *transaction) Get(ctx context.Context, id storage.ID) (storage.Row, erro
 	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
 	defer cancel()
 	found := storage.Row{ID: id}
-	rows, err := t.tx.Query(ctx, `SELECT `+columns+` FROM onceward.records r WHERE scope = $1 AND key = $2`, []byte(id.Scope), []byte(id.Key))
+	rows, err := t.tx.Query(ctx, selectRow, []byte(id.Scope), []byte(id.Key))
 	if err == nil {
 		err = eachRow(rows, func(row storage.Row) { found = row })
 	}
