@@ -101,6 +101,10 @@ func TestAPasswordIsNeverPrinted(t *testing.T) {
 			}
 		}
 	}
+	// The server quotes a setting that it refuses, once the client has logged in.
+	_, err = postgres.Connect(t.Context(), u.String()+"&timezone=UTC?password=hunter2", postgres.Options{})
+	require.ErrorIs(t, err, onceward.ErrInvalid)
+	assert.NotContains(t, err.Error(), "hunter2")
 	status, out := command("copy", "--db", file, "--to", "nobody:hunter2@"+down.Host)
 	assert.Equal(t, 2, status, "a URL without its scheme must not name a new file")
 	assert.NotContains(t, out, "hunter2")

@@ -51,9 +51,9 @@ func parseURL(url string) (*pgxpool.Config, error) {
 	if err != nil {
 		return refuse("cannot be used; check its port, its parameters and any files that they name, the PG* variables, and that a % in the password is written as %25")
 	}
-	// A failure to connect quotes these three.
-	if c := config.ConnConfig; strings.Contains(strings.ToLower(c.Host+c.User+c.Database), "password=") {
-		return refuse("has its password inside a name; put ? before the first parameter, and & between them")
+	// A failure to connect can quote any of these.
+	if c := config.ConnConfig; strings.Contains(strings.ToLower(fmt.Sprint(c.Host, c.User, c.Database, c.RuntimeParams)), "password=") {
+		return refuse("has its password inside a name or another parameter; put ? before the first parameter, and & between them")
 	}
 	return config, nil
 }
