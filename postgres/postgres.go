@@ -41,7 +41,7 @@ type Options struct {
 	Lease time.Duration
 	// Timeout is how long a read or write is tried before the store calls it failed,
 	// and how long a commit that went unanswered is then looked up. The default is 10
-	// seconds. It has to outlast the transfer of the largest response.
+	// seconds. Half of it has to outlast the transfer of the largest response.
 	Timeout time.Duration
 }
 

@@ -204,7 +204,8 @@ func (b *backend) write(swaps []*storage.Swap) (results []int64, err error) {
 		was[i], since[i], due[i], lease[i] = int64(s.From), int64(s.Row.Since), int64(s.Row.Due), s.Lease
 		states[i], sums[i] = int16(s.Row.State), checksum(&s.Row)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout)
+	// The other half is for sending them again, if this connection has gone silent.
+	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout/2)
 	defer cancel()
 	number := b.receipts.last.Add(1)
 	err = send(ctx, b.writer, statement{sql: writeSQL, rows: into(&results), args: []any{

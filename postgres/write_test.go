@@ -72,7 +72,7 @@ func TestACommitThatArrivesAfterItsLookUpIsRefused(t *testing.T) {
 func TestAReservationThatCannotBeLookedUpRunsNothingAndIsNotLeftRunning(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
-	a, relay := d.relayed(Options{Timeout: 2 * time.Second})
+	a, relay := d.relayed(Options{Timeout: 4 * time.Second})
 	caught, wait := relay.Catch(marker), background(func() error {
 		_, _, err := a.Reserve(d.ctx, marked("k"))
 		return err
@@ -249,6 +249,12 @@ func TestAnyBytesAndTheLongestKeysAreKeptInEveryQueryMode(t *testing.T) {
 			listed = append(listed, rec.Key)
 		}
 		d.Equal(slices.Sorted(slices.Values(keys)), listed)
+		a.crowd()
+		for _, key := range keys {
+			rec, err := a.Get(d.ctx, req.Scope, key)
+			d.NoError(err, mode)
+			d.Equal(key, rec.Key)
+		}
 		_, err := a.Stats(d.ctx)
 		d.NoError(errors.Join(err, a.backend.keep(), a.backend.tidy(), a.backend.collect()), fmt.Sprint(mode))
 	}
@@ -261,4 +267,16 @@ func TestAnEditedRowIsDamageAndNeverAReplay(t *testing.T) {
 	d.NoError(d.reserve(a, request("k")).Complete(d.ctx, response))
 	d.exec(`UPDATE onceward.records SET state = 4`)
 	d.refused(a, request("k"), onceward.ErrDamaged)
+	a.crowd()
+	d.refused(a, request("k"), onceward.ErrDamaged)
+}
+
+func TestAWriteGetsPastAConnectionThatHasGoneSilent(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	a, relay := d.relayed(Options{Timeout: 6 * time.Second})
+	claim := d.reserve(a, request("k"))
+	relay.Silence()
+	d.NoError(claim.Complete(d.ctx, response))
+	d.Equal(1, d.count(`onceward.records WHERE state = 2`))
 }
