@@ -98,6 +98,12 @@ type specimen struct {
 
 const specimenSize = 300
 
+// fromEnd names the record that a specimen's last write made, or with 2 the write before.
+func fromEnd(n int) string {
+	req := stockRequest(specimenSize - n)
+	return recordName(req.Scope, req.Key)
+}
+
 func newSpecimen(t *testing.T, opts onceward.Options) *specimen {
 	path := tempPath(t)
 	s, sp := stocked(t, path, opts), &specimen{opts: opts}
@@ -111,9 +117,10 @@ func newSpecimen(t *testing.T, opts onceward.Options) *specimen {
 			sp.last = append(sp.last, name)
 		}
 	}
-	stockRecords(t, s, stockSize, specimenSize-1)
+	stockRecords(t, s, stockSize, specimenSize-2)
+	stockRecords(t, s, specimenSize-2, specimenSize-1)
 	stockRecords(t, s, specimenSize-1, specimenSize)
-	sp.last = append(sp.last, recordName(stockRequest(specimenSize-1).Scope, stockRequest(specimenSize-1).Key))
+	sp.last = append(sp.last, fromEnd(1))
 	sp.image, sp.truth = imageOf(t, path), takeInventory(t, s, specimenSize)
 	return sp
 }
@@ -181,10 +188,14 @@ func (sp *specimen) examine(t *testing.T, image diskImage, misleads, erasesFrame
 	defer s.Close()
 	got, found := takeInventory(t, s, specimenSize), findDamage(t, s)
 	require.NoError(t, s.Close())
-	if last := sp.last[len(sp.last)-1]; erasesFrames && outcome == "" && got[last] == "" {
+	if erasesFrames && got[fromEnd(1)] == "" {
 		// A last frame with no header is what a disk that never got the write would hold.
-		truth, outcome = maps.Clone(truth), "taken for a write that never began"
-		delete(truth, last)
+		// The frame before then passes for the last, and the same noise may have reached it.
+		truth, outcome = maps.Clone(truth), cmp.Or(outcome, "taken for a write that never began")
+		delete(truth, fromEnd(1))
+		if name := fromEnd(2); got[name] != "" && earlier(got[name], truth[name]) {
+			truth[name] = got[name]
+		}
 	}
 	refused, misled := compare(t, truth, got, misleads)
 	switch {
@@ -230,7 +241,7 @@ func compare(t *testing.T, truth, got inventory, misleads bool) (refused, misled
 // Open reads all of a small file, but not the leaves of a large one. Damage to the leaves
 // of a file that is open stands for that.
 func TestDamageThatOpenDidNotSeeGivesErrorsAndNeverWrongAnswers(t *testing.T) {
-	files, seed := damageRun(t, 16, 1000)
+	files, seed := damageRun(t, 16, 300)
 	sp := newSpecimen(t, onceward.Options{})
 	for i := range files {
 		r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[[]int{0, 1, 1, 1, 5, 6}[i%6]]

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -249,6 +250,42 @@ func TestACheckpointKeepsAReservationWhereTheIndexIsBroken(t *testing.T) {
 		require.NoError(t, err)
 		assert.Empty(t, removed)
 		requireState(t, s, "again", onceward.StateCompleted)
+	})
+}
+
+func TestABrokenPageStopsWritesAndARepairOfTheClosedFileKeepsTheLog(t *testing.T) {
+	needsReplace(t)
+	synctest.Test(t, func(t *testing.T) {
+		ctx, path := t.Context(), tempPath(t)
+		s := openHarmed(t, path, onceward.Options{Journal: true})
+		stockRecords(t, s, 0, 60)
+		require.NoError(t, pair(s, "moved"))
+		require.Empty(t, findDamage(t, s))
+		require.NoError(t, pair(s, "logged"))
+		file, err := os.OpenFile(path, os.O_WRONLY, 0)
+		require.NoError(t, err)
+		for n, page := range slices.Collect(slices.Chunk(imageOf(t, path)[""], pageSize)) {
+			if bytes.Contains(page, []byte("\x01moved")) {
+				_, err = file.WriteAt(make([]byte, 16), int64(n*pageSize))
+				require.NoError(t, err)
+			}
+		}
+		require.NoError(t, file.Close())
+
+		time.Sleep(3 * time.Second)
+		require.ErrorIs(t, s.Health(ctx), onceward.ErrDamaged)
+		_, _, err = s.Reserve(ctx, onceward.Request{Scope: "other", Key: "new", Fingerprint: onceward.NoFingerprint})
+		require.ErrorIs(t, err, onceward.ErrDamaged)
+		requireState(t, s, "logged", onceward.StateCompleted)
+		require.ErrorContains(t, s.Close(), "must stay with its file")
+
+		s = openHarmed(t, path, onceward.Options{Salvage: true})
+		removed, err := s.Repair(ctx, nil)
+		require.NoError(t, errors.Join(err, s.Close()))
+		assert.Empty(t, removed)
+		s = openAt(t, path, onceward.Options{})
+		requireState(t, s, "moved", onceward.StateCompleted)
+		requireState(t, s, "logged", onceward.StateCompleted)
 	})
 }
 
