@@ -68,6 +68,9 @@ var (
 	ErrChanged = errors.New("onceward: the record is not as the verdict expects")
 )
 
+// errHeld is what the retry of an unknown record gets.
+var errHeld = fmt.Errorf("%w; the key is held until a reconciler or 'onceward resolve' says whether its work happened", ErrOutcomeUnknown)
+
 // MismatchError is an [ErrMismatch] that names what differs.
 type MismatchError struct {
 	// Part is "kind", the name of a fingerprint's [Part], or empty if it cannot be told.

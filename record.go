@@ -222,7 +222,7 @@ func (r *record) answer(req *Request) (run bool, err error) {
 	case StateRetryable:
 		return true, nil
 	case StateUnknown:
-		return false, ErrOutcomeUnknown
+		return false, errHeld
 	}
 	return false, r.outcome()
 }

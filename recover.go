@@ -58,7 +58,10 @@ func (s *Store) recover(lastRevision uint64) error {
 			}
 		}
 	}
-	s.opts.Logger.Warn("onceward: work was running when the store last stopped",
-		"unknown", unknown, "retryable", len(orphans)-unknown)
+	message := "onceward: work was running when the store last stopped"
+	if unknown > 0 {
+		message += "; 'onceward list --state unknown' shows what awaits a verdict"
+	}
+	s.opts.Logger.Warn(message, "unknown", unknown, "retryable", len(orphans)-unknown)
 	return nil
 }
