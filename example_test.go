@@ -21,6 +21,37 @@ func exampleFile() (path string, remove func()) {
 	return filepath.Join(folder, "once.db"), func() { _ = os.RemoveAll(folder) }
 }
 
+func ExampleOpen() {
+	path, remove := exampleFile()
+	defer remove()
+	ctx := context.Background()
+
+	store, err := onceward.Open(path, onceward.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	req := onceward.Request{Scope: "acme", Key: "order-7", Fingerprint: onceward.NoFingerprint}
+	if _, _, err := store.Reserve(ctx, req); err != nil {
+		log.Fatal(err)
+	}
+	if err := store.Close(); err != nil { // with the work unsettled
+		log.Fatal(err)
+	}
+
+	// Once deployed, a missing file is a missing volume, and not a fresh start.
+	store, err = onceward.Open(path, onceward.Options{MustExist: true})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer store.Close()
+	_, rec, err := store.Reserve(ctx, req)
+	fmt.Println(rec.State)
+	fmt.Println(err)
+	// Output:
+	// unknown
+	// onceward: the outcome is unknown; the key is held until a reconciler or 'onceward resolve' says whether its work happened
+}
+
 func ExampleDo() {
 	path, remove := exampleFile()
 	defer remove()

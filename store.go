@@ -37,6 +37,9 @@ type Store struct {
 // The lock proves that no earlier owner lives, so whatever was running becomes
 // unknown. A file that Open refuses is left as it was: the error matches
 // [ErrLocked], [ErrDamaged], [ErrForeignFile], [ErrNewerFile] or one of package fs.
+//
+// The lock keeps the onceward command out too. A service lets it in with
+// [github.com/onceward/onceward/admin.Serve].
 func Open(path string, opts Options) (*Store, error) {
 	return open(path, opts, clock.System(), nil)
 }

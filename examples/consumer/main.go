@@ -19,6 +19,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/admin"
 )
 
 var (
@@ -50,6 +51,9 @@ func run(ctx context.Context) error {
 		return err
 	}
 	defer store.Close()
+	if err := admin.Serve(store); err != nil { // for: onceward list --db DIR/keys.db
+		return err
+	}
 	for c := (consumer{store, p}); ; time.Sleep(*quiet / 4) {
 		messages, err := os.ReadDir(filepath.Join(*dir, "queue"))
 		if err != nil || len(messages) == 0 {

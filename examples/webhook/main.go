@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/admin"
 	"github.com/onceward/onceward/oncehttp"
 	"github.com/onceward/onceward/outbox"
 )
@@ -27,6 +28,9 @@ func run() error {
 		return err
 	}
 	defer store.Close()
+	if err := admin.Serve(store); err != nil { // for: onceward list --db webhooks.db
+		return err
+	}
 	handler, err := receiver(store, secret, func(w http.ResponseWriter, r *http.Request) {
 		event, _ := io.ReadAll(r.Body) // it is in memory by now
 		log.Printf("event %q: %q", r.Header.Get("webhook-id"), event)
