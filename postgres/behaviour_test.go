@@ -4,14 +4,30 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/storetest"
 )
 
 func TestBehaviour(t *testing.T) {
 	t.Parallel()
+	// A behaviour borrows a database, since a new schema and pool cost more than it does.
+	spare := make(chan *database, 4)
+	for range cap(spare) {
+		spare <- newDatabase(t)
+	}
 	storetest.Run(t, func(t *testing.T, opts onceward.Options) storetest.Env {
-		e := &env{database: newDatabase(t), opts: Options{Store: opts}}
+		lent := <-spare
+		t.Cleanup(func() {
+			_, err := lent.admin.Exec(lent.ctx, `DELETE FROM onceward.records; DELETE FROM onceward.turns;
+				DELETE FROM onceward.leases; DELETE FROM onceward.receipts; UPDATE onceward.store SET clock_offset = 0`)
+			spare <- lent
+			require.NoError(t, err)
+		})
+		e := &env{opts: Options{Store: opts}, database: &database{
+			Assertions: require.New(t), t: t, ctx: t.Context(), url: lent.url, admin: lent.admin,
+		}}
 		e.current = e.replica(e.opts)
 		return e
 	})

@@ -23,11 +23,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/postgres"
 )
 
 // bank is an upstream that deduplicates nothing. An operator can ask it whether a key
@@ -191,8 +193,31 @@ var faults = []func(f *fleet, i int){
 	},
 }
 
-func TestThreeProxiesRunNoKeyTwiceAndLoseNoOutcomeThroughFaults(t *testing.T) {
+func TestOnAServerThatCrashes(t *testing.T) {
 	t.Parallel()
+	// A crash of this server forgets every commit that did not insist on being written.
+	server := pgtest.Private(t, pgtest.Options{Settings: map[string]string{"synchronous_commit": "off", "wal_writer_delay": "10s", "fsync": "off"}})
+	t.Run("acknowledged writes survive", func(t *testing.T) { testLastWrites(t, server) })
+	t.Run("three proxies run no key twice and lose no outcome", func(t *testing.T) { testFleet(t, server) })
+}
+
+func testLastWrites(t *testing.T, server *pgtest.Server) {
+	s := open(t, server.URL())
+	// Each is the last write before a crash, since a durable one saves all before it.
+	for key, write := range map[string]func(onceward.Request){
+		"by hand": func(req onceward.Request) { put(t, s, req, completed, "a") },
+		"in a transaction": func(req onceward.Request) {
+			_, _, err := postgres.DoTx(t.Context(), s, req, func(context.Context, pgx.Tx, *onceward.Claim) (int, error) { return 1, nil })
+			require.NoError(t, err)
+		},
+	} {
+		write(request(key))
+		require.NoError(t, server.Restart(t.Context()))
+		assert.Equal(t, completed, get(t, s, key).State, key)
+	}
+}
+
+func testFleet(t *testing.T, server *pgtest.Server) {
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("ONCEWARD_SEED"), "1"), 10, 64)
 	require.NoError(t, err)
 	random, plan := mathrand.New(mathrand.NewPCG(seed, 0)), []int{2, 0, 1, 3}
@@ -207,8 +232,6 @@ func TestThreeProxiesRunNoKeyTwiceAndLoseNoOutcomeThroughFaults(t *testing.T) {
 	upstream.Config.ErrorLog = slog.NewLogLogger(slog.DiscardHandler, slog.LevelError)
 	upstream.Start()
 	t.Cleanup(upstream.Close)
-	// A crash of this server forgets every commit that did not insist on being written.
-	server := pgtest.Private(t, pgtest.Options{Settings: map[string]string{"synchronous_commit": "off", "wal_writer_delay": "10s", "fsync": "off"}})
 	f := &fleet{t: t, bank: b, upstream: upstream.URL, server: server, operator: open(t, server.URL()), heard: map[string][]string{}}
 	for i := range f.proxies {
 		b.strikes[i], f.relays[i] = make(chan func(string)), pgtest.NewRelay(t, server.URL())

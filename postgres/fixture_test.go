@@ -26,7 +26,8 @@ var (
 	response = onceward.Response{Status: 201, Body: []byte("made")}
 )
 
-// database is an empty database, and a pool that no replica uses.
+// database is an empty database, and a pool on it. Replicas share that unless they are
+// given their own, because new connections are most of what these tests cost.
 type database struct {
 	*require.Assertions
 	t     *testing.T
@@ -74,7 +75,7 @@ type replica struct {
 
 // replica opens a store whose lease outlasts any test, and that works in the
 // background only in tick.
-func (d *database) replica(opts Options) replica { return d.replicaOn(d.pool(d.url), still(opts)) }
+func (d *database) replica(opts Options) replica { return d.replicaOn(d.admin, still(opts)) }
 
 func still(opts Options) Options {
 	rig.Still(&opts.Store)

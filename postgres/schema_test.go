@@ -26,8 +26,8 @@ func TestReplicasThatStartTogetherCreateTheSchemaOnce(t *testing.T) {
 	}
 	d.NoError(starts.Wait())
 	d.Equal(1, d.count(`onceward.store`))
-	d.Eventually(func() bool { return d.count(`pg_stat_activity WHERE datname = current_database()`) == 1 }, patience, poll,
-		"Close leaves connections open")
+	const sessions = `pg_stat_activity WHERE datname = current_database() AND application_name <> 'pgtest'`
+	d.Eventually(func() bool { return d.count(sessions) == 1 }, patience, poll, "Close leaves connections open")
 }
 
 func TestASchemaThatIsMissingForeignOrNewerIsRefusedUntouched(t *testing.T) {

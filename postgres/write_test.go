@@ -16,7 +16,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/pgtest"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -85,27 +84,6 @@ func TestAReservationThatCannotBeLookedUpRunsNothingAndIsNotLeftRunning(t *testi
 	_, err := a.backend.Lease()
 	d.ErrorIs(err, errLeaseLost)
 	d.Equal(1, d.count(`onceward.records WHERE state = 1 AND lease = $1`, a.backend.leases.current.Load().id))
-}
-
-func TestAcknowledgedWritesSurviveACrashOfAServerThatCommitsAsynchronously(t *testing.T) {
-	t.Parallel()
-	server := pgtest.Private(t, pgtest.Options{Settings: map[string]string{
-		"synchronous_commit": "off", "wal_writer_delay": "10s", "fsync": "off", // only the process dies
-	}})
-	d := databaseAt(t, server.URL())
-	a := d.replica(Options{})
-	// Each is the last write before a crash, since a durable one saves all before it.
-	for key, write := range map[string]func(onceward.Request) error{
-		"by hand": func(req onceward.Request) error { return d.reserve(a, req).Complete(d.ctx, response) },
-		"in a transaction": func(req onceward.Request) error {
-			_, _, err := DoTx(d.ctx, a.Store, req, func(context.Context, pgx.Tx, *onceward.Claim) (int, error) { return 1, nil })
-			return err
-		},
-	} {
-		d.NoError(write(request(key)))
-		d.NoError(server.Restart(d.ctx))
-		d.is(a, key, onceward.StateCompleted)
-	}
 }
 
 func swapsOf(keys ...string) (swaps []*storage.Swap) {

@@ -144,6 +144,7 @@ func (s *Server) create(ctx context.Context) (err error) {
 		return err
 	}
 	// Any local user can reach a loopback port, and a superuser can run programs: hence a password.
+	// It is random, so the slow hash of SCRAM would add only time to each connection.
 	passwordFile := filepath.Join(s.dir, "password")
 	if err := os.WriteFile(passwordFile, []byte(s.password), 0o600); err != nil {
 		return err
@@ -152,7 +153,7 @@ func (s *Server) create(ctx context.Context) (err error) {
 		return err
 	}
 	initdb := s.command("initdb", "-D", s.data(), "--username=postgres", "--pwfile", passwordFile,
-		"--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync")
+		"--auth=md5", "--encoding=UTF8", "--locale=C", "--no-sync")
 	if out, err := initdb.CombinedOutput(); err != nil {
 		return fmt.Errorf("initdb in %s: %w\n%s", s.dir, err, out)
 	}

@@ -23,8 +23,14 @@ const (
 var shared struct {
 	sync.Mutex
 	server *Server
-	// spare holds the URLs of emptied databases: making one costs more than most tests do.
-	spare []string
+	// spare holds emptied databases: making one costs more than most tests do.
+	spare []reusable
+}
+
+// reusable is a database of the shared server, and the connection that empties it.
+type reusable struct {
+	url     string
+	cleaner *pgx.Conn
 }
 
 // empty ends a database's other sessions, and drops every schema that a test can have used.
@@ -54,7 +60,7 @@ func Database(t testing.TB) string {
 	}
 	db := sharedDatabase(t)
 	t.Cleanup(func() {
-		if err := execute(db, empty); err != nil {
+		if _, err := db.cleaner.Exec(context.Background(), empty); err != nil {
 			t.Errorf("empty the test database: %v", err)
 			return
 		}
@@ -62,7 +68,7 @@ func Database(t testing.TB) string {
 		defer shared.Unlock()
 		shared.spare = append(shared.spare, db)
 	})
-	return db
+	return db.url
 }
 
 func create(t testing.TB, admin string) (db, name string) {
@@ -88,6 +94,9 @@ func CloseShared() {
 	defer shared.Unlock()
 	if shared.server == nil {
 		return
+	}
+	for _, db := range shared.spare {
+		_ = db.cleaner.Close(context.Background()) // the server is about to go
 	}
 	if err := shared.server.Close(); err != nil {
 		fmt.Fprintln(os.Stderr, "pgtest:", err)
@@ -117,20 +126,24 @@ func Unavailable(t testing.TB, cause error) {
 	t.Skip(cause)
 }
 
-func sharedDatabase(t testing.TB) (db string) {
+func sharedDatabase(t testing.TB) (db reusable) {
 	t.Helper()
 	shared.Lock()
 	defer shared.Unlock()
 	if shared.server == nil {
 		// This server never loses power.
-		shared.server = mustStart(t, Options{Settings: map[string]string{"fsync": "off", "max_connections": "300"}})
+		shared.server = mustStart(t, Options{Settings: map[string]string{"fsync": "off", "autovacuum": "off", "max_connections": "300"}})
 	}
 	if n := len(shared.spare); n > 0 {
 		db, shared.spare = shared.spare[n-1], shared.spare[:n-1]
 		return db
 	}
-	db, _ = create(t, shared.server.URL())
-	return db
+	url, _ := create(t, shared.server.URL())
+	cleaner, err := pgx.Connect(t.Context(), url+"&application_name=pgtest")
+	if err != nil {
+		t.Fatalf("connect to a test database: %v", err)
+	}
+	return reusable{url, cleaner}
 }
 
 func mustStart(t testing.TB, opts Options) *Server {
