@@ -26,12 +26,12 @@ func Dial(ctx context.Context, path string) (*Client, error) {
 
 // Stats is [onceward.Store.Stats].
 func (c *Client) Stats(ctx context.Context) (onceward.Stats, error) {
-	return operator.Stats.Call(ctx, c.remote, operator.None{}, nil)
+	return operator.Stats.Call(ctx, c.remote, operator.None{})
 }
 
 // Get is [onceward.Store.Get].
 func (c *Client) Get(ctx context.Context, scope, key string) (*onceward.Record, error) {
-	entry, err := operator.Get.Call(ctx, c.remote, operator.Ref{Scope: scope, Key: key}, nil)
+	entry, err := operator.Get.Call(ctx, c.remote, operator.Ref{Scope: scope, Key: key})
 	return entry.Record, err
 }
 
@@ -58,7 +58,7 @@ func (c *Client) List(ctx context.Context, f onceward.Filter) iter.Seq2[*oncewar
 func (c *Client) Resolve(ctx context.Context, r onceward.Resolution) error {
 	outcomes, err := operator.Resolve.Call(ctx, c.remote, operator.Batch{
 		Records: []operator.Ref{{Scope: r.Scope, Key: r.Key, Revision: r.Revision}}, Verdict: r.Verdict, By: r.By,
-	}, nil)
+	})
 	if err != nil {
 		return err
 	}

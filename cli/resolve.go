@@ -92,7 +92,7 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 				return err
 			}
 			// A batch that has begun is let finish, so that the report is exact.
-			done, err := operator.Resolve.Call(context.WithoutCancel(ctx), t, batch, nil)
+			done, err := operator.Resolve.Call(context.WithoutCancel(ctx), t, batch)
 			if err != nil {
 				return err
 			}

@@ -18,7 +18,7 @@ func (a *app) statsCommand() *cobra.Command {
 		Short: "Count the records, and what a live service has done",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
-				st, err := operator.Stats.Call(ctx, t, operator.None{}, nil)
+				st, err := operator.Stats.Call(ctx, t, operator.None{})
 				if err != nil {
 					return err
 				}

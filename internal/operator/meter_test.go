@@ -31,12 +31,12 @@ func lastProgress[In, Out any](t *testing.T, op Op[In, Out], in In) (last progre
 				require.NoError(t, claim.Complete(t.Context(), onceward.Response{}))
 			}
 		}
-		_, err = op.Call(t.Context(), Local{store}, in, func(done, total int64) {
+		err = op.Stream(t.Context(), Local{store}, in, Sink[Out]{Item: func(Out) error { return nil }, Progress: func(done, total int64) {
 			if last == (progress{}) {
 				time.Sleep(countAfter)
 			}
 			last = progress{done, total}
-		})
+		}})
 		require.NoError(t, err)
 	})
 	return last

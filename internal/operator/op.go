@@ -72,9 +72,9 @@ func (op Op[In, Out]) Stream(ctx context.Context, t Target, in In, out Sink[Out]
 	return op.run(ctx, t.(Local).Store, in, out)
 }
 
-// Call runs an operation that has one result. progress may be nil.
-func (op Op[In, Out]) Call(ctx context.Context, t Target, in In, progress func(done, total int64)) (result Out, err error) {
-	err = op.Stream(ctx, t, in, Sink[Out]{Progress: progress, Item: func(out Out) error {
+// Call runs an operation that has one result.
+func (op Op[In, Out]) Call(ctx context.Context, t Target, in In) (result Out, err error) {
+	err = op.Stream(ctx, t, in, Sink[Out]{Item: func(out Out) error {
 		result = out
 		return nil
 	}})

@@ -38,7 +38,7 @@ func Dial(ctx context.Context, db string) (*Remote, error) {
 			return conn, err
 		},
 	}}
-	if _, err := ping.Call(ctx, r, None{}, nil); err != nil {
+	if _, err := ping.Call(ctx, r, None{}); err != nil {
 		return nil, err
 	}
 	return r, nil
