@@ -3,6 +3,8 @@ run:
   tests: true
 linters:
   default: standard
+  disable:
+    - govet # .ci/run runs go vet itself
   enable:
     - bodyclose
     - copyloopvar

@@ -154,7 +154,10 @@ func TestTheSweeperRunsByItself(t *testing.T) {
 
 func TestScopesUsedOnceLeaveNothingBehind(t *testing.T) {
 	t.Parallel()
-	const windows, scopes = 10, 10_000
+	windows, scopes := 10, 10_000
+	if testing.Short() {
+		windows, scopes = 4, 2000
+	}
 	h := oncetest.New(t, onceward.Options{})
 	s := h.Store()
 	var sizes []int64

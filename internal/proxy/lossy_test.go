@@ -74,8 +74,11 @@ func link(t *testing.T, target string, there, back *lane) (addr string, stop fun
 }
 
 func TestTenThousandPaymentsOverALossyLinkAreEachMadeOnce(t *testing.T) {
-	const payments, callers = 10_000, 128
-	var made [payments]atomic.Int32
+	payments, callers := 10_000, 128
+	if testing.Short() {
+		payments = 500
+	}
+	made := make([]atomic.Int32, payments)
 	g := start(t, setup{upstream: func(w http.ResponseWriter, r *http.Request) {
 		n, _ := strconv.Atoi(r.PostFormValue("payment"))
 		w.WriteHeader(http.StatusCreated)
