@@ -19,10 +19,13 @@ import (
 
 func TestABackgroundReconcilerDrainsAnOutageWithBoundedConcurrency(t *testing.T) {
 	t.Parallel()
-	const outage, bound = 20_000, 16
+	outage, bound := int64(20_000), int64(16)
+	if testing.Short() {
+		outage = 1000
+	}
 	path := tempPath(t)
 	crashed := openAt(t, path, onceward.Options{})
-	spread(t, 1000, outage, func(i int) error {
+	spread(t, 1000, int(outage), func(i int) error {
 		_, _, err := crashed.Reserve(t.Context(), benchRequest(fmt.Sprint(i)))
 		return err
 	})
@@ -32,7 +35,7 @@ func TestABackgroundReconcilerDrainsAnOutageWithBoundedConcurrency(t *testing.T)
 	full := make(chan struct{})
 	s := openAt(t, path, onceward.Options{Reconcilers: map[string]onceward.Reconciler{
 		"": func(_ context.Context, rec *onceward.Record) (onceward.Verdict, error) {
-			assert.LessOrEqual(t, active.Add(1), int64(bound))
+			assert.LessOrEqual(t, active.Add(1), bound)
 			defer active.Add(-1)
 			if calls.Add(1) == bound {
 				close(full)

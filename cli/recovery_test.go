@@ -3,6 +3,7 @@ package cli_test
 import (
 	"bufio"
 	"context"
+	"fmt"
 	"io"
 	"log/slog"
 	"os"
@@ -27,13 +28,17 @@ const resolveAll = "onceward list --state unknown --json | onceward resolve --st
 func TestOnePipelineResolvesAnOutageOnALiveService(t *testing.T) {
 	t.Parallel()
 	f := newStoreFile(t)
-	f.outage(20_000)
+	records := 20_000
+	if testing.Short() {
+		records = 2000
+	}
+	f.outage(records)
 	store := f.serve()
-	assert.Equal(t, "Resolved 20000 records as retryable.\n", f.sh(resolveAll))
+	assert.Equal(t, fmt.Sprintf("Resolved %d records as retryable.\n", records), f.sh(resolveAll))
 	st, err := store.Stats(t.Context())
 	require.NoError(t, err)
 	assert.EqualValues(t, 0, st.Unknown)
-	assert.EqualValues(t, 20_000, st.Retryable)
+	assert.EqualValues(t, records, st.Retryable)
 }
 
 func TestAnOfflinePipelineLongerThanThePipeDoesNotLockItselfOut(t *testing.T) {

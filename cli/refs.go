@@ -28,6 +28,15 @@ func readRefs(r io.Reader) ([]operator.Ref, error) { return readRefsUpTo(r, maxR
 func readRefsUpTo(r io.Reader, limit int) ([]operator.Ref, error) {
 	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 	lines.Buffer(nil, maxLineBytes)
+	searched := 0 // ScanLines alone would search a long line from its start after each read
+	lines.Split(func(data []byte, atEOF bool) (int, []byte, error) {
+		if !atEOF && bytes.IndexByte(data[searched:], '\n') < 0 {
+			searched = len(data)
+			return 0, nil, nil
+		}
+		searched = 0
+		return bufio.ScanLines(data, atEOF)
+	})
 	var (
 		refs      []operator.Ref
 		seen      = map[operator.Ref]bool{}

@@ -76,7 +76,7 @@ func link(t *testing.T, target string, there, back *lane) (addr string, stop fun
 func TestTenThousandPaymentsOverALossyLinkAreEachMadeOnce(t *testing.T) {
 	payments, callers := 10_000, 128
 	if testing.Short() {
-		payments = 500
+		payments = 2000
 	}
 	made := make([]atomic.Int32, payments)
 	g := start(t, setup{upstream: func(w http.ResponseWriter, r *http.Request) {
@@ -121,6 +121,6 @@ func TestTenThousandPaymentsOverALossyLinkAreEachMadeOnce(t *testing.T) {
 	}
 	assert.InDelta(t, 0.2, there.dropped/there.seen, 0.03, "requests dropped")
 	assert.InDelta(t, 0.2, back.dropped/back.seen, 0.03, "responses dropped")
-	assert.InDelta(t, payments/5, replays.Load(), payments/25)
+	assert.InDelta(t, payments/5, replays.Load(), float64(payments)/25)
 	t.Logf("dropped %v of %v requests and %v of %v responses; %d answers were replays", there.dropped, there.seen, back.dropped, back.seen, replays.Load())
 }
