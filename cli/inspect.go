@@ -175,7 +175,7 @@ func (a *app) nextSteps(cmd *cobra.Command, r *onceward.Record) [][]string {
 	return [][]string{
 		{},
 		{advice},
-		{"  If it happened (add --status and --body, or retries are told only that it ran):"},
+		{"  If it happened (add what retries should get: --status and --body, or for Do the value as a JSON --body):"},
 		command("completed", "it happened"),
 		{"  If it did not happen and no call is still under way, so that it may run again:"},
 		command("retryable", "it did not happen"),
