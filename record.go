@@ -13,7 +13,6 @@ package onceward
 import (
 	"fmt"
 	"maps"
-	"strings"
 	"time"
 
 	"github.com/onceward/onceward/internal/storage"
@@ -49,16 +48,6 @@ func (s State) String() string {
 		return fmt.Sprintf("State(%d)", uint8(s))
 	}
 	return stateNames[s]
-}
-
-// ParseState reads a state's name, in any letter case.
-func ParseState(name string) (State, error) {
-	for s := StateRunning; s.valid(); s++ {
-		if strings.EqualFold(strings.TrimSpace(name), s.String()) {
-			return s, nil
-		}
-	}
-	return 0, invalid("%q is not a state; use running, completed, failed, retryable or unknown", name)
 }
 
 // Record is a copy of what the store knows about one key.

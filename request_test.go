@@ -29,16 +29,6 @@ func TestJoinScopeIsPrintableAndHasNoCollisions(t *testing.T) {
 	}
 }
 
-func TestStateNamesTakeAnyLetterCase(t *testing.T) {
-	for state := onceward.StateRunning; state <= onceward.StateUnknown; state++ {
-		parsed, err := onceward.ParseState(" " + strings.ToUpper(state.String()) + "\r\n")
-		require.NoError(t, err)
-		require.Equal(t, state, parsed)
-	}
-	_, err := onceward.ParseState("done")
-	require.ErrorIs(t, err, onceward.ErrInvalid)
-}
-
 // Providers hold these IDs across our upgrades.
 func TestChildIDsArePinned(t *testing.T) {
 	rec := onceward.Record{OperationID: "order-7"}

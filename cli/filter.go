@@ -58,11 +58,14 @@ type stateFlag struct{ to *onceward.State }
 
 func (stateFlag) String() string { return "" }
 func (stateFlag) Type() string   { return "state" }
-func (f stateFlag) Set(s string) (err error) {
-	if *f.to, err = onceward.ParseState(s); err != nil {
-		return errors.New("use running, completed, failed, retryable or unknown")
+func (f stateFlag) Set(s string) error {
+	for state := onceward.StateRunning; state <= onceward.StateUnknown; state++ {
+		if strings.EqualFold(strings.TrimSpace(s), state.String()) {
+			*f.to = state
+			return nil
+		}
 	}
-	return nil
+	return errors.New("use running, completed, failed, retryable or unknown")
 }
 
 type timeFlag struct{ to *time.Time }
