@@ -24,6 +24,7 @@ var ratios = []struct {
 	{taskPairs, 1, "journal", "disk", 0.7},
 	{taskPairs, manyCallers, "onceward", "bbolt", 8},
 	{taskPairs, manyCallers, "onceward", "batch", 2},
+	{taskPairs, manyCallers, "onceward", "batch-tuned", 2},
 	{taskPairs, manyCallers, "onceward", "sqlite", 2.5},
 	{taskPairs, manyCallers, "onceward-postgres", "postgres", 1},
 	{taskWarm, manyCallers, "onceward", "redis", 3},
@@ -59,25 +60,6 @@ func (r *results) goals(size int) (rows [][]string) {
 	for _, name := range embeddedModes {
 		if f, ok := r.footprints[storeAtSize{name, size}]; ok {
 			add("`"+name+"`: peak Go heap", mebibytes(f.heap)+" MiB", "< "+mebibytes(largestHeap)+" MiB", f.heap < largestHeap)
-		}
-	}
-	return rows
-}
-
-// losses has a row for each rate at which a durable peer beats both embedded modes.
-func (r *results) losses(size int) (rows [][]string) {
-	for _, t := range []task{taskPairs, taskWarm, taskFirst} {
-		for _, callers := range r.callers {
-			best := 0.0
-			for _, name := range embeddedModes {
-				f, _ := r.figure(cell{name, size, callers, t})
-				best = max(best, f.rate)
-			}
-			for _, peer := range r.stores {
-				if f, _ := r.figure(cell{peer.name, size, callers, t}); best > 0 && f.rate > best && !peer.ours && !peer.reference {
-					rows = append(rows, []string{fmt.Sprintf("%s, %s", t, callersText(callers)), peer.label, fmt.Sprintf("%.2f×", best/f.rate)})
-				}
-			}
 		}
 	}
 	return rows

@@ -90,7 +90,7 @@ func parseFlags(args []string, stderr io.Writer) (cfg config, err error) {
 	sizes := flags.String("sizes", "100000,1000000", "how many records to preload")
 	callers := flags.String("callers", "1,8,64", "how many callers work at once")
 	flags.IntVar(&cfg.rounds, "rounds", 3, "how many runs stand behind each figure")
-	flags.DurationVar(&cfg.duration, "duration", 2*time.Second, "how long a run of writes lasts; one of reads lasts an eighth")
+	flags.DurationVar(&cfg.duration, "duration", 4*time.Second, "how long a run of writes lasts; one of reads lasts an eighth")
 	flags.StringVar(&cfg.dir, "dir", os.TempDir(), "a folder on the disk to measure")
 	flags.StringVar(&cfg.docs, "docs", "", "the folder whose "+pageName+" and "+chartName+" take the results")
 	if err := flags.Parse(args); err != nil {

@@ -21,7 +21,8 @@ type boltStore struct {
 	write func(func(*bbolt.Tx) error) error // Update or Batch
 }
 
-func openBolt(batch bool) func(context.Context, string, int) (store, error) {
+// openBolt uses Batch, unless its delay is zero.
+func openBolt(batchDelay time.Duration) func(context.Context, string, int) (store, error) {
 	return func(_ context.Context, dir string, _ int) (store, error) {
 		// These are etcd's settings, and cost no durability: the free list is rebuilt on open.
 		db, err := bbolt.Open(filepath.Join(dir, "bolt.db"), 0o600, &bbolt.Options{
@@ -31,8 +32,8 @@ func openBolt(batch bool) func(context.Context, string, int) (store, error) {
 			return nil, err
 		}
 		s := &boltStore{db: db, write: db.Update}
-		if batch {
-			s.write = db.Batch
+		if batchDelay > 0 {
+			s.write, db.MaxBatchDelay = db.Batch, batchDelay
 		}
 		return s, db.Update(func(tx *bbolt.Tx) error {
 			_, recordsErr := tx.CreateBucket(recordsBucket)

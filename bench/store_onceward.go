@@ -57,7 +57,10 @@ func (s *oncewardStore) load(ctx context.Context, reqs iter.Seq[request]) error 
 	return group.Wait()
 }
 
-func (*oncewardStore) settle(context.Context) error { return nil }
+// settle moves the journal's overlay into the file, as any transaction does.
+func (s *oncewardStore) settle(ctx context.Context) error {
+	return s.Update(ctx, func(context.Context, *onceward.Tx) error { return nil })
+}
 
 // sweep also counts what the store's own sweeper has removed meanwhile.
 func (s *oncewardStore) sweep(ctx context.Context) (int, error) {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/bloom"
+	"github.com/cockroachdb/pebble/v2/sstable"
 )
 
 // Pebble has one key space, so records and the expiry index each get a prefix.
@@ -21,6 +22,8 @@ type pebbleStore struct {
 	// Pebble has no compare-and-set. The locks are many, so that callers still share flushes.
 	locks [1 << 14]sync.Mutex
 	seed  maphash.Seed
+	// swept is where the next sweep starts, past the tombstones of the last.
+	swept []byte
 }
 
 // quietLogger keeps Pebble's errors and drops its news.
@@ -29,7 +32,7 @@ type quietLogger struct{ pebble.Logger }
 func (quietLogger) Infof(string, ...any) {}
 
 func openPebble(_ context.Context, dir string, _ int) (store, error) {
-	// Apart from the cache, these follow CockroachDB's own settings.
+	// Apart from the cache and compression, these follow CockroachDB's own settings.
 	opts := &pebble.Options{
 		FormatMajorVersion:          pebble.FormatNewest,
 		CacheSize:                   1 << 30,
@@ -41,9 +44,10 @@ func openPebble(_ context.Context, dir string, _ int) (store, error) {
 	}
 	for i := range opts.Levels {
 		opts.Levels[i].FilterPolicy = bloom.FilterPolicy(10) // nearly every reservation looks for an absent key
+		opts.Levels[i].Compression = func() *sstable.CompressionProfile { return sstable.NoCompression }
 	}
 	db, err := pebble.Open(dir, opts)
-	return &pebbleStore{db: db, seed: maphash.MakeSeed()}, err
+	return &pebbleStore{db: db, seed: maphash.MakeSeed(), swept: []byte{indexPrefix}}, err
 }
 
 func recordKey(key string) []byte {
@@ -118,7 +122,7 @@ func (s *pebbleStore) settle(ctx context.Context) error {
 }
 
 func (s *pebbleStore) sweep(context.Context) (removed int, err error) {
-	it, err := s.db.NewIter(&pebble.IterOptions{LowerBound: []byte{indexPrefix}, UpperBound: []byte{indexPrefix + 1}})
+	it, err := s.db.NewIter(&pebble.IterOptions{LowerBound: s.swept, UpperBound: []byte{indexPrefix + 1}})
 	if err != nil {
 		return 0, err
 	}
@@ -134,6 +138,7 @@ func (s *pebbleStore) sweep(context.Context) (removed int, err error) {
 		}
 		mu.Unlock()
 		err = errors.Join(err, s.db.Delete(it.Key(), pebble.NoSync))
+		s.swept = bytes.Clone(it.Key())
 	}
 	return removed, errors.Join(err, it.Close())
 }

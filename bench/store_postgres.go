@@ -16,7 +16,8 @@ import (
 // The expiry is fixed by the reservation, so that completing changes no indexed column and can stay on its page.
 const (
 	postgresSchema = `CREATE TABLE records (
-			key text COLLATE "C" PRIMARY KEY, fingerprint bytea NOT NULL, expires timestamptz NOT NULL, body bytea);
+			key text COLLATE "C" PRIMARY KEY, fingerprint bytea NOT NULL, expires timestamptz NOT NULL, body bytea)
+			WITH (fillfactor = 90);
 		CREATE INDEX ON records (expires)`
 	// One round trip either reserves or reads, and a replay writes nothing. The insert is not visible to
 	// the SELECT, so no row at all means an expired record, or one that appeared meanwhile.
