@@ -84,7 +84,8 @@ func open(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) 
 type backend struct {
 	opts Options
 	log  *slog.Logger
-	// pool is the user's. writer and keeper, the lease's, are ours.
+	// pool is the user's. writer and keeper, the lease's, are ours. A read-only
+	// store has neither, and its keeper is pool.
 	pool, writer, keeper *pgxpool.Pool
 	ownsPool             bool
 	// id tells this store from one in another database.
@@ -117,7 +118,9 @@ func (b *backend) start(ctx context.Context) (err error) {
 	if err := b.ensureSchema(ctx); err != nil {
 		return err
 	}
-	if b.keeper, err = b.sidePool(ctx); err != nil {
+	if b.opts.Store.ReadOnly {
+		b.keeper = b.pool
+	} else if b.keeper, err = b.sidePool(ctx); err != nil {
 		return err
 	}
 	if err := send(ctx, b.keeper, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
@@ -182,7 +185,7 @@ func (b *backend) Close() error {
 				args: []any{held.id, b.receipts.writer, b.receipts.takeSpent()}})
 		}
 		for _, pool := range []*pgxpool.Pool{b.writer, b.keeper} {
-			if pool != nil {
+			if pool != nil && pool != b.pool {
 				pool.Close()
 			}
 		}

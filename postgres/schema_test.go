@@ -49,6 +49,7 @@ func TestASchemaThatIsMissingForeignOrNewerIsRefusedUntouched(t *testing.T) {
 
 	d.exec(`DROP TABLE onceward.records`)
 	old := d.replica(Options{})
+	d.NoError(d.replica(Options{Store: onceward.Options{ReadOnly: true}}).Close()) // and leaves the pool open
 	d.exec(`UPDATE onceward.store SET version = version + 1`)
 	refused(onceward.Options{}, onceward.ErrNewerFile)
 	d.Equal(1, d.count(`onceward.leases`))
