@@ -16,7 +16,7 @@ import (
 )
 
 // An order is inserted exactly once, whichever replica gets each retry.
-func Example() {
+func ExampleOpen() {
 	ctx := context.Background()
 	pool, err := pgxpool.New(ctx, os.Getenv("DATABASE_URL"))
 	if err != nil {

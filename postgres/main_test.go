@@ -17,7 +17,7 @@ const (
 
 func TestMain(m *testing.M) {
 	if os.Getenv(asExample) != "" {
-		Example()
+		ExampleOpen()
 		return
 	}
 	if os.Getenv(asCommand) != "" {
