@@ -38,6 +38,9 @@ var loads = []struct {
 
 // The test counts the allocations of the whole process, so it runs beside no other.
 func TestTenTimesTheLoadTakesAtMostTenTimesTheMemory(t *testing.T) {
+	if testing.Short() {
+		t.Skip("-short leaves out the checks of growth")
+	}
 	// The allowance covers a deeper tree, and buffers that double. A square would give 100.
 	const allowed = 15
 	useLimits(t, usualLimits)

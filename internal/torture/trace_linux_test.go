@@ -23,6 +23,9 @@ const modelled = "openat,close,lseek,write,pwrite64,ftruncate,fallocate,fsync,fd
 
 // strace returns a command that runs this binary under strace, and ends with the test.
 func strace(t *testing.T, options []string, args ...string) *exec.Cmd {
+	if testing.Short() {
+		t.Skip("-short leaves out the checks that trace a process")
+	}
 	if strconv.IntSize == 32 {
 		t.Skip("only the system calls of a 64-bit program are modelled")
 	}
