@@ -55,7 +55,7 @@ func (u *upkeep) repair() (removed []Damage, err error) {
 		} else if sv.hopeless != nil {
 			return fmt.Errorf("%w: %v; restore a backup", ErrDamaged, sv.hopeless)
 		}
-		r := &repair{survey: sv, to: to, tried: map[uint64]standing{}}
+		r := &repair{survey: sv, to: to, tried: map[string]standing{}}
 		if err := r.run(u, from); err != nil {
 			return err
 		}
@@ -101,7 +101,8 @@ type repair struct {
 	to   *boltfile.Draft
 	head head
 	// tried holds the standing of each message that has failed. Lanes are walked before messages.
-	tried map[uint64]standing
+	// It goes by the whole key, since a stale page may bring another bucket's entries.
+	tried map[string]standing
 }
 
 func (r *repair) run(u *upkeep, from pages.Snapshot) error {
@@ -163,8 +164,7 @@ func (r *repair) keep(path pages.Path, key, value []byte) error {
 		}
 	case partLanes:
 		if st, err := unpackStanding(key, value); err == nil && (st.attempts > 0 || st.parked) {
-			_, number := cutLaneKey(key)
-			r.tried[number] = st
+			r.tried[string(key)] = st
 		}
 	case partMessages:
 		if m, err := unpackMessage(key, value); err == nil {
@@ -195,7 +195,7 @@ func (r *repair) keepRow(row storage.Row) error {
 }
 
 func (r *repair) keepMessage(m *message) error {
-	st, tried := r.tried[m.number]
+	st, tried := r.tried[string(m.laneKey())]
 	if !tried {
 		st = standing{due: m.created}
 	}

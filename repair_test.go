@@ -242,3 +242,25 @@ func TestARecordThatACheckpointCannotIndexIsNeverAbsent(t *testing.T) {
 	_, err = s.Get(t.Context(), benchRequest("").Scope, "next")
 	require.NoError(t, err)
 }
+
+// A write that the disk dropped can leave an old page of one bucket in another's place.
+func TestRepairDoesNotTakeAMessageForItsAttempts(t *testing.T) {
+	path := tempPath(t)
+	s := openAt(t, path, onceward.Options{})
+	issueInvoices(t, s, 1)
+	want := backlogOf(t, s)[0]
+	require.NoError(t, s.Close())
+	editBolt(t, path, func(tx *bbolt.Tx) error {
+		key, value := tx.Bucket([]byte("messages")).Cursor().Last()
+		return tx.Bucket([]byte("lanes")).Put(key, value)
+	})
+
+	s = openAt(t, path, onceward.Options{})
+	_, err := s.Repair(t.Context(), nil)
+	require.NoError(t, err)
+	got := backlogOf(t, s)[0]
+	require.Equal(t, want.ID, got.ID)
+	require.Zero(t, got.Attempts)
+	require.False(t, got.Parked)
+	require.Empty(t, got.Error)
+}
