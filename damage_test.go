@@ -132,6 +132,8 @@ func damageRun(t *testing.T, quick, long int) (files int, seed uint64) {
 	require.NoError(t, err)
 	if os.Getenv("ONCEWARD_LONG") == "1" {
 		return long, seed
+	} else if testing.Short() {
+		return quick / 4, seed
 	}
 	return quick, seed
 }

@@ -67,6 +67,8 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 	seeds := uint64(2)
 	if os.Getenv("ONCEWARD_LONG") != "" {
 		seeds = 40
+	} else if testing.Short() {
+		seeds = 1
 	}
 	for seed := first; seed < first+seeds; seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
