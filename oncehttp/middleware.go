@@ -237,6 +237,8 @@ func (c *call) run(req onceward.Request) *problem {
 	case !selfSettled && (progress.Uncommitted != nil || out.withheld && err != nil):
 		return &problem{code: CodeStoreUnavailable, detail: "The request's result could not be recorded. Retry with the same key."}
 	case out.status != 0:
+	case interrupted && c.MarksNoReturn && !c.lockOnly && !progress.NoReturn && err == nil:
+		return &problem{code: CodeServerBusy, detail: "The request was stopped before it had any effect. Retry with the same key."}
 	case interrupted:
 		return &problem{code: CodeOutcomeUnknown, status: http.StatusServiceUnavailable}
 	case selfSettled:

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -92,6 +93,20 @@ func TestOnlyFailuresPastThePointOfNoReturnAreHeld(t *testing.T) {
 	assertRefused(t, s.send(payment), 409, "outcome_unknown")
 	id := s.record().OperationID
 	assert.Equal(t, []string{id, id, id}, operations)
+}
+
+func TestAHandlerThatGivesUpBeforeThePointOfNoReturnInvitesARetry(t *testing.T) {
+	opts := oncehttp.Options{MarksNoReturn: true, Timeout: 100 * time.Millisecond}
+	s := serve(t, setup{Options: opts, handler: func(_ http.ResponseWriter, r *http.Request) {
+		if claim := oncehttp.ClaimFrom(r.Context()); claim.Attempt() == 2 {
+			assert.NoError(t, claim.MarkNoReturn(context.WithoutCancel(r.Context())))
+		}
+		<-r.Context().Done()
+	}})
+	assertRefused(t, s.send(payment), 503, "server_busy")
+	assertRefused(t, s.send(payment), 503, "outcome_unknown")
+	assertRefused(t, s.send(payment), 409, "outcome_unknown")
+	s.ran(2)
 }
 
 func TestHandlerMaySettleItsOwnClaim(t *testing.T) {

@@ -24,7 +24,7 @@ const (
 	CodeRequestMismatch  Code = "request_mismatch"  // 422: another request used this key
 	CodeRequestFailed    Code = "request_failed"    // 422: a verdict failed it and gave no response
 	CodeStoreUnavailable Code = "store_unavailable" // 503: the store cannot reserve
-	CodeServerBusy       Code = "server_busy"       // 503: buffered bodies are at their cap
+	CodeServerBusy       Code = "server_busy"       // 503: out of room or time, before any effect
 )
 
 var usualRefusals = map[Code]struct {
