@@ -171,7 +171,11 @@ func (f *File) conclude(v *volume, err error) error {
 	var visible int64
 	unseen := f.Peek(func(tx *bbolt.Tx) error {
 		visible = int64(tx.ID())
-		v.extent.Store(tx.Size())
+		grew := tx.Size() - v.extent.Swap(tx.Size())
+		// Only the commit just made says where the pages in use end. A large one gains nothing.
+		if err == nil && visible == v.durable.Load()+1 && grew > 0 && grew <= smallGrowth {
+			v.pave(tx.Size())
+		}
 		return nil
 	})
 	f.mu.Lock()

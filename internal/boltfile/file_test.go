@@ -186,3 +186,18 @@ func TestWriteCopiesMoreThanOneBatch(t *testing.T) {
 	require.NoError(t, err)
 	require.Equal(t, n, got)
 }
+
+func TestPavingLeavesThePagesInUseAlone(t *testing.T) {
+	path := tempPath(t)
+	f := mustOpen(t, path)
+	total := 0
+	for i := range 60 {
+		n := 3 + 80*(i%20/19) // a large commit now and then outruns the zeros
+		require.NoError(t, put(f, fmt.Sprint(i, "-"), n))
+		total += n
+		got, err := count(f)
+		require.NoError(t, err)
+		require.Equal(t, total, got)
+	}
+	require.Positive(t, f.current.Load().paved)
+}
