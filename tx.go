@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 	"runtime/debug"
 	"sync/atomic"
 
@@ -148,7 +147,7 @@ type txRun struct {
 	settles bool
 	// err is why the function's writes are rolled back: its own error, or errAborted.
 	err error
-	// panicked is what it panicked with. With errAborted, nil stands for Goexit.
+	// panicked is what it panicked with.
 	panicked any
 	// committing is set once only the commit is left to do.
 	committing bool
@@ -156,8 +155,8 @@ type txRun struct {
 
 var errAborted = errors.New("the function did not return")
 
-// write runs steps in a write transaction. If the application's function did not
-// return, then neither does write, once the transaction is rolled back.
+// write runs steps in a write transaction. If the application's function
+// panicked, then so does write, once the transaction is rolled back.
 func (r *txRun) write(ctx context.Context, steps func(*table) error) error {
 	s := r.tx.store
 	err := s.update(ctx, func(t *table) error {
@@ -171,8 +170,8 @@ func (r *txRun) write(ctx context.Context, steps func(*table) error) error {
 	return err
 }
 
-// call runs fn on a goroutine of its own, so that a panic or Goexit unwinds nothing
-// of the store's, which would take it for damage.
+// call keeps a panic in fn from the layers below, which would take it for damage. A Goexit
+// unwinds through them, and they roll back and unlock in deferred calls.
 func (r *txRun) call(ctx context.Context, bolt *bbolt.Tx, fn func(context.Context, *Tx) error) error {
 	s := r.tx.store
 	if err := errors.Join(ctx.Err(), context.Cause(s.life.work)); err != nil && !r.settles {
@@ -183,22 +182,18 @@ func (r *txRun) call(ctx context.Context, bolt *bbolt.Tx, fn func(context.Contex
 	defer context.AfterFunc(s.life.work, func() { cancel(ErrClosed) })()
 
 	r.tx.bolt, r.err = bolt, errAborted
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
+	func() {
+		defer r.tx.ended.Store(true)
 		defer func() {
 			if r.panicked = recover(); r.panicked != nil {
 				// The panic is raised again from elsewhere, without this stack.
 				s.opts.Logger.Error("onceward: a transaction panicked, and is rolled back", "stack", string(debug.Stack()))
 			}
 		}()
-		debug.SetPanicOnFault(true)
 		if r.err = fn(ctx, &r.tx); r.err == nil {
 			r.err = r.tx.broken
 		}
 	}()
-	<-done
-	r.tx.ended.Store(true)
 	if r.err != nil {
 		// The layers below must not mistake the application's error for one of theirs.
 		return errRolledBack
@@ -209,11 +204,8 @@ func (r *txRun) call(ctx context.Context, bolt *bbolt.Tx, fn func(context.Contex
 var errRolledBack = errors.New("the application rolled the transaction back")
 
 func (r *txRun) raise() {
-	switch {
-	case r.panicked != nil:
+	if r.panicked != nil {
 		panic(r.panicked)
-	case r.err == errAborted: //nolint:errorlint // it is never wrapped, and the application's error may panic in Is
-		runtime.Goexit()
 	}
 }
 
