@@ -237,7 +237,7 @@ func (t *table) link(c *journal.Change) error {
 	var running, rest error
 	switch {
 	case c.State == storage.Running:
-		running = t.chain(runningBucket).Force(appendID(nil, c.ID), packRow(&c.Row))
+		running = t.running().Force(appendID(nil, c.ID), packRow(&c.Row))
 	case c.Was.State == storage.Running:
 		running = t.unlinkRunning(c.ID)
 	}
@@ -271,7 +271,7 @@ func (t *table) unlinkRunning(id storage.ID) error {
 
 // bar makes reads of a key fail until Repair finds its row, with an empty running entry.
 func (t *table) bar(id storage.ID) error {
-	return t.chain(runningBucket).Force(appendID(nil, id), nil)
+	return t.running().Force(appendID(nil, id), nil)
 }
 
 // laterMark picks the mark to resume from, so that a crash does not set store time back.

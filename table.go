@@ -16,6 +16,11 @@ type table struct {
 	tx *bbolt.Tx
 	// head is read by writeTable, and written back by save.
 	head head
+	// A writer keeps the chains that it uses most: that of running rows, and the last scope's.
+	kept struct {
+		running, scope *chain.Chain
+		name           string
+	}
 }
 
 func writeTable(tx *bbolt.Tx) (*table, error) {
@@ -27,6 +32,16 @@ func (t *table) save() error { return putHeader(t.tx, headKey, &t.head) }
 
 func (t *table) chain(name []byte) chain.Chain { return chain.Open(t.tx.Bucket(name), name) }
 
+func (t *table) running() chain.Chain {
+	if !t.tx.Writable() {
+		return t.chain(runningBucket)
+	}
+	if t.kept.running == nil {
+		t.kept.running = new(t.chain(runningBucket).Kept())
+	}
+	return *t.kept.running
+}
+
 // byDue returns the bucket for rows in a state other than running.
 func (t *table) byDue(state storage.State) *bbolt.Bucket {
 	b := t.tx.Bucket(bucketOf(state))
@@ -36,9 +51,15 @@ func (t *table) byDue(state storage.State) *bbolt.Bucket {
 
 // scope returns a scope's chain. With a nil error, not found is certain.
 func (t *table) scope(name string) (c chain.Chain, found bool, err error) {
+	if t.kept.scope != nil && t.kept.name == name {
+		return *t.kept.scope, true, nil
+	}
 	key := []byte(name)
 	if b := t.tx.Bucket(scopesBucket).Bucket(key); b != nil {
-		return chain.Open(b, key), true, nil
+		if c = chain.Open(b, key); t.tx.Writable() {
+			t.kept.scope, t.kept.name = new(c.Kept()), name
+		}
+		return c, true, nil
 	}
 	if _, listed, err := t.chain(namesBucket).Get(key); listed || err != nil {
 		return chain.Chain{}, false, chain.ErrBroken
@@ -79,7 +100,7 @@ func pointedAt(pointer []byte) (location, error) {
 // locate finds a row without reading it. It is absent only if both places where
 // it could be prove so; damage in one does not hide a row in the other.
 func (t *table) locate(id storage.ID) (location, error) {
-	payload, found, notRunning := t.chain(runningBucket).Get(appendID(nil, id))
+	payload, found, notRunning := t.running().Get(appendID(nil, id))
 	if found {
 		at, err := runningAt(payload)
 		return at, damageOf(id, err)
@@ -161,9 +182,9 @@ func (t *table) replace(old location, row *storage.Row) error {
 	var err error
 	switch {
 	case row.State == storage.Running:
-		err = t.chain(runningBucket).Put(appendID(nil, row.ID), packRow(row))
+		err = t.running().Put(appendID(nil, row.ID), packRow(row))
 	case old.state == storage.Running:
-		err = t.chain(runningBucket).Delete(appendID(nil, row.ID))
+		err = t.running().Delete(appendID(nil, row.ID))
 	}
 	if err == nil && indexed(old.state) {
 		err = t.deleteRow(old)
@@ -222,6 +243,7 @@ func (t *table) unindex(id storage.ID) error {
 	if err := scope.Delete([]byte(id.Key)); err != nil || !scope.Empty() {
 		return err
 	}
+	t.kept.scope = nil
 	if err := t.tx.Bucket(scopesBucket).DeleteBucket([]byte(id.Scope)); err != nil {
 		return err
 	}

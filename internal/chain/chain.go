@@ -40,6 +40,21 @@ var (
 type Chain struct {
 	bucket *bbolt.Bucket
 	seed   uint32
+	// cursor is shared by searches, unless it is nil.
+	cursor *bbolt.Cursor
+}
+
+// Kept returns c with a cursor of its own, which saves a writer of many keys one for each.
+func (c Chain) Kept() Chain {
+	c.cursor = c.bucket.Cursor()
+	return c
+}
+
+func (c Chain) seeker() *bbolt.Cursor {
+	if c.cursor != nil {
+		return c.cursor
+	}
+	return c.bucket.Cursor()
 }
 
 // Open returns the chain in b. Links depend on the name, so that one chain's
@@ -97,7 +112,7 @@ type place struct {
 }
 
 func (c Chain) find(key []byte) (place, error) {
-	cur := c.bucket.Cursor()
+	cur := c.seeker()
 	next, value := cur.Seek(key)
 	if bytes.Equal(next, key) {
 		if len(value) < linkSize {
@@ -149,7 +164,7 @@ func (c Chain) Force(key, payload []byte) error {
 // Delete removes a key that is there. A broken link beside it stays broken.
 func (c Chain) Delete(key []byte) error {
 	key = stored(key)
-	cur := c.bucket.Cursor()
+	cur := c.seeker()
 	at, value := cur.Seek(key)
 	if !bytes.Equal(at, key) {
 		return ErrBroken
