@@ -19,6 +19,9 @@ import (
 	"sync"
 )
 
+// maxYields bounds how often a leader lets others run while its group keeps growing.
+const maxYields = 4
+
 // Queue groups items of type T. Set its fields before the first Submit.
 type Queue[T any] struct {
 	// Flush makes a group durable, and leaves each item's result in the item.
@@ -96,12 +99,15 @@ func (q *Queue[T]) withdraw(w *waiter[T]) bool {
 
 // flushGroup is run by the leader, which is first in the queue.
 func (q *Queue[T]) flushGroup() {
-	if q.crowded {
-		// The last group's callers are runnable, and most come straight back with
-		// another write. Letting them run first makes one group of what would be two.
-		runtime.Gosched()
-	}
 	q.mu.Lock()
+	// The last group's callers are runnable, and most come straight back with
+	// another write. Letting them run first makes one group of what would be two.
+	for i, had := 0, 0; q.crowded && i < maxYields && len(q.waiting) > had; i++ {
+		had = len(q.waiting)
+		q.mu.Unlock()
+		runtime.Gosched()
+		q.mu.Lock()
+	}
 	n, weight := 1, q.waiting[0].weight
 	for n < len(q.waiting) && weight+q.waiting[n].weight <= q.MaxWeight {
 		weight += q.waiting[n].weight
