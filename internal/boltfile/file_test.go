@@ -201,3 +201,10 @@ func TestPavingLeavesThePagesInUseAlone(t *testing.T) {
 	}
 	require.Positive(t, f.current.Load().paved)
 }
+
+func TestAKeyThatOnlyADamagedPageCouldHoldIsDamage(t *testing.T) {
+	err := mustOpen(t, tempPath(t)).Update(t.Context(), func(tx *bbolt.Tx) error {
+		return tx.Bucket(things).Put(make([]byte, bbolt.MaxKeySize+1), nil)
+	}, func() {})
+	require.ErrorIs(t, err, storage.ErrDamaged)
+}

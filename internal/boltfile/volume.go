@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 
 	"go.etcd.io/bbolt"
@@ -93,7 +94,16 @@ func guard(fn func() error) (err error) {
 	if errors.Is(err, bolterrors.ErrDatabaseNotOpen) {
 		return storage.ErrClosed
 	}
+	if slices.ContainsFunc(misfits, func(misfit error) bool { return errors.Is(err, misfit) }) {
+		return storage.Damaged(storage.ID{}, fmt.Sprintf("a page holds an entry that cannot be right (%v)", err))
+	}
 	return err
+}
+
+// misfits are refusals that sound keys and values never get, but those read from a damaged page may.
+var misfits = []error{
+	bolterrors.ErrKeyRequired, bolterrors.ErrKeyTooLarge, bolterrors.ErrValueTooLarge, bolterrors.ErrIncompatibleValue,
+	bolterrors.ErrBucketExists, bolterrors.ErrBucketNotFound,
 }
 
 // transact runs fn in a transaction, and reports whether that began.
