@@ -146,7 +146,7 @@ func firstMapping(readOnly bool) int {
 	if readOnly || runtime.GOOS == "windows" {
 		return 0
 	}
-	return 1 << 30 * (strconv.IntSize / 64 * 16)
+	return max(1<<30*(strconv.IntSize/64*16), 32<<20)
 }
 
 // openExisting keeps bbolt from creating the file, or making a database of an empty one.
