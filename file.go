@@ -14,6 +14,7 @@ import (
 	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/commit"
 	"github.com/onceward/onceward/internal/journal"
+	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -32,10 +33,12 @@ var errNothing = errors.New("nothing to write")
 // file fills the storage seam with a bbolt file.
 type file struct {
 	*clock.Clock
-	db     *boltfile.File
-	queue  commit.Queue[[]*storage.Swap]
-	head   atomic.Pointer[head] // as of the last durable commit
-	noRoom atomic.Bool          // the last commit found the disk full
+	db      *boltfile.File
+	readers boltfile.Readers[*table]
+	recent  *recent.Cache
+	queue   commit.Queue[[]*storage.Swap]
+	head    atomic.Pointer[head] // as of the last durable commit
+	noRoom  atomic.Bool          // the last commit found the disk full
 	// journal stands in front of the file, unless it is nil. It is set only by openFile.
 	journal *journal.Journal
 	// tending is held for the length of a check, backup, compaction or repair.
@@ -57,7 +60,8 @@ func openFile(path string, opts Options, source clock.Source) (*file, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &file{db: db, tending: make(chan struct{}, 1)}
+	f := &file{db: db, recent: recent.New(), tending: make(chan struct{}, 1)}
+	f.readers.File, f.readers.Prepare = db, func(tx *bbolt.Tx) *table { return &table{tx: tx} }
 	f.queue.Flush, f.queue.MaxWeight = f.flush, maxGroupBytes
 	if !f.wrecked() {
 		if doubt := db.Doubt(); doubt != "" {
@@ -118,17 +122,23 @@ func (f *file) resume(opts Options, source clock.Source) error {
 // update runs fn on the table in a transaction of its own, and commits it with
 // the head unless fn fails. Every write to the file goes through here.
 func (f *file) update(ctx context.Context, fn func(*table) error) error {
+	f.readers.Release()
 	var t *table
+	write := f.recent.Begin()
 	err := f.db.Update(ctx, func(tx *bbolt.Tx) (err error) {
 		if t, err = writeTable(tx); err != nil {
 			return err
 		}
+		t.write = write
 		if err := fn(t); err != nil {
 			return err
 		}
 		t.head.Clock = f.Mark()
 		return t.save()
 	}, func() { f.head.Store(&t.head) })
+	if !errors.Is(err, boltfile.ErrFailed) {
+		write.End()
+	}
 	if full := errors.Is(err, boltfile.ErrFull); full || err == nil {
 		f.noRoom.Store(full)
 	}
@@ -148,8 +158,8 @@ func (f *file) keepClock(ctx context.Context) error {
 }
 
 func (f *file) Get(_ context.Context, id storage.ID) (row storage.Row, err error) {
-	err = f.db.Peek(func(tx *bbolt.Tx) (err error) {
-		if row, err = (&table{tx: tx}).get(id); err != nil {
+	err = f.readers.Peek(func(t *table) (err error) {
+		if row, err = t.get(id); err != nil {
 			return err
 		}
 		row.Data = bytes.Clone(row.Data)
@@ -157,7 +167,7 @@ func (f *file) Get(_ context.Context, id storage.ID) (row storage.Row, err error
 		// commit deletes may be reported absent early: whatever is done about
 		// that is a write, and comes after it.
 		if row.Revision > f.head.Load().Revision {
-			return f.db.AwaitDurable(tx)
+			return f.db.AwaitDurable(t.tx)
 		}
 		return nil
 	})
@@ -248,5 +258,8 @@ func (f *file) Close() error {
 	if f.Now().Sub(f.head.Load().Clock.Store) >= time.Second || f.Mark().Outdates(f.head.Load().Clock) {
 		_ = f.saveClock(context.Background())
 	}
-	return f.db.Close()
+	f.readers.Release()
+	err := f.db.Close()
+	f.recent.Begin().TouchAll() // never ended, so that every read gets ErrClosed
+	return err
 }

@@ -10,12 +10,14 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"runtime"
 
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/journal"
+	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -88,9 +90,9 @@ func openJournal(f *file, replay *journal.Replay, opts Options) (*journal.Journa
 // front returns the backend that has every acknowledged write.
 func (f *file) front() storage.Backend {
 	if f.journal != nil {
-		return f.journal
+		return f.recent.Before(f.journal)
 	}
-	return f
+	return f.recent.Before(f)
 }
 
 // revision returns the last one that was given out.
@@ -136,9 +138,11 @@ func (b journalBase) Failed() error { return b.db.Failed() }
 
 func (b journalBase) Named() error { return b.db.Named() }
 
+func (b journalBase) Recent() *recent.Cache { return b.recent }
+
 func (b journalBase) Locate(id storage.ID) (v journal.Version, err error) {
-	err = b.db.Peek(func(tx *bbolt.Tx) error {
-		at, err := (&table{tx: tx}).locate(id)
+	err = b.readers.Peek(func(t *table) error {
+		at, err := t.locate(id)
 		if v.State = at.state; at.state != storage.Absent {
 			v.Due, v.Revision = parseSlot(at.slot)
 		}
@@ -201,18 +205,21 @@ func (t *table) apply(s *journal.Step) error {
 	if s == nil {
 		return nil
 	}
-	for _, v := range s.Drop {
+	for i, v := range s.Drop {
+		giveWay(i)
 		if err := t.byDue(v.State).Delete(appendSlot(nil, v.Due, v.Revision)); err != nil {
 			return err
 		}
 	}
-	for _, c := range s.Put {
+	for i, c := range s.Put {
+		giveWay(i)
 		packed := packRow(&c.Row)
 		if err := t.byDue(c.State).Put(packed[:slotSize], packed[slotSize:]); err != nil {
 			return err
 		}
 	}
-	for _, c := range s.Link {
+	for i, c := range s.Link {
+		giveWay(i)
 		if err := t.link(c); err != nil {
 			return err
 		}
@@ -226,6 +233,14 @@ func (t *table) apply(s *journal.Step) error {
 		mark.Applied, t.head = s.Seq, head(*s.Head)
 	}
 	return putHeader(t.tx, journalKey, &mark)
+}
+
+// giveWay lets callers run every so many rows. With few cores they would otherwise wait
+// out a checkpoint's time slice, which is as long as dozens of flushes.
+func giveWay(row int) {
+	if row%32 == 31 {
+		runtime.Gosched()
+	}
 }
 
 // link is the half of replace that goes by key.
@@ -259,7 +274,7 @@ func (t *table) link(c *journal.Change) error {
 
 // unlinkRunning removes a running row, which would otherwise hide its outcome.
 func (t *table) unlinkRunning(id storage.ID) error {
-	running, key := t.chain(runningBucket), appendID(nil, id)
+	running, key := t.running(), appendID(nil, id)
 	if err := running.Delete(key); !errors.Is(err, chain.ErrBroken) {
 		return err
 	}

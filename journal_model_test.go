@@ -77,6 +77,7 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 				for range 200 {
 					m.act()
 					m.check(m.store.file.journal)
+					m.check(m.store.file.front()) // with the cache of recent rows
 					if m.rand.IntN(12) == 0 {
 						m.checkCrash()
 					}
@@ -113,7 +114,7 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 	readers.Go(func() error {
 		for i := 0; !done.Load(); i = (i + 1) % len(modelIDs) {
 			least := acknowledged[i].Load()
-			if row, err := j.Get(ctx, modelIDs[i]); err != nil || row.Revision < least {
+			if row, err := m.store.file.front().Get(ctx, modelIDs[i]); err != nil || row.Revision < least {
 				return errors.Join(err, fmt.Errorf("read revision %d after %d was acknowledged", row.Revision, least))
 			}
 			runtime.Gosched()

@@ -7,6 +7,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -16,10 +17,14 @@ type table struct {
 	tx *bbolt.Tx
 	// head is read by writeTable, and written back by save.
 	head head
-	// A writer keeps the chains that it uses most: that of running rows, and the last scope's.
+	// write is needed by swap alone.
+	write recent.Write
+	// kept has what look-ups use again and again. The scope is the last one asked for.
 	kept struct {
 		running, scope *chain.Chain
 		name           string
+		settled        *bbolt.Cursor
+		key            []byte
 	}
 }
 
@@ -33,13 +38,37 @@ func (t *table) save() error { return putHeader(t.tx, headKey, &t.head) }
 func (t *table) chain(name []byte) chain.Chain { return chain.Open(t.tx.Bucket(name), name) }
 
 func (t *table) running() chain.Chain {
-	if !t.tx.Writable() {
-		return t.chain(runningBucket)
-	}
 	if t.kept.running == nil {
 		t.kept.running = new(t.chain(runningBucket).Kept())
 	}
 	return *t.kept.running
+}
+
+// runningKey returns the key of a running row, until the next call of this or scopeKey.
+func (t *table) runningKey(id storage.ID) []byte {
+	t.kept.key = appendID(t.kept.key[:0], id)
+	return t.kept.key
+}
+
+// scopeKey is runningKey for a scope's chain.
+func (t *table) scopeKey(id storage.ID) []byte {
+	t.kept.key = append(t.kept.key[:0], id.Key...)
+	return t.kept.key
+}
+
+// seek returns a cursor on the row at a location, and that row's value or nil.
+func (t *table) seek(at location) (*bbolt.Cursor, []byte) {
+	cur := t.kept.settled
+	if at.state == storage.Unknown {
+		cur = t.byDue(at.state).Cursor()
+	} else if cur == nil {
+		cur = t.byDue(at.state).Cursor()
+		t.kept.settled = cur
+	}
+	if slot, value := cur.Seek(at.slot); bytes.Equal(slot, at.slot) {
+		return cur, value
+	}
+	return cur, nil
 }
 
 // byDue returns the bucket for rows in a state other than running.
@@ -56,10 +85,8 @@ func (t *table) scope(name string) (c chain.Chain, found bool, err error) {
 	}
 	key := []byte(name)
 	if b := t.tx.Bucket(scopesBucket).Bucket(key); b != nil {
-		if c = chain.Open(b, key); t.tx.Writable() {
-			t.kept.scope, t.kept.name = new(c.Kept()), name
-		}
-		return c, true, nil
+		t.kept.scope, t.kept.name = new(chain.Open(b, key).Kept()), name
+		return *t.kept.scope, true, nil
 	}
 	if _, listed, err := t.chain(namesBucket).Get(key); listed || err != nil {
 		return chain.Chain{}, false, chain.ErrBroken
@@ -100,14 +127,14 @@ func pointedAt(pointer []byte) (location, error) {
 // locate finds a row without reading it. It is absent only if both places where
 // it could be prove so; damage in one does not hide a row in the other.
 func (t *table) locate(id storage.ID) (location, error) {
-	payload, found, notRunning := t.running().Get(appendID(nil, id))
+	payload, found, notRunning := t.running().Get(t.runningKey(id))
 	if found {
 		at, err := runningAt(payload)
 		return at, damageOf(id, err)
 	}
 	scope, found, err := t.scope(id.Scope)
 	if found {
-		if payload, found, err = scope.Get([]byte(id.Key)); found {
+		if payload, found, err = scope.Get(t.scopeKey(id)); found {
 			at, err := pointedAt(payload)
 			return at, damageOf(id, err)
 		}
@@ -132,7 +159,7 @@ func (t *table) read(id storage.ID, at location) (storage.Row, error) {
 		return storage.Row{ID: id}, nil
 	}
 	if at.state != storage.Running {
-		if at.value = t.byDue(at.state).Get(at.slot); at.value == nil {
+		if _, at.value = t.seek(at); at.value == nil {
 			return storage.Row{}, storage.Damaged(id, "the index leads to no record")
 		}
 	}
@@ -154,9 +181,11 @@ func (t *table) get(id storage.ID) (storage.Row, error) {
 // swap applies one swap, or sets its Err and changes nothing. An error returned
 // means that the transaction is half changed and must be rolled back.
 func (t *table) swap(s *storage.Swap) error {
-	at, err := t.locate(s.Row.ID)
-	if s.Err = err; err != nil {
-		return nil //nolint:nilerr // the swap carries it, and the transaction is sound
+	var at location
+	if s.Err = nil; !t.write.Touch(s.Row.ID) {
+		if at, s.Err = t.locate(s.Row.ID); s.Err != nil {
+			return nil //nolint:nilerr // the swap carries it, and the transaction is sound
+		}
 	}
 	if at.revision() != s.From {
 		s.Err = storage.ErrConflict
@@ -182,9 +211,9 @@ func (t *table) replace(old location, row *storage.Row) error {
 	var err error
 	switch {
 	case row.State == storage.Running:
-		err = t.running().Put(appendID(nil, row.ID), packRow(row))
+		err = t.running().Put(t.runningKey(row.ID), packRow(row))
 	case old.state == storage.Running:
-		err = t.running().Delete(appendID(nil, row.ID))
+		err = t.running().Delete(t.runningKey(row.ID))
 	}
 	if err == nil && indexed(old.state) {
 		err = t.deleteRow(old)
@@ -205,8 +234,8 @@ func (t *table) replace(old location, row *storage.Row) error {
 }
 
 func (t *table) deleteRow(at location) error {
-	cur := t.byDue(at.state).Cursor()
-	if slot, _ := cur.Seek(at.slot); !bytes.Equal(slot, at.slot) {
+	cur, value := t.seek(at)
+	if value == nil {
 		return chain.ErrBroken
 	}
 	return cur.Delete()
@@ -231,7 +260,7 @@ func (t *table) index(row *storage.Row) error {
 			return err
 		}
 	}
-	return scope.Put([]byte(row.Key), packPointer(row))
+	return scope.Put(t.scopeKey(row.ID), packPointer(row))
 }
 
 // unindex removes a key, and its scope's bucket with the last one.
@@ -240,7 +269,7 @@ func (t *table) unindex(id storage.ID) error {
 	if !found {
 		return err
 	}
-	if err := scope.Delete([]byte(id.Key)); err != nil || !scope.Empty() {
+	if err := scope.Delete(t.scopeKey(id)); err != nil || !scope.Empty() {
 		return err
 	}
 	t.kept.scope = nil

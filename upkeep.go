@@ -123,11 +123,14 @@ func (u *upkeep) copy(from pages.Snapshot, left []*journal.Step, to *boltfile.Dr
 func (u *upkeep) replace(fill func(from pages.Snapshot, to *boltfile.Draft) error) error {
 	f := u.store.file
 	var next head
+	write := f.recent.Begin()
+	defer write.End()
 	return u.store.rebuild(u.ctx, func() error {
 		return f.db.Replace(u.ctx, func(from pages.Snapshot, to *boltfile.Draft) error {
 			if err := fill(from, to); err != nil {
 				return err
 			}
+			write.TouchAll()
 			return getHeader(to.Tx(), headKey, &next)
 		}, func() { f.head.Store(&next) })
 	})

@@ -34,28 +34,6 @@ type volume struct {
 	paved    int64 // the end of the zeros that pave wrote
 }
 
-const smallGrowth = 4 * PageSize
-
-var zeros [64 * PageSize]byte
-
-// pave writes zeros just past the pages in use. bbolt grows the file by holes, and a
-// flush that fills one must write the file system's own records too. This way one flush
-// does that for many commits. The next commit reports a disk that refuses.
-func (v *volume) pave(used int64) {
-	if v.paved-used >= smallGrowth {
-		return
-	}
-	info, err := v.handle.Stat()
-	if err != nil {
-		return
-	}
-	from := max(used, v.paved)
-	if n := min(info.Size()-from, int64(len(zeros))); n > 0 {
-		_, _ = v.handle.WriteAt(zeros[:n], from)
-		v.paved = from + n
-	}
-}
-
 // anchor makes the commit that the file was opened at durable, before the first write
 // builds on it. The last process may have died before that commit's header was flushed.
 // The disk then still has the commit before, whose pages the next write would reuse.
@@ -136,6 +114,33 @@ func (v *volume) transact(writable bool, fn func(*bbolt.Tx) error) (began bool, 
 		v.wedged.Store(true)
 	}
 	return tx != nil, err
+}
+
+// beginRead is transact for a reader that ends with endRead.
+func (v *volume) beginRead() (tx *bbolt.Tx, err error) {
+	if v.wedged.Load() {
+		return nil, errWedged
+	}
+	oldest, returned := v.durable.Load(), false
+	err = guard(func() (err error) {
+		tx, err = v.db.Begin(false)
+		returned = true
+		return err
+	})
+	if !returned {
+		v.wedged.Store(true)
+	}
+	if err == nil && int64(tx.ID()) < oldest {
+		v.endRead(tx)
+		return nil, errWentBack
+	}
+	return tx, err
+}
+
+func (v *volume) endRead(tx *bbolt.Tx) {
+	if !v.wedged.Load() {
+		_ = tx.Rollback() // fails only if it has ended
+	}
 }
 
 // named returns an error unless path still names the volume. The lock is on the

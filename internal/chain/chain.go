@@ -16,6 +16,7 @@ import (
 	"errors"
 	"hash/crc32"
 	"iter"
+	"slices"
 
 	"go.etcd.io/bbolt"
 )
@@ -40,21 +41,30 @@ var (
 type Chain struct {
 	bucket *bbolt.Bucket
 	seed   uint32
-	// cursor is shared by searches, unless it is nil.
-	cursor *bbolt.Cursor
+	// kept is shared by searches, unless it is nil.
+	kept *search
 }
 
-// Kept returns c with a cursor of its own, which saves a writer of many keys one for each.
+// search is the memory that one search needs.
+type search struct {
+	*bbolt.Cursor
+	key []byte
+}
+
+// Kept returns c with memory of its own, which saves a user of many keys some for each.
 func (c Chain) Kept() Chain {
-	c.cursor = c.bucket.Cursor()
+	c.kept = &search{Cursor: c.bucket.Cursor()}
 	return c
 }
 
-func (c Chain) seeker() *bbolt.Cursor {
-	if c.cursor != nil {
-		return c.cursor
+// search returns a cursor and the key as it is stored, both until the next search.
+func (c Chain) search(key []byte) (*bbolt.Cursor, []byte) {
+	s := c.kept
+	if s == nil {
+		return c.bucket.Cursor(), stored(nil, key)
 	}
-	return c.bucket.Cursor()
+	s.key = stored(s.key, key)
+	return s.Cursor, s.key
 }
 
 // Open returns the chain in b. Links depend on the name, so that one chain's
@@ -69,8 +79,9 @@ func Create(b *bbolt.Bucket, name []byte) (Chain, error) {
 	return c, c.store(head, c.link(head, nil), nil)
 }
 
-func stored(key []byte) []byte {
-	return append(append(make([]byte, 0, 1+len(key)), entryPrefix), key...)
+// stored writes over buf.
+func stored(buf, key []byte) []byte {
+	return append(append(slices.Grow(buf[:0], 1+len(key)), entryPrefix), key...)
 }
 
 func (c Chain) link(key, next []byte) uint32 {
@@ -111,8 +122,7 @@ type place struct {
 	prev, prevValue, next []byte
 }
 
-func (c Chain) find(key []byte) (place, error) {
-	cur := c.seeker()
+func (c Chain) find(cur *bbolt.Cursor, key []byte) (place, error) {
 	next, value := cur.Seek(key)
 	if bytes.Equal(next, key) {
 		if len(value) < linkSize {
@@ -129,7 +139,7 @@ func (c Chain) find(key []byte) (place, error) {
 
 // Get returns the payload under key. With a nil error, not found is certain.
 func (c Chain) Get(key []byte) (payload []byte, found bool, err error) {
-	p, err := c.find(stored(key))
+	p, err := c.find(c.search(key))
 	if !p.found {
 		return nil, false, err
 	}
@@ -138,8 +148,8 @@ func (c Chain) Get(key []byte) (payload []byte, found bool, err error) {
 
 // Put sets the payload under key. It changes nothing if it returns ErrBroken.
 func (c Chain) Put(key, payload []byte) error {
-	key = stored(key)
-	p, err := c.find(key)
+	cur, key := c.search(key)
+	p, err := c.find(cur, key)
 	if err != nil {
 		return err
 	}
@@ -157,14 +167,13 @@ func (c Chain) Force(key, payload []byte) error {
 	if err := c.Put(key, payload); !errors.Is(err, ErrBroken) {
 		return err
 	}
-	key = stored(key)
+	key = stored(nil, key)
 	return c.store(key, c.link(key, key), payload) // no entry follows itself
 }
 
 // Delete removes a key that is there. A broken link beside it stays broken.
 func (c Chain) Delete(key []byte) error {
-	key = stored(key)
-	cur := c.seeker()
+	cur, key := c.search(key)
 	at, value := cur.Seek(key)
 	if !bytes.Equal(at, key) {
 		return ErrBroken
@@ -235,7 +244,7 @@ func (c Chain) step(prev, prevValue, key, value []byte) Entry {
 // The chain must not change meanwhile.
 func (c Chain) From(key []byte) iter.Seq[Entry] {
 	return func(yield func(Entry) bool) {
-		start := stored(key)
+		start := stored(nil, key)
 		cur := c.bucket.Cursor()
 		at, _ := cur.Seek(start)
 		prev, prevValue := before(cur, at)

@@ -21,6 +21,8 @@ var Default = Limits{Memory: 64 << 20, Logged: 80 << 20, StepBytes: 8 << 20, Ste
 const (
 	// startAt is the load at which a checkpoint starts.
 	startAt = 0.85
+	// bothLoads bounds the two generations together, and so the heap.
+	bothLoads = 1.55
 	// headStart is how much of its room a generation has before the first step is done.
 	headStart = 0.2
 	// A checkpoint also starts after a tick without a write, and every maxTicks.
@@ -49,7 +51,7 @@ func (j *Journal) next(seq uint64) *Step {
 	}
 	if j.frozen == nil {
 		j.freeze()
-		j.epoch.n++
+		j.epoch++
 		j.moved.Broadcast()
 	}
 	g := j.frozen
@@ -71,7 +73,7 @@ func (j *Journal) stepped(err error) {
 		g := j.frozen
 		if g.done++; g.done == len(g.steps) {
 			j.frozen, j.applied = nil, g.seq
-			j.epoch.n++
+			j.epoch++
 		}
 	}
 	j.moved.Broadcast()
@@ -223,7 +225,7 @@ func (j *Journal) room() float64 {
 	if g == nil {
 		return 1
 	}
-	room := 1.0
+	room := min(max(bothLoads-j.limits.load(g), bothLoads-1), 1)
 	if j.hurried > 0 {
 		room = j.limits.load(g) / 4
 	}

@@ -34,7 +34,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/maphash"
 	"io/fs"
 	"log/slog"
 	"os"
@@ -45,6 +44,7 @@ import (
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/commit"
+	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -58,6 +58,9 @@ type Base interface {
 	Failed() error
 	// Named returns an error if the base no longer lies beside the log's path.
 	Named() error
+	// Recent is told of each write to the overlay, and the base tells it of its own.
+	// A checkpoint changes no row for a reader, and so tells it nothing.
+	Recent() *recent.Cache
 	// Locate returns the version of a row. Damage is an error, never an absent row.
 	Locate(id storage.ID) (Version, error)
 	// Apply and Bind each make one durable commit.
@@ -88,10 +91,10 @@ type Options struct {
 // Journal is a storage.Backend.
 type Journal struct {
 	base   Base
+	recent *recent.Cache
 	opts   Options
 	limits Limits
 	queue  commit.Queue[[]*storage.Swap]
-	recent recent
 
 	sequencer turn
 	// These belong to the holder of sequencer.
@@ -111,7 +114,8 @@ type Journal struct {
 	overlay
 	head    Head
 	applied uint64
-	epoch   epoch
+	// epoch rises at the start and at the end of each checkpoint.
+	epoch uint64
 	// hurried counts those who wait for the overlay to be empty.
 	hurried int
 	// stall is why the last checkpoint did not finish.
@@ -145,12 +149,12 @@ func (t turn) release() { <-t }
 // the same, and does that once there is room. After an error, base is still open.
 func Open(base Base, r *Replay, opts Options) (*Journal, error) {
 	j := &Journal{
-		base: base, opts: opts, limits: cmp.Or(opts.Limits, Default),
+		base: base, recent: base.Recent(), opts: opts, limits: cmp.Or(opts.Limits, Default),
 		sequencer: make(turn, 1), applying: make(turn, 1), wake: make(chan struct{}, 1),
 		bound: r.binding, overlay: r.overlay, head: r.Head, applied: r.binding.Applied,
 		group: group{latest: map[storage.ID]*Change{}},
 	}
-	j.moved.L, j.recent.seed = j.mu.RLocker(), maphash.MakeSeed()
+	j.moved.L = j.mu.RLocker()
 	j.queue.Flush, j.queue.MaxWeight = j.flush, maxGroupBytes
 	if r.Torn {
 		opts.Logger.Warn("onceward: the journal's last write is not whole, as after a power cut, and was dropped", "path", opts.Path)

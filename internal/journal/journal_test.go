@@ -16,6 +16,7 @@ import (
 
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -28,6 +29,7 @@ type sink struct {
 
 func (sink) Mark() clock.Mark                   { return clock.Mark{} }
 func (sink) Failed() error                      { return nil }
+func (sink) Recent() *recent.Cache              { return recent.New() }
 func (sink) Named() error                       { return nil }
 func (sink) Locate(storage.ID) (Version, error) { return Version{}, nil }
 func (sink) Bind(Binding) error                 { return nil }
@@ -87,7 +89,7 @@ func TestWritersShareAFlushAndNothingShowsBeforeIt(t *testing.T) {
 	})
 }
 
-func TestAGroupTheLogAndARememberedRowKeepToTheirLimits(t *testing.T) {
+func TestAGroupAndTheLogKeepToTheirLimits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		j, _, _ := openOnSink(t, Limits{})
 		var swaps []*storage.Swap
@@ -99,55 +101,6 @@ func TestAGroupTheLogAndARememberedRowKeepToTheirLimits(t *testing.T) {
 
 		_, err := j.log.Load().place(256<<20, 0)
 		require.ErrorIs(t, err, errNoPlace)
-
-		j.recent.keep(storage.Row{ID: nthID(9), Data: make([]byte, 2<<10)}, epoch{})
-		assert.Nil(t, j.recent.find(nthID(9), epoch{}))
-	})
-}
-
-// counted is a base in which every row has one revision, and that counts its reads.
-type counted struct {
-	sink
-	revision uint64
-	reads    int
-}
-
-func (c *counted) Head() Head { return Head{Revision: c.revision} }
-
-func (c *counted) Locate(id storage.ID) (Version, error) {
-	row, err := c.Get(context.Background(), id)
-	return Version{Revision: row.Revision}, err
-}
-
-func (c *counted) Get(_ context.Context, id storage.ID) (storage.Row, error) {
-	c.reads++
-	return storage.Row{ID: id, Revision: c.revision}, nil
-}
-
-func TestARowIsReadFromTheBaseOnceUntilTheBaseChanges(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		j, _, gate := openOnSink(t, Limits{})
-		synctest.Wait()
-		base := &counted{sink: gate}
-		j.base = base
-		revision := func() uint64 {
-			row, err := j.Get(t.Context(), nthID(1))
-			require.NoError(t, err)
-			return row.Revision
-		}
-		require.Zero(t, revision())
-		require.NoError(t, j.Direct(t.Context(), func(*Step) error {
-			require.Zero(t, revision())
-			base.revision = 7
-			require.EqualValues(t, 7, revision(), "one reader saw less than another could")
-			return nil
-		}))
-
-		base.reads = 0
-		require.EqualValues(t, 7, revision())
-		require.EqualValues(t, 7, revision())
-		require.ErrorIs(t, put(j, 1), storage.ErrConflict)
-		assert.Equal(t, 1, base.reads)
 	})
 }
 

@@ -59,7 +59,7 @@ func (g *generation) put(c *Change) {
 			delete(g.running, c.ID)
 		}
 	} else {
-		c.ID = own(c.ID)
+		c.ID = c.Clone()
 	}
 	g.changes[c.ID] = c
 	g.memory += memoryOf(c)

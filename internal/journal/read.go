@@ -21,19 +21,14 @@ func (j *Journal) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
 	if c != nil {
 		return c.Row, nil
 	}
-	if row := j.recent.find(id, seen); row != nil {
-		return *row, nil
-	}
 	row, err := j.base.Get(ctx, id)
-	if err == nil {
-		j.recent.keep(row, seen)
-	} else if errors.Is(err, storage.ErrDamaged) && j.movedSince(seen) {
+	if errors.Is(err, storage.ErrDamaged) && j.movedSince(seen) {
 		return j.Get(ctx, id) // the row may have been written since, and be half moved
 	}
 	return row, err
 }
 
-func (j *Journal) movedSince(seen epoch) bool {
+func (j *Journal) movedSince(seen uint64) bool {
 	j.mu.RLock()
 	defer j.mu.RUnlock()
 	return j.epoch != seen

@@ -115,6 +115,11 @@ func (j *Journal) commit(calls [][]*storage.Swap) error {
 		return err
 	}
 
+	write := j.recent.Begin()
+	defer write.End()
+	for _, c := range g.changes {
+		write.Touch(c.ID)
+	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.add(&g.frame, size)
@@ -154,14 +159,14 @@ func (j *Journal) current(id storage.ID) (Version, error) {
 	if c := j.group.latest[id]; c != nil {
 		return c.version(), nil
 	}
+	if row := j.recent.Find(id); row != nil {
+		return Version{row.State, row.Due, row.Revision}, nil
+	}
 	j.mu.RLock()
-	c, now := j.find(id), j.epoch
+	c := j.find(id)
 	j.mu.RUnlock()
 	if c != nil {
 		return c.version(), nil
-	}
-	if row := j.recent.find(id, now); row != nil {
-		return Version{row.State, row.Due, row.Revision}, nil
 	}
 	return j.base.Locate(id)
 }
@@ -171,21 +176,9 @@ func (j *Journal) bypass(swaps []*storage.Swap) error {
 	if err := j.checkpoint(context.Background()); err != nil {
 		return err
 	}
-	defer j.goPast()()
 	j.base.Swap(context.Background(), swaps...)
 	j.follow()
 	return nil
-}
-
-// goPast begins a write that does not go through the overlay. The caller holds sequencer.
-func (j *Journal) goPast() (end func()) {
-	mark := func(direct bool) {
-		j.mu.Lock()
-		defer j.mu.Unlock()
-		j.epoch = epoch{j.epoch.n + 1, direct}
-	}
-	mark(true)
-	return func() { mark(false) }
 }
 
 // follow comes after a write that went past the log, with the overlay empty.
@@ -224,7 +217,6 @@ func (j *Journal) Direct(ctx context.Context, commit func(rest *Step) error) err
 		if err != nil {
 			return err
 		}
-		defer j.goPast()()
 		if err := commit(rest); err != nil {
 			if rest != nil {
 				j.nudge()
@@ -249,7 +241,6 @@ func (j *Journal) Rewrite(ctx context.Context, fn func() error) error {
 		if err := errors.Join(j.closeLog(), j.retire()); err != nil {
 			return err
 		}
-		defer j.goPast()()
 		err := fn()
 		j.follow()
 		j.attachAt = time.Time{} // the next write starts a log

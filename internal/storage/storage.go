@@ -12,6 +12,12 @@ import (
 // ID names a row. Both parts are opaque and not empty.
 type ID struct{ Scope, Key string }
 
+// Clone is for an ID that is kept, because a caller's strings may be parts of something large.
+func (id ID) Clone() ID {
+	both := id.Scope + id.Key
+	return ID{Scope: both[:len(id.Scope)], Key: both[len(id.Scope):]}
+}
+
 // State is a record's state. The numbers are part of the stored format.
 type State uint8
 

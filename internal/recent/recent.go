@@ -1,0 +1,103 @@
+// Package recent keeps the rows that were read last, absent ones too. That serves a
+// storm of retries from memory, and spares a writer the look-up that its caller has
+// just made. What it holds is never out of date:
+//
+//   - A writer marks a row's slot before its change can be seen, and the mark holds
+//     until that change is durable or undone. Writers do not overlap.
+//   - A reader looks at the slot before it reads the row, and keeps the row only if
+//     the slot had no mark that held, and has not changed since.
+package recent
+
+import (
+	"context"
+	"hash/maphash"
+	"sync/atomic"
+
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// These bound a cache at about 16 MiB.
+const (
+	slots       = 1 << 13
+	maxRowBytes = 2 << 10
+)
+
+// Cache is safe for concurrent use.
+type Cache struct {
+	seed  maphash.Seed
+	slots [slots]atomic.Pointer[entry]
+}
+
+// An entry is a row or a mark. A mark's row has no ID, and so matches none.
+type entry struct {
+	row   storage.Row
+	holds atomic.Bool
+}
+
+// New returns an empty cache.
+func New() *Cache { return &Cache{seed: maphash.MakeSeed()} }
+
+func (c *Cache) slot(id storage.ID) *atomic.Pointer[entry] {
+	return &c.slots[maphash.Comparable(c.seed, id)%slots]
+}
+
+// Find returns a row that must not be modified, or nil if it is not kept.
+func (c *Cache) Find(id storage.ID) *storage.Row {
+	if e := c.slot(id).Load(); e != nil && e.row.ID == id {
+		return &e.row
+	}
+	return nil
+}
+
+// Before returns b with its reads going through the cache. Every change to b's rows must be part of a Write.
+func (c *Cache) Before(b storage.Backend) storage.Backend { return front{b, c} }
+
+type front struct {
+	storage.Backend
+	cache *Cache
+}
+
+func (f front) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+	slot := f.cache.slot(id)
+	e := slot.Load()
+	if e != nil && e.row.ID == id {
+		return e.row, nil
+	}
+	marked := e != nil && e.holds.Load()
+	row, err := f.Backend.Get(ctx, id)
+	if err == nil && !marked && len(id.Scope)+len(id.Key)+len(row.Data) <= maxRowBytes {
+		kept := &entry{row: row}
+		kept.row.ID = id.Clone()
+		slot.CompareAndSwap(e, kept)
+	}
+	return row, err
+}
+
+// Write is one commit. Rows that it touches are not kept again until it ends.
+type Write struct {
+	cache *Cache
+	mark  *entry
+}
+
+// Begin starts a write.
+func (c *Cache) Begin() Write {
+	w := Write{c, &entry{}}
+	w.mark.holds.Store(true)
+	return w
+}
+
+// Touch comes before a row is changed. It reports whether the row is known to be absent until then.
+func (w Write) Touch(id storage.ID) (absent bool) {
+	was := w.cache.slot(id).Swap(w.mark)
+	return was != nil && was.row.ID == id && was.row.State == storage.Absent
+}
+
+// TouchAll comes before any row may change.
+func (w Write) TouchAll() {
+	for i := range w.cache.slots {
+		w.cache.slots[i].Store(w.mark)
+	}
+}
+
+// End comes once the changes are durable or undone, and never if nobody knows which.
+func (w Write) End() { w.mark.holds.Store(false) }
