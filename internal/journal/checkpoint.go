@@ -16,7 +16,7 @@ type Limits struct {
 }
 
 // Default is read by Open. Tests make it small, so that a short run has many checkpoints.
-var Default = Limits{Memory: 64 << 20, Logged: 80 << 20, StepBytes: 8 << 20, StepKeys: 4096}
+var Default = Limits{Memory: 58 << 20, Logged: 80 << 20, StepBytes: 8 << 20, StepKeys: 4096}
 
 const (
 	// startAt is the load at which a checkpoint starts.

@@ -162,7 +162,9 @@ func (l *log) place(size int64, applied uint64) (int64, error) {
 	return start * segmentSize, l.grow(start*segmentSize + size)
 }
 
-var zeros [4 * segmentSize]byte
+// zeros is short because Linux caches a long write as one unit, which makes each
+// small frame within it slower to write and flush.
+var zeros [4 * blockSize]byte
 
 // grow writes zeros, and does not merely reserve blocks, so that the flush of a
 // frame has no metadata to write. The new length is recorded only once it is

@@ -170,7 +170,10 @@ func (j *Journal) Scan(ctx context.Context, q storage.Query) (storage.Page, erro
 // candidates returns, in order, the changes past after and up to end. If there are
 // more than a page of them, it brings end forward.
 func (v view) candidates(q storage.Query, order func(a, b *storage.Row) int, after, end *storage.Row) ([]*Change, *storage.Row) {
-	byDue := q.Set == storage.UnknownByDue || q.Set == storage.SettledByDue
+	dueBy := storage.Never
+	if q.Set == storage.UnknownByDue || q.Set == storage.SettledByDue {
+		dueBy = cmp.Or(q.DueBy, dueBy)
+	}
 	limit := max(q.Limit, 1)
 	var found []*Change
 	trim := func() {
@@ -182,9 +185,10 @@ func (v view) candidates(q storage.Query, order func(a, b *storage.Row) int, aft
 	}
 	for _, list := range v.lists {
 		for _, d := range list {
-			row := &d.change.Row
-			switch {
-			case byDue && q.DueBy != 0 && d.due > q.DueBy:
+			if d.due > dueBy {
+				continue
+			}
+			switch row := &d.change.Row; {
 			case q.Set == storage.RestByKey && q.Scope != "" && row.Scope != q.Scope:
 			case after != nil && order(row, after) <= 0, end != nil && order(row, end) > 0:
 			default:
