@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/internal/journal"
+	"github.com/onceward/onceward/internal/recent"
 )
 
 // Transactions and the upkeep of the file reach past the storage seam, and only
@@ -25,12 +26,15 @@ func (s *Store) update(ctx context.Context, fn func(*table) error) error {
 	case s.file.journal == nil:
 		return s.file.update(ctx, fn)
 	}
-	return s.file.journal.Direct(ctx, func(rest *journal.Step) error {
-		return s.file.update(ctx, func(t *table) error {
-			if err := t.apply(rest); err != nil {
-				return err
-			}
-			return fn(t)
+	// The write outlasts the commit, because the overlay hides that until Direct returns.
+	return s.file.writing(func(write recent.Write) error {
+		return s.file.journal.Direct(ctx, func(rest *journal.Step) error {
+			return s.file.transact(ctx, write, func(t *table) error {
+				if err := t.apply(rest); err != nil {
+					return err
+				}
+				return fn(t)
+			})
 		})
 	})
 }

@@ -120,11 +120,26 @@ func (f *file) resume(opts Options, source clock.Source) error {
 }
 
 // update runs fn on the table in a transaction of its own, and commits it with
-// the head unless fn fails. Every write to the file goes through here.
+// the head unless fn fails.
 func (f *file) update(ctx context.Context, fn func(*table) error) error {
+	return f.writing(func(write recent.Write) error { return f.transact(ctx, write, fn) })
+}
+
+// writing keeps the rows that change touches out of the cache until it returns. By then
+// no read may find them as they were, in the file or in the journal.
+func (f *file) writing(change func(recent.Write) error) error {
+	write := f.recent.Begin()
+	err := change(write)
+	if !errors.Is(err, boltfile.ErrFailed) {
+		write.End()
+	}
+	return err
+}
+
+// transact is update as part of a write. Every write to the file goes through here.
+func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table) error) error {
 	f.readers.Release()
 	var t *table
-	write := f.recent.Begin()
 	err := f.db.Update(ctx, func(tx *bbolt.Tx) (err error) {
 		if t, err = writeTable(tx); err != nil {
 			return err
@@ -136,9 +151,6 @@ func (f *file) update(ctx context.Context, fn func(*table) error) error {
 		t.head.Clock = f.Mark()
 		return t.save()
 	}, func() { f.head.Store(&t.head) })
-	if !errors.Is(err, boltfile.ErrFailed) {
-		write.End()
-	}
 	if full := errors.Is(err, boltfile.ErrFull); full || err == nil {
 		f.noRoom.Store(full)
 	}

@@ -206,7 +206,8 @@ func (j *Journal) exclusively(ctx context.Context, fn func() error) error {
 
 // Direct holds back every other write while commit writes to the base. In the same
 // transaction, commit must first apply rest, the last of the overlay, unless it is
-// nil. It returns nil if and only if it committed.
+// nil. It returns nil if and only if it committed. Until Direct returns, a read may
+// still find the overlay's version of a row that commit has replaced.
 func (j *Journal) Direct(ctx context.Context, commit func(rest *Step) error) error {
 	return j.exclusively(ctx, func() error {
 		if err := j.applying.take(ctx); err != nil {

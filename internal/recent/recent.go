@@ -3,7 +3,8 @@
 // just made. What it holds is never out of date:
 //
 //   - A writer marks a row's slot before its change can be seen, and the mark holds
-//     until that change is durable or undone. Writers do not overlap.
+//     until that change is undone, or is durable and what every read finds. The next
+//     writer marks nothing before then.
 //   - A reader looks at the slot before it reads the row, and keeps the row only if
 //     the slot had no mark that held, and has not changed since.
 package recent
@@ -99,5 +100,6 @@ func (w Write) TouchAll() {
 	}
 }
 
-// End comes once the changes are durable or undone, and never if nobody knows which.
+// End comes once the changes are undone, or are durable and what every read finds.
+// It never comes if nobody knows which.
 func (w Write) End() { w.mark.holds.Store(false) }
