@@ -138,7 +138,12 @@ func (f *file) writing(change func(recent.Write) error) error {
 
 // transact is update as part of a write. Every write to the file goes through here.
 func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table) error) error {
-	f.readers.Release()
+	if boltfile.RemapsOften {
+		f.readers.Pause()
+		defer f.readers.Resume()
+	} else {
+		f.readers.Release()
+	}
 	var t *table
 	err := f.db.Update(ctx, func(tx *bbolt.Tx) (err error) {
 		if t, err = writeTable(tx); err != nil {
@@ -270,7 +275,7 @@ func (f *file) Close() error {
 	if f.Now().Sub(f.head.Load().Clock.Store) >= time.Second || f.Mark().Outdates(f.head.Load().Clock) {
 		_ = f.saveClock(context.Background())
 	}
-	f.readers.Release()
+	f.readers.Pause()
 	err := f.db.Close()
 	f.recent.Begin().TouchAll() // never ended, so that every read gets ErrClosed
 	return err

@@ -67,6 +67,15 @@ func requireState(t *testing.T, s *onceward.Store, key string, want onceward.Sta
 	require.Equal(t, want, rec.State)
 }
 
+// requireRepairKeeps repairs a store, which must lose nothing and then show key as completed.
+func requireRepairKeeps(t *testing.T, s *onceward.Store, key string) {
+	t.Helper()
+	removed, err := s.Repair(t.Context(), nil)
+	require.NoError(t, err)
+	require.Empty(t, removed)
+	requireState(t, s, key, onceward.StateCompleted)
+}
+
 func TestEveryOpenerReplaysTheJournal(t *testing.T) {
 	for _, opts := range []onceward.Options{{}, {Journal: true}, {ReadOnly: true}, {ReadOnly: true, Journal: true}} {
 		synctest.Test(t, func(t *testing.T) {
@@ -220,10 +229,7 @@ func TestAReservationThatACheckpointCannotRemoveDoesNotHideItsOutcome(t *testing
 		claim, _, err = s.Reserve(ctx, req)
 		require.Nil(t, claim)
 		require.ErrorIs(t, err, onceward.ErrDamaged)
-		removed, err := s.Repair(ctx, nil)
-		require.NoError(t, err)
-		assert.Empty(t, removed)
-		requireState(t, s, "paid", onceward.StateCompleted)
+		requireRepairKeeps(t, s, "paid")
 	})
 }
 
@@ -245,11 +251,7 @@ func TestACheckpointKeepsAReservationWhereTheIndexIsBroken(t *testing.T) {
 		require.NoError(t, claim.Complete(ctx, onceward.Response{}))
 		time.Sleep(3 * time.Second)
 		require.ErrorIs(t, pair(s, "absent"), onceward.ErrDamaged, "only Repair may mend the index")
-
-		removed, err := s.Repair(ctx, nil)
-		require.NoError(t, err)
-		assert.Empty(t, removed)
-		requireState(t, s, "again", onceward.StateCompleted)
+		requireRepairKeeps(t, s, "again")
 	})
 }
 

@@ -4,6 +4,7 @@ package onceward_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -107,5 +108,35 @@ func TestAClosedStoreAnswersNothingFromMemory(t *testing.T) {
 		require.NoError(t, s.Close())
 		_, err := s.Get(t.Context(), "acme", "done")
 		require.ErrorIs(t, err, onceward.ErrClosed)
+	})
+}
+
+// Under synctest no timer fires while a goroutine waits for one of bbolt's locks.
+func TestCompactAndCloseWaitForNoTimer(t *testing.T) {
+	needsReplace(t)
+	withAndWithoutJournal(t, func(t *testing.T, opts onceward.Options) {
+		synctest.Test(t, func(t *testing.T) {
+			s := openStore(t, opts)
+			require.NoError(t, s.Compact(t.Context(), onFirstProgress(func() { requireAbsent(t, s, "any") })))
+
+			var readers, started sync.WaitGroup
+			for range 4 {
+				started.Add(1)
+				readers.Go(func() {
+					for n := 0; ; n++ {
+						_, err := s.Get(t.Context(), "acme", fmt.Sprint(n))
+						if n == 0 {
+							started.Done()
+						}
+						if !errors.Is(err, onceward.ErrNotFound) {
+							return
+						}
+					}
+				})
+			}
+			started.Wait()
+			require.NoError(t, s.Close())
+			readers.Wait()
+		})
 	})
 }

@@ -236,11 +236,7 @@ func TestARecordThatACheckpointCannotIndexIsNeverAbsent(t *testing.T) {
 	s = openAt(t, crashed, onceward.Options{})
 	claim, _, _ := s.Reserve(t.Context(), benchRequest("next"))
 	require.Nil(t, claim)
-	removed, err := s.Repair(t.Context(), nil)
-	require.NoError(t, err)
-	require.Empty(t, removed)
-	_, err = s.Get(t.Context(), benchRequest("").Scope, "next")
-	require.NoError(t, err)
+	requireRepairKeeps(t, s, "next")
 }
 
 // A write that the disk dropped can leave an old page of one bucket in another's place.

@@ -125,6 +125,8 @@ func (u *upkeep) replace(fill func(from pages.Snapshot, to *boltfile.Draft) erro
 	var next head
 	write := f.recent.Begin()
 	defer write.End()
+	f.readers.Pause() // Replace closes the old file
+	defer f.readers.Resume()
 	return u.store.rebuild(u.ctx, func() error {
 		return f.db.Replace(u.ctx, func(from pages.Snapshot, to *boltfile.Draft) error {
 			if err := fill(from, to); err != nil {

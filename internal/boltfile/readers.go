@@ -9,10 +9,13 @@ import (
 )
 
 const (
-	// readerLife is the longest that an idle reader holds up a remap or a Close.
+	// readerLife is the longest that an idle reader holds up a remap.
 	readerLife     = 10 * time.Millisecond
 	maxIdleReaders = 16
 )
+
+// RemapsOften means that the first mapping is small, so that any commit may wait for every reader.
+var RemapsOften = firstMapping(false) < 1<<30
 
 // Readers lends out read transactions, each with what Prepare made of it, and keeps them
 // for the next look-up. Beginning one and opening its buckets costs as much as a search.
@@ -21,8 +24,9 @@ type Readers[T any] struct {
 	File    *File
 	Prepare func(*bbolt.Tx) T
 
-	mu   sync.Mutex
-	idle []*reader[T]
+	mu     sync.Mutex
+	idle   []*reader[T]
+	pauses int
 }
 
 type reader[T any] struct {
@@ -34,7 +38,8 @@ type reader[T any] struct {
 	expired bool // under Readers.mu
 }
 
-// Peek is File.Peek. The transaction is no older than the last durable commit.
+// Peek is File.Peek. The transaction is no older than the last durable commit, or than
+// one that was lent before.
 func (p *Readers[T]) Peek(fn func(T) error) error {
 	r, err := p.take()
 	if err != nil {
@@ -53,13 +58,29 @@ func (p *Readers[T]) Release() {
 	}
 }
 
+// Pause is Release that keeps no reader until Resume. It comes before a wait for every
+// reader, which the timers would end late, and under testing/synctest never.
+func (p *Readers[T]) Pause() {
+	p.mu.Lock()
+	p.pauses++
+	p.mu.Unlock()
+	p.Release()
+}
+
+// Resume undoes one Pause.
+func (p *Readers[T]) Resume() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pauses--
+}
+
 func (p *Readers[T]) take() (*reader[T], error) {
 	f := p.File
 	if f.wreck != nil {
 		return nil, f.wreck
 	}
 	for r := p.pop(); r != nil; r = p.pop() {
-		if v := f.current.Load(); r.volume == v && int64(r.tx.ID()) >= v.durable.Load() && !v.wedged.Load() {
+		if v := f.current.Load(); r.volume == v && int64(r.tx.ID()) >= max(v.durable.Load(), v.lent.Load()) && !v.wedged.Load() {
 			return r, nil
 		}
 		r.end()
@@ -90,7 +111,7 @@ func (p *Readers[T]) pop() (r *reader[T]) {
 func (p *Readers[T]) keep(r *reader[T]) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if r.expired || len(p.idle) == maxIdleReaders {
+	if r.expired || p.pauses > 0 || len(p.idle) == maxIdleReaders {
 		return false
 	}
 	p.idle = append(p.idle, r)

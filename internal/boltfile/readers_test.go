@@ -76,6 +76,42 @@ func TestReadersThatFailedOrAreTooManyAreNotKept(t *testing.T) {
 	})
 }
 
+func TestNoReaderIsKeptDuringAPause(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := mustOpen(t, tempPath(t))
+		p := readersOf(f)
+		lent(t, p)
+		p.Pause()
+		p.Pause()
+		assert.Zero(t, openReaders(f))
+		p.Resume()
+		lent(t, p)
+		assert.Zero(t, openReaders(f))
+		p.Resume()
+		lent(t, p)
+		assert.Equal(t, 1, openReaders(f))
+		p.Release()
+	})
+}
+
+// A deletion shows before its flush ends, and must not seem undone to the next look-up.
+func TestLookUpsDoNotGoBackDuringAFlush(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := mustOpen(t, tempPath(t))
+		p := readersOf(f)
+		require.NoError(t, p.Peek(func(*bbolt.Tx) error {
+			require.NoError(t, put(f, "a", 3))
+			f.current.Load().durable.Add(-1)
+			_, n := lent(t, p)
+			assert.Equal(t, 3, n)
+			return nil
+		}))
+		_, n := lent(t, p)
+		assert.Equal(t, 3, n)
+		p.Release()
+	})
+}
+
 func TestIdleReadersHoldUpNoRemapAndNoClose(t *testing.T) {
 	f, err := Open(tempPath(t), testOptions)
 	require.NoError(t, err)

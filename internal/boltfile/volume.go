@@ -25,6 +25,7 @@ type volume struct {
 	doubt  string
 
 	durable atomic.Int64 // the last transaction that is on the disk
+	lent    atomic.Int64 // the newest that beginRead has returned, which may not be there yet
 	extent  atomic.Int64 // the end of the last page in use
 	// wedged means that bbolt panicked while it held a lock of its own, so that any
 	// further call of it would wait for ever.
@@ -130,11 +131,18 @@ func (v *volume) beginRead() (tx *bbolt.Tx, err error) {
 	if !returned {
 		v.wedged.Store(true)
 	}
-	if err == nil && int64(tx.ID()) < oldest {
+	if err != nil {
+		return nil, err
+	}
+	id := int64(tx.ID())
+	if id < oldest {
 		v.endRead(tx)
 		return nil, errWentBack
 	}
-	return tx, err
+	for lent := v.lent.Load(); lent < id; lent = v.lent.Load() {
+		v.lent.CompareAndSwap(lent, id)
+	}
+	return tx, nil
 }
 
 func (v *volume) endRead(tx *bbolt.Tx) {

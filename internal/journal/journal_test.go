@@ -201,6 +201,13 @@ func TestWritersWaitForOneStepOfASlowCheckpoint(t *testing.T) {
 			synctest.Wait()
 			require.Greater(t, written.Load(), before, "a step made no room")
 			require.Less(t, j.Pending(), int64(2*perGeneration*1000))
+			j.mu.RLock()
+			load := 0.0
+			for _, g := range j.generations() {
+				load += j.limits.load(g)
+			}
+			j.mu.RUnlock()
+			require.Less(t, load, bothLoads+2.0/perGeneration, "each generation may be one write over")
 		}
 	})
 }
