@@ -3,8 +3,10 @@ package onceprom_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
@@ -103,14 +105,47 @@ func TestAStoreThatCannotBeReadIsDownAndNotEmpty(t *testing.T) {
 	assert.NotContains(t, page, "onceward_records")
 }
 
-func TestAlertRulesPassPromtool(t *testing.T) {
+func promtool(t *testing.T, args ...string) {
+	t.Helper()
 	if _, err := exec.LookPath("promtool"); err != nil {
 		pgtest.Unavailable(t, err)
 	}
-	for _, args := range [][]string{{"check", "rules", "--lint-fatal", "alerts.yml"}, {"test", "rules", "alerts_test.yml"}} {
-		out, err := exec.CommandContext(t.Context(), "promtool", args...).CombinedOutput()
-		assert.NoError(t, err, string(out))
+	out, err := exec.CommandContext(t.Context(), "promtool", args...).CombinedOutput()
+	assert.NoError(t, err, string(out))
+}
+
+func TestAlertRulesPassPromtool(t *testing.T) {
+	promtool(t, "check", "rules", "--lint-fatal", "alerts.yml")
+	promtool(t, "test", "rules", "alerts_test.yml")
+}
+
+func TestTheManualsQueryFindsTheTailOfTheRetryDelay(t *testing.T) {
+	page, err := os.ReadFile("../docs/monitoring.md")
+	require.NoError(t, err)
+	queries := regexp.MustCompile("(?s)```promql\r?\n(.*?)```").FindAllSubmatch(page, -1)
+	require.Len(t, queries, 1, "every query must be run")
+
+	// Nine retries come at once and one after two hours, in the bucket from one hour to three.
+	h := oncetest.New(t, onceward.Options{})
+	req := onceward.Request{Scope: "acme", Key: "k", Fingerprint: onceward.NoFingerprint}
+	for _, pause := range append(make([]time.Duration, 10), 2*time.Hour) {
+		h.Advance(pause)
+		_, _, err := onceward.Do(t.Context(), h.Store(), req, func(context.Context, *onceward.Claim) (int, error) { return 1, nil })
+		require.NoError(t, err)
 	}
+	const want = 3600 + 0.99*7200
+
+	test := fmt.Sprintf(`tests:
+- interval: 1m
+  promql_expr_test: [{expr: %q, eval_time: 1m, exp_samples: [{labels: "{}", value: %v}]}]
+  input_series:
+`, "round("+string(queries[0][1])+")", want)
+	for _, sample := range regexp.MustCompile(`(?m)^(onceward_\S+) (\S+)$`).FindAllStringSubmatch(scrape(h.Store()), -1) {
+		test += fmt.Sprintf("  - {series: %q, values: 0 %s}\n", sample[1], sample[2])
+	}
+	file := filepath.Join(t.TempDir(), "query.yml")
+	require.NoError(t, os.WriteFile(file, []byte(test), 0o600))
+	promtool(t, "test", "rules", file)
 }
 
 func TestRulesAndDocsKeepUpWithTheMetrics(t *testing.T) {
