@@ -32,7 +32,7 @@ const systemctl = `systemctl() { echo "systemctl $1"; read -r done; }` + "\n"
 // next runs the section's next block, and returns its output.
 func (d *drill) next() string {
 	require.NotEmpty(d, d.blocks)
-	block := d.blocks[0]
+	block := strings.ReplaceAll(d.blocks[0], "-o payments -g payments", fmt.Sprintf("-o %d -g %d", os.Getuid(), os.Getgid()))
 	d.blocks = d.blocks[1:]
 	sh := d.command("sh", "-ec", systemctl+block)
 	in, err := sh.StdinPipe()
