@@ -94,7 +94,7 @@ func build(path string, like fs.FileInfo, fill func(*Draft) error) (name string,
 	}()
 	if like != nil {
 		if err := copyAccess(file, like); err != nil {
-			return "", fmt.Errorf("the new file cannot be given the old one's owner and mode; run this as its owner: %w", err)
+			return "", fmt.Errorf("the new file cannot be given the old one's owner, group and mode; run this as its owner, and give it a group that the owner is in: %w", err)
 		}
 	}
 	// Nothing counts until the one flush below.

@@ -2,8 +2,11 @@ package operator
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"path/filepath"
+	"syscall"
 
 	"github.com/onceward/onceward"
 )
@@ -37,7 +40,11 @@ var Backup = define("backup", func(ctx context.Context, s *onceward.Store, path 
 	if !filepath.IsAbs(path) {
 		return fmt.Errorf("%w: the backup's path %q is not absolute", onceward.ErrInvalid, path)
 	}
-	return s.Backup(ctx, path, out.Progress)
+	err := s.Backup(ctx, path, out.Progress)
+	if errors.Is(err, fs.ErrPermission) || errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.EROFS) {
+		return fmt.Errorf("%w; a live service writes the backup itself, so name a folder that it can see and write", err)
+	}
+	return err
 })
 
 // Sizes is a file's size in bytes, on either side of a change.
