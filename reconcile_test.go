@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -19,9 +20,9 @@ import (
 
 func TestABackgroundReconcilerDrainsAnOutageWithBoundedConcurrency(t *testing.T) {
 	t.Parallel()
-	outage, bound := int64(20_000), int64(16)
-	if testing.Short() {
-		outage = 1000
+	outage, bound := int64(1000), int64(16)
+	if os.Getenv("ONCEWARD_LONG") != "" {
+		outage = 20_000
 	}
 	path := tempPath(t)
 	crashed := openAt(t, path, onceward.Options{})

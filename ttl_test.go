@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -154,9 +155,9 @@ func TestTheSweeperRunsByItself(t *testing.T) {
 
 func TestScopesUsedOnceLeaveNothingBehind(t *testing.T) {
 	t.Parallel()
-	windows, scopes := 10, 10_000
-	if testing.Short() {
-		windows, scopes = 4, 2000
+	windows, scopes := 4, 2000
+	if os.Getenv("ONCEWARD_LONG") != "" {
+		windows, scopes = 10, 10_000
 	}
 	h := oncetest.New(t, onceward.Options{})
 	s := h.Store()

@@ -73,10 +73,10 @@ func link(t *testing.T, target string, there, back *lane) (addr string, stop fun
 	}
 }
 
-func TestTenThousandPaymentsOverALossyLinkAreEachMadeOnce(t *testing.T) {
-	payments, callers := 10_000, 128
-	if testing.Short() {
-		payments = 2000
+func TestPaymentsOverALossyLinkAreEachMadeOnce(t *testing.T) {
+	payments, callers := 2000, 128
+	if os.Getenv("ONCEWARD_LONG") != "" {
+		payments = 10_000
 	}
 	made := make([]atomic.Int32, payments)
 	g := start(t, setup{upstream: func(w http.ResponseWriter, r *http.Request) {
