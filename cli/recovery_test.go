@@ -28,9 +28,9 @@ const resolveAll = "onceward list --state unknown --json | onceward resolve --st
 func TestOnePipelineResolvesAnOutageOnALiveService(t *testing.T) {
 	t.Parallel()
 	f := newStoreFile(t)
-	records := 20_000
-	if testing.Short() {
-		records = 2000
+	records := 2000
+	if os.Getenv("ONCEWARD_LONG") != "" {
+		records = 20_000
 	}
 	f.outage(records)
 	store := f.serve()
