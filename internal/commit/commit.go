@@ -3,7 +3,7 @@
 // There is no timer and no goroutine. A caller that finds nobody flushing
 // becomes the leader and flushes at once, so a lone caller waits for nobody.
 // Callers that arrive meanwhile queue up, and the first of them leads the next
-// group. The invariants:
+// group, once the last group's callers have had a turn to come back. The invariants:
 //
 //   - One flush runs at a time, and items are flushed in the order of arrival.
 //   - Submit returns nil only after the flush that held its item has returned.
@@ -17,6 +17,8 @@ import (
 	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
+	"time"
 )
 
 // maxYields bounds how often a leader lets others run while its group keeps growing.
@@ -46,8 +48,23 @@ type waiter[T any] struct {
 	weight int
 	// bound is set, under Queue.mu, once it is too late to withdraw.
 	bound bool
-	// lead gets true when the waiter is to lead, or false when it was flushed.
-	lead chan bool
+	// called gets nil when the waiter is to lead, or else the group in which it was flushed.
+	called chan *flushed
+}
+
+// flushed is a group whose callers are waking up. Most come straight back with another
+// write, so the lead passes only when the last of them is awake: that makes one group of
+// what would be two, and waits for nothing but the scheduler. If the cores are busy, it
+// passes sooner: with the first to wake after as long as another flush would have taken.
+type flushed struct {
+	asleep atomic.Int64
+	until  time.Time
+}
+
+// wake reports whether the caller is the one to pass the lead.
+func (g *flushed) wake() bool {
+	left := g.asleep.Add(-1)
+	return left == 0 || left > 0 && time.Until(g.until) < 0 && g.asleep.Swap(0) > 0
 }
 
 // Submit returns once item was flushed, or withdraws it if ctx ends first.
@@ -57,11 +74,11 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 	}
 	w, _ := q.spare.Get().(*waiter[T])
 	if w == nil {
-		w = &waiter[T]{lead: make(chan bool, 1)}
+		w = &waiter[T]{called: make(chan *flushed, 1)}
 	}
 	w.item, w.weight = item, weight
 	defer func() {
-		*w = waiter[T]{lead: w.lead}
+		*w = waiter[T]{called: w.called}
 		q.spare.Put(w)
 	}()
 	q.mu.Lock()
@@ -70,18 +87,22 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 	q.led = true
 	q.mu.Unlock()
 
+	var g *flushed
 	if !leads {
 		select {
-		case leads = <-w.lead:
+		case g = <-w.called:
 		case <-ctx.Done():
 			if q.withdraw(w) {
 				return ctx.Err()
 			}
-			leads = <-w.lead
+			g = <-w.called
 		}
 	}
-	if leads {
-		q.flushGroup()
+	if g == nil {
+		g = q.flushGroup()
+	}
+	if g.wake() {
+		q.passLead()
 	}
 	return nil
 }
@@ -98,10 +119,9 @@ func (q *Queue[T]) withdraw(w *waiter[T]) bool {
 }
 
 // flushGroup is run by the leader, which is first in the queue.
-func (q *Queue[T]) flushGroup() {
+func (q *Queue[T]) flushGroup() *flushed {
 	q.mu.Lock()
-	// The last group's callers are runnable, and most come straight back with
-	// another write. Letting them run first makes one group of what would be two.
+	// The last group's callers are awake, but some are still on their way.
 	for i, had := 0, 0; q.crowded && i < maxYields && len(q.waiting) > had; i++ {
 		had = len(q.waiting)
 		q.mu.Unlock()
@@ -121,18 +141,25 @@ func (q *Queue[T]) flushGroup() {
 	}
 	q.mu.Unlock()
 
+	start := time.Now()
 	q.Flush(q.group)
 	clear(q.group)
-	q.group = q.group[:0]
+	q.group, q.crowded = q.group[:0], n > 1
 
+	now := time.Now()
+	g := &flushed{until: now.Add(now.Sub(start))}
+	g.asleep.Store(int64(n))
 	for _, w := range members[1:] {
-		w.lead <- false
+		w.called <- g
 	}
+	return g
+}
+
+func (q *Queue[T]) passLead() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.crowded = n+len(q.waiting) > 1
 	if q.led = len(q.waiting) > 0; q.led {
-		q.waiting[0].bound = true
-		q.waiting[0].lead <- true
+		q.crowded, q.waiting[0].bound = true, true
+		q.waiting[0].called <- nil
 	}
 }
