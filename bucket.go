@@ -87,6 +87,13 @@ type head struct {
 	Rows     [storage.Unknown + 1]int64
 }
 
+func (h *head) total() (rows int64) {
+	for _, n := range h.Rows {
+		rows += n
+	}
+	return rows
+}
+
 // tally is rewritten by every commit that changes the outbox.
 type tally struct {
 	Last             uint64

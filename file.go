@@ -41,6 +41,10 @@ type file struct {
 	noRoom  atomic.Bool          // the last commit found the disk full
 	// journal stands in front of the file, unless it is nil. It is set only by openFile.
 	journal *journal.Journal
+	// roster changes only while the writer's lock is held. misses counts the journal's
+	// look-ups that found nothing, since one was last made.
+	roster atomic.Pointer[roster]
+	misses atomic.Int64
 	// tending is held for the length of a check, backup, compaction or repair.
 	tending chan struct{}
 }
@@ -115,7 +119,9 @@ func (f *file) resume(opts Options, source clock.Source) error {
 			return err
 		}
 	}
-	f.journal, err = openJournal(f, replay, opts)
+	if f.journal, err = openJournal(f, replay, opts); journalEverywhere {
+		_ = f.makeRoster(context.Background()) // which few tests would earn
+	}
 	return err
 }
 
@@ -149,7 +155,7 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 		if t, err = writeTable(tx); err != nil {
 			return err
 		}
-		t.write = write
+		t.write, t.roster = write, f.roster.Load()
 		if err := fn(t); err != nil {
 			return err
 		}

@@ -140,7 +140,21 @@ func (b journalBase) Named() error { return b.db.Named() }
 
 func (b journalBase) Recent() *recent.Cache { return b.recent }
 
+func (b journalBase) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+	if b.roster.Load().lacks(id) {
+		return storage.Row{ID: id}, nil
+	}
+	row, err := b.file.Get(ctx, id)
+	if err == nil && row.State == storage.Absent {
+		b.misses.Add(1)
+	}
+	return row, err
+}
+
 func (b journalBase) Locate(id storage.ID) (v journal.Version, err error) {
+	if b.roster.Load().lacks(id) {
+		return v, nil
+	}
 	err = b.readers.Peek(func(t *table) error {
 		at, err := t.locate(id)
 		if v.State = at.state; at.state != storage.Absent {
@@ -249,6 +263,7 @@ func giveWay(row int) {
 // rest of the checkpoint. Where the key would then read as absent or as it was before,
 // it is barred.
 func (t *table) link(c *journal.Change) error {
+	t.roster.add(c.ID)
 	var running, rest error
 	switch {
 	case c.State == storage.Running:

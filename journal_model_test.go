@@ -51,6 +51,7 @@ type journalModel struct {
 	openGate func()
 	rows     map[storage.ID]storage.Row
 	revision uint64
+	walk     *rollCall
 }
 
 var modelIDs = func() (ids []storage.ID) {
@@ -76,6 +77,7 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 				m := newJournalModel(t, seed)
 				for range 200 {
 					m.act()
+					m.callRoll()
 					m.check(m.store.file.journal)
 					m.check(m.store.file.front()) // with the cache of recent rows
 					if m.rand.IntN(12) == 0 {
@@ -131,6 +133,12 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 			runtime.Gosched()
 		}
 		return nil
+	})
+	readers.Go(func() (err error) {
+		for ; err == nil && !done.Load(); runtime.Gosched() {
+			err = m.store.file.makeRoster(ctx)
+		}
+		return err
 	})
 	err := writers.Wait()
 	done.Store(true)
@@ -242,6 +250,18 @@ func (m *journalModel) act() {
 		return
 	default:
 		m.await(func() { err = m.store.rebuild(ctx, func() error { return nil }) })
+	}
+	require.NoError(m, err)
+}
+
+// callRoll goes a few keys further with the roster, or now and then starts another.
+func (m *journalModel) callRoll() {
+	var err error
+	switch {
+	case m.walk != nil && !m.walk.whole.Load():
+		err = m.walk.next(1 + m.rand.IntN(6))
+	case m.rand.IntN(4) == 0:
+		m.walk, err = m.store.file.beginRoster(context.Background())
 	}
 	require.NoError(m, err)
 }

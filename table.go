@@ -19,6 +19,8 @@ type table struct {
 	head head
 	// write is needed by swap alone.
 	write recent.Write
+	// roster is told of each key that is written.
+	roster *roster
 	// kept has what look-ups use again and again. The scope is the last one asked for.
 	kept struct {
 		running, scope *chain.Chain
@@ -200,6 +202,7 @@ func (t *table) swap(s *storage.Swap) error {
 
 // replace puts row, which has its revision, in place of the one at old.
 func (t *table) replace(old location, row *storage.Row) error {
+	t.roster.add(row.ID)
 	indexed := func(s storage.State) bool { return s > storage.Running }
 	if old.state != storage.Absent {
 		t.head.Rows[old.state]--

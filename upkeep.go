@@ -133,6 +133,7 @@ func (u *upkeep) replace(fill func(from pages.Snapshot, to *boltfile.Draft) erro
 				return err
 			}
 			write.TouchAll()
+			f.roster.Store(nil)
 			return getHeader(to.Tx(), headKey, &next)
 		}, func() { f.head.Store(&next) })
 	})

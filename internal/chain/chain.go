@@ -257,3 +257,22 @@ func (c Chain) From(key []byte) iter.Seq[Entry] {
 		yield(c.step(prev, prevValue, nil, nil))
 	}
 }
+
+// Keys is From for a caller that must miss no key. It ends with ErrBroken if it might.
+func (c Chain) Keys(from []byte) iter.Seq2[[]byte, error] {
+	return func(yield func([]byte, error) bool) {
+		// Links alone would not show that a damaged page had led the search past the start.
+		if _, _, err := c.Get(from); err != nil {
+			yield(nil, err)
+			return
+		}
+		for e := range c.From(from) {
+			if e.Gap {
+				yield(nil, ErrBroken)
+			}
+			if e.Gap || e.Key == nil || !yield(e.Key, nil) {
+				return
+			}
+		}
+	}
+}

@@ -1,9 +1,12 @@
 package chain_test
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"os"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -150,4 +153,47 @@ func TestOneChainsPagesDoNotPassForAnothers(t *testing.T) {
 		_, _, err := chain.Open(b, []byte("other")).Get([]byte("k"))
 		require.ErrorIs(t, err, chain.ErrBroken)
 	})
+}
+
+func TestKeysNeverPassOverAKey(t *testing.T) {
+	const keys = 200
+	path := filepath.Join(t.TempDir(), "db")
+	key := func(i int) []byte { return fmt.Appendf(nil, "key-%04d", i) }
+	in := func(fn func(*bbolt.Tx) error) error {
+		db, err := bbolt.Open(path, 0o600, &bbolt.Options{NoSync: true, PageSize: 4096})
+		require.NoError(t, err)
+		return errors.Join(db.Update(fn), db.Close())
+	}
+	require.NoError(t, in(func(tx *bbolt.Tx) error {
+		b, err := tx.CreateBucket(name)
+		require.NoError(t, err)
+		c, err := chain.Create(b, name)
+		for i := range keys {
+			err = errors.Join(err, c.Put(key(i), make([]byte, 100)))
+		}
+		return err
+	}))
+	met := 0
+	walk := func(tx *bbolt.Tx) error {
+		for _, err := range chain.Open(tx.Bucket(name), name).Keys(key(2)) {
+			if err != nil {
+				return err
+			}
+			met++
+		}
+		return nil
+	}
+	require.NoError(t, in(walk))
+	require.Equal(t, keys-2, met)
+
+	// The branch page, which comes after the leaves, now says that the second leaf starts at key 1.
+	data, err := os.ReadFile(path)
+	require.NoError(t, err)
+	second := 0
+	for bytes.Count(data, key(second)) == 1 {
+		second++
+	}
+	copy(data[bytes.LastIndex(data, key(second)):], key(1))
+	require.NoError(t, os.WriteFile(path, data, 0o600))
+	require.ErrorIs(t, in(walk), chain.ErrBroken)
 }
