@@ -15,18 +15,27 @@ func (a *app) checkCommand() *cobra.Command {
 		Use:   "check",
 		Short: "Verify every checksum and index, and name what is damaged",
 		Long: `Verify every page, checksum and index, and name what is damaged. The exit status
-is 1 if anything is. purge --damaged removes what is lost, and mends the rest.`,
+is 1 if anything is. In a file, purge --damaged removes what is lost, and mends
+the rest.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			found, err := a.printDamage(cmd, checking, "checking", operator.Check)
 			switch {
 			case err != nil:
 				return err
 			case found > 0:
-				return fmt.Errorf("found damage in %s; look into what is lost, then run purge --damaged", counted(found, "place"))
+				return fmt.Errorf("found damage in %s; look into what is lost, then %s", counted(found, "place"), a.remedy(cmd))
 			}
 			return a.say(cmd, "The store is sound.")
 		},
 	}
+}
+
+// remedy says how damage is removed from the store that cmd has just reached.
+func (a *app) remedy(cmd *cobra.Command) string {
+	if db, _ := a.database(cmd); server.MatchString(db) {
+		return "delete those rows in SQL, as docs/postgres.md shows"
+	}
+	return "run purge --damaged"
 }
 
 func (a *app) purgeDamaged(cmd *cobra.Command, f *purgeFlags) error {

@@ -91,7 +91,7 @@ func (a *app) purge(cmd *cobra.Command, f onceward.Filter) error {
 	if err == nil && done.Kept > 0 {
 		err = fmt.Errorf("kept %s, still running or changed meanwhile; run this again later", counted(done.Kept, "record"))
 	} else if errors.Is(err, onceward.ErrDamaged) {
-		err = fmt.Errorf("passed over damage, which purge --damaged removes: %w", err)
+		err = fmt.Errorf("passed over damage; to remove it, %s: %w", a.remedy(cmd), err)
 	}
 	return cmp.Or(report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record"))), err)
 }

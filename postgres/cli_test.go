@@ -50,6 +50,26 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 	}
 }
 
+func TestDamageInADatabaseGetsAdviceThatWorksThere(t *testing.T) {
+	t.Parallel()
+	db := pgtest.Database(t)
+	put(t, open(t, db), request("k"), onceward.StateCompleted, "a")
+	pool := newPool(t, db)
+	_, err := pool.Exec(t.Context(), `UPDATE onceward.records SET state = 4`)
+	require.NoError(t, err)
+	for _, name := range []string{"check", "purge --all --yes"} {
+		status, out := command(append(strings.Fields(name), "--db", db)...)
+		assert.Equal(t, 1, status, out)
+		assert.Contains(t, out, "delete those rows in SQL")
+		assert.NotContains(t, out, "purge --damaged")
+	}
+
+	_, err = pool.Exec(t.Context(), `DELETE FROM onceward.records WHERE scope = 'acme' AND key = 'k'`)
+	require.NoError(t, err)
+	status, out := command("check", "--db", db)
+	assert.Zero(t, status, out)
+}
+
 func TestAPasswordIsNeverPrinted(t *testing.T) {
 	t.Parallel()
 	u, err := url.Parse(pgtest.Database(t))
