@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/onceward/onceward/internal/boltfile"
+	"github.com/onceward/onceward/internal/bridge"
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/journal"
@@ -34,7 +35,7 @@ func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (r
 		return err
 	})
 	for _, d := range removed {
-		s.opts.Logger.Warn("onceward: damaged data was removed", "scope", d.Scope, "key", d.Key, "what", d.What)
+		s.opts.Logger.Warn(bridge.DamageRemoved, "scope", d.Scope, "key", d.Key, "what", d.What)
 		s.watchers.wake(d.id())
 	}
 	s.txs.wakeRelay() // damage may have been holding up a key

@@ -5,6 +5,8 @@ import (
 	"io"
 	"log/slog"
 	"strings"
+
+	"github.com/onceward/onceward/internal/bridge"
 )
 
 // logger shows the warnings of a store that a command has opened. With no service there
@@ -17,7 +19,7 @@ func (a *app) logger(stderr io.Writer) *slog.Logger {
 type unreported struct{ slog.Handler }
 
 func (h unreported) Handle(ctx context.Context, r slog.Record) error {
-	if r.Message == "onceward: damaged data was removed" {
+	if r.Message == bridge.DamageRemoved {
 		return nil
 	}
 	return h.Handler.Handle(ctx, r)
