@@ -9,6 +9,9 @@ package onceward
 //   - It is asked only after a walk that began later has added the rest, and found no
 //     link broken. Each key was either there for the whole walk, or written meanwhile.
 //   - It is dropped before another file takes the place of this one.
+//
+// It is also dropped when a checkpoint finds the index broken, so that new keys at that
+// place are refused before their work runs.
 
 import (
 	"bytes"
@@ -103,10 +106,14 @@ func (w *rollCall) page(t *table) error {
 		}
 		w.scope = []byte{}
 	}
+	// A look-up finds a scope by its bucket, so an old page of names must not hide one here.
+	buckets := t.tx.Bucket(scopesBucket).Cursor()
+	bucket, _ := buckets.Seek(w.scope)
 	for name, err := range t.chain(namesBucket).Keys(w.scope) {
-		if err != nil {
-			return err
+		if err != nil || !bytes.Equal(name, bucket) {
+			return chain.ErrBroken
 		}
+		bucket, _ = buckets.Next()
 		if !bytes.Equal(name, w.scope) {
 			w.scope, w.key = bytes.Clone(name), nil
 		}
@@ -118,6 +125,9 @@ func (w *rollCall) page(t *table) error {
 		if err := w.follow(keys, func(key []byte) { w.keys.AddKey(scope, key) }); err != nil || w.key != nil {
 			return err
 		}
+	}
+	if bucket != nil {
+		return chain.ErrBroken
 	}
 	w.whole.Store(true)
 	return nil

@@ -107,6 +107,17 @@ func TestABrokenIndexGivesNoRoster(t *testing.T) {
 	}
 }
 
+// An old page of names is well linked, and lacks the scopes that were made since.
+func TestAnOldListOfScopesGivesNoRoster(t *testing.T) {
+	for _, scope := range []string{"a", "b", "d"} {
+		s := rosterStore(t)
+		require.NoError(t, s.update(t.Context(), func(t *table) error { return t.chain(namesBucket).Delete([]byte(scope)) }))
+		err := s.file.makeRoster(t.Context())
+		requireKnown(t, s, settledIDs...)
+		require.ErrorIs(t, err, chain.ErrBroken)
+	}
+}
+
 // A stale page can bring back a record that had been deleted, and Repair then indexes it.
 func TestARepairedFileDoesNotKeepTheOldRoster(t *testing.T) {
 	if runtime.GOOS == "windows" {
