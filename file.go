@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -36,6 +37,7 @@ type file struct {
 	db      *boltfile.File
 	readers boltfile.Readers[*table]
 	recent  *recent.Cache
+	logger  *slog.Logger
 	queue   commit.Queue[[]*storage.Swap]
 	head    atomic.Pointer[head] // as of the last durable commit
 	noRoom  atomic.Bool          // the last commit found the disk full
@@ -64,7 +66,7 @@ func openFile(path string, opts Options, source clock.Source) (*file, error) {
 	if err != nil {
 		return nil, err
 	}
-	f := &file{db: db, recent: recent.New(), tending: make(chan struct{}, 1)}
+	f := &file{db: db, recent: recent.New(), logger: opts.Logger, tending: make(chan struct{}, 1)}
 	f.readers.File, f.readers.Prepare = db, func(tx *bbolt.Tx) *table { return &table{tx: tx} }
 	f.queue.Flush, f.queue.MaxWeight = f.flush, maxGroupBytes
 	if !f.wrecked() {
@@ -161,7 +163,14 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 		}
 		t.head.Clock = f.Mark()
 		return t.save()
-	}, func() { f.head.Store(&t.head) })
+	}, func() {
+		if f.head.Store(&t.head); t.barred > 0 {
+			f.roster.Store(nil)
+		}
+	})
+	if err == nil && t.barred > 0 {
+		f.logger.Error("onceward: the index is broken, so some keys are refused until a repair; run check", "keys", t.barred)
+	}
 	if full := errors.Is(err, boltfile.ErrFull); full || err == nil {
 		f.noRoom.Store(full)
 	}

@@ -301,6 +301,7 @@ func (t *table) unlinkRunning(id storage.ID) error {
 
 // bar makes reads of a key fail until Repair finds its row, with an empty running entry.
 func (t *table) bar(id storage.ID) error {
+	t.barred++
 	return t.running().Force(appendID(nil, id), nil)
 }
 

@@ -255,24 +255,65 @@ func TestACheckpointKeepsAReservationWhereTheIndexIsBroken(t *testing.T) {
 	})
 }
 
-func TestABrokenPageStopsWritesAndARepairOfTheClosedFileKeepsTheLog(t *testing.T) {
+// breakPages wipes the header of each page that holds text.
+func breakPages(t *testing.T, path, text string) {
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	require.NoError(t, err)
+	for n, page := range slices.Collect(slices.Chunk(imageOf(t, path)[""], pageSize)) {
+		if bytes.Contains(page, []byte(text)) {
+			_, err = file.WriteAt(make([]byte, 16), int64(n*pageSize))
+			require.NoError(t, err)
+		}
+	}
+	require.NoError(t, file.Close())
+}
+
+func TestAnIndexPageThatBreaksBehindTheFilterCostsOnlyItsOwnKeys(t *testing.T) {
+	needsReplace(t)
+	synctest.Test(t, func(t *testing.T) {
+		var log bytes.Buffer
+		ctx, j := t.Context(), openJournaled(t, onceward.Options{Logger: slog.New(slog.NewTextHandler(&log, nil))})
+		stockRecords(t, j.Store, 0, 60)
+		require.NoError(t, pair(j.Store, "moved"))
+		for n := range 2000 { // which earns a filter
+			requireAbsent(t, j.Store, fmt.Sprint("new-", n))
+		}
+		time.Sleep(3 * time.Second)
+		breakPages(t, j.path, "\x01moved")
+		other, _, err := j.Reserve(ctx, onceward.Request{Scope: "other", Key: "new", Fingerprint: onceward.NoFingerprint})
+		require.NoError(t, err)
+		require.NoError(t, pair(j.Store, "moved too"))
+
+		time.Sleep(3 * time.Second)
+		synctest.Wait()
+		assert.Contains(t, log.String(), "until a repair")
+		require.NoError(t, errors.Join(j.Health(ctx), other.Complete(ctx, onceward.Response{})))
+		for _, key := range []string{"moved", "moved later"} {
+			claim, _, err := j.Reserve(ctx, benchRequest(key))
+			require.Nil(t, claim, key)
+			require.ErrorIs(t, err, onceward.ErrDamaged)
+		}
+		claim, _, _ := j.Reserve(ctx, benchRequest("moved too"))
+		require.Nil(t, claim, "it would run again")
+		requireRepairKeeps(t, j.Store, "moved too")
+		requireState(t, j.Store, "moved", onceward.StateCompleted)
+	})
+}
+
+func TestABrokenPageOfRecordsStopsWritesAndARepairOfTheClosedFileKeepsTheLog(t *testing.T) {
 	needsReplace(t)
 	synctest.Test(t, func(t *testing.T) {
 		ctx, path := t.Context(), tempPath(t)
 		s := openHarmed(t, path, onceward.Options{Journal: true})
-		stockRecords(t, s, 0, 60)
-		require.NoError(t, pair(s, "moved"))
+		for n := range 60 {
+			require.NoError(t, pair(s, fmt.Sprint("early-", n)))
+		}
+		claim, _, err := s.Reserve(ctx, benchRequest("last"))
+		require.NoError(t, err)
+		require.NoError(t, claim.Complete(ctx, onceward.Response{Body: []byte("the last receipt")}))
 		require.Empty(t, findDamage(t, s))
 		require.NoError(t, pair(s, "logged"))
-		file, err := os.OpenFile(path, os.O_WRONLY, 0)
-		require.NoError(t, err)
-		for n, page := range slices.Collect(slices.Chunk(imageOf(t, path)[""], pageSize)) {
-			if bytes.Contains(page, []byte("\x01moved")) {
-				_, err = file.WriteAt(make([]byte, 16), int64(n*pageSize))
-				require.NoError(t, err)
-			}
-		}
-		require.NoError(t, file.Close())
+		breakPages(t, path, "the last receipt")
 
 		time.Sleep(3 * time.Second)
 		require.ErrorIs(t, s.Health(ctx), onceward.ErrDamaged)
@@ -284,9 +325,9 @@ func TestABrokenPageStopsWritesAndARepairOfTheClosedFileKeepsTheLog(t *testing.T
 		s = openHarmed(t, path, onceward.Options{Salvage: true})
 		removed, err := s.Repair(ctx, nil)
 		require.NoError(t, errors.Join(err, s.Close()))
-		assert.Empty(t, removed)
+		assert.True(t, slices.ContainsFunc(removed, func(d onceward.Damage) bool { return d.Key == "last" }), removed)
 		s = openAt(t, path, onceward.Options{})
-		requireState(t, s, "moved", onceward.StateCompleted)
+		requireState(t, s, "early-0", onceward.StateCompleted)
 		requireState(t, s, "logged", onceward.StateCompleted)
 	})
 }

@@ -21,6 +21,8 @@ type table struct {
 	write recent.Write
 	// roster is told of each key that is written.
 	roster *roster
+	// barred counts the keys that a checkpoint could not file.
+	barred int
 	// kept has what look-ups use again and again. The scope is the last one asked for.
 	kept struct {
 		running, scope *chain.Chain
@@ -85,6 +87,7 @@ func (t *table) scope(name string) (c chain.Chain, found bool, err error) {
 	if t.kept.scope != nil && t.kept.name == name {
 		return *t.kept.scope, true, nil
 	}
+	defer chain.Unreadable(&err)
 	key := []byte(name)
 	if b := t.tx.Bucket(scopesBucket).Bucket(key); b != nil {
 		t.kept.scope, t.kept.name = new(chain.Open(b, key).Kept()), name

@@ -14,6 +14,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"hash/crc32"
 	"iter"
 	"slices"
@@ -122,7 +123,16 @@ type place struct {
 	prev, prevValue, next []byte
 }
 
-func (c Chain) find(cur *bbolt.Cursor, key []byte) (place, error) {
+// Unreadable is deferred by a search that changes nothing. It turns bbolt's panic at a
+// broken page into ErrBroken, so that the transaction can go on with other keys.
+func Unreadable(err *error) {
+	if p := recover(); p != nil {
+		*err = fmt.Errorf("%w: a page cannot be read (%v)", ErrBroken, p)
+	}
+}
+
+func (c Chain) find(cur *bbolt.Cursor, key []byte) (_ place, err error) {
+	defer Unreadable(&err)
 	next, value := cur.Seek(key)
 	if bytes.Equal(next, key) {
 		if len(value) < linkSize {
