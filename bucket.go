@@ -12,6 +12,7 @@ package onceward
 //	unknown/    due, revision -> row
 //	settled/    due, revision -> row
 //	scopes/     a bucket per scope, each a chain: key -> state, due, revision
+//	tray/       only with featureTray (see tray.go); chain of bundles: scope and key -> state, due, revision
 //	names/      chain: the scopes that have a bucket
 //	data/       the application's own
 //	unique/     chain: scope, name and fields of a constraint -> crc, holder
@@ -45,7 +46,7 @@ import (
 const (
 	formatVersion = 1
 	// knownFeatures has a bit for each required feature that this code handles.
-	knownFeatures = featureJournal
+	knownFeatures = featureJournal | featureTray
 )
 
 var (
@@ -138,6 +139,17 @@ func verifyLayout(tx *bbolt.Tx) error {
 		}
 	}
 	return getHeader(tx, headKey, &head{})
+}
+
+func setFeature(tx *bbolt.Tx, feature uint64, on bool) error {
+	var f format
+	if err := getHeader(tx, formatKey, &f); err != nil {
+		return err
+	}
+	if f.Features &^= feature; on {
+		f.Features |= feature
+	}
+	return putHeader(tx, formatKey, &f)
 }
 
 func putHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T) error {
@@ -256,8 +268,10 @@ const maxPackedID = MaxScopeBytes + MaxKeyBytes + 2*binary.MaxVarintLen16
 // crc, because the row that it leads to has one and names its own scope and key.
 const pointerSize = 1 + slotSize
 
-func packPointer(row *storage.Row) []byte {
-	return appendSlot(append(make([]byte, 0, pointerSize), byte(row.State)), row.Due, row.Revision)
+func packPointer(row *storage.Row) []byte { return appendPointer(make([]byte, 0, pointerSize), row) }
+
+func appendPointer(dst []byte, row *storage.Row) []byte {
+	return appendSlot(append(dst, byte(row.State)), row.Due, row.Revision)
 }
 
 // bucketOf names the bucket that holds rows in a state other than running.

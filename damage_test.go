@@ -104,11 +104,17 @@ func fromEnd(n int) string {
 	return recordName(req.Scope, req.Key)
 }
 
-func newSpecimen(t *testing.T, opts onceward.Options) *specimen {
+func newSpecimen(t *testing.T, opts onceward.Options, tray bool) *specimen {
 	path := tempPath(t)
 	s, sp := stocked(t, path, opts), &specimen{opts: opts}
 	require.Empty(t, findDamage(t, s)) // moves the journal into the file
+	if tray {
+		onceward.MoveToTray(t, s, 2)
+	}
 	sp.older = imageOf(t, path)
+	if tray {
+		onceward.MoveToTray(t, s, 3)
+	}
 	stockData(t, s, stockSize/2, stockSize)
 	before := takeInventory(t, s, specimenSize)
 	stockData(t, s, stockSize, stockSize+1)
@@ -140,14 +146,14 @@ func damageRun(t *testing.T, quick, long int) (files int, seed uint64) {
 
 func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
 	files, seed := damageRun(t, 8*len(harms), 10_000)
-	for name, journal := range map[string]bool{"file": false, "journal": true} {
+	for _, name := range []string{"file", "journal", "tray"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			var sp *specimen
 			outcomes := map[string]int{}
 			for i := range files / 2 {
 				if i%500 == 0 {
-					sp = newSpecimen(t, onceward.Options{Journal: journal})
+					sp = newSpecimen(t, onceward.Options{Journal: name != "file"}, name == "tray")
 				}
 				r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[i%len(harms)]
 				image, suffix := maps.Clone(sp.image), ""
@@ -244,7 +250,7 @@ func compare(t *testing.T, truth, got inventory, misleads bool) (refused, misled
 // of a file that is open stands for that.
 func TestDamageThatOpenDidNotSeeGivesErrorsAndNeverWrongAnswers(t *testing.T) {
 	files, seed := damageRun(t, 16, 300)
-	sp := newSpecimen(t, onceward.Options{})
+	sp := newSpecimen(t, onceward.Options{}, true)
 	for i := range files {
 		r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[[]int{0, 1, 1, 1, 5, 6}[i%6]]
 		t.Run(fmt.Sprint(i, " ", h.name), func(t *testing.T) {

@@ -47,6 +47,8 @@ type file struct {
 	// look-ups that found nothing, since one was last made.
 	roster atomic.Pointer[roster]
 	misses atomic.Int64
+	// filing is table.filing, and belongs to the writer.
+	filing []byte
 	// tending is held for the length of a check, backup, compaction or repair.
 	tending chan struct{}
 }
@@ -157,7 +159,7 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 		if t, err = writeTable(tx); err != nil {
 			return err
 		}
-		t.write, t.roster = write, f.roster.Load()
+		t.write, t.roster, t.filing = write, f.roster.Load(), &f.filing
 		if err := fn(t); err != nil {
 			return err
 		}
@@ -285,6 +287,7 @@ func (f *file) Health(ctx context.Context) error {
 }
 
 func (f *file) Close() error {
+	f.emptyTray()
 	// Store time that is not saved only makes records last longer, so a failure
 	// here is no failure of Close.
 	if f.Now().Sub(f.head.Load().Clock.Store) >= time.Second || f.Mark().Outdates(f.head.Load().Clock) {

@@ -67,14 +67,7 @@ func readLog(tx *bbolt.Tx, path string, saved head) (*journal.Replay, error) {
 }
 
 func bind(tx *bbolt.Tx, b journal.Binding) error {
-	var f format
-	if err := getHeader(tx, formatKey, &f); err != nil {
-		return err
-	}
-	if f.Features &^= featureJournal; b.Needed {
-		f.Features |= featureJournal
-	}
-	return errors.Join(putHeader(tx, formatKey, &f), putHeader(tx, journalKey, &logMark{b.ID, b.Applied, b.Applying}))
+	return errors.Join(setFeature(tx, featureJournal, b.Needed), putHeader(tx, journalKey, &logMark{b.ID, b.Applied, b.Applying}))
 }
 
 // openJournal returns nil if the file needs none and none is wanted.
@@ -119,6 +112,7 @@ func detach(tx *bbolt.Tx, left []*journal.Step) error {
 	if err != nil {
 		return err
 	}
+	t.filing = new([]byte)
 	for _, step := range left {
 		if err := t.apply(step); err != nil {
 			return err
@@ -232,11 +226,25 @@ func (t *table) apply(s *journal.Step) error {
 			return err
 		}
 	}
+	var postponed []*journal.Change
 	for i, c := range s.Link {
 		giveWay(i)
-		if err := t.link(c); err != nil {
+		t.roster.add(c.ID)
+		err := t.linkRunning(c)
+		if s.Postpone > 0 && c.State > storage.Running && c.Was.State <= storage.Running {
+			postponed = append(postponed, c)
+		} else if err == nil {
+			err = t.linkRest(c)
+		}
+		if err != nil {
 			return err
 		}
+	}
+	if err := t.postpone(postponed); err != nil {
+		return err
+	}
+	if _, err := t.fileSome(2*len(s.Link), s.Postpone); err != nil {
+		return err
 	}
 
 	var mark logMark
@@ -257,34 +265,41 @@ func giveWay(row int) {
 	}
 }
 
-// link is the half of replace that goes by key.
+// linkRunning and linkRest are the half of replace that goes by key.
 //
 // The change was acknowledged, so a broken chain can neither refuse it nor hold up the
 // rest of the checkpoint. Where the key would then read as absent or as it was before,
 // it is barred.
-func (t *table) link(c *journal.Change) error {
-	t.roster.add(c.ID)
-	var running, rest error
+func (t *table) linkRunning(c *journal.Change) error {
 	switch {
 	case c.State == storage.Running:
-		running = t.running().Force(appendID(nil, c.ID), packRow(&c.Row))
+		return t.running().Force(appendID(nil, c.ID), packRow(&c.Row))
 	case c.Was.State == storage.Running:
-		running = t.unlinkRunning(c.ID)
+		return t.unlinkRunning(c.ID)
 	}
+	return nil
+}
+
+func (t *table) linkRest(c *journal.Change) error {
 	switch {
 	case c.State > storage.Running:
-		// A wrong key may mislead a search only until its page changes, and the chain
-		// would then prove this key absent.
-		if rest = t.index(&c.Row); errors.Is(rest, chain.ErrBroken) {
-			rest = t.bar(c.ID)
-		}
+		return t.orBar(c.ID, t.index(&c.Row))
 	case c.Was.State > storage.Running:
 		// Either the pointer has gone already, or it now leads to no row, which a read reports.
-		if rest = t.unindex(c.ID); errors.Is(rest, chain.ErrBroken) {
-			rest = nil
+		if err := t.unindex(c.ID); !errors.Is(err, chain.ErrBroken) {
+			return err
 		}
 	}
-	return cmp.Or(running, rest)
+	return nil
+}
+
+// orBar follows a try at indexing a key. A wrong key may mislead a search only until its
+// page changes, and the chain would then prove this key absent.
+func (t *table) orBar(id storage.ID, err error) error {
+	if errors.Is(err, chain.ErrBroken) {
+		return t.bar(id)
+	}
+	return err
 }
 
 // unlinkRunning removes a running row, which would otherwise hide its outcome.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -55,7 +56,7 @@ type journalModel struct {
 }
 
 var modelIDs = func() (ids []storage.ID) {
-	for _, scope := range []string{"a", "ab", "b"} {
+	for _, scope := range []string{"a", "a\x00", "ab"} {
 		for key := range 12 {
 			ids = append(ids, storage.ID{Scope: scope, Key: strconv.Itoa(key)})
 		}
@@ -75,8 +76,10 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				m := newJournalModel(t, seed)
+				hadTray := false
 				for range 200 {
 					m.act()
+					hadTray = hadTray || featuresOf(t, m.store.file)&featureTray != 0
 					m.callRoll()
 					m.check(m.store.file.journal)
 					m.check(m.store.file.front()) // with the cache of recent rows
@@ -84,9 +87,34 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 						m.checkCrash()
 					}
 				}
+				require.True(t, hadTray, "no checkpoint postponed a key")
 			})
 		})
 	}
+}
+
+func TestAReplayDoesNotPostponeKeysThatAreFiledAlready(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := newJournalModel(t, 0)
+		var swaps []*storage.Swap
+		for _, id := range modelIDs {
+			swaps = append(swaps, &storage.Swap{Row: storage.Row{ID: id, State: storage.Completed, Due: 1, Data: []byte("x")}})
+		}
+		m.store.file.journal.Swap(t.Context(), swaps...)
+		for _, s := range swaps {
+			m.acknowledge(s)
+		}
+		synctest.Wait()
+		for range 8 {
+			if featuresOf(t, m.store.file)&featureTray != 0 {
+				m.store.file.emptyTray()
+				m.checkCrash()
+				return
+			}
+			m.step(nil)
+		}
+		t.Fatal("no checkpoint postponed a key")
+	})
 }
 
 func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
@@ -160,12 +188,13 @@ func newJournalModel(t *testing.T, seed uint64) *journalModel {
 		T: t, rand: rand.New(rand.NewPCG(seed, 0)), path: filepath.Join(t.TempDir(), "once.db"),
 		gate: make(chan error), rows: map[storage.ID]storage.Row{},
 	}
+	useSmallBundles(t)
 	f := m.open(m.path, Options{})
 	replay, err := journal.Read(m.path+journal.Suffix, journal.Binding{}, journal.Head{})
 	require.NoError(t, err)
 	f.journal, err = journal.Open(gatedBase{journalBase{f}, m.gate}, replay, journal.Options{
 		Path: m.path + journal.Suffix, Log: true, Logger: slog.New(slog.DiscardHandler),
-		Limits: journal.Limits{Memory: 8 << 10, Logged: 64 << 10, StepBytes: 1 << 10, StepKeys: 4},
+		Limits: journal.Limits{Memory: 8 << 10, Logged: 64 << 10, StepBytes: 1 << 10, StepKeys: 4, BusyAt: 0.5, Postpone: 1},
 	})
 	require.NoError(t, err)
 	m.store, m.openGate = &Store{file: f}, sync.OnceFunc(func() { close(m.gate) })
@@ -290,6 +319,9 @@ func (m *journalModel) check(b storage.Backend) {
 	byDue := func(a, b storage.Row) int {
 		return cmp.Or(cmp.Compare(a.Due, b.Due), cmp.Compare(a.Revision, b.Revision))
 	}
+	inScope := func(scope string) func(storage.Row) bool {
+		return func(r storage.Row) bool { return r.State != storage.Running && r.Scope == scope }
+	}
 	settled := func(r storage.Row) bool { return r.State != storage.Running && r.State != storage.Unknown }
 	for _, c := range []struct {
 		storage.Query
@@ -301,7 +333,8 @@ func (m *journalModel) check(b storage.Backend) {
 		{storage.Query{Set: storage.SettledByDue}, settled, byDue},
 		{storage.Query{Set: storage.SettledByDue, DueBy: 1}, func(r storage.Row) bool { return settled(r) && r.Due == 1 }, byDue},
 		{storage.Query{Set: storage.RestByKey}, func(r storage.Row) bool { return r.State != storage.Running }, byKey},
-		{storage.Query{Set: storage.RestByKey, Scope: "ab"}, func(r storage.Row) bool { return r.State != storage.Running && r.Scope == "ab" }, byKey},
+		{storage.Query{Set: storage.RestByKey, Scope: "a"}, inScope("a"), byKey},
+		{storage.Query{Set: storage.RestByKey, Scope: "a\x00"}, inScope("a\x00"), byKey},
 	} {
 		want := slices.DeleteFunc(slices.SortedFunc(maps.Values(m.rows), c.order), func(r storage.Row) bool { return !c.has(r) })
 		got := []storage.Row{}
@@ -346,7 +379,24 @@ func (m *journalModel) checkCrash() {
 	require.NoError(m, f.front().Close())
 	require.NoError(m, checked(backup, Options{ReadOnly: true}).front().Close())
 
-	require.NoError(m, checked(crashed, Options{Journal: m.rand.IntN(2) == 0}).front().Close())
+	f = checked(crashed, Options{Journal: m.rand.IntN(2) == 0})
+	m.checkIndex(f)
+	require.NoError(m, f.front().Close())
 	require.NoFileExists(m, crashed+journal.Suffix)
-	require.NoError(m, checked(crashed, Options{ReadOnly: true}).front().Close())
+	f = checked(crashed, Options{ReadOnly: true})
+	require.Zero(m, featuresOf(m.T, f), "an earlier release would refuse the closed file")
+	require.NoError(m, f.front().Close())
+}
+
+// checkIndex wants each pointer to lead to its row, and to be the only one.
+func (m *journalModel) checkIndex(f *file) {
+	pointers := map[storage.ID]bool{}
+	require.NoError(m, f.db.View(func(tx *bbolt.Tx) error {
+		for _, row := range (&table{tx: tx}).scan(storage.Query{Set: storage.RestByKey, Limit: math.MaxInt}).Rows {
+			require.NoError(m, row.Damage)
+			require.False(m, pointers[row.ID], "%v is indexed twice", row.ID)
+			pointers[row.ID] = true
+		}
+		return nil
+	}))
 }

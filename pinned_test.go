@@ -7,6 +7,7 @@ package onceward_test
 //	closed   after Close
 //	crashed  after the process ended without it
 //	journal  the same with Options.Journal; all that followed the transactions is in the log alone
+//	tray     crashed, with every record that is not running in the tray, which the second release added
 
 import (
 	"compress/gzip"
@@ -53,7 +54,7 @@ func unpackPinned(t *testing.T, name string) string {
 // eachPinned opens each file an hour after it was written.
 func eachPinned(t *testing.T, test func(*testing.T, *onceward.Store)) {
 	rig := bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
-	for _, name := range []string{"closed", "crashed", "journal"} {
+	for _, name := range []string{"closed", "crashed", "journal", "tray"} {
 		t.Run(name, func(t *testing.T) {
 			opts := quietly(onceward.Options{MustExist: true})
 			rig.Still(&opts)

@@ -70,7 +70,7 @@ func (u *upkeep) repair() (removed []Damage, err error) {
 		return removed, nil
 	}
 	u.store.life.stop()
-	if sv.needsLog() && !sv.logLost {
+	if sv.has(featureJournal) && !sv.logLost {
 		return u.replayAfter(removed)
 	}
 	return removed, nil
@@ -108,6 +108,12 @@ type repair struct {
 
 func (r *repair) run(u *upkeep, from pages.Snapshot) error {
 	if err := createLayout(r.to.Tx()); err != nil {
+		return err
+	}
+	var f format
+	parseHeader(formatKey, r.header[string(formatKey)], &f)
+	f.Features &^= featureTray
+	if err := putHeader(r.to.Tx(), formatKey, &f); err != nil {
 		return err
 	}
 	parseHeader(headKey, r.header[string(headKey)], &r.head)
@@ -148,7 +154,7 @@ func (r *repair) keep(path pages.Path, key, value []byte) error {
 	case partOther:
 		return r.to.Put(path, key, value)
 	case partHeader:
-		if _, ok := unseal(key, value); ok && !bytes.Equal(key, tallyKey) {
+		if _, ok := unseal(key, value); ok && !bytes.Equal(key, tallyKey) && !bytes.Equal(key, formatKey) {
 			return r.to.Put(path, key, value)
 		}
 	case partRows:

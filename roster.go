@@ -68,12 +68,14 @@ func (f *file) makeRoster(ctx context.Context) error {
 	return err
 }
 
-// rollCall adds the running keys to a roster, and then those of each scope.
+// rollCall adds the running keys to a roster, then those in the tray, and then those of
+// each scope, which is where the tray's keys move.
 type rollCall struct {
 	*roster
 	db *boltfile.File
-	// scope is nil among the running keys. With key, it is where the next page starts.
+	// scope is nil until the tray is done. With key, it is where the next page starts.
 	scope, key []byte
+	inTray     bool
 	left       int
 }
 
@@ -96,7 +98,7 @@ func (w *rollCall) next(keys int) error {
 }
 
 func (w *rollCall) page(t *table) error {
-	if w.scope == nil {
+	if w.scope == nil && !w.inTray {
 		err := w.follow(t.running(), func(key []byte) {
 			id, _, _ := cutID(key)
 			w.add(id)
@@ -104,7 +106,13 @@ func (w *rollCall) page(t *table) error {
 		if err != nil || w.key != nil {
 			return err
 		}
-		w.scope = []byte{}
+		w.inTray = true
+	}
+	if w.inTray {
+		if err := w.followTray(t); err != nil || w.key != nil {
+			return err
+		}
+		w.scope, w.inTray = []byte{}, false
 	}
 	// A look-up finds a scope by its bucket, so an old page of names must not hide one here.
 	buckets := t.tx.Bucket(scopesBucket).Cursor()
@@ -131,6 +139,24 @@ func (w *rollCall) page(t *table) error {
 	}
 	w.whole.Store(true)
 	return nil
+}
+
+// followTray is follow for the tray.
+func (w *rollCall) followTray(t *table) error {
+	tr, err := t.tray()
+	if tr == nil {
+		w.key = nil
+		return err
+	}
+	for {
+		entries, next, err := tr.From(w.key)
+		for _, e := range entries {
+			w.add(parseName(e.Key))
+		}
+		if w.key, w.left = next, w.left-len(entries); err != nil || next == nil || w.left <= 0 {
+			return err
+		}
+	}
 }
 
 // follow goes on from w.key, and leaves it nil if the chain ends within the page.

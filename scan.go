@@ -2,6 +2,7 @@ package onceward
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 
 	"github.com/onceward/onceward/internal/storage"
@@ -29,6 +30,11 @@ func (p *pager) add(id storage.ID, row storage.Row, damage error) {
 // gap reports a broken link in a walk.
 func (p *pager) gap(where string) {
 	p.add(storage.ID{}, storage.Row{}, storage.Damaged(storage.ID{}, "the index of "+where+" is broken, so records may be hidden"))
+}
+
+// endAfter ends a page of a scan by key.
+func (p *pager) endAfter(id storage.ID) {
+	p.Next = appendID(nil, storage.ID{Scope: id.Scope, Key: id.Key + "\x00"})
 }
 
 // successor returns the first key after key.
@@ -98,8 +104,12 @@ func (t *table) scanByDue(state storage.State, q storage.Query, p *pager) {
 
 func (t *table) scanByKey(q storage.Query, p *pager) {
 	from, _, _ := cutID(q.After)
+	from.Scope = cmp.Or(q.Scope, from.Scope)
+	unfiled := &trayScan{table: t, next: appendName(nil, from)}
 	if q.Scope != "" {
-		t.scanScope(storage.ID{Scope: q.Scope, Key: from.Key}, p)
+		if t.scanScope(from, unfiled, p); p.Next == nil {
+			unfiled.upTo(appendName(nil, storage.ID{Scope: q.Scope + "\x00"}), p)
+		}
 		return
 	}
 	for e := range t.chain(namesBucket).From([]byte(from.Scope)) {
@@ -107,18 +117,19 @@ func (t *table) scanByKey(q storage.Query, p *pager) {
 			p.gap("scopes")
 		}
 		if e.Key == nil {
+			unfiled.upTo(nil, p)
 			return
 		}
 		if string(e.Key) != from.Scope {
 			from = storage.ID{Scope: string(e.Key)}
 		}
-		if t.scanScope(from, p); p.Next != nil {
+		if t.scanScope(from, unfiled, p); p.Next != nil {
 			return
 		}
 	}
 }
 
-func (t *table) scanScope(from storage.ID, p *pager) {
+func (t *table) scanScope(from storage.ID, unfiled *trayScan, p *pager) {
 	scope, found, err := t.scope(from.Scope)
 	if err != nil {
 		p.gap(fmt.Sprintf("scope %q", from.Scope))
@@ -134,9 +145,12 @@ func (t *table) scanScope(from storage.ID, p *pager) {
 			return
 		}
 		id := storage.ID{Scope: from.Scope, Key: string(e.Key[:min(len(e.Key), MaxKeyBytes)])}
+		if !e.Gap && !unfiled.upTo(t.trayKey(id), p) {
+			return
+		}
 		t.collect(p, id, e.Payload, pointedAt)
 		if p.full() && !e.Gap {
-			p.Next = appendID(nil, storage.ID{Scope: id.Scope, Key: id.Key + "\x00"})
+			p.endAfter(id)
 			return
 		}
 	}

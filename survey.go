@@ -46,9 +46,9 @@ type survey struct {
 	logLost bool
 }
 
-func (sv *survey) needsLog() bool {
+func (sv *survey) has(feature uint64) bool {
 	var f format
-	return parseHeader(formatKey, sv.header[string(formatKey)], &f) && f.Features&featureJournal != 0
+	return parseHeader(formatKey, sv.header[string(formatKey)], &f) && f.Features&feature != 0
 }
 
 // survey checks a snapshot. If to is not nil, it also copies it there, up to the first damage.
@@ -97,7 +97,7 @@ func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.
 		return nil, err
 	}
 	sv.conclude(len(left) == 0)
-	if sv.logLost = u.store.file.wrecked() && sv.needsLog() && u.store.file.lacksLog(); sv.logLost {
+	if sv.logLost = u.store.file.wrecked() && sv.has(featureJournal) && u.store.file.lacksLog(); sv.logLost {
 		sv.lose("the journal is missing, and with it the latest writes, whose keys are not known")
 	}
 	return sv, nil
@@ -115,6 +115,7 @@ const (
 	partMisplaced // a bucket where ours have none
 	// The rest are chains.
 	partIndex
+	partTray
 	partRunning
 	partNames
 	partUnique
@@ -127,7 +128,7 @@ var topParts = map[string]part{
 	string(headerBucket): partHeader, string(settledBucket): partRows, string(unknownBucket): partRows,
 	string(scopesBucket): partScopes, string(runningBucket): partRunning, string(namesBucket): partNames,
 	string(uniqueBucket): partUnique, string(messagesBucket): partMessages, string(lanesBucket): partLanes,
-	string(readyBucket): partReady,
+	string(readyBucket): partReady, string(trayBucket): partTray,
 }
 
 func partOf(path pages.Path) part {
@@ -238,11 +239,12 @@ func (sv *survey) entry(path pages.Path, key, value []byte) {
 			*sv.sum(at) += maphash.Comparable(sv.seed, at)
 		}
 	case partIndex:
-		if at := pointerAt(path, key, value); !sv.pending[at.id] {
-			*sv.sum(at) -= maphash.Comparable(sv.seed, at)
-		}
-		if len(value) != pointerSize {
+		if sv.pointer(pointerAt(path, key, value)); len(value) != pointerSize {
 			sv.report("the index of scope %.1024q has an entry of the wrong size", path[1])
+		}
+	case partTray:
+		if !pointersIn(key, value, sv.pointer) {
+			sv.report("a part of the index %q fails its checksum", path[0])
 		}
 	case partRunning:
 		sv.running(key, value)
@@ -271,6 +273,9 @@ func (sv *survey) conclude(counted bool) {
 	}
 	if sv.scopes != 0 {
 		sv.report("the list of scopes does not match their indexes")
+	}
+	if sv.has(featureTray) != sv.buckets[string(trayBucket)] {
+		sv.report("the index %q does not match the file's features", trayBucket)
 	}
 	var h head
 	if !parseHeader(formatKey, sv.header[string(formatKey)], &format{}) || !parseHeader(headKey, sv.header[string(headKey)], &h) {

@@ -8,11 +8,13 @@ package onceward
 import (
 	"bytes"
 	"encoding/binary"
+	"hash/maphash"
 	"slices"
 
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/pages"
 	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/internal/tray"
 )
 
 // place is what a row and the pointer to it must agree on.
@@ -48,6 +50,25 @@ func pointerAt(index pages.Path, key, pointer []byte) place {
 	at := place{id: storage.ID{Scope: string(index[1]), Key: string(key)}}
 	copy(at.pointer[:], pointer)
 	return at
+}
+
+// pointersIn visits a bundle of the tray, and reports whether it is sound.
+func pointersIn(bound, bundle []byte, visit func(place)) bool {
+	for e, err := range tray.Entries(bound, bundle) {
+		if err != nil {
+			return false
+		}
+		at := place{id: parseName(e.Key)}
+		copy(at.pointer[:], e.Value)
+		visit(at)
+	}
+	return true
+}
+
+func (sv *survey) pointer(at place) {
+	if !sv.pending[at.id] {
+		*sv.sum(at) -= maphash.Comparable(sv.seed, at)
+	}
 }
 
 func (sv *survey) running(key, payload []byte) {
@@ -88,6 +109,10 @@ func (u *upkeep) nameRecords(from pages.Snapshot, sv *survey) error {
 			case partIndex:
 				if e, ok := chain.Parse(key, value); ok {
 					count(pointerAt(path, e.Key, e.Payload), -1)
+				}
+			case partTray:
+				if e, ok := chain.Parse(key, value); ok {
+					pointersIn(e.Key, e.Payload, func(at place) { count(at, -1) })
 				}
 			case partRows:
 				if _, bad := sv.unsound[string(key)]; !bad {

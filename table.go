@@ -2,6 +2,7 @@ package onceward
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 
 	"go.etcd.io/bbolt"
@@ -9,6 +10,7 @@ import (
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/internal/tray"
 )
 
 // table reads and writes rows, laid out as bucket.go says, in one transaction.
@@ -23,11 +25,15 @@ type table struct {
 	roster *roster
 	// barred counts the keys that a checkpoint could not file.
 	barred int
+	// filing is where fileSome goes on, and is needed by it alone.
+	filing *[]byte
 	// kept has what look-ups use again and again. The scope is the last one asked for.
 	kept struct {
 		running, scope *chain.Chain
 		name           string
 		settled        *bbolt.Cursor
+		tray           *tray.Tray
+		noTray         bool
 		key            []byte
 	}
 }
@@ -129,25 +135,27 @@ func pointedAt(pointer []byte) (location, error) {
 	return location{state: storage.State(pointer[0]), slot: pointer[1:]}, nil
 }
 
-// locate finds a row without reading it. It is absent only if both places where
-// it could be prove so; damage in one does not hide a row in the other.
+// locate finds a row without reading it. It is absent only if all three places where
+// it could be prove so; damage in one does not hide a row in another.
 func (t *table) locate(id storage.ID) (location, error) {
 	payload, found, notRunning := t.running().Get(t.runningKey(id))
 	if found {
 		at, err := runningAt(payload)
 		return at, damageOf(id, err)
 	}
-	scope, found, err := t.scope(id.Scope)
+	scope, found, notFiled := t.scope(id.Scope)
 	if found {
-		if payload, found, err = scope.Get(t.scopeKey(id)); found {
-			at, err := pointedAt(payload)
-			return at, damageOf(id, err)
-		}
+		payload, found, notFiled = scope.Get(t.scopeKey(id))
 	}
-	if err == nil {
-		err = notRunning
+	var notInTray error
+	if !found {
+		payload, found, notInTray = t.inTray(id)
 	}
-	return location{}, damageOf(id, err)
+	if !found {
+		return location{}, damageOf(id, cmp.Or(notFiled, notInTray, notRunning))
+	}
+	at, err := pointedAt(payload)
+	return at, damageOf(id, err)
 }
 
 // damageOf puts a broken chain down to a record.
@@ -247,14 +255,22 @@ func (t *table) deleteRow(at location) error {
 	return cur.Delete()
 }
 
-// index points row's key at it, and makes the scope's bucket if need be.
+// index points row's key at it.
 func (t *table) index(row *storage.Row) error {
-	scope, found, err := t.scope(row.Scope)
+	if _, err := t.untray(row.ID); err != nil {
+		return err
+	}
+	return t.point(row.ID, packPointer(row))
+}
+
+// point puts a pointer in a scope's bucket, which it makes if need be.
+func (t *table) point(id storage.ID, pointer []byte) error {
+	scope, found, err := t.scope(id.Scope)
 	if err != nil {
 		return err
 	}
 	if !found {
-		name := []byte(row.Scope)
+		name := []byte(id.Scope)
 		b, err := t.tx.Bucket(scopesBucket).CreateBucket(name)
 		if err != nil {
 			return err
@@ -266,11 +282,14 @@ func (t *table) index(row *storage.Row) error {
 			return err
 		}
 	}
-	return scope.Put(t.scopeKey(row.ID), packPointer(row))
+	return scope.Put(t.scopeKey(id), pointer)
 }
 
 // unindex removes a key, and its scope's bucket with the last one.
 func (t *table) unindex(id storage.ID) error {
+	if found, err := t.untray(id); found {
+		return err
+	}
 	scope, found, err := t.scope(id.Scope)
 	if !found {
 		return err

@@ -119,8 +119,8 @@ func before(cur *bbolt.Cursor, at []byte) (key, value []byte) {
 type place struct {
 	found bool
 	value []byte
-	// These are set if the key was not found.
-	prev, prevValue, next []byte
+	// These are set if the key was not found, and the last two even if the chain is broken.
+	prev, prevValue, next, nextValue []byte
 }
 
 // Unreadable is deferred by a search that changes nothing. It turns bbolt's panic at a
@@ -142,9 +142,9 @@ func (c Chain) find(cur *bbolt.Cursor, key []byte) (_ place, err error) {
 	}
 	prev, prevValue := before(cur, next)
 	if !c.linked(prev, prevValue, next) || bytes.Compare(prev, key) >= 0 || next != nil && bytes.Compare(key, next) > 0 {
-		return place{}, ErrBroken
+		return place{next: next, nextValue: value}, ErrBroken
 	}
-	return place{prev: prev, prevValue: prevValue, next: next}, nil
+	return place{prev: prev, prevValue: prevValue, next: next, nextValue: value}, nil
 }
 
 // Get returns the payload under key. With a nil error, not found is certain.
@@ -154,6 +154,18 @@ func (c Chain) Get(key []byte) (payload []byte, found bool, err error) {
 		return nil, false, err
 	}
 	return p.value[linkSize:], true, nil
+}
+
+// Ceiling returns the first entry at or after key, or else the end of the chain. With a
+// Gap, it is whatever the search came upon.
+func (c Chain) Ceiling(key []byte) Entry {
+	p, err := c.find(c.search(key))
+	if p.found {
+		return Entry{Key: key, Payload: p.value[linkSize:]}
+	}
+	e, _ := Parse(p.next, p.nextValue)
+	e.Gap = err != nil
+	return e
 }
 
 // Put sets the payload under key. It changes nothing if it returns ErrBroken.

@@ -13,10 +13,19 @@ type Limits struct {
 	Memory, Logged int64
 	// A writer that is held back waits for one step, and a flush of the log may too.
 	StepBytes, StepKeys int
+	// BusyAt is the load of a generation that shows a store to be busy.
+	BusyAt float64
+	// Postpone is how many generations' new keys a busy store sets aside. With more, keeping
+	// them in order costs more than it saves in the index. It saves nothing unless there are
+	// LinksADrop links for each drop, which rewrites a page of the index anyway.
+	Postpone, LinksADrop int
 }
 
 // Default is read by Open. Tests make it small, so that a short run has many checkpoints.
-var Default = Limits{Memory: 58 << 20, Logged: 80 << 20, StepBytes: 8 << 20, StepKeys: 4096}
+var Default = Limits{
+	Memory: 58 << 20, Logged: 80 << 20, StepBytes: 8 << 20, StepKeys: 4096,
+	BusyAt: startAt, Postpone: 4, LinksADrop: 4,
+}
 
 const (
 	// startAt is the load at which a checkpoint starts.
@@ -49,6 +58,8 @@ func (j *Journal) next(seq uint64) *Step {
 		j.mu.Unlock()
 		return nil
 	}
+	// A generation that a replay has frozen may be half applied.
+	busy := j.frozen == nil && j.limits.load(j.active) >= j.limits.BusyAt
 	if j.frozen == nil {
 		j.freeze()
 		j.epoch++
@@ -57,7 +68,7 @@ func (j *Journal) next(seq uint64) *Step {
 	g := j.frozen
 	j.mu.Unlock()
 	if g.steps == nil {
-		steps := j.limits.plan(g)
+		steps := j.limits.plan(g, busy)
 		j.mu.Lock()
 		g.steps = steps
 		j.mu.Unlock()
@@ -152,7 +163,7 @@ func (j *Journal) Settle(ctx context.Context) (left []*Step, resume func(), err 
 	for _, g := range j.generations() {
 		if !g.empty() {
 			copied := *g // active goes on changing its head
-			left = append(left, j.limits.plan(&copied)...)
+			left = append(left, j.limits.plan(&copied, false)...)
 		}
 	}
 	return left, j.applying.release, nil

@@ -15,7 +15,7 @@
 //  5. A checkpoint is a run of small commits, each of which can be done again. The
 //     first records which frames are being applied, and the last that they were.
 //     In between, the base is wrong only about rows that those frames change, and
-//     a replay starts the very same checkpoint again.
+//     a replay starts the same checkpoint again, though it postpones no key.
 //  6. Any other write of rows to the base holds the sequencer, and commits with or
 //     after the whole overlay. So no frame is replayed over a later write.
 //  7. The log is durable under its name before the base says that it needs it, and

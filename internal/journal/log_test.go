@@ -287,7 +287,7 @@ func FuzzRead(f *testing.F) {
 		extended := slices.Concat(l.disk.seen, finish(append(make([]byte, headerSize), data...), l.id, h))
 		if got, err := l.replay(extended); err == nil {
 			require.GreaterOrEqual(t, got.Head.Revision, uint64(3))
-			require.NotEmpty(t, Default.plan(got.active))
+			require.NotEmpty(t, Default.plan(got.active, false))
 		} else {
 			require.ErrorIs(t, err, storage.ErrDamaged)
 		}

@@ -19,6 +19,9 @@ type Step struct {
 	Put  []*Change
 	// Link brings the index and the running rows up to date.
 	Link []*Change
+	// Postpone, if not zero, lets the base set so many new keys aside, to index them in a
+	// larger batch. Such a step is the exception: it is done only once.
+	Postpone int
 	// Seq is the last frame of the checkpoint.
 	Seq uint64
 	// Head is set on the last step.
@@ -59,8 +62,8 @@ func byKey(c *Change) ranked {
 	return ranked{bigEndian.Uint64(scope[:]), bigEndian.Uint64(key[:]), c}
 }
 
-// plan divides a frozen generation into steps.
-func (l Limits) plan(g *generation) []*Step {
+// plan divides a frozen generation into steps. Only a busy store's postpone anything.
+func (l Limits) plan(g *generation, busy bool) []*Step {
 	var drops []ranked
 	puts, links := make([]ranked, 0, len(g.changes)), make([]ranked, 0, len(g.changes))
 	for _, c := range g.changes {
@@ -76,6 +79,11 @@ func (l Limits) plan(g *generation) []*Step {
 	}
 	for _, list := range [...][]ranked{drops, puts, links} {
 		slices.SortFunc(list, compareRanks)
+	}
+
+	postpone := 0
+	if busy && len(links) >= l.LinksADrop*len(drops) {
+		postpone = l.Postpone * len(links)
 	}
 
 	steps, used := []*Step{{Seq: g.seq}}, 0
@@ -100,7 +108,7 @@ func (l Limits) plan(g *generation) []*Step {
 			bytes += len(c.Data)
 		}
 		s := fit(bytes)
-		s.Link = append(s.Link, c)
+		s.Link, s.Postpone = append(s.Link, c), postpone
 	}
 	steps[len(steps)-1].Head = &g.head
 	return steps

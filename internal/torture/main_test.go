@@ -16,6 +16,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/journal"
+	"github.com/onceward/onceward/internal/tray"
 )
 
 var (
@@ -34,7 +35,8 @@ func useLimits(t testing.TB, limits journal.Limits) {
 }
 
 func TestMain(m *testing.M) {
-	journal.Default = journal.Limits{Memory: 12 << 10, Logged: 48 << 10, StepBytes: 4 << 10, StepKeys: 4}
+	journal.Default = journal.Limits{Memory: 12 << 10, Logged: 48 << 10, StepBytes: 4 << 10, StepKeys: 4, BusyAt: 0.1, Postpone: 4}
+	tray.BundleBytes = 256
 	if p := os.Getenv(planVariable); p != "" {
 		os.Exit(serve(p))
 	}

@@ -25,7 +25,7 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 	const window = 4 * time.Second
 	windows, perSecond := scale(12, 60), scale(120, 500)
 	if useLimits(t, usualLimits); !long { // whose generations would outlast the quick run
-		useLimits(t, journal.Limits{Memory: 256 << 10, Logged: 512 << 10, StepBytes: 256 << 10, StepKeys: 256})
+		useLimits(t, journal.Limits{Memory: 256 << 10, Logged: 512 << 10, StepBytes: 256 << 10, StepKeys: 256, BusyAt: 0.1, Postpone: 4})
 	}
 	for _, m := range modes {
 		t.Run(string(m), func(t *testing.T) {

@@ -1,0 +1,194 @@
+// Package tray is a sorted map in a bbolt bucket, for small entries that come in large
+// batches. It packs them in bundles, so that a batch costs a few operations of bbolt for
+// each bundle, and none for each entry.
+//
+// The bundles form a chain and have checksums, so a key is absent only if the one bundle
+// that could hold it proves so. Damage gives chain.ErrBroken, and a damaged bundle is
+// never rewritten.
+package tray
+
+import (
+	"bytes"
+	"slices"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/chain"
+)
+
+// BundleBytes is where a bundle is split. A look-up checks and searches a whole one.
+// Tests make it small, so that a few keys make many bundles.
+var BundleBytes = 4 << 10
+
+// Entry has a key that is not empty.
+type Entry struct{ Key, Value []byte }
+
+func compareKeys(a, b Entry) int { return bytes.Compare(a.Key, b.Key) }
+
+// Tray is valid as long as its bucket's transaction, and entries that it returns until its next call.
+type Tray struct {
+	bucket *bbolt.Bucket
+	chain  chain.Chain
+	// These are memory that is used again.
+	keys, packed []byte
+	held, merged []Entry
+}
+
+// Open returns the tray in b.
+func Open(b *bbolt.Bucket, name []byte) *Tray {
+	b.FillPercent = 1 // a batch rewrites nearly every page, so room to spare would only be written again
+	return &Tray{bucket: b, chain: chain.Open(b, name).Kept()}
+}
+
+// Create starts a tray in an empty bucket.
+func Create(b *bbolt.Bucket, name []byte) (*Tray, error) {
+	_, err := chain.Create(b, name)
+	return Open(b, name), err
+}
+
+// Len has no checksum, so it is good for deciding when to Take and for nothing else.
+func (t *Tray) Len() uint64 { return t.bucket.Sequence() }
+
+// Empty reports whether the tray is certain to hold no entry.
+func (t *Tray) Empty() bool {
+	e := t.chain.Ceiling(nil)
+	return e.Key == nil && !e.Gap
+}
+
+// Get returns the value under key. With a nil error, not found is certain.
+func (t *Tray) Get(key []byte) (value []byte, found bool, err error) {
+	defer chain.Unreadable(&err)
+	at := t.chain.Ceiling(key)
+	if at.Key != nil {
+		for e, err := range Entries(at.Key, at.Payload) {
+			if err != nil {
+				return nil, false, err
+			}
+			if order := bytes.Compare(e.Key, key); order == 0 {
+				return e.Value, true, nil
+			} else if order > 0 {
+				break
+			}
+		}
+	}
+	if at.Gap {
+		return nil, false, chain.ErrBroken
+	}
+	return nil, false, nil
+}
+
+// read returns the bundle that key belongs in. Its bound is nil past the last one. With
+// an error, entries may be missing.
+func (t *Tray) read(key []byte) (bound []byte, entries []Entry, err error) {
+	defer chain.Unreadable(&err)
+	at := t.chain.Ceiling(key)
+	t.keys, t.held = t.keys[:0], t.held[:0]
+	if at.Key != nil && bytes.Compare(at.Key, key) >= 0 {
+		bound = bytes.Clone(at.Key)
+		for e, err := range Entries(bound, at.Payload) {
+			if err != nil {
+				return bound, nil, err
+			}
+			t.keys = append(t.keys, e.Key...)
+			t.held = append(t.held, Entry{t.keys[len(t.keys)-len(e.Key):], e.Value})
+		}
+	}
+	if at.Gap {
+		err = chain.ErrBroken
+	}
+	return bound, t.held, err
+}
+
+func after(bound []byte) []byte {
+	if bound == nil {
+		return nil
+	}
+	return append(slices.Clip(bound), 0)
+}
+
+// From returns the next few entries from key on, perhaps none, and the key to go on from,
+// which is nil at the end. With an error, some may be missing before that key.
+func (t *Tray) From(key []byte) (entries []Entry, next []byte, err error) {
+	bound, entries, err := t.read(key)
+	first, _ := slices.BinarySearchFunc(entries, Entry{Key: key}, compareKeys)
+	return entries[first:], after(bound), err
+}
+
+// Take is From that removes what it returns, and so may return entries before key too.
+// With chain.ErrBroken it removes nothing.
+func (t *Tray) Take(key []byte) (entries []Entry, next []byte, err error) {
+	bound, entries, err := t.read(key)
+	if err != nil || bound == nil {
+		return nil, after(bound), err
+	}
+	return entries, after(bound), t.write(bound, len(entries), nil)
+}
+
+// Delete changes nothing if it returns chain.ErrBroken.
+func (t *Tray) Delete(key []byte) (found bool, err error) {
+	if _, found, err = t.Get(key); !found {
+		return false, err
+	}
+	// The key was found, so the bundle is sound even if the link to it is not.
+	bound, entries, _ := t.read(key)
+	left := slices.DeleteFunc(entries, func(e Entry) bool { return bytes.Equal(e.Key, key) })
+	return true, t.write(bound, len(entries), left)
+}
+
+// Put adds or replaces entries, which it sorts, and whose keys all differ. It returns
+// those that belong at a damaged place.
+func (t *Tray) Put(entries []Entry) (refused []Entry, err error) {
+	slices.SortFunc(entries, compareKeys)
+	for len(entries) > 0 {
+		bound, held, err := t.read(entries[0].Key)
+		if err != nil {
+			refused, entries = append(refused, entries[0]), entries[1:]
+			continue
+		}
+		if bound == nil {
+			bound = entries[len(entries)-1].Key
+		}
+		had, merged := len(held), t.merged[:0]
+		for ; len(entries) > 0 && bytes.Compare(entries[0].Key, bound) <= 0; entries = entries[1:] {
+			i, same := slices.BinarySearchFunc(held, entries[0], compareKeys)
+			if merged, held = append(append(merged, held[:i]...), entries[0]), held[i:]; same {
+				held = held[1:]
+			}
+		}
+		t.merged = append(merged, held...)
+		if err := t.write(bound, had, t.merged); err != nil {
+			return nil, err
+		}
+	}
+	return refused, nil
+}
+
+// write puts entries, in as many bundles as they need, in place of one that had so many.
+func (t *Tray) write(bound []byte, had int, entries []Entry) error {
+	var err error
+	if len(entries) == 0 {
+		err = t.chain.Delete(bound)
+	} else if t.packed = pack(t.packed, bound, entries); len(entries) <= had || len(t.packed) <= BundleBytes {
+		err = t.chain.Put(bound, t.packed)
+	} else {
+		err = t.split(bound, entries, len(t.packed)/BundleBytes+1)
+	}
+	if err != nil {
+		return err
+	}
+	return t.bucket.SetSequence(max(t.Len(), uint64(had)) - uint64(had) + uint64(len(entries)))
+}
+
+func (t *Tray) split(bound []byte, entries []Entry, parts int) error {
+	for part := range slices.Chunk(entries, (len(entries)+parts-1)/parts) {
+		last := part[len(part)-1].Key
+		if entries = entries[len(part):]; len(entries) == 0 {
+			last = bound
+		}
+		t.packed = pack(t.packed, last, part)
+		if err := t.chain.Put(last, t.packed); err != nil {
+			return err
+		}
+	}
+	return nil
+}

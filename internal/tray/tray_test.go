@@ -1,0 +1,160 @@
+package tray_test
+
+import (
+	"bytes"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/tray"
+)
+
+var name = []byte("tray")
+
+const keys = 1500
+
+func key(n int) []byte { return fmt.Append(nil, "key-", n) }
+
+// update gives fn the tray in a transaction of its own.
+type update func(fn func(*tray.Tray, *bbolt.Bucket))
+
+func newTray(t *testing.T, bundleBytes int) update {
+	usual := tray.BundleBytes
+	tray.BundleBytes = bundleBytes
+	db, err := bbolt.Open(filepath.Join(t.TempDir(), "db"), 0o600, &bbolt.Options{NoSync: true})
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		tray.BundleBytes = usual
+		require.NoError(t, db.Close())
+	})
+	return func(fn func(*tray.Tray, *bbolt.Bucket)) {
+		require.NoError(t, db.Update(func(tx *bbolt.Tx) error {
+			if b := tx.Bucket(name); b != nil {
+				fn(tray.Open(b, name), b)
+				return nil
+			}
+			b, err := tx.CreateBucket(name)
+			require.NoError(t, err)
+			tr, err := tray.Create(b, name)
+			fn(tr, b)
+			return err
+		}))
+	}
+}
+
+func put(t *testing.T, tr *tray.Tray, r *rand.Rand, n int, model map[string]string) {
+	var entries []tray.Entry
+	for _, k := range r.Perm(keys)[:n] {
+		e := tray.Entry{Key: key(k), Value: fmt.Append(nil, r.Uint64())}
+		entries, model[string(e.Key)] = append(entries, e), string(e.Value)
+	}
+	refused, err := tr.Put(entries)
+	require.NoError(t, err)
+	require.Empty(t, refused)
+}
+
+func requireSame(t *testing.T, tr *tray.Tray, model map[string]string, from []byte) {
+	require.EqualValues(t, len(model), tr.Len())
+	require.Equal(t, len(model) == 0, tr.Empty())
+	want := slices.DeleteFunc(slices.Sorted(maps.Keys(model)), func(k string) bool { return k < string(from) })
+	var got []string
+	for from != nil {
+		entries, next, err := tr.From(from)
+		require.NoError(t, err)
+		for _, e := range entries {
+			if got = append(got, string(e.Key)); model[string(e.Key)] != string(e.Value) {
+				t.Fatalf("%s has the value %q", e.Key, e.Value)
+			}
+		}
+		from = next
+	}
+	require.True(t, slices.Equal(want, got), "%v is not %v", got, want)
+}
+
+func TestATrayIsASortedMap(t *testing.T) {
+	for seed, bundleBytes := range []int{1, 100, tray.BundleBytes} {
+		t.Run(fmt.Sprint(bundleBytes), func(t *testing.T) {
+			in, r, model := newTray(t, bundleBytes), rand.New(rand.NewPCG(uint64(seed), 0)), map[string]string{}
+			for range 30 {
+				in(func(tr *tray.Tray, _ *bbolt.Bucket) {
+					put(t, tr, r, r.IntN(1<<r.IntN(11)), model)
+					for range r.IntN(40) {
+						k := key(r.IntN(keys))
+						value, found, err := tr.Get(k)
+						require.NoError(t, err)
+						require.Equal(t, model[string(k)], string(value))
+						deleted, err := tr.Delete(k)
+						require.NoError(t, err)
+						require.Equal(t, found, deleted)
+						delete(model, string(k))
+					}
+					for at, n := key(r.IntN(keys)), r.IntN(1<<r.IntN(12)); n > 0; n-- {
+						taken, next, err := tr.Take(at)
+						require.NoError(t, err)
+						for _, e := range taken {
+							require.Equal(t, model[string(e.Key)], string(e.Value))
+							delete(model, string(e.Key))
+						}
+						at = next
+					}
+					requireSame(t, tr, model, key(r.IntN(keys)))
+				})
+				in(func(tr *tray.Tray, _ *bbolt.Bucket) { requireSame(t, tr, model, []byte{}) })
+			}
+		})
+	}
+}
+
+func TestDamageGivesErrorsAndOutlastsWrites(t *testing.T) {
+	for seed := range uint64(40) {
+		in, r, model := newTray(t, 200), rand.New(rand.NewPCG(seed, 0)), map[string]string{}
+		in(func(tr *tray.Tray, b *bbolt.Bucket) {
+			put(t, tr, r, 100, model)
+			cur := b.Cursor()
+			k, v := cur.Seek(append([]byte{1}, key(r.IntN(9))...))
+			k, v = bytes.Clone(k), bytes.Clone(v)
+			require.NoError(t, cur.Delete())
+			if spoilt := [][]byte{k, v, nil}[seed%3]; spoilt != nil {
+				spoilt[r.IntN(len(spoilt))] ^= 1 << r.IntN(8)
+				require.NoError(t, b.Put(k, v))
+			}
+		})
+		check := func(tr *tray.Tray, _ *bbolt.Bucket) {
+			for k, want := range model {
+				if got, _, err := tr.Get([]byte(k)); err != nil {
+					require.ErrorIs(t, err, chain.ErrBroken)
+				} else {
+					require.Equal(t, want, string(got), "seed %d: it would run again", seed)
+				}
+			}
+		}
+		in(check)
+		in(func(tr *tray.Tray, _ *bbolt.Bucket) {
+			var entries []tray.Entry
+			for k := range keys / 3 {
+				entries = append(entries, tray.Entry{Key: append(key(3*k), '+')})
+			}
+			_, err := tr.Put(entries)
+			require.NoError(t, err)
+		})
+		in(check)
+		in(func(tr *tray.Tray, _ *bbolt.Bucket) {
+			for at := []byte{}; at != nil; {
+				var taken []tray.Entry
+				taken, at, _ = tr.Take(at)
+				for _, e := range taken {
+					delete(model, string(e.Key))
+				}
+			}
+			require.False(t, tr.Empty(), "seed %d", seed)
+		})
+		in(check)
+	}
+}

@@ -1,0 +1,207 @@
+package onceward
+
+// Keys are random, so in a large store each new one rewrites a page of the index. A busy
+// journal's checkpoints put their pointers in the tray instead, which is small and dense.
+// Once that holds several checkpoints' worth, they file it in the index a stretch at a
+// time, going round, and so with many keys for each page.
+//
+//   - The tray is part of the index: a key has its pointer in one of the two, and is
+//     absent only if both prove so. It moves in one commit, and only towards its scope.
+//   - The bucket exists exactly while the file has featureTray. Other checkpoints file
+//     it little by little, and Close all of it, so a file at rest has neither.
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/journal"
+	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/internal/tray"
+)
+
+// featureTray means that some records are found only through the tray.
+const featureTray = 1 << 1
+
+var trayBucket = []byte("tray")
+
+// appendName gives the tray's keys the order of compareIDs.
+func appendName(dst []byte, id storage.ID) []byte {
+	return append(append(append(dst, strings.ReplaceAll(id.Scope, "\x00", "\x00\x01")...), 0, 0), id.Key...)
+}
+
+func parseName(name []byte) storage.ID {
+	scope, key, _ := strings.Cut(string(name), "\x00\x00")
+	return storage.ID{Scope: strings.ReplaceAll(scope, "\x00\x01", "\x00"), Key: key}
+}
+
+// tray returns nil if there is none. With a nil error, that is certain.
+func (t *table) tray() (_ *tray.Tray, err error) {
+	if t.kept.tray != nil || t.kept.noTray {
+		return t.kept.tray, nil
+	}
+	defer chain.Unreadable(&err)
+	var f format
+	if b := t.tx.Bucket(trayBucket); b != nil {
+		t.kept.tray = tray.Open(b, trayBucket)
+	} else if t.kept.noTray = getHeader(t.tx, formatKey, &f) == nil && f.Features&featureTray == 0; !t.kept.noTray {
+		return nil, chain.ErrBroken
+	}
+	return t.kept.tray, nil
+}
+
+// trayKey is runningKey for the tray.
+func (t *table) trayKey(id storage.ID) []byte {
+	t.kept.key = appendName(t.kept.key[:0], id)
+	return t.kept.key
+}
+
+func (t *table) inTray(id storage.ID) (pointer []byte, found bool, err error) {
+	tr, err := t.tray()
+	if tr == nil {
+		return nil, false, err
+	}
+	return tr.Get(t.trayKey(id))
+}
+
+// untray removes a key if it can be found. One that damage hides reads as damaged, and not as absent.
+func (t *table) untray(id storage.ID) (found bool, err error) {
+	if tr, _ := t.tray(); tr != nil {
+		if found, err = tr.Delete(t.trayKey(id)); found {
+			return true, err
+		}
+	}
+	return false, nil
+}
+
+// postpone puts the keys of rows that had no pointer in the tray.
+func (t *table) postpone(changes []*journal.Change) error {
+	if len(changes) == 0 {
+		return nil
+	}
+	size := 0
+	for _, c := range changes {
+		size += len(c.Scope) + 2 + len(c.Key) + pointerSize
+	}
+	b, entries := make([]byte, 0, size), make([]tray.Entry, len(changes))
+	for i, c := range changes {
+		b = appendPointer(appendName(b[len(b):], c.ID), &c.Row)
+		entries[i] = tray.Entry{Key: b[:len(b)-pointerSize], Value: b[len(b)-pointerSize:]}
+	}
+	tr, err := t.tray()
+	if err != nil {
+		return t.fileAll(entries)
+	}
+	if tr == nil {
+		if tr, err = t.createTray(); err != nil {
+			return err
+		}
+	}
+	refused, err := tr.Put(entries)
+	if err != nil {
+		return err
+	}
+	return t.fileAll(refused)
+}
+
+func (t *table) createTray() (*tray.Tray, error) {
+	b, err := t.tx.CreateBucket(trayBucket)
+	if err != nil {
+		return nil, err
+	}
+	t.kept.tray, err = tray.Create(b, trayBucket)
+	t.kept.noTray = false
+	return t.kept.tray, errors.Join(err, setFeature(t.tx, featureTray, true))
+}
+
+// fileSome files about so many keys while the tray holds more than keep. It goes on from
+// where the last call stopped, passes over damage, and reports whether it came to the end.
+func (t *table) fileSome(keys, keep int) (end bool, err error) {
+	tr, _ := t.tray()
+	if tr == nil {
+		return true, nil
+	}
+	for keys > 0 && !end && (keep == 0 || tr.Len() > uint64(keep)) {
+		entries, next, err := tr.Take(*t.filing)
+		if err == nil {
+			err = t.fileAll(entries)
+		} else if errors.Is(err, chain.ErrBroken) {
+			err = nil
+		}
+		if err != nil {
+			return false, err
+		}
+		*t.filing, end, keys = next, next == nil, keys-max(len(entries), 1)
+	}
+	if !tr.Empty() {
+		return end, nil
+	}
+	t.kept.tray = nil
+	return true, errors.Join(t.tx.DeleteBucket(trayBucket), setFeature(t.tx, featureTray, false))
+}
+
+func (t *table) fileAll(entries []tray.Entry) error {
+	for i, e := range entries {
+		giveWay(i)
+		id := parseName(e.Key)
+		if err := t.orBar(id, t.point(id, e.Value)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// emptyTray leaves a file that releases without the tray can open. If it cannot, the
+// file is whole all the same.
+func (f *file) emptyTray() {
+	var (
+		from []byte
+		end  bool
+	)
+	for !end {
+		err := f.update(context.Background(), func(t *table) (err error) {
+			if tr, _ := t.tray(); tr == nil {
+				return errNothing
+			}
+			t.filing = &from
+			end, err = t.fileSome(journal.Default.StepKeys, 0)
+			return err
+		})
+		end = end || err != nil
+	}
+}
+
+// trayScan merges the tray into a scan by key.
+type trayScan struct {
+	*table
+	// next is where the entries after these start, and nil if there are none.
+	entries []tray.Entry
+	next    []byte
+}
+
+// upTo adds the rows whose names come before end, or all if that is nil, and reports whether the page has room for more.
+func (s *trayScan) upTo(end []byte, p *pager) bool {
+	within := func(name []byte) bool { return end == nil || bytes.Compare(name, end) < 0 }
+	for {
+		for ; len(s.entries) > 0 && within(s.entries[0].Key); s.entries = s.entries[1:] {
+			id := parseName(s.entries[0].Key)
+			if s.collect(p, id, s.entries[0].Value, pointedAt); p.full() {
+				p.endAfter(id)
+				return false
+			}
+		}
+		if len(s.entries) > 0 || s.next == nil || !within(s.next) {
+			return true
+		}
+		tr, err := s.tray()
+		from := s.next
+		if s.next = nil; tr != nil {
+			s.entries, s.next, err = tr.From(from)
+		}
+		if err != nil {
+			p.gap("the latest keys")
+		}
+	}
+}
