@@ -1,6 +1,7 @@
 package onceward
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -106,10 +107,10 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 	if err := req.prepare(&s.opts); err != nil {
 		return nil, err
 	}
-	arrived := s.backend.Now()
 	var (
-		wait  *waiter
-		asked bool
+		arrived storage.Time
+		wait    *waiter
+		asked   bool
 	)
 	defer func() { wait.stop() }()
 	for {
@@ -118,6 +119,7 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 			return nil, s.refuse(err)
 		}
 		now := s.backend.Now()
+		arrived = cmp.Or(arrived, now)
 		rec := stored.at(now)
 		run, answer := rec.answer(req)
 		switch {

@@ -88,7 +88,9 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 	q.mu.Unlock()
 
 	var g *flushed
-	if !leads {
+	if !leads && ctx.Done() == nil {
+		g = <-w.called // cheaper than a select, and no settlement can be cancelled
+	} else if !leads {
 		select {
 		case g = <-w.called:
 		case <-ctx.Done():
