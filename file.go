@@ -43,12 +43,14 @@ type file struct {
 	noRoom  atomic.Bool          // the last commit found the disk full
 	// journal stands in front of the file, unless it is nil. It is set only by openFile.
 	journal *journal.Journal
-	// roster changes only while the writer's lock is held. misses counts the journal's
+	// roster is put in place only while the writer's lock is held. misses counts the journal's
 	// look-ups that found nothing, since one was last made.
 	roster atomic.Pointer[roster]
 	misses atomic.Int64
-	// filing is table.filing, and belongs to the writer.
-	filing []byte
+	// filing is where checkpoints go on in the tray, and belongs to the writer. trayShut
+	// means that they have met damage, and leave it alone.
+	filing   []byte
+	trayShut atomic.Bool
 	// tending is held for the length of a check, backup, compaction or repair.
 	tending chan struct{}
 }
@@ -159,7 +161,7 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 		if t, err = writeTable(tx); err != nil {
 			return err
 		}
-		t.write, t.roster, t.filing = write, f.roster.Load(), &f.filing
+		t.write, t.roster = write, f.roster.Load()
 		if err := fn(t); err != nil {
 			return err
 		}

@@ -112,7 +112,6 @@ func detach(tx *bbolt.Tx, left []*journal.Step) error {
 	if err != nil {
 		return err
 	}
-	t.filing = new([]byte)
 	for _, step := range left {
 		if err := t.apply(step); err != nil {
 			return err
@@ -159,9 +158,7 @@ func (b journalBase) Locate(id storage.ID) (v journal.Version, err error) {
 	return v, err
 }
 
-func (b journalBase) Apply(s *journal.Step) error {
-	return b.update(context.Background(), func(t *table) error { return t.apply(s) })
-}
+func (b journalBase) Apply(s *journal.Step) error { return b.applyWithTray(s) }
 
 func (b journalBase) Bind(to journal.Binding) error {
 	return b.update(context.Background(), func(t *table) error { return bind(t.tx, to) })
@@ -226,25 +223,11 @@ func (t *table) apply(s *journal.Step) error {
 			return err
 		}
 	}
-	var postponed []*journal.Change
 	for i, c := range s.Link {
 		giveWay(i)
-		t.roster.add(c.ID)
-		err := t.linkRunning(c)
-		if s.Postpone > 0 && c.State > storage.Running && c.Was.State <= storage.Running {
-			postponed = append(postponed, c)
-		} else if err == nil {
-			err = t.linkRest(c)
-		}
-		if err != nil {
+		if err := t.link(c); err != nil {
 			return err
 		}
-	}
-	if err := t.postpone(postponed); err != nil {
-		return err
-	}
-	if _, err := t.fileSome(2*len(s.Link), s.Postpone); err != nil {
-		return err
 	}
 
 	var mark logMark
@@ -265,41 +248,34 @@ func giveWay(row int) {
 	}
 }
 
-// linkRunning and linkRest are the half of replace that goes by key.
+// link is the half of replace that goes by key.
 //
 // The change was acknowledged, so a broken chain can neither refuse it nor hold up the
 // rest of the checkpoint. Where the key would then read as absent or as it was before,
 // it is barred.
-func (t *table) linkRunning(c *journal.Change) error {
+func (t *table) link(c *journal.Change) error {
+	t.roster.add(c.ID)
+	var running, rest error
 	switch {
 	case c.State == storage.Running:
-		return t.running().Force(appendID(nil, c.ID), packRow(&c.Row))
+		running = t.running().Force(appendID(nil, c.ID), packRow(&c.Row))
 	case c.Was.State == storage.Running:
-		return t.unlinkRunning(c.ID)
+		running = t.unlinkRunning(c.ID)
 	}
-	return nil
-}
-
-func (t *table) linkRest(c *journal.Change) error {
 	switch {
 	case c.State > storage.Running:
-		return t.orBar(c.ID, t.index(&c.Row))
+		// A wrong key may mislead a search only until its page changes, and the chain
+		// would then prove this key absent.
+		if rest = t.index(&c.Row); errors.Is(rest, chain.ErrBroken) {
+			rest = t.bar(c.ID)
+		}
 	case c.Was.State > storage.Running:
 		// Either the pointer has gone already, or it now leads to no row, which a read reports.
-		if err := t.unindex(c.ID); !errors.Is(err, chain.ErrBroken) {
-			return err
+		if rest = t.unindex(c.ID); errors.Is(rest, chain.ErrBroken) {
+			rest = nil
 		}
 	}
-	return nil
-}
-
-// orBar follows a try at indexing a key. A wrong key may mislead a search only until its
-// page changes, and the chain would then prove this key absent.
-func (t *table) orBar(id storage.ID, err error) error {
-	if errors.Is(err, chain.ErrBroken) {
-		return t.bar(id)
-	}
-	return err
+	return cmp.Or(running, rest)
 }
 
 // unlinkRunning removes a running row, which would otherwise hide its outcome.

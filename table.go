@@ -25,8 +25,6 @@ type table struct {
 	roster *roster
 	// barred counts the keys that a checkpoint could not file.
 	barred int
-	// filing is where fileSome goes on, and is needed by it alone.
-	filing *[]byte
 	// kept has what look-ups use again and again. The scope is the last one asked for.
 	kept struct {
 		running, scope *chain.Chain

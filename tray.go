@@ -9,6 +9,8 @@ package onceward
 //     absent only if both prove so. It moves in one commit, and only towards its scope.
 //   - The bucket exists exactly while the file has featureTray. Other checkpoints file
 //     it little by little, and Close all of it, so a file at rest has neither.
+//   - Damage neither spreads nor stops a checkpoint. A commit that meets any while it
+//     postpones or files is undone, and from then on checkpoints do neither.
 
 import (
 	"bytes"
@@ -91,19 +93,13 @@ func (t *table) postpone(changes []*journal.Change) error {
 		entries[i] = tray.Entry{Key: b[:len(b)-pointerSize], Value: b[len(b)-pointerSize:]}
 	}
 	tr, err := t.tray()
-	if err != nil {
-		return t.fileAll(entries)
+	if tr == nil && err == nil {
+		tr, err = t.createTray()
 	}
-	if tr == nil {
-		if tr, err = t.createTray(); err != nil {
-			return err
-		}
-	}
-	refused, err := tr.Put(entries)
 	if err != nil {
 		return err
 	}
-	return t.fileAll(refused)
+	return tr.Put(entries)
 }
 
 func (t *table) createTray() (*tray.Tray, error) {
@@ -116,60 +112,92 @@ func (t *table) createTray() (*tray.Tray, error) {
 	return t.kept.tray, errors.Join(err, setFeature(t.tx, featureTray, true))
 }
 
-// fileSome files about so many keys while the tray holds more than keep. It goes on from
-// where the last call stopped, passes over damage, and reports whether it came to the end.
-func (t *table) fileSome(keys, keep int) (end bool, err error) {
-	tr, _ := t.tray()
+// fileSome files about so many keys while the tray holds more than keep. It starts at
+// from, which it moves on, and stops at the end, after which from is nil.
+func (t *table) fileSome(from *[]byte, keys, keep int) error {
+	tr, err := t.tray()
 	if tr == nil {
-		return true, nil
+		return err
 	}
-	for keys > 0 && !end && (keep == 0 || tr.Len() > uint64(keep)) {
-		entries, next, err := tr.Take(*t.filing)
-		if err == nil {
-			err = t.fileAll(entries)
-		} else if errors.Is(err, chain.ErrBroken) {
-			err = nil
-		}
+	for keys > 0 && (keep == 0 || tr.Len() > uint64(keep)) {
+		entries, next, err := tr.Take(*from)
 		if err != nil {
-			return false, err
-		}
-		*t.filing, end, keys = next, next == nil, keys-max(len(entries), 1)
-	}
-	if !tr.Empty() {
-		return end, nil
-	}
-	t.kept.tray = nil
-	return true, errors.Join(t.tx.DeleteBucket(trayBucket), setFeature(t.tx, featureTray, false))
-}
-
-func (t *table) fileAll(entries []tray.Entry) error {
-	for i, e := range entries {
-		giveWay(i)
-		id := parseName(e.Key)
-		if err := t.orBar(id, t.point(id, e.Value)); err != nil {
 			return err
 		}
+		for i, e := range entries {
+			giveWay(i)
+			if err := t.point(parseName(e.Key), e.Value); err != nil {
+				return err
+			}
+		}
+		if *from, keys = next, keys-max(len(entries), 1); next == nil {
+			break
+		}
 	}
+	if !tr.Empty() {
+		return nil
+	}
+	t.kept.tray, *from = nil, nil
+	return errors.Join(t.tx.DeleteBucket(trayBucket), setFeature(t.tx, featureTray, false))
+}
+
+// applyWithTray commits a step of a checkpoint, and files up to twice the keys that it links.
+func (f *file) applyWithTray(s *journal.Step) error {
+	ctx, plainly := context.Background(), func(t *table) error { return t.apply(s) }
+	if f.trayShut.Load() {
+		return f.update(ctx, plainly)
+	}
+	err := f.update(ctx, func(t *table) error {
+		rest, postponed := *s, []*journal.Change(nil)
+		if s.Postpone > 0 {
+			rest.Link = nil
+			for _, c := range s.Link {
+				if c.State > storage.Running && c.Was.State == storage.Absent {
+					t.roster.add(c.ID)
+					postponed = append(postponed, c)
+				} else {
+					rest.Link = append(rest.Link, c)
+				}
+			}
+		}
+		if err := t.apply(&rest); err != nil {
+			return err
+		}
+		if err := t.postpone(postponed); err != nil {
+			return err
+		}
+		return t.fileSome(&f.filing, 2*len(s.Link), s.Postpone)
+	})
+	if !errors.Is(err, chain.ErrBroken) && !errors.Is(err, ErrDamaged) {
+		return err
+	}
+	if err := f.update(ctx, plainly); err != nil {
+		return err
+	}
+	f.trayShut.Store(true)
+	f.roster.Store(nil)
+	f.logger.Error("onceward: the index is broken, so some keys are refused until a repair; run check", "error", err.Error())
 	return nil
 }
 
 // emptyTray leaves a file that releases without the tray can open. If it cannot, the
 // file is whole all the same.
 func (f *file) emptyTray() {
-	var (
-		from []byte
-		end  bool
-	)
-	for !end {
-		err := f.update(context.Background(), func(t *table) (err error) {
+	var from []byte
+	for had := false; !had || from != nil; {
+		err := f.update(context.Background(), func(t *table) error {
 			if tr, _ := t.tray(); tr == nil {
 				return errNothing
 			}
-			t.filing = &from
-			end, err = t.fileSome(journal.Default.StepKeys, 0)
-			return err
+			had = true
+			return t.fileSome(&from, journal.Default.StepKeys, 0)
 		})
-		end = end || err != nil
+		if err != nil {
+			if had {
+				f.logger.Warn("onceward: the file is whole, but keeps its tray, so older releases will refuse it", "error", err.Error())
+			}
+			return
+		}
 	}
 }
 

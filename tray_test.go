@@ -6,15 +6,18 @@ import (
 	"fmt"
 	"log/slog"
 	"math"
+	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/bbolt"
 	"pgregory.net/rapid"
 
+	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/journal"
@@ -73,43 +76,129 @@ func TestNamesInTheTrayKeepTheOrderOfIDs(t *testing.T) {
 	})
 }
 
-func TestTheTrayStaysSmallAndGoesWhenTheLoadDoes(t *testing.T) {
-	const generation = 40
+// generation is how many rows fill one of a busyFile's.
+const generation = 100
+
+type busyFile struct {
+	*testing.T
+	*file
+	log     bytes.Buffer
+	written []storage.ID
+}
+
+func newBusyFile(t *testing.T) *busyFile {
 	useSmallBundles(t)
 	usual := journal.Default
-	journal.Default.Memory, journal.Default.StepKeys = generation*300, 8
+	journal.Default.Memory, journal.Default.StepKeys = generation*300, 32
 	t.Cleanup(func() { journal.Default = usual })
-	f, err := openFile(filepath.Join(t.TempDir(), "once.db"), Options{Journal: true, Logger: slog.New(slog.DiscardHandler)}, clock.System())
+	b := &busyFile{T: t}
+	var err error
+	b.file, err = openFile(filepath.Join(t.TempDir(), "once.db"), Options{Journal: true, Logger: slog.New(slog.NewTextHandler(&b.log, nil))}, clock.System())
 	require.NoError(t, err)
-	defer f.front().Close()
+	t.Cleanup(func() { require.NoError(t, b.front().Close()) })
+	return b
+}
 
-	written := 0
-	write := func(keys int) (held uint64) {
-		swaps := make([]*storage.Swap, keys)
-		for i := range swaps {
-			written++
-			id := storage.ID{Scope: "a", Key: fmt.Sprint(written * 7919 % 10007)}
-			swaps[i] = &storage.Swap{Row: storage.Row{ID: id, State: storage.Completed, Due: 1}}
-		}
-		f.journal.Swap(t.Context(), swaps...)
-		_, resume, err := f.journal.Settle(t.Context())
-		require.NoError(t, err)
-		resume()
-		require.NoError(t, f.db.View(func(tx *bbolt.Tx) error {
-			if tr, _ := (&table{tx: tx}).tray(); tr != nil {
-				held = tr.Len()
-			}
-			return nil
-		}))
-		return held
+func scatteredID(n int) storage.ID { return storage.ID{Scope: "a", Key: fmt.Sprint(n * 7919 % 10007)} }
+
+// checkpoint writes so many new keys, moves them into the file, and returns how many the tray then holds.
+func (b *busyFile) checkpoint(keys int) (held uint64) {
+	swaps := make([]*storage.Swap, keys)
+	for i := range swaps {
+		id := scatteredID(len(b.written))
+		b.written, swaps[i] = append(b.written, id), &storage.Swap{Row: storage.Row{ID: id, State: storage.Completed, Due: 1}}
 	}
+	b.journal.Swap(b.Context(), swaps...)
+	left, resume, err := b.journal.Settle(b.Context())
+	require.NoError(b, err)
+	resume()
+	require.Empty(b, left, "the checkpoint has failed")
+	require.NoError(b, b.db.View(func(tx *bbolt.Tx) error {
+		if tr, _ := (&table{tx: tx}).tray(); tr != nil {
+			held = tr.Len()
+		}
+		return nil
+	}))
+	return held
+}
+
+func TestTheTrayStaysSmallAndGoesWhenTheLoadDoes(t *testing.T) {
+	b := newBusyFile(t)
 	for busy := 1; busy <= 8; busy++ {
-		require.InDelta(t, min(busy, usual.Postpone)*generation, write(generation), 4)
+		require.InDelta(t, min(busy, journal.Default.Postpone)*generation, b.checkpoint(generation), 4)
 	}
 	for range 8 {
-		write(generation / 4)
+		b.checkpoint(generation / 3)
 	}
-	require.Zero(t, featuresOf(t, f)&featureTray)
+	require.Zero(t, featuresOf(t, b.file)&featureTray)
+}
+
+func TestARosterHasTheKeysThatArePostponed(t *testing.T) {
+	b := newBusyFile(t)
+	require.NoError(t, b.makeRoster(t.Context()))
+	require.NotZero(t, b.checkpoint(generation))
+	requireKnown(t, &Store{file: b.file}, b.written...)
+}
+
+func TestDamageToTheTrayCostsOnlyItsOwnKeys(t *testing.T) {
+	for name, spoil := range map[string]func(page []byte, at int){
+		"a flipped bit": func(page []byte, at int) { page[at] ^= 1 },
+		"a blank page":  func(page []byte, _ int) { clear(page) },
+	} {
+		for load, keys := range map[string]int{"calm": generation / 2, "busy": generation} {
+			t.Run(name+"/"+load, func(t *testing.T) {
+				b := newBusyFile(t)
+				for range journal.Default.Postpone {
+					b.checkpoint(generation)
+				}
+				b.spoilBundle("7", spoil)
+				refused := func() map[int]bool {
+					keys := map[int]bool{}
+					for n := range 2000 {
+						row, err := b.file.Get(t.Context(), scatteredID(n))
+						if err != nil {
+							keys[n] = true
+						}
+						require.False(t, err == nil && row.State == storage.Absent && n < 4*generation, "it would run again")
+					}
+					return keys
+				}
+				before := refused()
+				require.NotEmpty(t, before)
+				for range 10 {
+					require.LessOrEqual(t, b.checkpoint(keys), uint64(5*generation))
+				}
+				b.emptyTray()
+				for n := range refused() {
+					require.True(t, before[n], "the damage has spread to %v", scatteredID(n))
+				}
+				require.NoError(t, b.journal.Health(t.Context()))
+				require.Equal(t, 1, strings.Count(b.log.String(), "until a repair"))
+				require.Contains(t, b.log.String(), "keeps its tray")
+			})
+		}
+	}
+}
+
+// spoilBundle changes, on the disk, each copy of the bundle that a key belongs in.
+func (b *busyFile) spoilBundle(key string, spoil func(page []byte, at int)) {
+	var bundle []byte
+	require.NoError(b, b.db.View(func(tx *bbolt.Tx) error {
+		bundle = bytes.Clone((&table{tx: tx}).chain(trayBucket).Ceiling(appendName(nil, storage.ID{Scope: "a", Key: key})).Payload)
+		return nil
+	}))
+	content, err := os.ReadFile(b.db.Path())
+	require.NoError(b, err)
+	out, err := os.OpenFile(b.db.Path(), os.O_WRONLY, 0)
+	require.NoError(b, err)
+	defer out.Close()
+	for at := 0; at < len(content); at += boltfile.PageSize {
+		if page := content[at:][:boltfile.PageSize]; bytes.Contains(page, bundle) {
+			spoil(page, bytes.Index(page, bundle))
+			_, err := out.WriteAt(page, int64(at))
+			require.NoError(b, err)
+		}
+	}
 }
 
 func TestARosterHasTheKeysInTheTrayWhileTheyAreFiled(t *testing.T) {
@@ -153,12 +242,6 @@ func TestDamageToTheTrayHidesNoKeyAndARepairLosesNone(t *testing.T) {
 			require.NoError(t, err)
 			require.True(t, slices.ContainsFunc(page.Rows, func(row storage.Row) bool { return errors.Is(row.Damage, ErrDamaged) }))
 
-			// Neither a checkpoint that postpones a neighbour nor filing may paper over it.
-			neighbour := storage.Row{ID: storage.ID{Scope: "a", Key: "11"}, State: storage.Completed, Due: 1, Revision: 1}
-			require.NoError(t, s.update(ctx, func(t *table) error {
-				return errors.Join(t.postpone([]*journal.Change{{Row: neighbour}}), t.unindex(neighbour.ID))
-			}))
-			requireRefused()
 			s.file.emptyTray()
 			requireRefused()
 

@@ -134,6 +134,7 @@ func (u *upkeep) replace(fill func(from pages.Snapshot, to *boltfile.Draft) erro
 			}
 			write.TouchAll()
 			f.roster.Store(nil)
+			f.trayShut.Store(false)
 			return getHeader(to.Tx(), headKey, &next)
 		}, func() { f.head.Store(&next) })
 	})

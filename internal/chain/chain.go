@@ -119,8 +119,8 @@ func before(cur *bbolt.Cursor, at []byte) (key, value []byte) {
 type place struct {
 	found bool
 	value []byte
-	// These are set if the key was not found, and the last two even if the chain is broken.
-	prev, prevValue, next, nextValue []byte
+	// These are set if the key was not found.
+	prev, prevValue, next []byte
 }
 
 // Unreadable is deferred by a search that changes nothing. It turns bbolt's panic at a
@@ -129,6 +129,11 @@ func Unreadable(err *error) {
 	if p := recover(); p != nil {
 		*err = fmt.Errorf("%w: a page cannot be read (%v)", ErrBroken, p)
 	}
+}
+
+// misled reports whether a search for key has ended between two entries that are not around it.
+func misled(prev, key, next []byte) bool {
+	return bytes.Compare(prev, key) >= 0 || next != nil && bytes.Compare(key, next) > 0
 }
 
 func (c Chain) find(cur *bbolt.Cursor, key []byte) (_ place, err error) {
@@ -141,10 +146,10 @@ func (c Chain) find(cur *bbolt.Cursor, key []byte) (_ place, err error) {
 		return place{found: true, value: value}, nil
 	}
 	prev, prevValue := before(cur, next)
-	if !c.linked(prev, prevValue, next) || bytes.Compare(prev, key) >= 0 || next != nil && bytes.Compare(key, next) > 0 {
-		return place{next: next, nextValue: value}, ErrBroken
+	if !c.linked(prev, prevValue, next) || misled(prev, key, next) {
+		return place{}, ErrBroken
 	}
-	return place{prev: prev, prevValue: prevValue, next: next, nextValue: value}, nil
+	return place{prev: prev, prevValue: prevValue, next: next}, nil
 }
 
 // Get returns the payload under key. With a nil error, not found is certain.
@@ -157,14 +162,13 @@ func (c Chain) Get(key []byte) (payload []byte, found bool, err error) {
 }
 
 // Ceiling returns the first entry at or after key, or else the end of the chain. With a
-// Gap, it is whatever the search came upon.
+// Gap, it is whatever the search came upon. It panics at a page that cannot be read.
 func (c Chain) Ceiling(key []byte) Entry {
-	p, err := c.find(c.search(key))
-	if p.found {
-		return Entry{Key: key, Payload: p.value[linkSize:]}
-	}
-	e, _ := Parse(p.next, p.nextValue)
-	e.Gap = err != nil
+	cur, key := c.search(key)
+	at, value := cur.Seek(key)
+	prev, prevValue := before(cur, at)
+	e := c.step(prev, prevValue, at, value)
+	e.Gap = e.Gap || misled(prev, key, at)
 	return e
 }
 

@@ -9,6 +9,7 @@ package tray
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 
 	"go.etcd.io/bbolt"
@@ -49,10 +50,10 @@ func Create(b *bbolt.Bucket, name []byte) (*Tray, error) {
 // Len has no checksum, so it is good for deciding when to Take and for nothing else.
 func (t *Tray) Len() uint64 { return t.bucket.Sequence() }
 
-// Empty reports whether the tray is certain to hold no entry.
+// Empty reports whether the tray is certain to hold no bundle.
 func (t *Tray) Empty() bool {
-	e := t.chain.Ceiling(nil)
-	return e.Key == nil && !e.Gap
+	bound, _, err := t.read(nil)
+	return bound == nil && err == nil
 }
 
 // Get returns the value under key. With a nil error, not found is certain.
@@ -114,17 +115,23 @@ func (t *Tray) From(key []byte) (entries []Entry, next []byte, err error) {
 	return entries[first:], after(bound), err
 }
 
-// Take is From that removes what it returns, and so may return entries before key too.
-// With chain.ErrBroken it removes nothing.
+// Take is From that removes a whole bundle, and so may return entries before key too.
 func (t *Tray) Take(key []byte) (entries []Entry, next []byte, err error) {
-	bound, entries, err := t.read(key)
+	bound, _, err := t.read(key)
 	if err != nil || bound == nil {
-		return nil, after(bound), err
+		return nil, nil, err
 	}
-	return entries, after(bound), t.write(bound, len(entries), nil)
+	// The next bundle will answer for this one's keys. A damaged one would refuse them all.
+	if _, _, err := t.read(after(bound)); err != nil {
+		return nil, nil, err
+	}
+	if _, entries, err = t.read(bound); err != nil {
+		return nil, nil, err
+	}
+	return entries, after(bound), errors.Join(t.chain.Delete(bound), t.count(len(entries), 0))
 }
 
-// Delete changes nothing if it returns chain.ErrBroken.
+// Delete leaves a bundle even if that is empty, and so touches no other.
 func (t *Tray) Delete(key []byte) (found bool, err error) {
 	if _, found, err = t.Get(key); !found {
 		return false, err
@@ -135,15 +142,14 @@ func (t *Tray) Delete(key []byte) (found bool, err error) {
 	return true, t.write(bound, len(entries), left)
 }
 
-// Put adds or replaces entries, which it sorts, and whose keys all differ. It returns
-// those that belong at a damaged place.
-func (t *Tray) Put(entries []Entry) (refused []Entry, err error) {
+// Put adds or replaces entries, which it sorts, and whose keys all differ. After an
+// error, it may have put some.
+func (t *Tray) Put(entries []Entry) error {
 	slices.SortFunc(entries, compareKeys)
 	for len(entries) > 0 {
 		bound, held, err := t.read(entries[0].Key)
 		if err != nil {
-			refused, entries = append(refused, entries[0]), entries[1:]
-			continue
+			return err
 		}
 		if bound == nil {
 			bound = entries[len(entries)-1].Key
@@ -157,26 +163,25 @@ func (t *Tray) Put(entries []Entry) (refused []Entry, err error) {
 		}
 		t.merged = append(merged, held...)
 		if err := t.write(bound, had, t.merged); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return refused, nil
+	return nil
+}
+
+func (t *Tray) count(removed, added int) error {
+	return t.bucket.SetSequence(max(t.Len(), uint64(removed)) - uint64(removed) + uint64(added))
 }
 
 // write puts entries, in as many bundles as they need, in place of one that had so many.
 func (t *Tray) write(bound []byte, had int, entries []Entry) error {
-	var err error
-	if len(entries) == 0 {
-		err = t.chain.Delete(bound)
-	} else if t.packed = pack(t.packed, bound, entries); len(entries) <= had || len(t.packed) <= BundleBytes {
-		err = t.chain.Put(bound, t.packed)
-	} else {
-		err = t.split(bound, entries, len(t.packed)/BundleBytes+1)
-	}
-	if err != nil {
+	if err := t.count(had, len(entries)); err != nil {
 		return err
 	}
-	return t.bucket.SetSequence(max(t.Len(), uint64(had)) - uint64(had) + uint64(len(entries)))
+	if t.packed = pack(t.packed, bound, entries); len(entries) <= had || len(t.packed) <= BundleBytes {
+		return t.chain.Put(bound, t.packed)
+	}
+	return t.split(bound, entries, len(t.packed)/BundleBytes+1)
 }
 
 func (t *Tray) split(bound []byte, entries []Entry, parts int) error {

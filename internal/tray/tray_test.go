@@ -55,14 +55,12 @@ func put(t *testing.T, tr *tray.Tray, r *rand.Rand, n int, model map[string]stri
 		e := tray.Entry{Key: key(k), Value: fmt.Append(nil, r.Uint64())}
 		entries, model[string(e.Key)] = append(entries, e), string(e.Value)
 	}
-	refused, err := tr.Put(entries)
-	require.NoError(t, err)
-	require.Empty(t, refused)
+	require.NoError(t, tr.Put(entries))
 }
 
 func requireSame(t *testing.T, tr *tray.Tray, model map[string]string, from []byte) {
 	require.EqualValues(t, len(model), tr.Len())
-	require.Equal(t, len(model) == 0, tr.Empty())
+	require.False(t, len(model) > 0 && tr.Empty())
 	want := slices.DeleteFunc(slices.Sorted(maps.Keys(model)), func(k string) bool { return k < string(from) })
 	var got []string
 	for from != nil {
@@ -112,7 +110,7 @@ func TestATrayIsASortedMap(t *testing.T) {
 	}
 }
 
-func TestDamageGivesErrorsAndOutlastsWrites(t *testing.T) {
+func TestDamageGivesErrorsAndDoesNotSpread(t *testing.T) {
 	for seed := range uint64(40) {
 		in, r, model := newTray(t, 200), rand.New(rand.NewPCG(seed, 0)), map[string]string{}
 		in(func(tr *tray.Tray, b *bbolt.Bucket) {
@@ -126,7 +124,18 @@ func TestDamageGivesErrorsAndOutlastsWrites(t *testing.T) {
 				require.NoError(t, b.Put(k, v))
 			}
 		})
+		refused, deleted := map[int]bool{}, map[string]bool{}
+		in(func(tr *tray.Tray, _ *bbolt.Bucket) {
+			for k := range keys {
+				_, _, err := tr.Get(key(k))
+				refused[k] = err != nil
+			}
+		})
 		check := func(tr *tray.Tray, _ *bbolt.Bucket) {
+			for k := range keys {
+				_, _, err := tr.Get(key(k))
+				require.False(t, err != nil && !refused[k] && !deleted[string(key(k))], "seed %d: the damage has spread to %s", seed, key(k))
+			}
 			for k, want := range model {
 				if got, _, err := tr.Get([]byte(k)); err != nil {
 					require.ErrorIs(t, err, chain.ErrBroken)
@@ -137,21 +146,20 @@ func TestDamageGivesErrorsAndOutlastsWrites(t *testing.T) {
 		}
 		in(check)
 		in(func(tr *tray.Tray, _ *bbolt.Bucket) {
-			var entries []tray.Entry
-			for k := range keys / 3 {
-				entries = append(entries, tray.Entry{Key: append(key(3*k), '+')})
+			for _, k := range r.Perm(keys) {
+				if found, _ := tr.Delete(key(k)); found {
+					delete(model, string(key(k)))
+					deleted[string(key(k))] = true
+				}
+				if k%10 == 0 {
+					_ = tr.Put([]tray.Entry{{Key: append(key(k), '+')}})
+				}
 			}
-			_, err := tr.Put(entries)
-			require.NoError(t, err)
 		})
 		in(check)
 		in(func(tr *tray.Tray, _ *bbolt.Bucket) {
-			for at := []byte{}; at != nil; {
-				var taken []tray.Entry
-				taken, at, _ = tr.Take(at)
-				for _, e := range taken {
-					delete(model, string(e.Key))
-				}
+			for _, k := range r.Perm(keys) {
+				_, _, _ = tr.Take(key(k))
 			}
 			require.False(t, tr.Empty(), "seed %d", seed)
 		})
