@@ -93,13 +93,33 @@ func TestAReadThatAWriteOvertakesIsNotKept(t *testing.T) {
 	assert.Nil(t, c.Find(id))
 }
 
+func neighbourIn(c *Cache) storage.ID {
+	neighbour := id
+	for n := 0; neighbour == id || c.pair(neighbour) != c.pair(id); n++ {
+		neighbour.Key = strconv.Itoa(n)
+	}
+	return neighbour
+}
+
+func TestARowInTheSecondSlotIsKeptUntilItChanges(t *testing.T) {
+	for name, touch := range map[string]func(Write){"one": func(w Write) { w.Touch(id) }, "all": Write.TouchAll} {
+		c, b := New(), &backend{}
+		for range 2 {
+			_, err := c.Before(b).Get(t.Context(), neighbourIn(c))
+			require.NoError(t, err)
+			revision(t, c, b)
+		}
+		assert.EqualValues(t, 2, b.reads.Load(), name)
+		touch(c.Begin())
+		b.revision.Store(7)
+		assert.EqualValues(t, 7, revision(t, c, b), name)
+	}
+}
+
 func TestOnlyTheFirstTouchOfARowThatWasReadAsAbsentSaysSo(t *testing.T) {
 	c, b := New(), &backend{}
 	revision(t, c, b)
-	neighbour := id
-	for n := 0; neighbour == id || c.slot(neighbour) != c.slot(id); n++ {
-		neighbour.Key = strconv.Itoa(n)
-	}
+	neighbour := neighbourIn(c)
 	assert.Nil(t, c.Find(neighbour))
 	w := c.Begin()
 	assert.False(t, w.Touch(neighbour))
@@ -132,9 +152,11 @@ func TestNoReaderSeesLessThanWasAcknowledged(t *testing.T) {
 		acknowledged atomic.Uint64
 		readers      sync.WaitGroup
 	)
+	neighbour := neighbourIn(c) // so that both slots are used
 	for range 4 {
 		readers.Go(func() {
 			for least := uint64(0); least < last; {
+				_, _ = c.Before(b).Get(t.Context(), neighbour)
 				least = max(least, acknowledged.Load())
 				seen := revision(t, c, b)
 				if !assert.GreaterOrEqual(t, seen, least) {
