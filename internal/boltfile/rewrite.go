@@ -1,24 +1,36 @@
 package boltfile
 
-// A commit frees each page that it rewrites, and as many pages after it as the page's
-// header claims. With one wrong bit there, bbolt hands out pages that are in use, or
-// lists billions until memory runs out. Open cannot look at every leaf, so each is
-// looked at just before it is freed.
+// A commit believes two things of each page that it rewrites. Open cannot look at every
+// page, so both are checked just before.
+//
+//   - It frees as many pages after it as the page's header claims. With one wrong bit
+//     there, bbolt hands out pages that are in use, or lists billions until memory runs out.
+//   - It finds the page's entry in its parent by the page's first key. With one wrong bit
+//     in either, bbolt adds a second entry and keeps the old. That leads to the page as it
+//     was, which is sound in itself and lacks the new keys.
 //
 // bbolt does not say which pages those are, so they are read from its cache by
 // reflection. A release with other fields loses this check, and a test says so.
 
 import (
+	"bytes"
 	"fmt"
 	"reflect"
+	"sort"
 
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/internal/pages"
 )
 
+type cacheFields struct {
+	buckets, nodes                      int // of a bucket
+	id, first, unbalanced, parent, held int // of a node
+	child, key, value                   int // of what a node holds
+}
+
 // cache has the places of bbolt's fields.
-var cache, cacheKnown = func() (c struct{ buckets, nodes, unbalanced, parent, inodes, pgid int }, ok bool) {
+var cache, cacheKnown = func() (c cacheFields, ok bool) {
 	defer func() { ok = recover() == nil }()
 	field := func(in reflect.Type, name string, kind reflect.Kind) (int, reflect.Type) {
 		f, _ := in.FieldByName(name)
@@ -32,50 +44,119 @@ var cache, cacheKnown = func() (c struct{ buckets, nodes, unbalanced, parent, in
 	c.buckets, _ = field(bucket, "buckets", reflect.Map)
 	c.nodes, nodes = field(bucket, "nodes", reflect.Map)
 	node := nodes.Elem().Elem()
+	c.id, _ = field(node, "pgid", reflect.Uint64)
+	c.first, _ = field(node, "key", reflect.Slice)
 	c.unbalanced, _ = field(node, "unbalanced", reflect.Bool)
 	c.parent, _ = field(node, "parent", reflect.Pointer)
-	c.inodes, inodes = field(node, "inodes", reflect.Slice)
-	c.pgid, _ = field(inodes.Elem(), "pgid", reflect.Uint64)
+	c.held, inodes = field(node, "inodes", reflect.Slice)
+	c.child, _ = field(inodes.Elem(), "pgid", reflect.Uint64)
+	c.key, _ = field(inodes.Elem(), "key", reflect.Slice)
+	c.value, _ = field(inodes.Elem(), "value", reflect.Slice)
 	return c, true
 }()
 
-// vetRewrites returns an error if committing tx would free pages that it should not.
-func (v *volume) vetRewrites(tx *bbolt.Tx) (err error) {
+// node is a page in bbolt's cache. Until the commit, a branch is as it was read.
+type node struct{ reflect.Value }
+
+func (n node) id() uint64    { return n.Field(cache.id).Uint() }
+func (n node) first() []byte { return n.Field(cache.first).Bytes() }
+func (n node) parent() node  { return node{n.Field(cache.parent).Elem()} }
+func (n node) isRoot() bool  { return n.Field(cache.parent).IsNil() }
+func (n node) len() int      { return n.Field(cache.held).Len() }
+
+func (n node) entry(i, field int) reflect.Value { return n.Field(cache.held).Index(i).Field(field) }
+
+// find returns the place of a child, searching as bbolt will.
+func (n node) find(id uint64, first []byte) (int, error) {
+	i, found := sort.Find(n.len(), func(i int) int { return bytes.Compare(first, n.entry(i, cache.key).Bytes()) })
+	if !found || n.entry(i, cache.child).Uint() != id {
+		return 0, damagedPages(fmt.Sprintf("page %d does not start with the key that leads to it", id))
+	}
+	return i, nil
+}
+
+// mayMerge is true of a node that has lost entries and is at most half full, or nearly empty.
+func (n node) mayMerge() bool {
+	if !n.Field(cache.unbalanced).Bool() {
+		return false
+	}
+	const entryBytes, fewest = 16, 2
+	size := 0
+	for i := 0; i < n.len() && size <= PageSize/2; i++ {
+		size += entryBytes + n.entry(i, cache.key).Len() + n.entry(i, cache.value).Len()
+	}
+	return size <= PageSize/2 || n.len() <= fewest
+}
+
+// rewrites checks the pages of one commit.
+type rewrites struct {
+	*volume
+	tx *bbolt.Tx
+	// merging has the pages whose neighbours have been checked.
+	merging map[uint64]bool
+}
+
+// vetRewrites returns an error if committing tx would spread damage.
+func (v *volume) vetRewrites(tx *bbolt.Tx) error {
 	if !cacheKnown {
 		return nil
 	}
-	rewritten(reflect.ValueOf(tx.Cursor().Bucket()).Elem(), func(id uint64) {
-		if id == 0 || err != nil {
-			return // zero is a bucket that lies within its parent's page
+	return rewrites{v, tx, map[uint64]bool{}}.bucket(reflect.ValueOf(tx.Cursor().Bucket()).Elem())
+}
+
+func (r rewrites) bucket(b reflect.Value) error {
+	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); {
+		if err := r.node(node{nodes.Value().Elem()}); err != nil {
+			return err
 		}
-		info, _ := tx.Page(int(id))
-		if info != nil && info.OverflowCount != 0 && !pages.FillsItsRun(v.handle, v.opened.PageSize, id) {
-			err = damagedPages(fmt.Sprintf("page %d has lengths that do not add up", id))
+	}
+	for buckets := b.Field(cache.buckets).MapRange(); buckets.Next(); {
+		if err := r.bucket(buckets.Value().Elem()); err != nil {
+			return err
 		}
-	})
+	}
+	return nil
+}
+
+func (r rewrites) node(n node) error {
+	if err := r.extent(n.id()); err != nil || n.isRoot() {
+		return err
+	}
+	if _, err := n.parent().find(n.id(), n.first()); err != nil || !n.mayMerge() {
+		return err
+	}
+	// A merge takes an entry from the parent, which may then be merged in turn.
+	for ; !n.isRoot() && !r.merging[n.id()]; n = n.parent() {
+		r.merging[n.id()] = true
+		if err := r.neighbours(n); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r rewrites) neighbours(n node) error {
+	parent := n.parent()
+	at, err := parent.find(n.id(), n.first())
+	for i := at - 1; i <= at+1 && err == nil; i += 2 {
+		if i < 0 || i >= parent.len() {
+			continue
+		}
+		id := parent.entry(i, cache.child).Uint()
+		if err = r.extent(id); err == nil {
+			_, err = parent.find(id, pages.FirstKey(r.handle, r.opened.PageSize, id))
+		}
+	}
 	return err
 }
 
-// rewritten visits the pages that a bucket has changed, and those that it may merge them with.
-func rewritten(bucket reflect.Value, visit func(id uint64)) {
-	for nodes := bucket.Field(cache.nodes).MapRange(); nodes.Next(); {
-		id, node := nodes.Key().Uint(), nodes.Value().Elem()
-		visit(id)
-		parent := node.Field(cache.parent)
-		if parent.IsNil() || !node.Field(cache.unbalanced).Bool() {
-			continue
-		}
-		siblings := parent.Elem().Field(cache.inodes)
-		sibling := func(i int) uint64 { return siblings.Index(min(max(i, 0), siblings.Len()-1)).Field(cache.pgid).Uint() }
-		for i := range siblings.Len() {
-			if siblings.Index(i).Field(cache.pgid).Uint() == id {
-				visit(sibling(i - 1))
-				visit(sibling(i + 1))
-				break
-			}
-		}
+func (r rewrites) extent(id uint64) error {
+	if id == 0 {
+		return nil // a bucket that lies within its parent's page
 	}
-	for buckets := bucket.Field(cache.buckets).MapRange(); buckets.Next(); {
-		rewritten(buckets.Value().Elem(), visit)
+	info, _ := r.tx.Page(int(id))
+	if info != nil && info.OverflowCount != 0 && !pages.FillsItsRun(r.handle, r.opened.PageSize, id) {
+		return damagedPages(fmt.Sprintf("page %d has lengths that do not add up", id))
 	}
+	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"os"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -147,5 +148,32 @@ func TestACommitNeverFreesPagesOnADamagedLeafsWord(t *testing.T) {
 		require.ErrorIs(t, err, storage.ErrDamaged)
 		require.ErrorContains(t, err, "do not add up")
 		require.NoError(t, put(f, "z", 1), "other pages still take writes")
+	}
+}
+
+func TestACommitNeverLeavesAPointerToAPageThatItHasFreed(t *testing.T) {
+	l := newLayout(t, 200)
+	keyAt := func(page int64, element, offsetAt int) int64 {
+		at := page + 16 + 16*int64(element)
+		return at + int64(binary.NativeEndian.Uint32(l.file[at+int64(offsetAt):]))
+	}
+	branch := int64(l.thingsAt)
+	second := int64(binary.NativeEndian.Uint64(l.file[branch+24+16:])) * PageSize
+	secondKey := l.file[keyAt(second, 0, 4):][:len("a000000")]
+	for place, at := range map[string]int64{"the branch": keyAt(branch, 1, 0), "the leaf": keyAt(second, 0, 4)} {
+		for name, write := range map[string]func(*bbolt.Bucket) error{
+			"a rewrite": func(b *bbolt.Bucket) error { return b.Put(append(slices.Clip(secondKey), 'x'), nil) },
+			"a merge":   func(b *bbolt.Bucket) error { return b.Delete([]byte("a000000")) },
+		} {
+			f := mustOpen(t, l.harmed(t, func([]byte) {}))
+			last := at + int64(len(secondKey)) - 1
+			_, err := f.current.Load().handle.WriteAt([]byte{l.file[last] - 1}, last)
+			require.NoError(t, err)
+
+			err = f.Update(t.Context(), func(tx *bbolt.Tx) error { return write(tx.Bucket(things)) }, func() {})
+			require.ErrorIs(t, err, storage.ErrDamaged, "%s after damage to %s: it would run again", name, place)
+			require.ErrorContains(t, err, "the key that leads to it")
+			require.NoError(t, put(f, "z", 1), "other pages still take writes")
+		}
 	}
 }

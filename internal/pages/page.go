@@ -66,6 +66,27 @@ func FillsItsRun(file io.ReaderAt, pageSize int64, id uint64) bool {
 	return err == nil && p.fills(p.kind() == kindLeaf, pageSize)
 }
 
+// maxKeySize is bbolt's.
+const maxKeySize = 32 << 10
+
+// FirstKey returns the first key in page id of a tree, or nil if that cannot be read.
+func FirstKey(file io.ReaderAt, pageSize int64, id uint64) []byte {
+	s := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}
+	p, err := s.extend(id, nil, pageHeaderSize+elementSize)
+	if err != nil {
+		return nil
+	}
+	first, _ := p.span(0, p.kind() == kindLeaf)
+	if first.value-first.key > maxKeySize {
+		return nil
+	}
+	key := make([]byte, first.value-first.key)
+	if _, err := file.ReadAt(key, int64(id)*pageSize+first.key); err != nil {
+		return nil
+	}
+	return key
+}
+
 func (p page) fills(leaf bool, pageSize int64) bool {
 	used, ok := p.used(leaf)
 	return ok && uint64((used-1)/pageSize) == p.overflow()
