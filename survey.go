@@ -51,7 +51,8 @@ func (sv *survey) has(feature uint64) bool {
 	return parseHeader(formatKey, sv.header[string(formatKey)], &f) && f.Features&feature != 0
 }
 
-// survey checks a snapshot. If to is not nil, it also copies it there, up to the first damage.
+// survey checks a snapshot. If to is not nil, it also copies it there, up to the first
+// damage. The copy has no tray, whose bounds are traces of deleted keys.
 func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.Draft) (*survey, error) {
 	sv := &survey{
 		seed: maphash.MakeSeed(), buckets: map[string]bool{}, header: map[string][]byte{},
@@ -68,6 +69,8 @@ func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.
 				return nil
 			} else if err := sv.err(); err != nil {
 				return err
+			} else if partOf(path) == partTray {
+				return nil
 			}
 			return to.Enter(path, sequence)
 		},
@@ -76,6 +79,8 @@ func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.
 				return nil
 			} else if err := sv.err(); err != nil {
 				return err
+			} else if partOf(path) == partTray {
+				return fileInto(to, key, value)
 			}
 			return to.Put(path, key, value)
 		},

@@ -8,9 +8,9 @@ package onceward
 //   - The tray is part of the index: a key has its pointer in one of the two, and is
 //     absent only if both prove so. It moves in one commit, and only towards its scope.
 //   - The bucket exists exactly while the file has featureTray. Other checkpoints file
-//     it little by little, and Close all of it, so a file at rest has neither.
-//   - Damage neither spreads nor stops a checkpoint. A commit that meets any while it
-//     postpones or files is undone, and from then on checkpoints do neither.
+//     it little by little, and Close all of it. A copy of the file has neither.
+//   - Postponing and filing neither spread damage nor stop a checkpoint. A commit that
+//     meets any while it does so is undone, and from then on checkpoints do neither.
 
 import (
 	"bytes"
@@ -18,6 +18,7 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/journal"
 	"github.com/onceward/onceward/internal/storage"
@@ -141,6 +142,24 @@ func (t *table) fileSome(from *[]byte, keys, keep int) error {
 	return errors.Join(t.tx.DeleteBucket(trayBucket), setFeature(t.tx, featureTray, false))
 }
 
+// fileInto files an entry of the tray's bucket in a copy that has all the scopes' by now.
+func fileInto(to *boltfile.Draft, key, value []byte) error {
+	bundle, ok := chain.Parse(key, value)
+	if !ok {
+		return nil
+	}
+	t, keys := &table{tx: to.Tx()}, 0
+	for e, err := range tray.Entries(bundle.Key, bundle.Payload) {
+		if err == nil {
+			err = t.point(parseName(e.Key), e.Value)
+		}
+		if keys++; err != nil {
+			return err
+		}
+	}
+	return to.Wrote(keys * boltfile.PageSize / 8) // each may dirty a page of the index
+}
+
 // applyWithTray commits a step of a checkpoint, and files up to twice the keys that it links.
 func (f *file) applyWithTray(s *journal.Step) error {
 	ctx, plainly := context.Background(), func(t *table) error { return t.apply(s) }
@@ -180,13 +199,12 @@ func (f *file) applyWithTray(s *journal.Step) error {
 	return nil
 }
 
-// emptyTray leaves a file that releases without the tray can open. If it cannot, the
-// file is whole all the same.
+// emptyTray leaves a file that releases without the tray can open. If it cannot, no record is the worse.
 func (f *file) emptyTray() {
 	var from []byte
 	for had := false; !had || from != nil; {
 		err := f.update(context.Background(), func(t *table) error {
-			if tr, _ := t.tray(); tr == nil {
+			if tr, err := t.tray(); tr == nil && err == nil {
 				return errNothing
 			}
 			had = true
@@ -194,7 +212,7 @@ func (f *file) emptyTray() {
 		})
 		if err != nil {
 			if had {
-				f.logger.Warn("onceward: the file is whole, but keeps its tray, so older releases will refuse it", "error", err.Error())
+				f.logger.Warn("onceward: the file keeps its tray, so older releases will refuse it", "error", err.Error())
 			}
 			return
 		}

@@ -201,6 +201,32 @@ func (b *busyFile) spoilBundle(key string, spoil func(page []byte, at int)) {
 	}
 }
 
+func TestACopyHasNoTrayAndNoTraceOfWhatWasPurgedFromIt(t *testing.T) {
+	if runtime.GOOS == "windows" {
+		t.Skip("an open file cannot be replaced")
+	}
+	ctx, s, erased := t.Context(), rosterStore(t), storage.ID{Scope: "zoe@example.com", Key: "1"}
+	require.NoError(t, reserveID(t, s, erased).Complete(ctx, Response{}))
+	MoveToTray(t, s, 1)
+	require.NoError(t, s.update(ctx, func(t *table) error {
+		at, err := t.locate(erased)
+		return errors.Join(err, t.replace(at, &storage.Row{ID: erased}))
+	}))
+	backup := filepath.Join(t.TempDir(), "backup.db")
+	require.NoError(t, errors.Join(s.Backup(ctx, backup, nil), s.Compact(ctx, nil)))
+	restored, err := Open(backup, Options{Journal: true, Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	defer restored.Close()
+	for _, s := range []*Store{s, restored} {
+		content, err := os.ReadFile(s.file.db.Path())
+		require.NoError(t, err)
+		require.False(t, bytes.Contains(content, []byte(erased.Scope)))
+		require.Zero(t, featuresOf(t, s.file)&featureTray)
+		requireKnown(t, s, settledIDs...)
+		require.Empty(t, damageIn(t, s))
+	}
+}
+
 func TestARosterHasTheKeysInTheTrayWhileTheyAreFiled(t *testing.T) {
 	for pages := range len(runningIDs) + len(settledIDs) + 2 {
 		s := trayStore(t)

@@ -116,7 +116,10 @@ func (u *upkeep) copy(from pages.Snapshot, left []*journal.Step, to *boltfile.Dr
 	if err != nil {
 		return err
 	}
-	return sv.err()
+	if err := sv.err(); err != nil {
+		return err
+	}
+	return setFeature(to.Tx(), featureTray, false)
 }
 
 // replace puts the file that fill makes in place of the store's.
