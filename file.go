@@ -161,7 +161,7 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 		if t, err = writeTable(tx); err != nil {
 			return err
 		}
-		t.write, t.roster = write, f.roster.Load()
+		t.db, t.write, t.roster = f.db, write, f.roster.Load()
 		if err := fn(t); err != nil {
 			return err
 		}

@@ -1,7 +1,11 @@
 package onceward
 
 import (
+	"encoding/binary"
+	"errors"
+	"fmt"
 	"log/slog"
+	"os"
 	"path/filepath"
 	"testing"
 
@@ -29,4 +33,34 @@ func TestARowIsNotKeptAfterAWriteThatMayHaveLanded(t *testing.T) {
 	}
 	require.True(t, keptAfter(boltfile.ErrFull), "the write was undone")
 	require.False(t, keptAfter(boltfile.ErrFailed), "it would run again")
+}
+
+func TestAScopeThatIsPurgedFreesNoPagesOnADamagedLeafsWord(t *testing.T) {
+	ctx, path := t.Context(), filepath.Join(t.TempDir(), "once.db")
+	s, err := Open(path, Options{Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	defer s.Close()
+	var ids []storage.ID
+	for n := range 8 { // too much to lie within the page of scopes
+		ids = append(ids, storage.ID{Scope: "a", Key: fmt.Sprintf("%0200d", n)})
+		require.NoError(t, reserveID(t, s, ids[n]).Complete(ctx, Response{}))
+	}
+	var leaf int64
+	require.NoError(t, s.update(ctx, func(t *table) error {
+		leaf = int64(t.tx.Bucket(scopesBucket).Bucket([]byte("a")).Root())
+		return nil
+	}))
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	require.NoError(t, err)
+	_, err = file.WriteAt(binary.NativeEndian.AppendUint32(nil, 1), leaf*boltfile.PageSize+12) // its overflow
+	require.NoError(t, errors.Join(err, file.Close()))
+
+	err = s.update(ctx, func(t *table) (err error) {
+		for _, id := range ids {
+			err = errors.Join(err, t.unindex(id))
+		}
+		return err
+	})
+	require.ErrorIs(t, err, ErrDamaged)
+	require.ErrorContains(t, err, "do not add up")
 }

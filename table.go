@@ -7,6 +7,7 @@ import (
 
 	"go.etcd.io/bbolt"
 
+	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
@@ -19,6 +20,8 @@ type table struct {
 	tx *bbolt.Tx
 	// head is read by writeTable, and written back by save.
 	head head
+	// db is set in a write to the store's own file.
+	db *boltfile.File
 	// write is needed by swap alone.
 	write recent.Write
 	// roster is told of each key that is written.
@@ -296,7 +299,7 @@ func (t *table) unindex(id storage.ID) error {
 		return err
 	}
 	t.kept.scope = nil
-	if err := t.tx.Bucket(scopesBucket).DeleteBucket([]byte(id.Scope)); err != nil {
+	if err := t.db.DeleteEmptied(t.tx.Bucket(scopesBucket), []byte(id.Scope)); err != nil {
 		return err
 	}
 	return t.chain(namesBucket).Delete([]byte(id.Scope))

@@ -139,7 +139,7 @@ func (t *table) fileSome(from *[]byte, keys, keep int) error {
 		return nil
 	}
 	t.kept.tray, *from = nil, nil
-	return errors.Join(t.tx.DeleteBucket(trayBucket), setFeature(t.tx, featureTray, false))
+	return errors.Join(t.db.DeleteEmptied(t.tx.Cursor().Bucket(), trayBucket), setFeature(t.tx, featureTray, false))
 }
 
 // fileInto files an entry of the tray's bucket in a copy that has all the scopes' by now.

@@ -128,7 +128,7 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 		if err := fn(tx); err != nil {
 			return err
 		}
-		err := cmp.Or(stamp(tx), v.vetRewrites(tx))
+		err := cmp.Or(stamp(tx), v.vetRewrites(tx.Cursor().Bucket()))
 		committing = err == nil
 		return err
 	})

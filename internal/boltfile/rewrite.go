@@ -96,12 +96,23 @@ type rewrites struct {
 	merging map[uint64]bool
 }
 
-// vetRewrites returns an error if committing tx would spread damage.
-func (v *volume) vetRewrites(tx *bbolt.Tx) error {
+// vetRewrites returns an error if committing the changes within b would spread damage.
+func (v *volume) vetRewrites(b *bbolt.Bucket) error {
 	if !cacheKnown {
 		return nil
 	}
-	return rewrites{v, tx, map[uint64]bool{}}.bucket(reflect.ValueOf(tx.Cursor().Bucket()).Elem())
+	return rewrites{v, b.Tx(), map[uint64]bool{}}.bucket(reflect.ValueOf(b).Elem())
+}
+
+// DeleteEmptied deletes a bucket whose entries the transaction has deleted. bbolt frees its
+// pages at once, and so before the commit could check them. f is nil for a draft.
+func (f *File) DeleteEmptied(parent *bbolt.Bucket, name []byte) error {
+	if f != nil {
+		if err := f.current.Load().vetRewrites(parent.Bucket(name)); err != nil {
+			return err
+		}
+	}
+	return parent.DeleteBucket(name)
 }
 
 func (r rewrites) bucket(b reflect.Value) error {
