@@ -155,7 +155,7 @@ func TestDamageToTheTrayCostsOnlyItsOwnKeys(t *testing.T) {
 				refused := func() map[int]bool {
 					keys := map[int]bool{}
 					for n := range 2000 {
-						row, err := b.file.Get(t.Context(), scatteredID(n))
+						row, err := b.Get(t.Context(), scatteredID(n))
 						if err != nil {
 							keys[n] = true
 						}
