@@ -45,6 +45,7 @@ func TestAScopeThatIsPurgedFreesNoPagesOnADamagedLeafsWord(t *testing.T) {
 		ids = append(ids, storage.ID{Scope: "a", Key: fmt.Sprintf("%0200d", n)})
 		require.NoError(t, reserveID(t, s, ids[n]).Complete(ctx, Response{}))
 	}
+	require.NoError(t, s.update(ctx, func(*table) error { return nil })) // moves a journal into the file
 	var leaf int64
 	require.NoError(t, s.update(ctx, func(t *table) error {
 		leaf = int64(t.tx.Bucket(scopesBucket).Bucket([]byte("a")).Root())
