@@ -37,6 +37,7 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 				s := open(t, path, opts)
 
 				var file, heap, goroutines, records []int64
+				var log int64
 				for n := 0; len(file) < windows; {
 					for range window / time.Second {
 						var wg sync.WaitGroup
@@ -51,11 +52,20 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 					stats, err := s.Stats(t.Context())
 					require.NoError(t, err)
 					records = append(records, stats.Running+stats.Completed+stats.Failed+stats.Retryable+stats.Unknown)
-					file, heap = append(file, folderBytes(t, filepath.Dir(path))), append(heap, liveHeap())
+					if info, err := os.Stat(path + journal.Suffix); err == nil {
+						log = info.Size()
+					}
+					file, heap = append(file, folderBytes(t, filepath.Dir(path))-log), append(heap, liveHeap())
 					goroutines = append(goroutines, int64(runtime.NumGoroutine()))
 				}
 				require.NoError(t, check(s))
 
+				// The log doubles whenever a checkpoint happens to be late, so it is held to a
+				// bound, and counts at its last size throughout.
+				assert.LessOrEqual(t, log, 4*journal.Default.Logged)
+				for i := range file {
+					file[i] += log
+				}
 				// The first third warms up. A leak would make the last third half as high again as the second.
 				for name, series := range map[string][]int64{"records": records, "file bytes": file, "heap bytes": heap, "goroutines": goroutines} {
 					middle, last := slices.Max(series[windows/3:2*windows/3]), slices.Max(series[2*windows/3:])
