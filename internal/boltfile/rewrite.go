@@ -24,7 +24,8 @@ import (
 )
 
 type cacheFields struct {
-	buckets, nodes                      int // of a bucket
+	buckets, nodes, header              int // of a bucket
+	root                                int // of its header
 	id, first, unbalanced, parent, held int // of a node
 	child, key, value                   int // of what a node holds
 }
@@ -39,9 +40,11 @@ var cache, cacheKnown = func() (c cacheFields, ok bool) {
 		}
 		return f.Index[0], f.Type
 	}
-	var nodes, inodes reflect.Type
+	var nodes, inodes, header reflect.Type
 	bucket := reflect.TypeFor[bbolt.Bucket]()
 	c.buckets, _ = field(bucket, "buckets", reflect.Map)
+	c.header, header = field(bucket, "InBucket", reflect.Pointer)
+	c.root, _ = field(header.Elem(), "root", reflect.Uint64)
 	c.nodes, nodes = field(bucket, "nodes", reflect.Map)
 	node := nodes.Elem().Elem()
 	c.id, _ = field(node, "pgid", reflect.Uint64)
@@ -70,9 +73,13 @@ func (n node) entry(i, field int) reflect.Value { return n.Field(cache.held).Ind
 func (n node) find(id uint64, first []byte) (int, error) {
 	i, found := sort.Find(n.len(), func(i int) int { return bytes.Compare(first, n.entry(i, cache.key).Bytes()) })
 	if !found || n.entry(i, cache.child).Uint() != id {
-		return 0, damagedPages(fmt.Sprintf("page %d does not start with the key that leads to it", id))
+		return 0, misfiled(id)
 	}
 	return i, nil
+}
+
+func misfiled(id uint64) error {
+	return damagedPages(fmt.Sprintf("page %d does not start with the key that leads to it", id))
 }
 
 // mayMerge is true of a node that has lost entries and is at most half full, or nearly empty.
@@ -88,6 +95,9 @@ func (n node) mayMerge() bool {
 	return size <= PageSize/2 || n.len() <= fewest
 }
 
+// maxDepth is more levels than a tree has whose every branch has two children.
+const maxDepth = 64
+
 // rewrites checks the pages of one commit.
 type rewrites struct {
 	*volume
@@ -101,7 +111,8 @@ func (v *volume) vetRewrites(b *bbolt.Bucket) error {
 	if !cacheKnown {
 		return nil
 	}
-	return rewrites{v, b.Tx(), map[uint64]bool{}}.bucket(reflect.ValueOf(b).Elem())
+	_, err := rewrites{v, b.Tx(), map[uint64]bool{}}.bucket(reflect.ValueOf(b).Elem())
+	return err
 }
 
 // DeleteEmptied deletes a bucket whose entries the transaction has deleted. bbolt frees its
@@ -115,18 +126,40 @@ func (f *File) DeleteEmptied(parent *bbolt.Bucket, name []byte) error {
 	return parent.DeleteBucket(name)
 }
 
-func (r rewrites) bucket(b reflect.Value) error {
-	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); {
+func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
+	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); changed = true {
 		if err := r.node(node{nodes.Value().Elem()}); err != nil {
-			return err
+			return false, err
 		}
 	}
 	for buckets := b.Field(cache.buckets).MapRange(); buckets.Next(); {
-		if err := r.bucket(buckets.Value().Elem()); err != nil {
-			return err
+		within, err := r.bucket(buckets.Value().Elem())
+		if within && err == nil {
+			changed, err = true, r.path(b.Field(cache.header).Elem().Field(cache.root).Uint(), []byte(buckets.Key().String()))
+		}
+		if err != nil {
+			return false, err
 		}
 	}
-	return nil
+	return changed, nil
+}
+
+// path checks the pages that lead to a bucket that has changed. The commit rewrites them
+// too, though they are not in the cache until then.
+func (r rewrites) path(id uint64, name []byte) error {
+	for range maxDepth {
+		info, _ := r.tx.Page(int(id))
+		if err := r.extent(id); err != nil || info == nil || info.Type != "branch" {
+			return err
+		}
+		child, _ := pages.Child(r.handle, r.opened.PageSize, id, 1+info.OverflowCount, name)
+		first := pages.FirstKey(r.handle, r.opened.PageSize, child)
+		if found, key := pages.Child(r.handle, r.opened.PageSize, id, 1+info.OverflowCount, first); found != child || !bytes.Equal(key, first) {
+			return misfiled(child)
+		}
+		id = child
+	}
+	return damagedPages(fmt.Sprintf("page %d lies too deep", id))
 }
 
 func (r rewrites) node(n node) error {

@@ -3,6 +3,9 @@ package boltfile
 import (
 	"bytes"
 	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"testing"
@@ -175,5 +178,63 @@ func TestACommitNeverLeavesAPointerToAPageThatItHasFreed(t *testing.T) {
 			require.ErrorContains(t, err, "the key that leads to it")
 			require.NoError(t, put(f, "z", 1), "other pages still take writes")
 		}
+	}
+}
+
+func TestACommitChecksThePagesThatLeadToANestedBucket(t *testing.T) {
+	l, name := newLayout(t, 200), []byte("a000000 nested")
+	for want, harm := range map[string]func(branch, leaf []byte){
+		"do not add up":            func(_, leaf []byte) { binary.NativeEndian.PutUint32(leaf[12:], 1) },
+		"the key that leads to it": func(branch, _ []byte) { branch[16+binary.NativeEndian.Uint32(branch[16:])]-- },
+	} {
+		f := mustOpen(t, l.harmed(t, func([]byte) {}))
+		write := func() error {
+			return f.Update(t.Context(), func(tx *bbolt.Tx) error {
+				b, err := tx.Bucket(things).CreateBucketIfNotExists(name)
+				require.NoError(t, err)
+				return b.Put(name, nil)
+			}, func() {})
+		}
+		require.NoError(t, errors.Join(write(), write()))
+		var branch []byte
+		file, err := os.ReadFile(f.Path())
+		require.NoError(t, errors.Join(err, f.View(func(tx *bbolt.Tx) error {
+			branch = file[tx.Bucket(things).Root()*PageSize:]
+			return nil
+		})))
+		harm(branch, file[binary.NativeEndian.Uint64(branch[24:])*PageSize:])
+		_, err = f.current.Load().handle.WriteAt(file, 0)
+		require.NoError(t, err)
+		require.ErrorContains(t, write(), want)
+	}
+}
+
+func TestNoCommitToASoundFileIsRefused(t *testing.T) {
+	f, r := mustOpen(t, newLayout(t, 200).harmed(t, func([]byte) {})), rand.New(rand.NewPCG(1, 0))
+	const keys = 1500
+	key := func(n int) []byte {
+		size := 5 + n%7*100
+		if n%300 == 0 {
+			size = bbolt.MaxKeySize
+		}
+		return append(fmt.Appendf(nil, "%05d", n), make([]byte, size-5)...)
+	}
+	for range 150 {
+		require.NoError(t, f.Update(t.Context(), func(tx *bbolt.Tx) error {
+			b, err := tx.Bucket(things).CreateBucketIfNotExists(fmt.Appendf(nil, "a%06d nested", 60*r.IntN(3)))
+			require.NoError(t, err)
+			b.FillPercent = 0.1 + 0.9*r.Float64()
+			for range 3 {
+				adding, step := r.IntN(2) == 0, 1+r.IntN(2)
+				for n, left := r.IntN(keys), 1<<r.IntN(10); n < keys && left > 0 && err == nil; n, left = n+step, left-1 {
+					if adding {
+						err = b.Put(key(n), make([]byte, r.IntN(1<<r.IntN(14))))
+					} else {
+						err = b.Delete(key(n))
+					}
+				}
+			}
+			return err
+		}, func() {}))
 	}
 }

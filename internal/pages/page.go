@@ -1,9 +1,11 @@
 package pages
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
+	"sort"
 )
 
 // page is the bytes of a page and its overflow, or of a bucket's inline page. It is
@@ -85,6 +87,26 @@ func FirstKey(file io.ReaderAt, pageSize int64, id uint64) []byte {
 		return nil
 	}
 	return key
+}
+
+// Child returns the page that branch id, of so many pages, leads to for a key, and the key
+// that it has for that page, which is nil if that cannot be read.
+func Child(file io.ReaderAt, pageSize int64, id uint64, pages int, key []byte) (child uint64, first []byte) {
+	p, err := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}.extend(id, nil, int64(pages)*pageSize)
+	if err != nil {
+		return 0, nil
+	}
+	i, found := sort.Find(p.count(), func(i int) int {
+		at, _, _ := p.element(i, false)
+		return bytes.Compare(key, at)
+	})
+	if !found {
+		i = max(i-1, 0)
+	}
+	if first, _, _ = p.element(i, false); first == nil {
+		return 0, nil
+	}
+	return p.child(i), first
 }
 
 func (p page) fills(leaf bool, pageSize int64) bool {
