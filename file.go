@@ -25,6 +25,8 @@ const (
 	maxGroupBytes = 32 << 20
 	// probeBytes is the room that Health asks for after the disk was full.
 	probeBytes = 256 << 10
+
+	indexBroken = "onceward: the index is broken, so some keys are refused until a repair; run check"
 )
 
 // errNothing rolls back a transaction that has nothing to write, because even
@@ -173,7 +175,7 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 		}
 	})
 	if err == nil && t.barred > 0 {
-		f.logger.Error("onceward: the index is broken, so some keys are refused until a repair; run check", "keys", t.barred)
+		f.logger.Error(indexBroken, "keys", t.barred)
 	}
 	if full := errors.Is(err, boltfile.ErrFull); full || err == nil {
 		f.noRoom.Store(full)

@@ -184,7 +184,7 @@ func (journalBase) After(set storage.Set, row *storage.Row) []byte {
 	case storage.AllRunning:
 		return successor(appendID(nil, row.ID))
 	case storage.RestByKey:
-		return appendID(nil, storage.ID{Scope: row.Scope, Key: row.Key + "\x00"})
+		return afterID(row.ID)
 	}
 	return successor(appendSlot(nil, row.Due, row.Revision))
 }

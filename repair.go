@@ -181,12 +181,14 @@ func (r *repair) keep(path pages.Path, key, value []byte) error {
 	return nil
 }
 
+// indexWeight is what a draft is charged for a key that dirties a page of an index at random.
+const indexWeight = boltfile.PageSize / 8
+
 func (r *repair) wrote(n int, err error) error {
 	if err != nil {
 		return err
 	}
-	// Each of these also dirties an index page at random.
-	return r.to.Wrote(n + boltfile.PageSize/8)
+	return r.to.Wrote(n + indexWeight)
 }
 
 func (r *repair) keepRow(row storage.Row) error {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/internal/tray"
 )
 
 // pager collects one page of a scan of a table, copying each row out. A page
@@ -32,9 +33,9 @@ func (p *pager) gap(where string) {
 	p.add(storage.ID{}, storage.Row{}, storage.Damaged(storage.ID{}, "the index of "+where+" is broken, so records may be hidden"))
 }
 
-// endAfter ends a page of a scan by key.
-func (p *pager) endAfter(id storage.ID) {
-	p.Next = appendID(nil, storage.ID{Scope: id.Scope, Key: id.Key + "\x00"})
+// afterID returns where a scan by key goes on from a row.
+func afterID(id storage.ID) []byte {
+	return appendID(nil, storage.ID{Scope: id.Scope, Key: id.Key + "\x00"})
 }
 
 // successor returns the first key after key.
@@ -150,8 +151,41 @@ func (t *table) scanScope(from storage.ID, unfiled *trayScan, p *pager) {
 		}
 		t.collect(p, id, e.Payload, pointedAt)
 		if p.full() && !e.Gap {
-			p.endAfter(id)
+			p.Next = afterID(id)
 			return
+		}
+	}
+}
+
+// trayScan merges the tray into a scan by key.
+type trayScan struct {
+	*table
+	// next is where the entries after these start, and nil if there are none.
+	entries []tray.Entry
+	next    []byte
+}
+
+// upTo adds the rows whose names come before end, or all if that is nil, and reports whether the page has room for more.
+func (s *trayScan) upTo(end []byte, p *pager) bool {
+	within := func(name []byte) bool { return end == nil || bytes.Compare(name, end) < 0 }
+	for {
+		for ; len(s.entries) > 0 && within(s.entries[0].Key); s.entries = s.entries[1:] {
+			id := parseName(s.entries[0].Key)
+			if s.collect(p, id, s.entries[0].Value, pointedAt); p.full() {
+				p.Next = afterID(id)
+				return false
+			}
+		}
+		if len(s.entries) > 0 || s.next == nil || !within(s.next) {
+			return true
+		}
+		tr, err := s.tray()
+		from := s.next
+		if s.next = nil; tr != nil {
+			s.entries, s.next, err = tr.From(from)
+		}
+		if err != nil {
+			p.gap("the latest keys")
 		}
 	}
 }

@@ -13,7 +13,6 @@ package onceward
 //     meets any while it does so is undone, and from then on checkpoints do neither.
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"strings"
@@ -157,7 +156,7 @@ func fileInto(to *boltfile.Draft, key, value []byte) error {
 			return err
 		}
 	}
-	return to.Wrote(keys * boltfile.PageSize / 8) // each may dirty a page of the index
+	return to.Wrote(keys * indexWeight)
 }
 
 // applyWithTray commits a step of a checkpoint, and files up to twice the keys that it links.
@@ -195,7 +194,7 @@ func (f *file) applyWithTray(s *journal.Step) error {
 	}
 	f.trayShut.Store(true)
 	f.roster.Store(nil)
-	f.logger.Error("onceward: the index is broken, so some keys are refused until a repair; run check", "error", err.Error())
+	f.logger.Error(indexBroken, "error", err.Error())
 	return nil
 }
 
@@ -215,39 +214,6 @@ func (f *file) emptyTray() {
 				f.logger.Warn("onceward: the file keeps its tray, so older releases will refuse it", "error", err.Error())
 			}
 			return
-		}
-	}
-}
-
-// trayScan merges the tray into a scan by key.
-type trayScan struct {
-	*table
-	// next is where the entries after these start, and nil if there are none.
-	entries []tray.Entry
-	next    []byte
-}
-
-// upTo adds the rows whose names come before end, or all if that is nil, and reports whether the page has room for more.
-func (s *trayScan) upTo(end []byte, p *pager) bool {
-	within := func(name []byte) bool { return end == nil || bytes.Compare(name, end) < 0 }
-	for {
-		for ; len(s.entries) > 0 && within(s.entries[0].Key); s.entries = s.entries[1:] {
-			id := parseName(s.entries[0].Key)
-			if s.collect(p, id, s.entries[0].Value, pointedAt); p.full() {
-				p.endAfter(id)
-				return false
-			}
-		}
-		if len(s.entries) > 0 || s.next == nil || !within(s.next) {
-			return true
-		}
-		tr, err := s.tray()
-		from := s.next
-		if s.next = nil; tr != nil {
-			s.entries, s.next, err = tr.From(from)
-		}
-		if err != nil {
-			p.gap("the latest keys")
 		}
 	}
 }
