@@ -10,6 +10,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -132,7 +133,7 @@ func newSpecimen(t *testing.T, opts onceward.Options, tray bool) *specimen {
 }
 
 // damageRun says how many files to damage. The seed picks the damage, and not the layout
-// of the file, which differs from run to run.
+// of the file, which differs from run to run. So go test -artifacts keeps a file that fails.
 func damageRun(t *testing.T, quick, long int) (files int, seed uint64) {
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("ONCEWARD_SEED"), "1"), 10, 64)
 	require.NoError(t, err)
@@ -163,6 +164,11 @@ func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
 				at := written(r, image[suffix])
 				image[suffix] = h.apply(r, bytes.Clone(image[suffix]), sp.older[suffix], at)
 				t.Run(fmt.Sprintf("%d %s at %d%s", i, h.name, at, suffix), func(t *testing.T) {
+					t.Cleanup(func() {
+						if t.Failed() {
+							image.write(t, filepath.Join(t.ArtifactDir(), "damaged.db"))
+						}
+					})
 					outcomes[sp.examine(t, image, h.misleads, h.erases && suffix != "")]++
 				})
 			}
@@ -331,15 +337,36 @@ func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads
 	require.Empty(t, findDamage(t, s))
 	got := takeInventory(t, s, specimenSize)
 	for name, want := range truth {
-		if got[name] == want {
+		require.True(t, got[name] == want || got[name] == "" || misleads && earlier(got[name], want),
+			"%s is %.80q after a repair, and should be %.80q", name, got[name], want)
+	}
+	requireOwnedUp(t, truth, got, removed)
+	return true
+}
+
+// requireOwnedUp wants each thing that a repair lost to be named for sure, or else counted.
+func requireOwnedUp(t *testing.T, truth, got inventory, removed []onceward.Damage) {
+	t.Helper()
+	named, counted := map[string]bool{}, map[string]int{}
+	for _, d := range removed {
+		if strings.HasPrefix(d.What, "the record is missing") {
+			named[recordName(d.Scope, d.Key)] = true
 			continue
 		}
-		require.True(t, got[name] == "" || misleads && earlier(got[name], want), "%s is %.80q after a repair, and should be %.80q", name, got[name], want)
-		kind, _, _ := strings.Cut(name, " ")
-		require.True(t, slices.ContainsFunc(removed, func(d onceward.Damage) bool {
-			// Damage may be in the name itself.
-			return recordName(d.Scope, d.Key) == name || strings.Contains(d.What, kind) && sp.truth[recordName(d.Scope, d.Key)] == ""
-		}), "%s is gone, and Repair said only %v", name, removed)
+		n := 1
+		if _, err := fmt.Sscan(d.What, &n); err != nil && strings.Contains(d.What, "may be missing") {
+			n = len(truth)
+		}
+		for _, kind := range []string{"record", "constraint", "message"} {
+			if strings.Contains(d.What, kind) {
+				counted[kind] += n
+			}
+		}
 	}
-	return true
+	for name, want := range truth {
+		if kind, _, _ := strings.Cut(name, " "); got[name] != want && !named[name] {
+			counted[kind]--
+			require.GreaterOrEqual(t, counted[kind], 0, "%s is gone, and Repair said only %v", name, removed)
+		}
+	}
 }

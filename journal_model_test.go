@@ -42,6 +42,14 @@ func (b gatedBase) Apply(s *journal.Step) error {
 	return b.journalBase.Apply(s)
 }
 
+// BeginCheckpoint marks a closed file as the first step of a checkpoint does.
+func BeginCheckpoint(tx *bbolt.Tx) error {
+	var mark logMark
+	err := getHeader(tx, journalKey, &mark)
+	mark.Applying = mark.Applied + 1
+	return cmp.Or(err, putHeader(tx, journalKey, &mark))
+}
+
 // journalModel holds a journal on a real file to a map, between any two commits.
 type journalModel struct {
 	*testing.T

@@ -46,10 +46,25 @@ func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (r
 }
 
 func (u *upkeep) repair() (removed []Damage, err error) {
+	sv, err := u.rebuild()
+	if sv == nil {
+		return nil, err
+	}
+	if !u.store.file.wrecked() {
+		return sv.lost(), nil
+	}
+	u.store.life.stop()
+	if sv.has(featureJournal) && !sv.logLost {
+		return u.replayAfter(sv)
+	}
+	return sv.lost(), nil
+}
+
+// rebuild replaces the file and returns the survey of the old one, or nil if it leaves it alone.
+func (u *upkeep) rebuild() (sv *survey, err error) {
 	if found, err := u.check(); err != nil || len(found) == 0 {
 		return nil, err
 	}
-	var sv *survey
 	err = u.replace(func(from pages.Snapshot, to *boltfile.Draft) (err error) {
 		if sv, err = u.survey(from, nil, nil); err != nil {
 			return err
@@ -65,21 +80,18 @@ func (u *upkeep) repair() (removed []Damage, err error) {
 	if err != nil {
 		return nil, err
 	}
-	removed = slices.DeleteFunc(sv.found, func(d Damage) bool { return !d.Lost })
-	if !u.store.file.wrecked() {
-		return removed, nil
-	}
-	u.store.life.stop()
-	if sv.has(featureJournal) && !sv.logLost {
-		return u.replayAfter(removed)
-	}
-	return removed, nil
+	return sv, nil
+}
+
+func (sv *survey) lost() []Damage {
+	return slices.DeleteFunc(slices.Clone(sv.found), func(d Damage) bool { return !d.Lost })
 }
 
 // replayAfter brings in the journal of a file that was too broken to take it. The
-// journal may hold records that seemed lost, and it still counts those that are.
-func (u *upkeep) replayAfter(lost []Damage) (removed []Damage, err error) {
-	db, opts := u.store.file.db, u.store.opts
+// journal may hold records that seemed lost. It still counts those that are, and does so
+// rightly where the file, caught in a checkpoint, did not.
+func (u *upkeep) replayAfter(first *survey) (removed []Damage, err error) {
+	db, opts, lost := u.store.file.db, u.store.opts, first.lost()
 	if err := db.Close(); err != nil {
 		return lost, err
 	}
@@ -88,12 +100,16 @@ func (u *upkeep) replayAfter(lost []Damage) (removed []Damage, err error) {
 	if err != nil {
 		return lost, err
 	}
-	lost = slices.DeleteFunc(lost, func(d Damage) bool {
+	removed = slices.DeleteFunc(slices.Clone(lost), func(d Damage) bool {
 		rec, err := s.read(u.ctx, d.id())
-		return d.Key != "" && err == nil && !rec.absent()
+		return d == lostRecord(d.id()) && err == nil && !rec.absent()
 	})
-	_, err = (&upkeep{ctx: u.ctx, store: s}).repair()
-	return lost, errors.Join(err, s.Close())
+	told := first.lostRecords - int64(len(lost)-len(removed))
+	second, err := (&upkeep{ctx: u.ctx, store: s}).rebuild()
+	if second != nil && second.lostRecords > told {
+		removed = append(removed, namelessRecords(second.lostRecords-told))
+	}
+	return removed, errors.Join(err, s.Close())
 }
 
 // repair fills a draft with each entry that passes its checksum, and with new indexes.

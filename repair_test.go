@@ -2,6 +2,7 @@ package onceward_test
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"log/slog"
 	"maps"
@@ -63,32 +64,68 @@ func spoilRoot(bucket string) func(*testing.T, string) {
 	}
 }
 
+// repeatEntry makes the second element of a top bucket's first leaf point at the first one's bytes.
+func repeatEntry(bucket string) func(*testing.T, string) {
+	return func(t *testing.T, path string) {
+		var root int
+		editBolt(t, path, func(tx *bbolt.Tx) error {
+			root = int(tx.Bucket([]byte(bucket)).RootPage())
+			return nil
+		})
+		image, native := imageOf(t, path), binary.NativeEndian
+		leaf := pageAt(image[""], int(native.Uint64(image[""][root*pageSize+40:]))*pageSize)
+		copy(leaf[32:48], leaf[16:32])
+		native.PutUint32(leaf[36:], native.Uint32(leaf[20:])-16)
+		image.write(t, path)
+	}
+}
+
+func flipText(text string, offset int) func(*testing.T, string) {
+	return func(t *testing.T, path string) { spoil(t, path, text, offset) }
+}
+
+func both(first, second func(*testing.T, string)) func(*testing.T, string) {
+	return func(t *testing.T, path string) {
+		first(t, path)
+		second(t, path)
+	}
+}
+
+// misname gives the row of order 40 the name of order 41, and spoils its key in the index.
+var misname = both(flipText("acme#order-0040", 14), flipText("\x01order-0040", 12))
+
 func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 	needsReplace(t)
 	original, truth := stockedFile(t)
-	flip := func(text string, offset int) func(*testing.T, string) {
-		return func(t *testing.T, path string) { spoil(t, path, text, offset) }
-	}
 	for name, c := range map[string]struct {
 		harm func(*testing.T, string)
 		says string
 		lost int
 	}{
-		"a response":              {flip("receipt 0042", 9), `key "order-0042`, 1},
-		"a running record":        {flip("order-0039", 20), `key "order-0039`, 1},
+		"a response":              {flipText("receipt 0042", 9), `key "order-0042`, 1},
+		"a running record":        {flipText("order-0039", 20), `key "order-0039`, 1},
 		"a missing record":        {dropEntry(3, "settled"), "the record is missing", 1},
 		"a missing running one":   {dropEntry(3, "running"), "1 records are missing", 1},
-		"a key in the index":      {flip("\x01order-0042", 12), `key "order-0042-kk`, 0},
+		"a key in the index":      {flipText("\x01order-0042", 12), `key "order-0042-kk`, 0},
 		"a missing index entry":   {dropEntry(5, "scopes", "acme"), "the record is whole", 0},
-		"a scope's name":          {flip("\x01globex", 3), "the list of scopes", 0},
+		"a scope's name":          {flipText("\x01globex", 3), "the list of scopes", 0},
 		"the root of all records": {spoilRoot("settled"), "has lost its header", 0},
-		"a constraint":            {flip("holder 0042", 0), `"invoice-per-order" in scope "acme"`, 1},
+		"a constraint":            {flipText("holder 0042", 0), `"invoice-per-order" in scope "acme"`, 1},
 		"a missing constraint":    {dropEntry(5, "unique"), "constraints is broken", 1},
-		"a message":               {flip("notice 0042", 0), "outbox message 43", 1},
+		"a message":               {flipText("notice 0042", 0), "outbox message 43", 1},
 		"a missing message":       {dropEntry(5, "messages"), "1 outbox messages are missing", 1},
 		"a missing lane entry":    {dropEntry(5, "lanes"), "order of delivery", 0},
 		"a missing due message":   {dropEntry(2, "ready"), "order of delivery", 0},
-		"the outbox's counts":     {flip("tally", 12), "counts are wrong", 0},
+		"the outbox's counts":     {flipText("tally", 12), "counts are wrong", 0},
+
+		"a record whose key in the index has become another's": {
+			both(flipText("receipt 0040", 9), flipText("\x01order-0040", 10)), `key "order-0040`, 1,
+		},
+		"a record that has taken another's name": {misname, "this name for it may be damaged", 1},
+		"a message that is met twice":            {repeatEntry("messages"), "1 outbox messages are missing", 1},
+		"a missing message and the outbox's counts": {
+			both(dropEntry(5, "messages"), flipText("tally", 12)), "some messages may be missing", 1,
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -116,6 +153,42 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 			require.Len(t, got, len(truth)-c.lost)
 		})
 	}
+}
+
+func TestRepairOfAWreckWithAJournalOwnsUpToEachLoss(t *testing.T) {
+	needsReplace(t)
+	synctest.Test(t, func(t *testing.T) {
+		path := tempPath(t)
+		s := stocked(t, path, onceward.Options{Journal: true})
+		require.Empty(t, findDamage(t, s)) // moves the journal into the file
+		mend := func(image diskImage, truth inventory, harm func(*testing.T, string)) {
+			wreck := image.write(t, tempPath(t))
+			both(harm, spoilRoot("lanes"))(t, wreck)
+			salvaged := openHarmed(t, wreck, onceward.Options{Salvage: true})
+			removed, err := salvaged.Repair(t.Context(), nil)
+			require.NoError(t, errors.Join(err, salvaged.Close()))
+			require.Len(t, removed, 1)
+
+			got := takeInventory(t, openAt(t, wreck, onceward.Options{}), stockSize+5)
+			require.Len(t, got, len(truth)-1)
+			requireOwnedUp(t, truth, got, removed)
+		}
+		mend(imageOf(t, path), takeInventory(t, s, stockSize), misname)
+
+		// A checkpoint adds rows before it counts them, and they can make up for one that is missing.
+		stockRecords(t, s, stockSize, stockSize+5)
+		crashed, truth := imageOf(t, path), takeInventory(t, s, stockSize+5)
+		require.NoError(t, s.Close())
+		mend(crashed, truth, both(dropEntry(3, "running"), func(t *testing.T, half string) {
+			editBolt(t, half, onceward.BeginCheckpoint)
+			editBolt(t, path, func(whole *bbolt.Tx) error {
+				editBolt(t, half, func(tx *bbolt.Tx) error {
+					return whole.Bucket([]byte("settled")).ForEach(tx.Bucket([]byte("settled")).Put)
+				})
+				return nil
+			})
+		}))
+	})
 }
 
 func TestRepairLeavesASoundFileAlone(t *testing.T) {

@@ -38,6 +38,10 @@ type survey struct {
 	scopes  uint64 // the same for scopes and their names
 	// unsound holds, by its slot, the name that each unreadable row seems to have.
 	unsound map[string]storage.ID
+	// unlinked holds the pointers whose keys no link vouches for.
+	unlinked map[place]bool
+	// lostRecords counts the records that found has as lost, by name or not.
+	lostRecords int64
 	// rescued holds the rows that only the index still vouches for.
 	rescued map[place]bool
 
@@ -56,7 +60,7 @@ func (sv *survey) has(feature uint64) bool {
 func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.Draft) (*survey, error) {
 	sv := &survey{
 		seed: maphash.MakeSeed(), buckets: map[string]bool{}, header: map[string][]byte{},
-		pending: map[storage.ID]bool{}, unsound: map[string]storage.ID{}, rescued: map[place]bool{},
+		pending: map[storage.ID]bool{}, unsound: map[string]storage.ID{}, unlinked: map[place]bool{}, rescued: map[place]bool{},
 	}
 	for _, step := range left {
 		for _, c := range slices.Concat(step.Put, step.Link) {
@@ -216,6 +220,7 @@ func (sv *survey) follow(path pages.Path, key, value []byte) (chain.Entry, bool)
 			sv.lose("the index of constraints is broken, so some may be missing")
 		default:
 			sv.runningHarmed = sv.runningHarmed || partOf(path) == partRunning
+			sv.outbox.gap = sv.outbox.gap || partOf(path) == partMessages
 			sv.report("the index %q is broken", path[0])
 		}
 	}
@@ -223,13 +228,13 @@ func (sv *survey) follow(path pages.Path, key, value []byte) (chain.Entry, bool)
 }
 
 func (sv *survey) entry(path pages.Path, key, value []byte) {
-	p := partOf(path)
+	p, linked := partOf(path), false
 	if p.chained() {
 		e, ok := sv.follow(path, key, value)
 		if !ok {
 			return
 		}
-		key, value = e.Key, e.Payload
+		key, value, linked = e.Key, e.Payload, !e.Gap
 	}
 	switch p {
 	case partTop, partScopes:
@@ -244,7 +249,11 @@ func (sv *survey) entry(path pages.Path, key, value []byte) {
 			*sv.sum(at) += maphash.Comparable(sv.seed, at)
 		}
 	case partIndex:
-		if sv.pointer(pointerAt(path, key, value)); len(value) != pointerSize {
+		at := pointerAt(path, key, value)
+		if sv.pointer(at); !linked {
+			sv.unlinked[at] = true
+		}
+		if len(value) != pointerSize {
 			sv.report("the index of scope %.1024q has an entry of the wrong size", path[1])
 		}
 	case partTray:
@@ -252,7 +261,7 @@ func (sv *survey) entry(path pages.Path, key, value []byte) {
 			sv.report("a part of the index %q fails its checksum", path[0])
 		}
 	case partRunning:
-		sv.running(key, value)
+		sv.running(key, value, linked)
 	case partNames:
 		sv.scopes -= maphash.Bytes(sv.seed, key)
 	case partUnique:
@@ -285,21 +294,8 @@ func (sv *survey) conclude(counted bool) {
 	var h head
 	if !parseHeader(formatKey, sv.header[string(formatKey)], &format{}) || !parseHeader(headKey, sv.header[string(headKey)], &h) {
 		sv.despair("the file's format or head entry is missing or fails its checksum")
-	} else if counted && h.Rows != sv.rows {
-		var missing int64
-		for state, n := range h.Rows {
-			missing += n - sv.rows[state]
-		}
-		for _, d := range sv.found {
-			if d.Lost && d.Key != "" {
-				missing--
-			}
-		}
-		if missing > 0 {
-			sv.lose("%d records are missing whose keys are not known", missing)
-		} else if len(sv.found) == 0 {
-			sv.report("the file's counts of records are wrong")
-		}
+	} else if counted {
+		sv.countRecords(h.Rows)
 	}
 	sv.concludeOutbox()
 }

@@ -14,6 +14,7 @@ type outboxSurvey struct {
 	seen         tally
 	unsound      int64
 	lane         []byte // of the entry before
+	gap          bool   // among the messages
 }
 
 func (sv *survey) message(key, payload []byte) {
@@ -56,6 +57,8 @@ func (sv *survey) concludeOutbox() {
 	switch missing := t.Messages - o.seen.Messages - o.unsound; {
 	case missing > 0:
 		sv.lose("%d outbox messages are missing", missing)
+	case o.gap && o.lanes != 0 && !counted:
+		sv.lose("the outbox's index and its counts are both broken, so some messages may be missing")
 	case o.unsound > 0:
 	case o.lanes != 0 || o.ready != 0:
 		sv.report("the outbox's order of delivery does not match its messages")

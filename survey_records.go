@@ -8,6 +8,7 @@ package onceward
 import (
 	"bytes"
 	"encoding/binary"
+	"fmt"
 	"hash/maphash"
 	"slices"
 
@@ -71,15 +72,20 @@ func (sv *survey) pointer(at place) {
 	}
 }
 
-func (sv *survey) running(key, payload []byte) {
+func (sv *survey) running(key, payload []byte, linked bool) {
 	row, ok := soundRunningRow(payload)
 	if !ok {
 		id, _, _ := cutID(key)
-		if len(payload) == 0 { // left by a checkpoint that could not index the row
+		switch {
+		case len(payload) == 0: // left by a checkpoint that could not index the row
 			sv.found = append(sv.found, hiddenRecord(id))
 			return
+		case linked || id.Key != "" && row.ID == id:
+			sv.loseRecord(lostRecord(id))
+		default:
+			sv.loseRecord(misnamedRecord(id))
 		}
-		sv.runningHarmed, sv.found = true, append(sv.found, lostRecord(id))
+		sv.runningHarmed = true
 		return
 	}
 	if sv.rows[storage.Running]++; !bytes.Equal(key, appendID(nil, row.ID)) {
@@ -89,6 +95,19 @@ func (sv *survey) running(key, payload []byte) {
 
 func hiddenRecord(id storage.ID) Damage {
 	return Damage{Scope: id.Scope, Key: id.Key, What: "the record is whole, but the way to it is broken"}
+}
+
+func misnamedRecord(id storage.ID) Damage {
+	return Damage{Scope: id.Scope, Key: id.Key, What: "a record fails its checksum, and this name for it may be damaged too", Lost: true}
+}
+
+func namelessRecords(n int64) Damage {
+	return Damage{What: fmt.Sprintf("%d records are missing whose keys are not known", n), Lost: true}
+}
+
+func (sv *survey) loseRecord(d Damage) {
+	sv.lostRecords++
+	sv.found = append(sv.found, d)
 }
 
 // nameRecords finds the rows and pointers that have no partner.
@@ -138,29 +157,45 @@ func (u *upkeep) nameRecords(from pages.Snapshot, sv *survey) error {
 }
 
 // name reports each record once, though one flipped bit can give it two names or two slots.
+// Damage can also give it another record's name, so a name is believed only if a checksum or
+// a link vouches for it, or a pointer and a row agree on it. What has no name is left to the count.
 func (sv *survey) name(odd map[place]int) {
-	var named []Damage
-	ids, slots := map[storage.ID]bool{}, map[string]bool{}
-	add := func(id storage.ID, slot string, d func(storage.ID) Damage) {
-		if !ids[id] && !slots[slot] {
-			named = append(named, d(id))
-		}
-		ids[id], slots[slot] = true, true
-	}
-	// In order of trust: a row that passes its checksum, a pointer, a row that fails.
+	first := len(sv.found)
+	whole, explained := map[storage.ID]bool{}, map[string]bool{}
 	for at, n := range odd {
-		if n > 0 {
-			add(at.id, at.slot(), hiddenRecord)
+		if n > 0 && !whole[at.id] {
+			whole[at.id], sv.found = true, append(sv.found, hiddenRecord(at.id))
 		}
 	}
+	// rowless has each lost record, and is true of one that has nothing in its slot.
+	rowless := map[storage.ID]bool{}
 	for at, n := range odd {
-		if n < 0 {
-			add(at.id, at.slot(), lostRecord)
+		seems, unsound := sv.unsound[at.slot()]
+		if n > 0 || whole[at.id] || sv.unlinked[at] && seems != at.id {
+			continue
+		}
+		if _, named := rowless[at.id]; !named {
+			sv.loseRecord(lostRecord(at.id))
+		}
+		explained[at.slot()], rowless[at.id] = true, !unsound
+	}
+	for slot, seems := range sv.unsound {
+		if !explained[slot] && !rowless[seems] {
+			sv.loseRecord(misnamedRecord(seems))
 		}
 	}
-	for slot, id := range sv.unsound {
-		add(id, slot, lostRecord)
+	slices.SortFunc(sv.found[first:], func(a, b Damage) int { return compareIDs(a.id(), b.id()) })
+}
+
+// countRecords reports the records that the file counts, and that were neither met nor named.
+func (sv *survey) countRecords(counts [storage.Unknown + 1]int64) {
+	var missing int64
+	for state, n := range counts {
+		missing += n - sv.rows[state]
 	}
-	slices.SortFunc(named, func(a, b Damage) int { return compareIDs(a.id(), b.id()) })
-	sv.found = append(sv.found, named...)
+	if missing > sv.lostRecords {
+		sv.found, sv.lostRecords = append(sv.found, namelessRecords(missing-sv.lostRecords)), missing
+	} else if counts != sv.rows && len(sv.found) == 0 {
+		sv.report("the file's counts of records are wrong")
+	}
 }

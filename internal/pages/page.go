@@ -44,6 +44,20 @@ func (p page) element(i int, leaf bool) (key, value []byte, ok bool) {
 	return p[s.key:s.value:s.value], p[s.value:s.end:s.end], true
 }
 
+// maxElements is as many as fill 64 KiB. It bounds the work that a wrong count can cause.
+const maxElements = 4096
+
+// repeats reports whether a leaf's element points at the same bytes as an earlier one.
+func (p page) repeats(i int) bool {
+	s, _ := p.span(i, true)
+	for earlier := range min(i, maxElements) {
+		if other, _ := p.span(earlier, true); other == s {
+			return true
+		}
+	}
+	return false
+}
+
 func (p page) flags(i int) uint32 { return native.Uint32(p[pageHeaderSize+i*elementSize:]) }
 func (p page) child(i int) uint64 { return native.Uint64(p[pageHeaderSize+i*elementSize+8:]) }
 

@@ -246,7 +246,9 @@ func (w *walker) leaf(t *tree, id uint64, p page, high []byte) {
 			continue
 		}
 		ordered = ordered && bytes.Compare(prev, key) < 0 && (high == nil || bytes.Compare(key, high) < 0)
-		prev = key
+		if prev = key; !ordered && p.repeats(i) {
+			continue // met twice, it would make up in a count for the entry that it hides
+		}
 		if p.flags(i)&flagBucket != 0 {
 			t.nests = true
 			w.bucket(append(t.path[:len(t.path):len(t.path)], key), id, value)
