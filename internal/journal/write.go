@@ -84,7 +84,9 @@ func (j *Journal) commit(calls [][]*storage.Swap) error {
 
 	g := &j.group
 	defer func() {
-		clear(g.latest)
+		for _, c := range g.changes {
+			delete(g.latest, c.ID) // clear would cost as much as the largest group ever
+		}
 		clear(g.changes)
 		g.changes = g.changes[:0]
 	}()
