@@ -238,12 +238,12 @@ func decodeMap[V string | []string](d *decoder, value func() V) map[string]V {
 	return m
 }
 
-// decodeRecord reads a row, whose checksum its backend has verified. The record
-// shares no memory with it.
-func decodeRecord(row storage.Row) (record, error) {
-	r := record{id: row.ID, revision: row.Revision}
+// decode makes r the record in a row, whose checksum its backend has verified. The two
+// share no memory.
+func (r *record) decode(row *storage.Row) error {
+	*r = record{id: row.ID, revision: row.Revision}
 	if row.Damage != nil || row.State == storage.Absent {
-		return r, row.Damage
+		return row.Damage
 	}
 	d := decoders.Get().(*decoder)
 	d.data, d.err = row.Data, nil
@@ -289,7 +289,8 @@ func decodeRecord(row storage.Row) (record, error) {
 	r.resolvedAt = d.time(r.since)
 
 	if d.err != nil || d.more() || !sound || !r.state.valid() || flags&^flagsKnown != 0 || r.attempt < 1 || r.ttl <= 0 {
-		return record{id: row.ID, revision: row.Revision}, storage.Damaged(row.ID, "the record cannot be decoded")
+		*r = r.removed()
+		return storage.Damaged(row.ID, "the record cannot be decoded")
 	}
-	return r, nil
+	return nil
 }

@@ -34,8 +34,8 @@ func TestEveryFieldOfARecordSurvivesStorage(t *testing.T) {
 	packed := packRow(&row)
 	unpacked, ok := unpackRow(packed[:slotSize], packed[slotSize:])
 	require.True(t, ok)
-	got, err := decodeRecord(unpacked)
-	require.NoError(t, err)
+	var got record
+	require.NoError(t, got.decode(&unpacked))
 	require.Equal(t, want, got)
 
 	for bit := range len(packed) * 8 {
@@ -63,7 +63,8 @@ func FuzzRecordCodec(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		before := heapAllocated()
 		unpackRow(make([]byte, slotSize), data)
-		rec, err := decodeRecord(storage.Row{ID: full.id, Revision: 9, State: storage.Completed, Since: 5000, Data: data})
+		var rec, again record
+		err := rec.decode(&storage.Row{ID: full.id, Revision: 9, State: storage.Completed, Since: 5000, Data: data})
 		// The runtime counts small objects late, and in bulk.
 		require.Less(t, heapAllocated()-before, uint64(4<<20+128*len(data)))
 		if err != nil {
@@ -72,8 +73,7 @@ func FuzzRecordCodec(f *testing.F) {
 		}
 		row := rec.row()
 		row.Revision = rec.revision
-		again, err := decodeRecord(row)
-		require.NoError(t, err)
+		require.NoError(t, again.decode(&row))
 		require.Equal(t, row.Data, again.row().Data)
 	})
 }

@@ -111,14 +111,13 @@ func (s *Store) orphaned(rec record) (record, bool) {
 
 // load reads a record, and first ends its attempt if the owner has gone. If that
 // cannot be written, the record is returned as if it had been.
-func (s *Store) load(ctx context.Context, id storage.ID) (record, error) {
+func (s *Store) load(ctx context.Context, id storage.ID) (rec record, err error) {
 	for {
-		rec, err := s.read(ctx, id)
-		if err != nil {
+		if err = s.readInto(ctx, id, &rec); err != nil || rec.state != StateRunning {
 			return rec, err
 		}
-		rec, orphaned := s.orphaned(rec)
-		if !orphaned {
+		var orphaned bool
+		if rec, orphaned = s.orphaned(rec); !orphaned {
 			return rec, nil
 		}
 		err = s.write(ctx, &rec)

@@ -256,20 +256,31 @@ func (s *Store) Health(ctx context.Context) error {
 }
 
 // read returns a record exactly as it is stored.
-func (s *Store) read(ctx context.Context, id storage.ID) (record, error) {
+func (s *Store) read(ctx context.Context, id storage.ID) (rec record, err error) {
+	err = s.readInto(ctx, id, &rec)
+	return rec, err
+}
+
+// readInto is read for the path of a replay, where each copy of a record shows.
+func (s *Store) readInto(ctx context.Context, id storage.ID, rec *record) error {
 	row, err := s.backend.Get(ctx, id)
 	if err != nil {
 		row = storage.Row{ID: id, Damage: err}
 	}
-	return s.decode(row)
+	return s.noted(rec.decode(&row))
 }
 
-func (s *Store) decode(row storage.Row) (record, error) {
-	rec, err := decodeRecord(row)
+func (s *Store) decode(row storage.Row) (rec record, err error) {
+	err = s.noted(rec.decode(&row))
+	return rec, err
+}
+
+// noted reports err if it is damage.
+func (s *Store) noted(err error) error {
 	if errors.Is(err, ErrDamaged) {
 		s.reportDamage(err)
 	}
-	return rec, err
+	return err
 }
 
 // write stores rec if its revision is still the stored one, and gives it the new one.

@@ -34,11 +34,7 @@ func (sv *survey) sum(p place) *uint64 {
 // soundRow is unpackRow for a row whose record can be decoded too.
 func soundRow(slot, value []byte) (storage.Row, bool) {
 	row, ok := unpackRow(slot, value)
-	if ok {
-		_, err := decodeRecord(row)
-		ok = err == nil
-	}
-	return row, ok
+	return row, ok && new(record).decode(&row) == nil
 }
 
 func soundRunningRow(payload []byte) (storage.Row, bool) {

@@ -9,6 +9,7 @@ package clock
 
 import (
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/onceward/onceward/internal/storage"
@@ -51,7 +52,8 @@ type Clock struct {
 	// floor is the epoch of a resumed mark that the wall clock was behind. One of
 	// the two is wrong, so marks have no wall time until the clock catches up.
 	floor time.Time
-	shown time.Time
+	// shown is read without mu, which every replay would otherwise take.
+	shown atomic.Pointer[time.Time]
 }
 
 // Resume continues from a saved mark. The zero Mark starts a new store.
@@ -68,7 +70,7 @@ func Resume(saved Mark, source Source) *Clock {
 	}
 	c.base = now - storage.Time(monotonic)
 	c.latest = wall.Add(-time.Duration(now))
-	c.shown = c.latest
+	c.shown.Store(new(c.latest))
 	return c
 }
 
@@ -93,12 +95,16 @@ func (c *Clock) read() (storage.Time, time.Time) {
 // Epoch returns the wall time at which store time was zero. It moves only when
 // the wall clock is corrected, so a record shows the same times on each read.
 func (c *Clock) Epoch() time.Time {
+	monotonic, wall := c.source()
+	if shown := *c.shown.Load(); (wall.Sub(shown) - time.Duration(c.base) - monotonic).Abs() < step {
+		return shown
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if _, epoch := c.read(); epoch.Sub(c.shown).Abs() >= step {
-		c.shown = epoch
+	if _, epoch := c.read(); epoch.Sub(*c.shown.Load()).Abs() >= step {
+		c.shown.Store(&epoch)
 	}
-	return c.shown
+	return *c.shown.Load()
 }
 
 // Mark returns the pair to save.
