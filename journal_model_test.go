@@ -42,12 +42,20 @@ func (b gatedBase) Apply(s *journal.Step) error {
 	return b.journalBase.Apply(s)
 }
 
-// BeginCheckpoint marks a closed file as the first step of a checkpoint does.
-func BeginCheckpoint(tx *bbolt.Tx) error {
-	var mark logMark
-	err := getHeader(tx, journalKey, &mark)
-	mark.Applying = mark.Applied + 1
-	return cmp.Or(err, putHeader(tx, journalKey, &mark))
+// HalfApply leaves a crashed file as a checkpoint does that has moved its rows, and so many of their keys.
+func HalfApply(t *testing.T, path string, keys int) {
+	s, err := Open(path, Options{ReadOnly: true, Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	var half journal.Step
+	require.NoError(t, errors.Join(s.viewAll(t.Context(), func(_ *bbolt.Tx, left []*journal.Step) error {
+		half = *left[0]
+		return nil
+	}), s.Close()))
+	half.Link, half.Head = half.Link[:keys], nil
+
+	db, err := bbolt.Open(path, 0o600, nil)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(db.Update(func(tx *bbolt.Tx) error { return (&table{tx: tx}).apply(&half) }), db.Close()))
 }
 
 // journalModel holds a journal on a real file to a map, between any two commits.

@@ -7,10 +7,11 @@ import (
 	"fmt"
 	"slices"
 
+	"go.etcd.io/bbolt"
+
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/bridge"
 	"github.com/onceward/onceward/internal/chain"
-	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/journal"
 	"github.com/onceward/onceward/internal/pages"
 	"github.com/onceward/onceward/internal/storage"
@@ -50,12 +51,10 @@ func (u *upkeep) repair() (removed []Damage, err error) {
 	if sv == nil {
 		return nil, err
 	}
-	if !u.store.file.wrecked() {
-		return sv.lost(), nil
-	}
-	u.store.life.stop()
-	if sv.has(featureJournal) && !sv.logLost {
-		return u.replayAfter(sv)
+	if u.store.file.wrecked() {
+		if u.store.life.stop(); sv.has(featureJournal) && !sv.logLost {
+			return u.replayAfter(sv)
+		}
 	}
 	return sv.lost(), nil
 }
@@ -87,29 +86,59 @@ func (sv *survey) lost() []Damage {
 	return slices.DeleteFunc(slices.Clone(sv.found), func(d Damage) bool { return !d.Lost })
 }
 
-// replayAfter brings in the journal of a file that was too broken to take it. The
-// journal may hold records that seemed lost. It still counts those that are, and does so
-// rightly where the file, caught in a checkpoint, did not.
+// replayAfter brings in the journal of a file that was too broken to take it. A record
+// that the journal writes or deletes is no loss. The journal's count is right even where
+// the file's, caught in a checkpoint, was not.
 func (u *upkeep) replayAfter(first *survey) (removed []Damage, err error) {
-	db, opts, lost := u.store.file.db, u.store.opts, first.lost()
-	if err := db.Close(); err != nil {
-		return lost, err
+	var (
+		logged map[storage.ID]bool
+		second *survey
+	)
+	err = u.store.file.db.Close()
+	if err == nil {
+		err = u.reopened(true, func(s *Store) error {
+			return s.viewAll(u.ctx, func(_ *bbolt.Tx, left []*journal.Step) error {
+				logged = changedBy(left)
+				return nil
+			})
+		})
 	}
-	opts.Salvage, opts.MustExist, opts.Reconcilers = false, true, nil
-	s, err := open(db.Path(), opts, clock.System(), nil)
+	if err == nil {
+		err = u.reopened(false, func(s *Store) (err error) {
+			second, err = (&upkeep{ctx: u.ctx, store: s}).rebuild()
+			return err
+		})
+	}
+	if err != nil || len(logged) == 0 {
+		return first.lost(), err
+	}
+
+	nameless := -first.named
+	if second != nil {
+		nameless += second.named + second.nameless
+	}
+	for _, d := range first.lost() {
+		if logged[d.id()] {
+			nameless++
+		} else if d != namelessRecords(first.nameless) {
+			removed = append(removed, d)
+		}
+	}
+	if nameless > 0 {
+		removed = append(removed, namelessRecords(nameless))
+	}
+	return removed, nil
+}
+
+// reopened runs fn on another store, of the file that a repair has put in place.
+func (u *upkeep) reopened(readOnly bool, fn func(*Store) error) error {
+	opts := u.store.opts
+	opts.ReadOnly, opts.Salvage, opts.MustExist, opts.Reconcilers = readOnly, false, true, nil
+	s, err := Open(u.store.file.db.Path(), opts)
 	if err != nil {
-		return lost, err
+		return err
 	}
-	removed = slices.DeleteFunc(slices.Clone(lost), func(d Damage) bool {
-		rec, err := s.read(u.ctx, d.id())
-		return d == lostRecord(d.id()) && err == nil && !rec.absent()
-	})
-	told := first.lostRecords - int64(len(lost)-len(removed))
-	second, err := (&upkeep{ctx: u.ctx, store: s}).rebuild()
-	if second != nil && second.lostRecords > told {
-		removed = append(removed, namelessRecords(second.lostRecords-told))
-	}
-	return removed, errors.Join(err, s.Close())
+	return errors.Join(fn(s), s.Close())
 }
 
 // repair fills a draft with each entry that passes its checksum, and with new indexes.

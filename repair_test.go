@@ -45,6 +45,19 @@ func dropEntry(n int, path ...string) func(*testing.T, string) {
 	}
 }
 
+// dropRow deletes the settled row that holds text.
+func dropRow(text string) func(*testing.T, string) {
+	return func(t *testing.T, path string) {
+		editBolt(t, path, func(tx *bbolt.Tx) error {
+			cur := tx.Bucket([]byte("settled")).Cursor()
+			for _, row := cur.First(); !strings.Contains(string(row), text); _, row = cur.Next() {
+				require.NotNil(t, row)
+			}
+			return cur.Delete()
+		})
+	}
+}
+
 // spoilRoot changes the number in the header of a top bucket's first page.
 func spoilRoot(bucket string) func(*testing.T, string) {
 	return func(t *testing.T, path string) {
@@ -121,6 +134,9 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 		"a record whose key in the index has become another's": {
 			both(flipText("receipt 0040", 9), flipText("\x01order-0040", 10)), `key "order-0040`, 1,
 		},
+		"a missing record after a damaged key": {
+			both(dropRow("receipt 0041"), flipText("\x01order-0040", 20)), `key "order-0041`, 1,
+		},
 		"a record that has taken another's name": {misname, "this name for it may be damaged", 1},
 		"a message that is met twice":            {repeatEntry("messages"), "1 outbox messages are missing", 1},
 		"a missing message and the outbox's counts": {
@@ -161,33 +177,35 @@ func TestRepairOfAWreckWithAJournalOwnsUpToEachLoss(t *testing.T) {
 		path := tempPath(t)
 		s := stocked(t, path, onceward.Options{Journal: true})
 		require.Empty(t, findDamage(t, s)) // moves the journal into the file
-		mend := func(image diskImage, truth inventory, harm func(*testing.T, string)) {
-			wreck := image.write(t, tempPath(t))
+		mend := func(lost int, harm func(*testing.T, string)) {
+			wreck, truth := imageOf(t, path).write(t, tempPath(t)), takeInventory(t, s, stockSize+10)
 			both(harm, spoilRoot("lanes"))(t, wreck)
 			salvaged := openHarmed(t, wreck, onceward.Options{Salvage: true})
 			removed, err := salvaged.Repair(t.Context(), nil)
 			require.NoError(t, errors.Join(err, salvaged.Close()))
-			require.Len(t, removed, 1)
+			require.Len(t, removed, lost)
 
-			got := takeInventory(t, openAt(t, wreck, onceward.Options{}), stockSize+5)
-			require.Len(t, got, len(truth)-1)
+			got := takeInventory(t, openAt(t, wreck, onceward.Options{}), stockSize+10)
+			require.Len(t, got, len(truth)-lost)
 			requireOwnedUp(t, truth, got, removed)
 		}
-		mend(imageOf(t, path), takeInventory(t, s, stockSize), misname)
+		mend(1, misname)
 
-		// A checkpoint adds rows before it counts them, and they can make up for one that is missing.
-		stockRecords(t, s, stockSize, stockSize+5)
-		crashed, truth := imageOf(t, path), takeInventory(t, s, stockSize+5)
-		require.NoError(t, s.Close())
-		mend(crashed, truth, both(dropEntry(3, "running"), func(t *testing.T, half string) {
-			editBolt(t, half, onceward.BeginCheckpoint)
-			editBolt(t, path, func(whole *bbolt.Tx) error {
-				editBolt(t, half, func(tx *bbolt.Tx) error {
-					return whole.Bucket([]byte("settled")).ForEach(tx.Bucket([]byte("settled")).Put)
-				})
-				return nil
-			})
-		}))
+		// Until a checkpoint ends, the file's count lacks the rows that it has added and deleted.
+		for i := range 4 {
+			req := stockRequest(5 * i)
+			purged, err := s.Purge(t.Context(), onceward.Filter{Scope: req.Scope, Key: req.Key})
+			require.NoError(t, err)
+			require.Equal(t, 1, purged.Deleted)
+		}
+		for _, added := range []int{0, 10} {
+			stockRecords(t, s, stockSize, stockSize+added)
+			for _, keys := range []int{0, 2} {
+				half := func(t *testing.T, path string) { onceward.HalfApply(t, path, keys) }
+				mend(0, half)
+				mend(1, both(half, dropEntry(3, "running")))
+			}
+		}
 	})
 }
 

@@ -38,10 +38,12 @@ type survey struct {
 	scopes  uint64 // the same for scopes and their names
 	// unsound holds, by its slot, the name that each unreadable row seems to have.
 	unsound map[string]storage.ID
-	// unlinked holds the pointers whose keys no link vouches for.
+	// unlinked holds the pointers whose keys neither of their links vouches for.
+	// latest is one of them, until the walk has followed the link from it.
 	unlinked map[place]bool
-	// lostRecords counts the records that found has as lost, by name or not.
-	lostRecords int64
+	latest   *place
+	// named and nameless count the records that found has as lost.
+	named, nameless int64
 	// rescued holds the rows that only the index still vouches for.
 	rescued map[place]bool
 
@@ -55,17 +57,22 @@ func (sv *survey) has(feature uint64) bool {
 	return parseHeader(formatKey, sv.header[string(formatKey)], &f) && f.Features&feature != 0
 }
 
+func changedBy(steps []*journal.Step) map[storage.ID]bool {
+	ids := map[storage.ID]bool{}
+	for _, step := range steps {
+		for _, c := range slices.Concat(step.Put, step.Link) {
+			ids[c.ID] = true
+		}
+	}
+	return ids
+}
+
 // survey checks a snapshot. If to is not nil, it also copies it there, up to the first
 // damage. The copy has no tray, whose bounds are traces of deleted keys.
 func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.Draft) (*survey, error) {
 	sv := &survey{
 		seed: maphash.MakeSeed(), buckets: map[string]bool{}, header: map[string][]byte{},
-		pending: map[storage.ID]bool{}, unsound: map[string]storage.ID{}, unlinked: map[place]bool{}, rescued: map[place]bool{},
-	}
-	for _, step := range left {
-		for _, c := range slices.Concat(step.Put, step.Link) {
-			sv.pending[c.ID] = true
-		}
+		pending: changedBy(left), unsound: map[string]storage.ID{}, unlinked: map[place]bool{}, rescued: map[place]bool{},
 	}
 	err := u.walk(from, pages.Visitor{
 		Enter: func(path pages.Path, sequence uint64) error {
@@ -211,7 +218,10 @@ func (sv *survey) enter(path pages.Path) {
 // follow takes the next step of a chain, and returns it if it is an entry.
 func (sv *survey) follow(path pages.Path, key, value []byte) (chain.Entry, bool) {
 	e, ok := sv.links.Next(key, value)
-	if e.Gap && !sv.broken {
+	if sv.latest != nil && !e.Gap {
+		delete(sv.unlinked, *sv.latest)
+	}
+	if sv.latest = nil; e.Gap && !sv.broken {
 		switch sv.broken = true; partOf(path) {
 		case partIndex:
 			sv.report("the index of scope %.1024q is broken", path[1])
@@ -251,7 +261,7 @@ func (sv *survey) entry(path pages.Path, key, value []byte) {
 	case partIndex:
 		at := pointerAt(path, key, value)
 		if sv.pointer(at); !linked {
-			sv.unlinked[at] = true
+			sv.unlinked[at], sv.latest = true, new(at)
 		}
 		if len(value) != pointerSize {
 			sv.report("the index of scope %.1024q has an entry of the wrong size", path[1])

@@ -57,7 +57,7 @@ func (sv *survey) concludeOutbox() {
 	switch missing := t.Messages - o.seen.Messages - o.unsound; {
 	case missing > 0:
 		sv.lose("%d outbox messages are missing", missing)
-	case o.gap && o.lanes != 0 && !counted:
+	case o.gap && !counted:
 		sv.lose("the outbox's index and its counts are both broken, so some messages may be missing")
 	case o.unsound > 0:
 	case o.lanes != 0 || o.ready != 0:

@@ -77,9 +77,9 @@ func (sv *survey) running(key, payload []byte, linked bool) {
 			sv.found = append(sv.found, hiddenRecord(id))
 			return
 		case linked || id.Key != "" && row.ID == id:
-			sv.loseRecord(lostRecord(id))
+			sv.loseRecord(id)
 		default:
-			sv.loseRecord(misnamedRecord(id))
+			sv.suspect(id)
 		}
 		sv.runningHarmed = true
 		return
@@ -93,17 +93,24 @@ func hiddenRecord(id storage.ID) Damage {
 	return Damage{Scope: id.Scope, Key: id.Key, What: "the record is whole, but the way to it is broken"}
 }
 
-func misnamedRecord(id storage.ID) Damage {
-	return Damage{Scope: id.Scope, Key: id.Key, What: "a record fails its checksum, and this name for it may be damaged too", Lost: true}
-}
-
 func namelessRecords(n int64) Damage {
 	return Damage{What: fmt.Sprintf("%d records are missing whose keys are not known", n), Lost: true}
 }
 
-func (sv *survey) loseRecord(d Damage) {
-	sv.lostRecords++
-	sv.found = append(sv.found, d)
+func (sv *survey) loseRecord(id storage.ID) {
+	sv.named++
+	sv.found = append(sv.found, lostRecord(id))
+}
+
+// suspect is loseRecord for a name that nothing vouches for. An entry with no name may be no
+// record at all, and is left to the count.
+func (sv *survey) suspect(id storage.ID) {
+	if id.Key == "" {
+		sv.report("an entry among the records cannot be read")
+		return
+	}
+	sv.loseRecord(id)
+	sv.found[len(sv.found)-1].What = "a record fails its checksum, and this name for it may be damaged too"
 }
 
 // nameRecords finds the rows and pointers that have no partner.
@@ -163,21 +170,21 @@ func (sv *survey) name(odd map[place]int) {
 			whole[at.id], sv.found = true, append(sv.found, hiddenRecord(at.id))
 		}
 	}
-	// rowless has each lost record, and is true of one that has nothing in its slot.
-	rowless := map[storage.ID]bool{}
+	// A lost record with nothing in its slot may be an unsound row whose slot is damaged.
+	lost, strayed := map[storage.ID]bool{}, map[storage.ID]bool{}
 	for at, n := range odd {
 		seems, unsound := sv.unsound[at.slot()]
 		if n > 0 || whole[at.id] || sv.unlinked[at] && seems != at.id {
 			continue
 		}
-		if _, named := rowless[at.id]; !named {
-			sv.loseRecord(lostRecord(at.id))
+		if !lost[at.id] {
+			sv.loseRecord(at.id)
 		}
-		explained[at.slot()], rowless[at.id] = true, !unsound
+		lost[at.id], explained[at.slot()], strayed[at.id] = true, true, strayed[at.id] || !unsound
 	}
 	for slot, seems := range sv.unsound {
-		if !explained[slot] && !rowless[seems] {
-			sv.loseRecord(misnamedRecord(seems))
+		if !explained[slot] && !strayed[seems] {
+			sv.suspect(seems)
 		}
 	}
 	slices.SortFunc(sv.found[first:], func(a, b Damage) int { return compareIDs(a.id(), b.id()) })
@@ -189,8 +196,8 @@ func (sv *survey) countRecords(counts [storage.Unknown + 1]int64) {
 	for state, n := range counts {
 		missing += n - sv.rows[state]
 	}
-	if missing > sv.lostRecords {
-		sv.found, sv.lostRecords = append(sv.found, namelessRecords(missing-sv.lostRecords)), missing
+	if sv.nameless = max(missing-sv.named, 0); sv.nameless > 0 {
+		sv.found = append(sv.found, namelessRecords(sv.nameless))
 	} else if counts != sv.rows && len(sv.found) == 0 {
 		sv.report("the file's counts of records are wrong")
 	}
