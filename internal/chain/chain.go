@@ -185,7 +185,17 @@ func (c Chain) Put(key, payload []byte) error {
 	if err := c.store(key, c.link(key, p.next), payload); err != nil {
 		return err
 	}
-	return c.store(p.prev, c.link(p.prev, key), p.prevValue[linkSize:])
+	return c.relink(cur, p.prev, c.link(p.prev, key), p.prevValue)
+}
+
+// relink changes the link of an entry that a cursor has stepped back to. Where a damaged key
+// hides that entry from a search, bbolt would add a copy of it, which could outlive it. The old
+// link is left then, and is a broken one.
+func (c Chain) relink(cur *bbolt.Cursor, key []byte, link uint32, value []byte) error {
+	if at, _ := cur.Seek(key); !bytes.Equal(at, key) {
+		return nil
+	}
+	return c.store(key, link, value[linkSize:])
 }
 
 // Force is Put that also stores the key where the chain is broken. It stays broken there.
@@ -217,7 +227,7 @@ func (c Chain) Delete(key []byte) error {
 	if err := c.bucket.Delete(key); err != nil {
 		return err
 	}
-	return c.store(prev, link, prevValue[linkSize:])
+	return c.relink(cur, prev, link, prevValue)
 }
 
 // Empty reports whether the chain is certain to hold no entry.

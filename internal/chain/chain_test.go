@@ -197,3 +197,50 @@ func TestKeysNeverPassOverAKey(t *testing.T) {
 	require.NoError(t, os.WriteFile(path, data, 0o600))
 	require.ErrorIs(t, in(walk), chain.ErrBroken)
 }
+
+func TestAWriteAmongDisorderedKeysCopiesNoEntry(t *testing.T) {
+	const keys = 24
+	key := func(i int) []byte { return fmt.Appendf(nil, "key %03d", i) }
+	update := func(path string, fn func(*bbolt.Tx) error) {
+		db, err := bbolt.Open(path, 0o600, &bbolt.Options{NoSync: true, NoGrowSync: true})
+		require.NoError(t, err)
+		require.NoError(t, errors.Join(db.Update(fn), db.Close()))
+	}
+	path := filepath.Join(t.TempDir(), "db")
+	update(path, func(tx *bbolt.Tx) error {
+		b, err := tx.CreateBucket(name)
+		require.NoError(t, err)
+		c, err := chain.Create(b, name)
+		for i := 0; i < keys && err == nil; i += 2 {
+			err = c.Put(key(i), nil)
+		}
+		return err
+	})
+	sound, err := os.ReadFile(path)
+	require.NoError(t, err)
+
+	r := rand.New(rand.NewPCG(3, 4))
+	for round := range 8 * keys {
+		spoilt := bytes.ReplaceAll(sound, key(2*r.IntN(keys/2)), bytes.Repeat([]byte{byte(round % 2 * 0xff)}, len(key(0))))
+		require.NoError(t, os.WriteFile(path, spoilt, 0o600))
+		update(path, func(tx *bbolt.Tx) error {
+			c := chain.Open(tx.Bucket(name), name)
+			for _, i := range r.Perm(keys) {
+				write := func(key []byte) error { return c.Put(key, nil) }
+				if i%2 == 0 {
+					write = c.Delete
+				}
+				if err := write(key(i)); err != nil {
+					require.ErrorIs(t, err, chain.ErrBroken)
+				}
+				seen := map[string]bool{}
+				require.NoError(t, tx.Bucket(name).ForEach(func(k, _ []byte) error {
+					require.False(t, seen[string(k)], "%q is there twice", k)
+					seen[string(k)] = true
+					return nil
+				}))
+			}
+			return nil
+		})
+	}
+}
