@@ -6,13 +6,13 @@ import (
 	"strings"
 )
 
-// losses has a row for each figure in which a durable peer beats an embedded mode. For each mode it
+// losses has a row for each figure in which a durable peer beats one of our modes. For each mode it
 // names those peers, with how many times better each is.
 func (r *results) losses(size int) (rows [][]string) {
 	// cost is lower for the better store, and zero for one that was not measured.
 	add := func(name string, cost func(store string) float64) {
 		row := []string{name}
-		for _, mode := range embeddedModes {
+		for _, mode := range append(slices.Clip(embeddedModes), "onceward-postgres") {
 			var winners []string
 			for _, peer := range r.stores {
 				if ours, theirs := cost(mode), cost(peer.name); theirs > 0 && theirs < ours && !peer.ours && !peer.reference {

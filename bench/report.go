@@ -53,7 +53,7 @@ func (r *results) markdown() string {
 		if size == r.largestSize() {
 			writeTable(&b, []string{"Goal", "Measured", "Wanted", "Met"}, r.goals(size))
 		}
-		writeTable(&b, []string{"Who beats us, and by how much", "By default", "With the journal"}, r.losses(size))
+		writeTable(&b, []string{"Who beats us, and by how much", "By default", "With the journal", "On PostgreSQL"}, r.losses(size))
 	}
 	return b.String()
 }

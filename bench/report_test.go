@@ -22,9 +22,10 @@ func TestReportShowsMediansGoalsAndLosses(t *testing.T) {
 			{Rate: 1000, P50: 1 * ms, P99: 4 * ms, Worst: 251 * ms},
 			{Rate: 3000, P50: 2 * ms, P99: 5 * ms, Worst: 20 * ms},
 		},
-		{"redis", size, 64, taskPairs}:          {{Rate: 1000}, {Rate: 2000, Worst: 100 * ms}},
-		{"pebble", size, 64, taskPairs}:         {{Rate: 4000}},
-		{"redis-volatile", size, 64, taskPairs}: {{Rate: 8000}},
+		{"redis", size, 64, taskPairs}:             {{Rate: 1000}, {Rate: 2000, Worst: 100 * ms}},
+		{"onceward-postgres", size, 64, taskPairs}: {{Rate: 2000}},
+		{"pebble", size, 64, taskPairs}:            {{Rate: 4000}},
+		{"redis-volatile", size, 64, taskPairs}:    {{Rate: 8000}},
 	}}
 	report := r.markdown()
 	require.Contains(t, report, "| Onceward, with the journal | 3,000 (1,000–9,000) |")
@@ -35,8 +36,8 @@ func TestReportShowsMediansGoalsAndLosses(t *testing.T) {
 		{"`journal`: slowest pair, 64 callers", "251 ms", "≤ 250 ms", "**no**"},
 	}, r.goals(size))
 	require.Equal(t, [][]string{
-		{"pairs, 64 callers", "", "`pebble` 1.3×"},
-		{"worst latency, 64 callers", "", "`redis` 2.5×"},
+		{"pairs, 64 callers", "", "`pebble` 1.3×", "`pebble` 2.0×"},
+		{"worst latency, 64 callers", "", "`redis` 2.5×", ""},
 	}, r.losses(size))
 }
 
