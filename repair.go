@@ -74,6 +74,7 @@ func (u *upkeep) rebuild() (sv *survey, err error) {
 		if err := r.run(u, from); err != nil {
 			return err
 		}
+		sv.recount(r.head.Rows)
 		return r.spare(u.store.owners.list())
 	})
 	if err != nil {

@@ -209,6 +209,28 @@ func TestRepairOfAWreckWithAJournalOwnsUpToEachLoss(t *testing.T) {
 	})
 }
 
+func TestRepairDoesNotCountAnOldCopyOfARecordForAMissingOne(t *testing.T) {
+	needsReplace(t)
+	path, truth := stockedFile(t)
+	older := imageOf(t, path).write(t, tempPath(t))
+	require.NoError(t, openAt(t, path, onceward.Options{}).Close()) // which ends what was running
+	editBolt(t, older, func(old *bbolt.Tx) error {
+		editBolt(t, path, func(tx *bbolt.Tx) error {
+			return tx.Bucket([]byte("running")).Put(old.Bucket([]byte("running")).Cursor().Last())
+		})
+		return nil
+	})
+	both(dropRow("receipt 0000"), dropEntry(1, "scopes", "acme"))(t, path)
+	spoilRoot("lanes")(t, path)
+
+	s := openHarmed(t, path, onceward.Options{Salvage: true})
+	removed, err := s.Repair(t.Context(), nil)
+	require.NoError(t, errors.Join(err, s.Close()))
+	got := takeInventory(t, openAt(t, path, onceward.Options{}), stockSize)
+	require.Len(t, got, len(truth)-1)
+	requireOwnedUp(t, truth, got, removed)
+}
+
 func TestRepairLeavesASoundFileAlone(t *testing.T) {
 	path := tempPath(t)
 	s := openAt(t, path, onceward.Options{Salvage: true})

@@ -33,9 +33,10 @@ type survey struct {
 
 	// pending holds the records that a journal has yet to put right.
 	pending map[storage.ID]bool
-	rows    [storage.Unknown + 1]int64
-	sums    [1 << 12]uint64
-	scopes  uint64 // the same for scopes and their names
+	// rows counts the sound ones by state, and counts is what the file says.
+	rows, counts [storage.Unknown + 1]int64
+	sums         [1 << 12]uint64
+	scopes       uint64 // the same for scopes and their names
 	// unsound holds, by its slot, the name that each unreadable row seems to have.
 	unsound map[string]storage.ID
 	// unlinked holds the pointers whose keys neither of their links vouches for.
@@ -304,8 +305,8 @@ func (sv *survey) conclude(counted bool) {
 	var h head
 	if !parseHeader(formatKey, sv.header[string(formatKey)], &format{}) || !parseHeader(headKey, sv.header[string(headKey)], &h) {
 		sv.despair("the file's format or head entry is missing or fails its checksum")
-	} else if counted {
-		sv.countRecords(h.Rows)
+	} else if sv.counts = h.Rows; counted {
+		sv.countRecords()
 	}
 	sv.concludeOutbox()
 }

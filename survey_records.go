@@ -190,15 +190,22 @@ func (sv *survey) name(odd map[place]int) {
 	slices.SortFunc(sv.found[first:], func(a, b Damage) int { return compareIDs(a.id(), b.id()) })
 }
 
+// recount goes by the rows that a repair has kept. A walk counts an old copy of a record too.
+func (sv *survey) recount(kept [storage.Unknown + 1]int64) {
+	sv.found = slices.DeleteFunc(sv.found, func(d Damage) bool { return d == namelessRecords(sv.nameless) })
+	sv.rows = kept
+	sv.countRecords()
+}
+
 // countRecords reports the records that the file counts, and that were neither met nor named.
-func (sv *survey) countRecords(counts [storage.Unknown + 1]int64) {
+func (sv *survey) countRecords() {
 	var missing int64
-	for state, n := range counts {
+	for state, n := range sv.counts {
 		missing += n - sv.rows[state]
 	}
 	if sv.nameless = max(missing-sv.named, 0); sv.nameless > 0 {
 		sv.found = append(sv.found, namelessRecords(sv.nameless))
-	} else if counts != sv.rows && len(sv.found) == 0 {
+	} else if sv.counts != sv.rows && len(sv.found) == 0 {
 		sv.report("the file's counts of records are wrong")
 	}
 }
