@@ -240,13 +240,32 @@ func (r *repair) wrote(n int, err error) error {
 func (r *repair) keepRow(row storage.Row) error {
 	t := table{tx: r.to.Tx(), head: r.head}
 	at, err := t.locate(row.ID)
-	if err != nil || at.revision() >= row.Revision {
+	if err != nil {
 		return err
 	}
-	t.head.Revision = max(t.head.Revision, row.Revision)
+	r.head.Revision = max(r.head.Revision, row.Revision)
+	if kept, err := t.read(row.ID, at); err != nil || !outranks(&row, &kept) {
+		return err
+	}
+	t.head.Revision = r.head.Revision
 	err = t.replace(at, &row)
 	r.head = t.head
 	return r.wrote(len(row.Data), err)
+}
+
+// outranks chooses between two sound rows of one key. The later one wins, unless it is what
+// Open made of an attempt that had already ended, and that an old page showed as running.
+func outranks(row, other *storage.Row) bool {
+	if other.State == storage.Absent || row.Revision == other.Revision {
+		return other.State == storage.Absent
+	} else if row.Revision < other.Revision {
+		return !outranks(other, row)
+	}
+	var later, earlier record
+	_, _ = later.decode(row), earlier.decode(other)
+	interrupted := later.failure == causeRestart && later.failedAt == later.since && later.resolvedAt < later.since
+	ended := earlier.state != StateRunning && earlier.created == later.created && earlier.attempt >= later.attempt
+	return !interrupted || !ended
 }
 
 func (r *repair) keepMessage(m *message) error {

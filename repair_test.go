@@ -231,6 +231,34 @@ func TestRepairDoesNotCountAnOldCopyOfARecordForAMissingOne(t *testing.T) {
 	requireOwnedUp(t, truth, got, removed)
 }
 
+func TestRepairKeepsAnOutcomeThatAnOldPageShowedAsRunning(t *testing.T) {
+	needsReplace(t)
+	path := tempPath(t)
+	s := openAt(t, path, onceward.Options{})
+	req := benchRequest("paid")
+	req.MarksNoReturn = true
+	claim, _, err := s.Reserve(t.Context(), req)
+	require.NoError(t, err)
+	require.Empty(t, findDamage(t, s)) // moves a journal into the file
+	older := imageOf(t, path).write(t, tempPath(t))
+	require.NoError(t, errors.Join(claim.MarkNoReturn(t.Context()), claim.Complete(t.Context(), onceward.Response{}), s.Close()))
+	editBolt(t, older, func(old *bbolt.Tx) error {
+		editBolt(t, path, func(tx *bbolt.Tx) error {
+			return old.Bucket([]byte("running")).ForEach(tx.Bucket([]byte("running")).Put)
+		})
+		return nil
+	})
+
+	s = openHarmed(t, path, onceward.Options{})
+	removed, err := s.Repair(t.Context(), nil)
+	require.NoError(t, err)
+	require.Empty(t, removed)
+	again, _, err := s.Reserve(t.Context(), req)
+	require.NoError(t, err)
+	require.Nil(t, again, "it would run again")
+	require.Empty(t, findDamage(t, s))
+}
+
 func TestRepairLeavesASoundFileAlone(t *testing.T) {
 	path := tempPath(t)
 	s := openAt(t, path, onceward.Options{Salvage: true})
