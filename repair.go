@@ -18,8 +18,9 @@ import (
 )
 
 // Repair makes the file anew from all that is sound in it, and returns what it had to
-// leave out: that which [Store.Check] reports as lost. A retry of a lost record's key
-// runs again, and a lost constraint is free. A sound file is left alone.
+// leave out. That is what [Store.Check] reports as lost, less what a journal brings back,
+// and with the records counted anew. A retry of a lost record's key runs again, and a lost
+// constraint is free. A sound file is left alone.
 //
 // It replaces the file as [Store.Compact] does. It changes nothing if work that is still
 // running would lose its record ([ErrInProgress]), or if the damage is in the application's
@@ -238,16 +239,15 @@ func (r *repair) wrote(n int, err error) error {
 }
 
 func (r *repair) keepRow(row storage.Row) error {
+	r.head.Revision = max(r.head.Revision, row.Revision)
 	t := table{tx: r.to.Tx(), head: r.head}
 	at, err := t.locate(row.ID)
 	if err != nil {
 		return err
 	}
-	r.head.Revision = max(r.head.Revision, row.Revision)
 	if kept, err := t.read(row.ID, at); err != nil || !outranks(&row, &kept) {
 		return err
 	}
-	t.head.Revision = r.head.Revision
 	err = t.replace(at, &row)
 	r.head = t.head
 	return r.wrote(len(row.Data), err)
@@ -256,9 +256,12 @@ func (r *repair) keepRow(row storage.Row) error {
 // outranks chooses between two sound rows of one key. The later one wins, unless it is what
 // Open made of an attempt that had already ended, and that an old page showed as running.
 func outranks(row, other *storage.Row) bool {
-	if other.State == storage.Absent || row.Revision == other.Revision {
-		return other.State == storage.Absent
-	} else if row.Revision < other.Revision {
+	switch {
+	case other.State == storage.Absent:
+		return true
+	case row.Revision == other.Revision:
+		return false
+	case row.Revision < other.Revision:
 		return !outranks(other, row)
 	}
 	var later, earlier record

@@ -58,19 +58,24 @@ func dropRow(text string) func(*testing.T, string) {
 	}
 }
 
+// rootOf returns the number of a top bucket's first page.
+func rootOf(t *testing.T, path, bucket string) (root int) {
+	editBolt(t, path, func(tx *bbolt.Tx) error {
+		b := tx.Bucket([]byte(bucket))
+		if bucket == "data" {
+			b = b.Bucket([]byte("invoices"))
+		}
+		root = int(b.RootPage())
+		return nil
+	})
+	require.NotZero(t, root)
+	return root
+}
+
 // spoilRoot changes the number in the header of a top bucket's first page.
 func spoilRoot(bucket string) func(*testing.T, string) {
 	return func(t *testing.T, path string) {
-		var root int
-		editBolt(t, path, func(tx *bbolt.Tx) error {
-			b := tx.Bucket([]byte(bucket))
-			if bucket == "data" {
-				b = b.Bucket([]byte("invoices"))
-			}
-			root = int(b.RootPage())
-			return nil
-		})
-		require.NotZero(t, root)
+		root := rootOf(t, path, bucket)
 		image := imageOf(t, path)
 		image[""][root*pageSize+3] ^= 1
 		image.write(t, path)
@@ -80,11 +85,7 @@ func spoilRoot(bucket string) func(*testing.T, string) {
 // repeatEntry makes the second element of a top bucket's first leaf point at the first one's bytes.
 func repeatEntry(bucket string) func(*testing.T, string) {
 	return func(t *testing.T, path string) {
-		var root int
-		editBolt(t, path, func(tx *bbolt.Tx) error {
-			root = int(tx.Bucket([]byte(bucket)).RootPage())
-			return nil
-		})
+		root := rootOf(t, path, bucket)
 		image, native := imageOf(t, path), binary.NativeEndian
 		leaf := pageAt(image[""], int(native.Uint64(image[""][root*pageSize+40:]))*pageSize)
 		copy(leaf[32:48], leaf[16:32])
