@@ -42,6 +42,9 @@ type Profile struct {
 	// DeriveKey makes the request's fingerprint the key when it brings none.
 	// That also swallows a second, intended, identical request. Default: off.
 	DeriveKey bool
+	// RequireKey refuses a guarded request that brings no key, as
+	// [Options.RequireKey] does. Default: off.
+	RequireKey bool
 	// MaxKeyLength is the longest key in characters. Default and maximum: 255.
 	MaxKeyLength int
 	// KeyAlphabet lists the characters of a valid key. Default: all but control
@@ -56,6 +59,9 @@ type Profile struct {
 	// ScopePattern is a run of segments, such as "/ledgers/{id}", to look for in
 	// the path. What its wildcards match is added to the scope. Default: none.
 	ScopePattern string
+	// ScopeHeaders are request headers that name the account which a caller acts
+	// for. Those that a request has are added to the scope. Default: none.
+	ScopeHeaders []string
 
 	// TTL is the retention. Default: the store's.
 	TTL time.Duration
@@ -160,6 +166,9 @@ func (p Profile) checked() (Profile, error) {
 	}
 	var err error
 	if p.KeyHeaders, err = headerNames("Profile.KeyHeaders", p.KeyHeaders); err != nil {
+		return p, err
+	}
+	if p.ScopeHeaders, err = headerNames("Profile.ScopeHeaders", p.ScopeHeaders); err != nil {
 		return p, err
 	}
 	p.TTLHeader, p.ReplayHeader = http.CanonicalHeaderKey(p.TTLHeader), http.CanonicalHeaderKey(p.ReplayHeader)

@@ -59,6 +59,7 @@ func Stripe() Profile {
 	p := DefaultProfile()
 	p.Name = "stripe"
 	p.EchoKey = true
+	p.ScopeHeaders = []string{"Stripe-Account", "Stripe-Context"}
 	p.Wait = 30 * time.Second
 	p.ReplayUnknown, p.ReplayUnknownHeader = true, retry("false")
 	p.Format = FormatNested
@@ -93,6 +94,8 @@ func Midaz() Profile {
 		{Pattern: "/transactions/inflow"},
 		{Pattern: "/transactions/outflow"},
 		{Pattern: "/transactions/annotation"},
+		{Pattern: "/transactions/block"},
+		{Pattern: "/transactions/unblock"},
 		{Pattern: "/transactions/{id}/revert"},
 		{Pattern: "/transactions/{id}/commit", Lock: "transaction"},
 		{Pattern: "/transactions/{id}/cancel", Lock: "transaction"},
@@ -164,7 +167,7 @@ func Tracer() Profile {
 func Webhook() Profile {
 	p := DefaultProfile()
 	p.Name = "webhook"
-	p.KeyHeaders = []string{"webhook-id"}
+	p.KeyHeaders, p.RequireKey = []string{"webhook-id"}, true
 	p.ScopePath = true
 	p.TTL = 7 * day
 	p.IgnoreMismatch = true
