@@ -7,73 +7,9 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"sync/atomic"
 
 	"github.com/onceward/onceward"
 )
-
-// A budget counts the memory that all of a guard's buffered bodies take.
-type budget struct {
-	limit int64 // zero for none
-	used  atomic.Int64
-	// parsing has a slot for each large body that may be fingerprinted at once.
-	parsing chan struct{}
-}
-
-const (
-	// largeBody is the size past which a parse lasts long enough to pile up with others.
-	largeBody = 64 << 10
-	// parseFactor is about how many times its size a body of tiny JSON members takes
-	// while they are sorted.
-	parseFactor = 8
-)
-
-// awaitParse returns when a body of that size may be parsed, so that all parses
-// together take about as much memory as the limit.
-func (b *budget) awaitParse(size int) (done func()) {
-	if b.limit == 0 || size <= largeBody {
-		return func() {}
-	}
-	b.parsing <- struct{}{}
-	return func() { <-b.parsing }
-}
-
-// A share is one request's part of a budget.
-type share struct {
-	budget *budget
-	held   int64
-}
-
-// take claims n bytes if they fit.
-func (s *share) take(n int) bool {
-	b := s.budget
-	for b.limit > 0 {
-		used := b.used.Load()
-		if used+int64(n) > b.limit {
-			return false
-		}
-		if b.used.CompareAndSwap(used, used+int64(n)) {
-			s.held += int64(n)
-			break
-		}
-	}
-	return true
-}
-
-// add counts n bytes, which may be negative, whether or not they fit.
-func (s *share) add(n int) {
-	if s.budget.limit > 0 {
-		s.budget.used.Add(int64(n))
-		s.held += int64(n)
-	}
-}
-
-func (s *share) release() {
-	if s.held != 0 {
-		s.budget.used.Add(-s.held)
-		s.held = 0
-	}
-}
 
 // readBody buffers r's body. The buffer grows with what has arrived, so that a
 // Content-Length alone cannot claim the budget.
@@ -164,7 +100,6 @@ func rewound(r *http.Request, body []byte) *http.Request {
 // fingerprint is part of the file format: a change to its parts, their names or
 // their order turns retries across an upgrade into mismatches.
 func (g *guard) fingerprint(r *http.Request, path string, body []byte) onceward.Fingerprint {
-	defer g.budget.awaitParse(len(body))()
 	contentType := r.Header.Get("Content-Type")
 	parts := append(make([]onceward.Part, 0, 6),
 		onceward.Part{Name: "method", Fingerprint: onceward.FingerprintBytes([]byte(requestMethod(r)))},

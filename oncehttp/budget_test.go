@@ -1,34 +1,96 @@
 package oncehttp
 
 import (
-	"net/http"
-	"net/http/httptest"
-	"sync/atomic"
+	"bytes"
+	"context"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/onceward/onceward"
 )
 
-func TestLargeBodiesTakeTurnsToBeParsedUnderACap(t *testing.T) {
+func TestLargeSharesLeaveRoomForSmallOnes(t *testing.T) {
+	b := newBudget(4 << 20)
+	large, small := share{budget: b}, share{budget: b}
+	require.True(t, large.take(3<<20))
+	assert.False(t, large.take(1))
+	assert.False(t, small.take(smallShare+1))
+	assert.True(t, small.take(smallShare))
+}
+
+func TestWaitForMemoryIsBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		g, err := newGuard(new(onceward.Store), Options{Scope: SharedScope, MaxBufferedBytes: 1 << 20})
-		require.NoError(t, err)
-		done := g.budget.awaitParse(1 << 20)
-		var parsed atomic.Int32
-		for _, size := range []int{largeBody, largeBody + 1} {
-			go func() {
-				g.fingerprint(httptest.NewRequest(http.MethodPost, "/", nil), "/", make([]byte, size))
-				parsed.Add(1)
-			}()
-		}
-		synctest.Wait()
-		assert.EqualValues(t, 1, parsed.Load(), "only the small one")
-		done()
-		synctest.Wait()
-		assert.EqualValues(t, 2, parsed.Load())
+		b := newBudget(4 << 20)
+		first, second := share{budget: b}, share{budget: b}
+		require.True(t, first.wait(t.Context(), 1<<30), "a claim larger than the budget runs alone")
+
+		start := time.Now()
+		assert.False(t, second.wait(t.Context(), 1<<30))
+		assert.Equal(t, maxMemoryWait, time.Since(start))
+
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		assert.False(t, second.wait(ctx, 1<<30))
+		assert.Equal(t, maxMemoryWait+time.Second, time.Since(start))
+
+		time.AfterFunc(time.Second, first.release)
+		assert.True(t, second.wait(t.Context(), 1<<30))
+		second.release()
+		assert.Zero(t, b.used)
 	})
+}
+
+func TestLargeBodyMovesToAPrivateFileWithinTheLimit(t *testing.T) {
+	memory, temp := &share{budget: newBudget(1 << 30)}, newTempDir(t.TempDir(), 2<<20)
+	b := newBuffer(memory, temp)
+	want := bytes.Repeat([]byte("0123456789abcdef"), 2<<20/16)
+	_, err := b.Write(want[:smallShare])
+	require.NoError(t, err)
+	assert.True(t, b.InMemory())
+	_, err = b.Write(want[smallShare:])
+	require.NoError(t, err)
+	assert.Zero(t, memory.held)
+	if runtime.GOOS != "windows" {
+		names, _ := os.ReadDir(temp.path)
+		assert.Empty(t, names)
+		info, err := b.file.file.Stat()
+		require.NoError(t, err)
+		assert.EqualValues(t, 0o600, info.Mode().Perm())
+	}
+
+	_, err = b.Write([]byte("!"))
+	require.ErrorIs(t, err, errNoRoom)
+	got, err := io.ReadAll(b.Reader())
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(want, got))
+	b.Close()
+	assert.Zero(t, temp.used.Load())
+}
+
+func TestBodyStaysInMemoryWhereNoFileCanBeMade(t *testing.T) {
+	memory, temp := &share{budget: newBudget(4 << 20)}, newTempDir(filepath.Join(t.TempDir(), "absent"), 1<<30)
+	b := newBuffer(memory, temp)
+	_, err := b.Write(make([]byte, 2<<20))
+	require.NoError(t, err)
+	_, err = b.Write(make([]byte, 2<<20))
+	require.ErrorIs(t, err, errNoRoom)
+	b.Close()
+	assert.Zero(t, memory.held)
+	assert.Zero(t, temp.used.Load())
+}
+
+func TestTemporaryFilesNeverFillTheirVolume(t *testing.T) {
+	temp := newTempDir(t.TempDir(), 1<<62)
+	v := volumeOf(temp.path)
+	if v.size == 0 {
+		t.Skip("this system does not report free space")
+	}
+	_, err := temp.create(v.free - min(v.size/4, maxVolumeReserve)/2)
+	assert.ErrorContains(t, err, "nearly full")
 }

@@ -3,7 +3,6 @@ package oncehttp
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"net/http"
 	"time"
 
@@ -38,7 +37,8 @@ type guard struct {
 	store        *onceward.Store
 	routes       []pattern // of Profile.Routes, in order
 	scopePattern pattern
-	budget       budget
+	budget       *budget
+	temp         *tempDir
 }
 
 func newGuard(store *onceward.Store, opts Options) (*guard, error) {
@@ -54,8 +54,7 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 			return nil, err
 		}
 	}
-	g := &guard{Options: opts, store: store, budget: budget{limit: opts.MaxBufferedBytes}}
-	g.budget.parsing = make(chan struct{}, 1+min(opts.MaxBufferedBytes/parseFactor/int64(opts.MaxRequestBytes), math.MaxInt16))
+	g := &guard{Options: opts, store: store, budget: newBudget(opts.MaxBufferedBytes), temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}
 	for _, route := range g.Profile.Routes {
 		g.routes = append(g.routes, compilePattern(route.Pattern))
 	}
@@ -73,7 +72,7 @@ func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler)
 		next.ServeHTTP(w, r)
 		return nil
 	}
-	c := &call{guard: g, w: w, r: r, next: next, memory: share{budget: &g.budget}}
+	c := &call{guard: g, w: w, r: r, next: next, memory: share{budget: g.budget}}
 	defer c.memory.release()
 	if lock != "" {
 		c.serveLocked(lock)

@@ -90,10 +90,25 @@ type Options struct {
 	// and its retry gets 410. Default: 10 MiB.
 	MaxResponseBytes int
 
-	// MaxBufferedBytes caps the memory that bodies take together: a request
-	// that would exceed it gets 503. Responses count towards it, but are never
-	// dropped for it, because their work has run. Default: no cap.
+	// MaxBufferedBytes caps the memory that requests, responses and replays take
+	// together. A quarter is kept for small ones, and a request that finds no
+	// room gets 503. Default: 256 MiB, shared by all guards that set none.
 	MaxBufferedBytes int64
+
+	// TempDir is the folder where bodies over 256 KiB wait, in private files.
+	// Default: [os.TempDir], or /var/tmp if TMPDIR is unset and /tmp is in memory.
+	TempDir string
+
+	// MaxTempBytes caps the size of those files together: a request that would
+	// exceed it, or nearly fill their volume, gets 503. Default: 4 GiB, or 256 MiB
+	// if the folder is in memory, shared by all guards that set none.
+	MaxTempBytes int64
+
+	// BindRandomKeys is for a Scope that is made from a credential, and so changes
+	// when a token is refreshed. A request under a plainly random key, such as a
+	// UUID, is then refused if another scope has sent the same request under that
+	// key. It costs a second record for each such key. Default: off.
+	BindRandomKeys bool
 
 	// Logger is told why the store failed a request. Default: [slog.Default].
 	Logger *slog.Logger
@@ -112,6 +127,7 @@ func (o Options) checked() (Options, error) {
 	for name, value := range map[string]int64{
 		"TTL": int64(o.TTL), "ReferenceTTL": int64(o.ReferenceTTL), "Wait": int64(o.Wait), "Timeout": int64(o.Timeout),
 		"MaxRequestBytes": int64(o.MaxRequestBytes), "MaxResponseBytes": int64(o.MaxResponseBytes), "MaxBufferedBytes": o.MaxBufferedBytes,
+		"MaxTempBytes": o.MaxTempBytes,
 	} {
 		if value < 0 {
 			return o, invalid("Options.%s is negative: use zero for the default", name)
