@@ -48,9 +48,10 @@ type Options struct {
 var replicas = bridge.Lookup[bridge.Replicas[onceward.Store, onceward.Options]]()
 
 // Open returns a store on the database of pool, and creates the schema "onceward"
-// there if need be. A schema that it refuses is left as it was: the error matches
-// [onceward.ErrNewerFile], [onceward.ErrForeignFile] or, if there is none and none may
-// be created, [io/fs.ErrNotExist]. ctx bounds the opening only.
+// there if need be. Unless the store is read-only, it upgrades a schema of an older
+// version, which stops the replicas of older releases. A schema that it refuses is left
+// as it was: the error matches [onceward.ErrNewerFile], [onceward.ErrForeignFile] or, if
+// there is none and none may be created, [io/fs.ErrNotExist]. ctx bounds the opening only.
 //
 // Reads use pool. Writes and the lease each have one more connection, made with the
 // pool's configuration, so that work which takes the whole pool can stall neither.

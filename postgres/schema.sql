@@ -1,4 +1,4 @@
--- Onceward's schema, version 1. Apply it in one transaction.
+-- Onceward's schema, version 2. Apply it in one transaction.
 CREATE SCHEMA IF NOT EXISTS onceward;
 
 -- One row. Store time is the server's clock in Unix nanoseconds, plus clock_offset.
@@ -8,7 +8,7 @@ CREATE TABLE onceward.store (
     version      integer NOT NULL,
     clock_offset bigint  NOT NULL DEFAULT 0
 );
-INSERT INTO onceward.store (version) VALUES (1);
+INSERT INTO onceward.store (version) VALUES (2);
 
 -- Revisions are fencing tokens. Never restart this sequence, or give it a cache.
 CREATE SEQUENCE onceward.revisions;
@@ -57,3 +57,6 @@ CREATE TABLE onceward.turns (
     PRIMARY KEY (scope, key)
 );
 CREATE INDEX turns_held ON onceward.turns (lease) WHERE lease IS NOT NULL;
+
+-- What the store remembers about its own use, such as how each kind's records are found.
+CREATE TABLE onceward.settings (name bytea PRIMARY KEY, value bytea NOT NULL);

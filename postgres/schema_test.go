@@ -1,23 +1,28 @@
 package postgres
 
 import (
+	"crypto/rand"
 	"io/fs"
+	"log/slog"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward"
 )
 
-func TestReplicasThatStartTogetherCreateTheSchemaOnce(t *testing.T) {
-	t.Parallel()
-	d := newDatabase(t)
+// startTogether opens and closes several replicas at once, and returns their log.
+func (d *database) startTogether() string {
+	var log strings.Builder
+	logger := slog.New(slog.NewTextHandler(&log, nil))
 	var starts errgroup.Group
 	for range 6 {
 		starts.Go(func() error {
-			s, err := Connect(d.ctx, d.url, Options{})
+			s, err := Connect(d.ctx, d.url, still(Options{Store: onceward.Options{Logger: logger}}))
 			if err != nil {
 				return err
 			}
@@ -25,6 +30,13 @@ func TestReplicasThatStartTogetherCreateTheSchemaOnce(t *testing.T) {
 		})
 	}
 	d.NoError(starts.Wait())
+	return log.String()
+}
+
+func TestReplicasThatStartTogetherCreateTheSchemaOnce(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	d.Equal(1, strings.Count(d.startTogether(), "created a new"))
 	d.Equal(1, d.count(`onceward.store`))
 	const sessions = `pg_stat_activity WHERE datname = current_database() AND application_name <> 'pgtest'`
 	d.Eventually(func() bool { return d.count(sessions) == 1 }, patience, poll, "Close leaves connections open")
@@ -56,18 +68,19 @@ func TestASchemaThatIsMissingForeignOrNewerIsRefusedUntouched(t *testing.T) {
 	d.ErrorIs(old.backend.keep(), onceward.ErrNewerFile, "a replica that is already running stops renewing")
 }
 
+func (d *database) loadVersion1() {
+	pinned, err := os.ReadFile("testdata/version1.sql")
+	d.NoError(err)
+	d.exec(string(pinned))
+	d.exec(`UPDATE onceward.store SET clock_offset = (SELECT max(since) FROM onceward.records) - ` + serverTime)
+}
+
 // testdata/version1.sql stands for the databases that users have. Never regenerate
 // or edit it: a later version adds a file of its own, and must still pass this test.
 func TestADatabaseOfVersion1StillOpens(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
-	pinned, err := os.ReadFile("testdata/version1.sql")
-	d.NoError(err)
-	if schemaVersion == 1 {
-		d.Contains(string(pinned), Schema(), "a changed schema needs a new version")
-	}
-	d.exec(string(pinned))
-	d.exec(`UPDATE onceward.store SET clock_offset = (SELECT max(since) FROM onceward.records) - ` + serverTime)
+	d.loadVersion1()
 	a := d.replica(Options{Store: onceward.Options{MustExist: true}})
 
 	claim, rec, err := a.Reserve(d.ctx, request("completed"))
@@ -85,4 +98,87 @@ func TestADatabaseOfVersion1StillOpens(t *testing.T) {
 	d.Equal(2, d.reserve(a, request("running, unmarked")).Attempt())
 	d.Equal(2, d.reserve(a, request("retryable")).Attempt())
 	d.Greater(d.is(a, "retryable", onceward.StateRunning).Revision, d.is(a, "resolved", onceward.StateCompleted).Revision)
+}
+
+// layout describes the schema's columns and indexes.
+func (d *database) layout() (lines []string) {
+	d.NoError(d.admin.QueryRow(d.ctx, `SELECT ARRAY(
+		SELECT concat_ws(' ', table_name, ordinal_position, column_name, udt_name, is_nullable, column_default)
+		FROM information_schema.columns WHERE table_schema = 'onceward'
+		UNION ALL SELECT indexdef FROM pg_indexes WHERE schemaname = 'onceward' ORDER BY 1)`).Scan(&lines))
+	return lines
+}
+
+func TestReplicasThatStartTogetherUpgradeVersion1Once(t *testing.T) {
+	t.Parallel()
+	d, fresh := newDatabase(t), newDatabase(t)
+	d.loadVersion1()
+	d.exec(`CREATE TABLE before AS TABLE onceward.records`)
+	log := d.startTogether()
+	d.Equal(1, strings.Count(log, "upgraded the schema"))
+	d.NotContains(log, "created")
+	d.Equal(1, d.count(`onceward.store WHERE version = 2`))
+	d.Zero(d.count(`(TABLE before EXCEPT TABLE onceward.records) changed`))
+	fresh.exec(Schema())
+	d.Equal(fresh.layout(), d.layout())
+}
+
+func TestAReadOnlyStoreReadsVersion1AsItIs(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	d.loadVersion1()
+	reader := d.replica(Options{Store: onceward.Options{ReadOnly: true}})
+	d.is(reader, "completed", onceward.StateCompleted)
+	d.Empty(d.setting(reader, "name"))
+	d.ErrorIs(reader.backend.SetSetting(d.ctx, "name", "value"), onceward.ErrReadOnly)
+	d.Equal(1, d.count(`onceward.store WHERE version = 1`))
+
+	d.NoError(d.replica(Options{}).backend.SetSetting(d.ctx, "name", "value"))
+	d.Equal("value", d.setting(reader, "name"))
+}
+
+func TestARoleThatMayNotUpgradeIsGivenTheSQLAndKeepsItsRights(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	d.loadVersion1()
+	name := "Onceward test " + rand.Text()
+	role := `"` + name + `"`
+	d.exec(`CREATE ROLE ` + role + ` LOGIN PASSWORD '` + name + `';
+		GRANT USAGE ON SCHEMA onceward TO ` + role + `;
+		GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA onceward TO ` + role + `;
+		GRANT USAGE ON SEQUENCE onceward.revisions TO ` + role)
+	defer d.exec(`DROP OWNED BY ` + role + `; DROP ROLE ` + role)
+	service := d.pool(d.url, func(c *pgxpool.Config) { c.ConnConfig.User, c.ConnConfig.Password = name, name })
+
+	_, err := Open(d.ctx, service, Options{Store: onceward.Options{MustExist: true}})
+	d.Error(err)
+	d.Equal(1, d.count(`onceward.store WHERE version = 1`))
+	_, sql, found := strings.Cut(err.Error(), "have an administrator apply this SQL:")
+	d.True(found, err)
+	d.exec(sql)
+
+	a := d.replicaOn(service, still(Options{}))
+	d.NoError(a.backend.SetSetting(d.ctx, "name", "value"))
+	d.is(a, "completed", onceward.StateCompleted)
+	d.NoError(a.Close())
+}
+
+func (d *database) setting(r replica, name string) string {
+	d.t.Helper()
+	value, err := r.backend.Setting(d.ctx, name)
+	d.NoError(err)
+	return value
+}
+
+func TestSettingsKeepAnyBytesForEveryReplica(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	a, b := d.replica(Options{}), d.replica(Options{})
+	for _, name := range []string{"", "a", "a\x00\xff", `\x61`} {
+		d.Empty(d.setting(b, name))
+		for _, value := range []string{"first", "", "'\x00\xfe" + name} {
+			d.NoError(a.backend.SetSetting(d.ctx, name, value))
+			d.Equal(value, d.setting(b, name))
+		}
+	}
 }

@@ -79,10 +79,17 @@ func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	return err
 }
 
+// The SQLSTATE codes that the store tells apart.
 const (
-	readOnlyServer = "25006"
-	lockTimeout    = "55P03"
-	deadlock       = "40P01"
+	readOnlyServer     = "25006"
+	undefinedStatement = "26000"
+	deadlock           = "40P01"
+	notPermitted       = "42501"
+	undefinedColumn    = "42703"
+	undefinedTable     = "42P01"
+	duplicateStatement = "42P05"
+	duplicateTable     = "42P07"
+	lockTimeout        = "55P03"
 )
 
 // refusal returns the code with which the server aborted a transaction, or "" if
@@ -107,9 +114,12 @@ func passing(err error) bool {
 	return err != nil && (code == "" || code == lockTimeout || code == deadlock || code == readOnlyServer)
 }
 
-// fetch runs a statement that is safe to repeat, on the user's pool. It gets past
-// connections that have been cut, but does not wait for a server that is down.
-func (b *backend) fetch(ctx context.Context, st statement) error {
+// fetch is repeat on the user's pool.
+func (b *backend) fetch(ctx context.Context, st statement) error { return b.repeat(ctx, b.pool, st) }
+
+// repeat runs a statement that is safe to repeat. It gets past connections that have
+// been cut, but does not wait for a server that is down.
+func (b *backend) repeat(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	if err := context.Cause(b.open); err != nil {
 		return err
 	}
@@ -117,7 +127,7 @@ func (b *backend) fetch(ctx context.Context, st statement) error {
 	defer cancel()
 	defer context.AfterFunc(b.open, cancel)()
 	for wait := backoff(0); ; {
-		err := send(limited, b.pool, st)
+		err := send(limited, pool, st)
 		if err != nil && limited.Err() != nil {
 			return cmp.Or(context.Cause(b.open), ctx.Err(), b.noAnswer())
 		}

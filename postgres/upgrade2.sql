@@ -1,0 +1,12 @@
+-- Takes Onceward's schema from version 1 to version 2. Apply it in one transaction.
+CREATE TABLE onceward.settings (name bytea PRIMARY KEY, value bytea NOT NULL);
+-- Each role gets the rights on the new table that it has on the records.
+DO $$ DECLARE granted record; BEGIN
+    FOR granted IN
+        SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
+        FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))) WHERE oid = 'onceward.records'::regclass
+    LOOP
+        EXECUTE format('GRANT %s ON onceward.settings TO %s', granted.privilege_type, granted.role);
+    END LOOP;
+END $$;
+UPDATE onceward.store SET version = 2 WHERE version = 1;
