@@ -3,8 +3,6 @@ package onceward
 import (
 	"encoding/hex"
 	"fmt"
-	"mime"
-	"strings"
 
 	"github.com/onceward/onceward/internal/canon"
 	"github.com/onceward/onceward/internal/value"
@@ -12,17 +10,39 @@ import (
 
 // A Fingerprint is a SHA-256 digest of what a request asks for. It tells a retry
 // from another request under the same key, without the request being stored.
-// The algorithm is part of the file format and does not change between releases.
+//
+// The rules that make it are part of the file format. A stored fingerprint is
+// compared by the rules under which it was made, so an upgrade does not turn a
+// retry into a mismatch.
 //
 // The zero Fingerprint is refused; see [NoFingerprint].
 type Fingerprint struct {
+	digest
+	// former is what the rules of format 1 give for the same input. It is zero if
+	// that is the digest itself, and it is never stored.
+	former digest
+	// format1 says that the digest itself was made by the rules of format 1.
+	format1 bool
+}
+
+// A digest is the result of one format's rules.
+type digest struct {
 	sum   canon.Digest
 	tags  string // partTagSize bytes for each Part
 	names string // each Part's name as a canon field; never stored
 }
 
+func (d digest) isZero() bool { return d.sum == canon.Digest{} }
+
+// fingerprintOf returns a fingerprint that is the same in both formats.
+func fingerprintOf(sum canon.Digest) Fingerprint { return Fingerprint{digest: digest{sum: sum}} }
+
+func fingerprintOfSums(sums canon.Digests) Fingerprint {
+	return fingerprintOf(sums.Current).WithFormer(fingerprintOf(sums.Former))
+}
+
 // NoFingerprint is for requests that the key alone identifies. It matches only itself.
-var NoFingerprint = Fingerprint{sum: noFingerprintSum}
+var NoFingerprint = fingerprintOf(noFingerprintSum)
 
 var noFingerprintSum = canon.Sum(canon.KindNone)
 
@@ -30,15 +50,15 @@ var noFingerprintSum = canon.Sum(canon.KindNone)
 func (f Fingerprint) String() string { return hex.EncodeToString(f.sum[:]) }
 
 // Equal reports whether f and g identify the same request. Unlike ==, it also
-// holds between a result of [FingerprintParts] and its copy in a [Record], which
-// lacks the names of the parts.
-func (f Fingerprint) Equal(g Fingerprint) bool { return f.sum == g.sum }
-
-func (f Fingerprint) isZero() bool { return f.sum == canon.Digest{} }
+// holds between a fingerprint and its copy in a [Record], which lacks the names
+// of the parts and may have been made by the rules of file format 1.
+func (f Fingerprint) Equal(g Fingerprint) bool {
+	return f.digestFor(g).sum == g.digestFor(f).sum
+}
 
 // FingerprintBytes returns a fingerprint in which every byte counts.
 func FingerprintBytes(b []byte) Fingerprint {
-	return Fingerprint{sum: canon.Sum(canon.KindBytes, b)}
+	return fingerprintOf(canon.Sum(canon.KindBytes, b))
 }
 
 // JSONRules names what does not count in a JSON request. The zero value has no
@@ -64,7 +84,7 @@ func FingerprintJSON(body []byte, rules JSONRules) Fingerprint {
 	if err != nil {
 		return FingerprintBytes(body)
 	}
-	return Fingerprint{sum: sum}
+	return fingerprintOf(sum)
 }
 
 // FingerprintValue returns the fingerprint of v as JSON. If that would leave out
@@ -79,35 +99,18 @@ func FingerprintValue[T any](v T, rules JSONRules) (Fingerprint, error) {
 	if err != nil {
 		return Fingerprint{}, fmt.Errorf("%w: fingerprint: %w", ErrInvalid, err)
 	}
-	return Fingerprint{sum: sum}, nil
+	return fingerprintOf(sum), nil
 }
 
 // FingerprintForm returns a fingerprint of a URL query (without the "?") or a
-// urlencoded form. Escapes and the order of names do not count; the order of one
-// name's values does. Input that does not parse without loss counts byte for byte.
+// urlencoded form. Escapes and the order of names do not count. The order of one
+// name's values does, and so does that of names which fill one list, such as
+// "items[][sku]" and "items[][qty]". Input that does not parse without loss counts
+// byte for byte.
 func FingerprintForm(encoded string) Fingerprint {
-	sum, ok := canon.Form(encoded)
+	sums, ok := canon.Form(encoded)
 	if !ok {
 		return FingerprintBytes([]byte(encoded))
 	}
-	return Fingerprint{sum: sum}
-}
-
-// FingerprintBody returns a fingerprint of a body as JSON (application/json and
-// any +json type), a form, multipart or bytes, according to its Content-Type. In
-// a multipart body each part's headers and content count, and the boundary does
-// not. The content type only selects the method: make it a [Part] for it to count.
-func FingerprintBody(contentType string, body []byte, rules JSONRules) Fingerprint {
-	mediaType, _, _ := strings.Cut(contentType, ";")
-	switch mediaType = strings.ToLower(strings.TrimSpace(mediaType)); {
-	case mediaType == "application/json", strings.HasSuffix(mediaType, "+json"):
-		return FingerprintJSON(body, rules)
-	case mediaType == "application/x-www-form-urlencoded":
-		return FingerprintForm(string(body))
-	case strings.HasPrefix(mediaType, "multipart/"):
-		if _, params, err := mime.ParseMediaType(contentType); err == nil {
-			return Fingerprint{sum: canon.Multipart(body, params["boundary"], mediaType == "multipart/form-data")}
-		}
-	}
-	return FingerprintBytes(body)
+	return fingerprintOfSums(sums)
 }

@@ -42,9 +42,13 @@ func TestFingerprintAlgorithmIsPinned(t *testing.T) {
 		"5332fb6164602c9d4d4944f2d54da4d7b2c6115b00ac408db6953b4bf51bb253": multipartPrint("B", "--B\r\n"),
 	} {
 		assert.Equal(t, want, got.String())
+		assert.Equal(t, want, got.Former().String())
 	}
 
 	parts := FingerprintParts(Part{"method", FingerprintBytes([]byte("POST"))}, Part{"body", NoFingerprint})
-	assert.Equal(t, "978abca840ff075acf92d0337669503a37cc03427176c612a2af1fde0860c40fb8f7e217", hex.EncodeToString(parts.appendStored(nil)))
-	assert.Empty(t, NoFingerprint.appendStored(nil))
+	const storedParts = "978abca840ff075acf92d0337669503a37cc03427176c612a2af1fde0860c40fb8f7e217"
+	assert.Equal(t, storedParts, hex.EncodeToString(parts.Former().appendStored(nil)))
+	assert.Equal(t, "02"+storedParts, hex.EncodeToString(parts.appendStored(nil)))
+	assert.Empty(t, NoFingerprint.Former().appendStored(nil))
+	assert.Equal(t, []byte{2}, NoFingerprint.appendStored(nil))
 }

@@ -23,12 +23,28 @@ type Part struct {
 // [MismatchError] names the first part that differs, if it is among the first 64.
 // If a part has the zero Fingerprint, so has the result, and the store refuses it.
 func FingerprintParts(parts ...Part) Fingerprint {
-	all, tags, names := make([]byte, 0, 512), make([]byte, 0, 256), make([]byte, 0, 128)
-	for i, p := range parts {
-		if p.Fingerprint.isZero() {
+	rulesAgree := true
+	for i := range parts {
+		if parts[i].Fingerprint.isZero() {
 			return Fingerprint{}
 		}
-		start := len(all)
+		rulesAgree = rulesAgree && parts[i].Fingerprint.former.isZero()
+	}
+	f := Fingerprint{digest: combineParts(parts)}
+	if !rulesAgree {
+		formerParts := make([]Part, len(parts))
+		for i, p := range parts {
+			formerParts[i] = Part{p.Name, p.Fingerprint.Former()}
+		}
+		f.former = combineParts(formerParts)
+	}
+	return f
+}
+
+func combineParts(parts []Part) digest {
+	all, tags, names := make([]byte, 0, 512), make([]byte, 0, 256), make([]byte, 0, 128)
+	for i := range parts {
+		p, start := &parts[i], len(all)
 		all = append(canon.AppendField(all, p.Name), p.Fingerprint.sum[:]...)
 		if i < maxTaggedParts {
 			tag := canon.Sum(canon.KindTag, all[start:])
@@ -36,7 +52,7 @@ func FingerprintParts(parts ...Part) Fingerprint {
 		}
 	}
 	both := string(append(tags, names...))
-	return Fingerprint{sum: canon.Sum(canon.KindParts, all), tags: both[:len(tags)], names: both[len(tags):]}
+	return digest{sum: canon.Sum(canon.KindParts, all), tags: both[:len(tags)], names: both[len(tags):]}
 }
 
 // mismatch reports whether f differs from stored, and the name of the first of
@@ -45,39 +61,21 @@ func (f Fingerprint) mismatch(stored Fingerprint) (part string, differs bool) {
 	if f.Equal(stored) {
 		return "", false
 	}
-	if stored.tags == "" {
-		return "", true
+	return f.digestFor(stored).firstDifferingPart(stored.tags), true
+}
+
+func (d digest) firstDifferingPart(storedTags string) string {
+	if storedTags == "" {
+		return ""
 	}
-	names := []byte(f.names)
+	names := []byte(d.names)
 	for i := 0; len(names) > 0; i += partTagSize {
 		size, n := binary.Uvarint(names)
 		name := names[n:][:size]
-		if i >= len(stored.tags) || f.tags[i:i+partTagSize] != stored.tags[i:i+partTagSize] {
-			return string(name), true
+		if i >= len(storedTags) || d.tags[i:i+partTagSize] != storedTags[i:i+partTagSize] {
+			return string(name)
 		}
 		names = names[n+len(name):]
 	}
-	return "", true
-}
-
-// appendStored appends the sum and the tags. NoFingerprint takes no bytes.
-func (f Fingerprint) appendStored(dst []byte) []byte {
-	if f.sum == noFingerprintSum {
-		return dst
-	}
-	return append(append(dst, f.sum[:]...), f.tags...)
-}
-
-// parseStoredFingerprint reverses appendStored. The result does not refer to b.
-func parseStoredFingerprint(b []byte) (Fingerprint, bool) {
-	if len(b) == 0 {
-		return Fingerprint{sum: noFingerprintSum}, true
-	}
-	var f Fingerprint
-	tags := b[copy(f.sum[:], b):]
-	if len(b) < len(f.sum) || len(tags)%partTagSize != 0 || len(tags) > maxTaggedParts*partTagSize {
-		return Fingerprint{}, false
-	}
-	f.tags = string(tags)
-	return f, true
+	return ""
 }

@@ -10,11 +10,16 @@ import (
 	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
+	"hash"
 	"slices"
 )
 
 // Digest is a SHA-256 sum.
 type Digest = [sha256.Size]byte
+
+// Digests holds an input's digest by the current rules, and by those of file
+// format 1. For most inputs the two are the same.
+type Digests struct{ Current, Former Digest }
 
 // Kind is the first byte hashed. It keeps the canonical form of one input from
 // colliding with another input that happens to consist of those very bytes.
@@ -31,17 +36,27 @@ const (
 	kindForm         Kind = 'f'
 	kindMultipart    Kind = 'm'
 	kindRawMultipart Kind = 'r'
+
+	// These are for fields whose order counts across names.
+	kindOrderedForm      Kind = 'F'
+	kindOrderedMultipart Kind = 'M'
 )
 
 // Sum hashes kind and then the chunks, with nothing between them.
 func Sum(kind Kind, chunks ...[]byte) (d Digest) {
-	h := sha256.New()
+	h := sha256.New() // not newHash, whose result is on the heap
 	h.Write([]byte{byte(kind)})
 	for _, c := range chunks {
 		h.Write(c)
 	}
 	h.Sum(d[:0])
 	return d
+}
+
+func newHash(kind Kind) hash.Hash {
+	h := sha256.New()
+	h.Write([]byte{byte(kind)})
+	return h
 }
 
 // AppendField appends s after its length, so that neighbours cannot run together.
@@ -73,6 +88,11 @@ func sortEntries(buf []byte, entries []entry) {
 // appendSorted appends to dst the entries of buf, ordered by name.
 func appendSorted(dst, buf []byte, entries []entry) []byte {
 	sortEntries(buf, entries)
+	return appendEntries(dst, buf, entries)
+}
+
+// appendEntries appends to dst the entries of buf, in the order given.
+func appendEntries(dst, buf []byte, entries []entry) []byte {
 	dst = slices.Grow(dst, len(buf))
 	for _, e := range entries {
 		dst = append(dst, buf[e.start:e.end]...)

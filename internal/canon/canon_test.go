@@ -129,7 +129,7 @@ func TestMultipartFromARealWriterDependsOnContentAlone(t *testing.T) {
 				require.NoError(t, w.WriteField("field", content))
 			}
 			require.NoError(t, w.Close())
-			return Multipart(body.Bytes(), w.Boundary(), true)
+			return Multipart(InMemory(body.Bytes()), w.Boundary(), true).Current
 		}
 		first := digest()
 		require.Equal(t, first, digest())
@@ -178,12 +178,12 @@ func FuzzForm(f *testing.F) {
 		valuesB, err := url.ParseQuery(b)
 		require.NoError(t, err)
 		if !reflect.DeepEqual(valuesA, valuesB) {
-			require.NotEqual(t, digestA, digestB)
+			require.NotEqual(t, digestA.Current, digestB.Current)
 		}
 		// Encode would give a bare name its "=".
 		if !slices.ContainsFunc(strings.Split(a, "&"), func(pair string) bool { return !strings.Contains(pair, "=") }) {
 			respelled, _ := Form(valuesA.Encode())
-			require.Equal(t, digestA, respelled)
+			require.Equal(t, digestA.Former, respelled.Former)
 		}
 	})
 }
