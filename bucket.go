@@ -1,12 +1,14 @@
 package onceward
 
-// The layout of the file, format version 1. Numbers are big-endian, and each
+// The layout of the file, format version 2. Numbers are big-endian, and each
 // crc is a CRC-32C of all that follows it, and of the key that it is under.
 //
 //	onceward/   format -> crc, version, required features
 //	            head   -> crc, last revision, clock mark, count of each state
 //	            tally  -> crc, last message number, messages, parked messages
 //	            journal -> crc, ID of the log, last frame applied, last being applied
+//	            downtime -> crc, the gaps in store time (see internal/clock)
+//	            setting:NAME -> crc, value
 //	commit/     empty; its sequence, like that of onceward/, is the commit's number (see internal/boltfile)
 //	running/    chain: scope and key -> due, revision, row
 //	unknown/    due, revision -> row
@@ -44,7 +46,7 @@ import (
 )
 
 const (
-	formatVersion = 1
+	formatVersion = 2
 	// knownFeatures has a bit for each required feature that this code handles.
 	knownFeatures = featureJournal | featureTray
 )
@@ -139,6 +141,17 @@ func verifyLayout(tx *bbolt.Tx) error {
 		}
 	}
 	return getHeader(tx, headKey, &head{})
+}
+
+// raiseVersion keeps older releases from opening a file whose records they cannot read.
+// Format 1 has the same layout, and its records are read as they are.
+func raiseVersion(tx *bbolt.Tx) error {
+	var f format
+	if err := getHeader(tx, formatKey, &f); err != nil || f.Version == formatVersion {
+		return err
+	}
+	f.Version = formatVersion
+	return putHeader(tx, formatKey, &f)
 }
 
 func setFeature(tx *bbolt.Tx, feature uint64, on bool) error {

@@ -95,13 +95,13 @@ func (s *Store) checkRecords(ctx context.Context, progress func(done, total int6
 			if read++; progress != nil {
 				progress(read, 0)
 			}
-			if _, err := s.decode(row); errors.Is(err, ErrDamaged) && !yield(lostRecord(row.ID), nil) {
+			if _, err := s.decode(row); errors.Is(err, ErrDamaged) && !yield(missingRecord(row.ID), nil) {
 				return
 			}
 		}
 	}
 }
 
-func lostRecord(id storage.ID) Damage {
+func missingRecord(id storage.ID) Damage {
 	return Damage{Scope: id.Scope, Key: id.Key, What: "the record is missing or fails its checksum", Lost: true}
 }

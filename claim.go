@@ -138,8 +138,8 @@ func (c *Claim) Release(ctx context.Context, cause error) error {
 }
 
 // Discard deletes the record of work that did nothing, so that a corrected request
-// may use the key. A record that was ever unknown is only released, to keep its
-// operation ID.
+// may use the key. Only a first attempt that was never unknown can do so. Any other
+// record is released, and keeps its operation ID and notes.
 func (c *Claim) Discard(ctx context.Context) error {
 	return c.settle(ctx, true, record.discard)
 }
@@ -149,6 +149,7 @@ func (c *Claim) Discard(ctx context.Context) error {
 // becomes retryable, if a declared point of no return was not reached. An owner
 // that finds out later may still settle it.
 func (c *Claim) Abandon(ctx context.Context, resp Response, cause error) error {
+	resp = resp.clone() // the claim goes on, and its next write stores the response again
 	return c.settle(ctx, false, func(rec record, now storage.Time) record {
 		return rec.interrupt(resp, c.omits(resp), describe(cause, "abandoned"), now)
 	})
@@ -222,7 +223,8 @@ func (c *Claim) conclude(from *record, closes bool, err error) error {
 // holds c.mu.
 func (c *Claim) change(ctx context.Context, edit func(record, storage.Time) (record, error)) error {
 	s := c.store
-	for rec := c.rec; ; {
+	rec := c.rec
+	for range maxConflicts {
 		now := s.backend.Now()
 		if rec = rec.at(now); !rec.heldBy(c.fence) {
 			return ErrClaimLost
@@ -241,6 +243,7 @@ func (c *Claim) change(ctx context.Context, edit func(record, storage.Time) (rec
 			return err
 		}
 	}
+	return errContended
 }
 
 // amend is change for a claim that goes on.
@@ -298,7 +301,7 @@ func (c *Claim) Extend(ctx context.Context, d time.Duration) error {
 		case d <= 0:
 			return rec, invalid("a lease cannot be extended by %v; give a positive duration", d)
 		}
-		return rec.extended(now.Add(d)), c.checkRunning(rec)
+		return rec.extended(d, now), c.checkRunning(rec)
 	})
 }
 

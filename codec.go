@@ -27,7 +27,10 @@ const (
 	flagUnmarked
 	flagDoubted
 	flagPackedID // the operation ID is a UUID, stored as its 16 bytes
-	flagsKnown   = 1<<iota - 1
+	flagFormat2  // set in every record since format 1
+	flagRecovered
+	flagLost
+	flagsKnown = 1<<iota - 1
 )
 
 // encoder writes to memory, which cannot fail, so msgpack's errors are dropped.
@@ -106,7 +109,7 @@ func (r *record) row() storage.Row {
 
 	packedID, isUUID := packUUID(r.operationID)
 	var flags int64
-	for bit, set := range [...]bool{r.gone, r.leased, r.unmarked, r.doubted, isUUID} {
+	for bit, set := range [...]bool{r.gone, r.leased, r.unmarked, r.doubted, isUUID, true, r.recovered, r.lost} {
 		if set {
 			flags |= 1 << bit
 		}
@@ -135,6 +138,8 @@ func (r *record) row() storage.Row {
 	e.string(r.resolvedBy)
 	e.string(r.reason)
 	e.time(r.resolvedAt, r.since)
+	e.int(int64(r.timeLimit))
+	e.string(r.shape)
 
 	data := e.buf.Bytes()[:e.end]
 	if e.buf.Cap() <= 64<<10 {
@@ -287,10 +292,30 @@ func (r *record) decode(row *storage.Row) error {
 	r.resolvedBy = d.string()
 	r.reason = d.string()
 	r.resolvedAt = d.time(r.since)
+	r.timeLimit = time.Duration(d.int())
+	r.shape = d.string()
+	r.recovered, r.lost = flags&flagRecovered != 0, flags&flagLost != 0
+	if flags&flagFormat2 == 0 {
+		r.upgradeFormat1()
+	}
 
 	if d.err != nil || d.more() || !sound || !r.state.valid() || flags&^flagsKnown != 0 || r.attempt < 1 || r.ttl <= 0 {
 		*r = r.removed()
 		return storage.Damaged(row.ID, "the record cannot be decoded")
 	}
 	return nil
+}
+
+// upgradeFormat1 fills in what format 1 did not store.
+func (r *record) upgradeFormat1() {
+	// These were its default, and what its middleware set for a derived key. Nobody chose them.
+	if r.unknownTTL == 30*24*time.Hour || r.unknownTTL == time.Nanosecond {
+		r.unknownTTL = Forever
+	}
+	if r.state == StateRunning {
+		r.timeLimit = max(r.deadline.Sub(r.since), 0)
+	}
+	// Only this text tells that Open interrupted the attempt.
+	const restartCause = "the process stopped while the work was running"
+	r.recovered = r.failure == restartCause && r.failedAt == r.since && r.resolvedAt < r.since
 }

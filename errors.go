@@ -46,7 +46,8 @@ var (
 	ErrReadOnly = storage.ErrReadOnly
 	// ErrQuota means that the file holds Options.MaxBytes. Nothing is evicted.
 	ErrQuota = errors.New("onceward: the file has reached its quota")
-	// ErrBusy means that Options.MaxRunning attempts, or as many waiters, are under way.
+	// ErrBusy means that Options.MaxRunning attempts, or as many waiters, are under way,
+	// or that too many callers are changing one record.
 	ErrBusy = errors.New("onceward: too much is under way")
 	// ErrLocked means that another process or store has the file open.
 	ErrLocked = storage.ErrLocked
@@ -67,6 +68,11 @@ var (
 	// ErrChanged means that the record is not unknown, or not at the revision named.
 	ErrChanged = errors.New("onceward: the record is not as the verdict expects")
 )
+
+// maxConflicts is how often a write is tried on a record that others keep changing.
+const maxConflicts = 100
+
+var errContended = fmt.Errorf("%w: the record changed under %d writes in a row; try again", ErrBusy, maxConflicts)
 
 // errHeld is what the retry of an unknown record gets.
 var errHeld = fmt.Errorf("%w; the key is held until a reconciler or 'onceward resolve' says whether its work happened", ErrOutcomeUnknown)

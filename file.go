@@ -88,7 +88,7 @@ func openFile(path string, opts Options, source clock.Source) (*file, error) {
 			db.Condemn(err)
 		}
 	}
-	f.Clock = clock.Resume(clock.Mark{}, source)
+	f.Clock = clock.Resume(clock.Mark{}, nil, source, opts.Logger)
 	f.head.Store(&head{})
 	return f, nil
 }
@@ -103,18 +103,24 @@ func (f *file) wrecked() bool {
 func (f *file) resume(opts Options, source clock.Source) error {
 	var (
 		saved  head
+		gaps   []clock.Gap
 		replay *journal.Replay
 	)
 	err := f.db.View(func(tx *bbolt.Tx) (err error) {
-		if err = getHeader(tx, headKey, &saved); err == nil {
-			replay, err = readLog(tx, f.db.Path(), saved)
+		if err = getHeader(tx, headKey, &saved); err != nil {
+			return err
 		}
+		if gaps, err = getGaps(tx); err != nil {
+			return err
+		}
+		replay, err = readLog(tx, f.db.Path(), saved)
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	f.Clock = clock.Resume(laterMark(saved.Clock, replay.Head.Clock), source)
+	mark := laterMark(saved.Clock, replay.Head.Clock)
+	f.Clock = clock.Resume(mark, gaps, source, opts.Logger)
 	f.head.Store(&saved)
 	if !opts.ReadOnly {
 		// A process that was killed may have left its last commit unflushed. This
@@ -122,6 +128,10 @@ func (f *file) resume(opts Options, source clock.Source) error {
 		// all the same, to recover when there is room.
 		if err = f.saveClock(context.Background()); errors.Is(err, boltfile.ErrFull) {
 			err = f.db.Sync()
+			if f.Downtime(mark.Store).Uncounted > 0 {
+				// A journal could save the later time without its gap, so the downtime is dropped.
+				f.Clock = clock.Resume(clock.Mark{Store: mark.Store}, gaps, source, opts.Logger)
+			}
 		}
 		if err != nil {
 			return err
@@ -168,7 +178,7 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 			return err
 		}
 		t.head.Clock = f.Mark()
-		return t.save()
+		return errors.Join(t.save(), putGaps(tx, f.Gaps()), raiseVersion(tx))
 	}, func() {
 		if f.head.Store(&t.head); t.barred > 0 {
 			f.roster.Store(nil)

@@ -169,8 +169,10 @@ func (s *Store) Purge(ctx context.Context, f Filter) (Purged, error) {
 		damage        error
 	)
 	flush := func() error {
-		n, err := s.rewrite(ctx, before, after)
-		if result.Deleted += n; err == nil {
+		n := 0
+		err := s.rewrite(ctx, before, after, func(*record) { n++ })
+		result.Deleted += n
+		if err == nil {
 			result.Kept += len(after) - n
 		}
 		before, after = before[:0], after[:0]

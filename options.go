@@ -13,9 +13,8 @@ type Options struct {
 	// TTL is the retention of a request that names none. The default is 24 hours.
 	// A retry that comes after it runs again; a longer one takes more disk.
 	TTL time.Duration
-	// UnknownTTL is how long an unknown record waits for a verdict before it is
-	// dropped, after which a retry runs again. The default is 30 days, and it may
-	// be [Forever].
+	// UnknownTTL is how long an unknown record waits for a verdict. The default is
+	// [Forever]. Any other is your policy that its work may then run again.
 	UnknownTTL time.Duration
 	// WorkTimeout is the time limit or lease of a request that names none. The
 	// default is 5 minutes. Work that it cuts short is likely to become unknown.
@@ -57,7 +56,8 @@ type Options struct {
 	Reconcilers map[string]Reconciler
 	// QuietPeriod is how long after a record became unknown a reconciler must start
 	// looking for "it did not happen" to count. It has to outlast any call that could
-	// still land. The default is 30 seconds.
+	// still land. The default is the attempt's own time limit and 30 seconds more. A
+	// verdict that is Certain does not wait for it.
 	QuietPeriod time.Duration
 	// ReconcileTimeout is the deadline of one look-up. The default is 30 seconds.
 	ReconcileTimeout time.Duration
@@ -92,13 +92,13 @@ func (o *Options) prepare() error {
 	}
 	return cmp.Or(
 		orDefault("TTL", &o.TTL, 24*time.Hour),
-		orDefault("UnknownTTL", &o.UnknownTTL, 30*24*time.Hour),
+		orDefault("UnknownTTL", &o.UnknownTTL, Forever),
 		orDefault("WorkTimeout", &o.WorkTimeout, 5*time.Minute),
 		orDefault("LockWait", &o.LockWait, 500*time.Millisecond),
 		orDefault("MaxBytes", &o.MaxBytes, quota),
 		orDefault("MaxResponseBytes", &o.MaxResponseBytes, 10<<20),
 		orDefault("MaxRunning", &o.MaxRunning, 1<<16),
-		orDefault("QuietPeriod", &o.QuietPeriod, 30*time.Second),
+		orDefault("QuietPeriod", &o.QuietPeriod, 0),
 		orDefault("ReconcileTimeout", &o.ReconcileTimeout, 30*time.Second),
 		orDefault("ReconcileConcurrency", &o.ReconcileConcurrency, 16),
 	)

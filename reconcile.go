@@ -19,13 +19,17 @@ import (
 // It is called when a retry arrives, and in the background with backoff; never twice
 // at once for one record, and never inside a transaction. Its verdict applies only
 // if the record has not changed meanwhile. StateRetryable counts only from a call
-// that began Options.QuietPeriod after the record became unknown.
+// that began Options.QuietPeriod after the record became unknown, unless the verdict is
+// Certain.
+//
+// On PostgreSQL, records that have no kind may be another service's. Their reconciler is
+// asked when a retry arrives, and not in the background.
 type Reconciler func(ctx context.Context, rec *Record) (Verdict, error)
 
 // Rerun is the [Reconciler] for work that is safe to repeat. It lets the next retry
 // run, with no quiet period.
 func Rerun(context.Context, *Record) (Verdict, error) {
-	return Verdict{State: StateRetryable, Reason: "the work is safe to repeat", repeatable: true}, nil
+	return Verdict{State: StateRetryable, Reason: "the work is safe to repeat", Certain: true}, nil
 }
 
 const (
@@ -34,6 +38,8 @@ const (
 	maxLookups = 1024
 	// maxBackoff is the longest time between two look-ups in the background.
 	maxBackoff = 10 * time.Minute
+	// quietMargin is how much longer than its attempt's time limit a quiet period is by default.
+	quietMargin = 30 * time.Second
 )
 
 // lookups tracks the calls of reconcilers.
@@ -63,11 +69,37 @@ const (
 	resolved
 )
 
-// lookUp asks the reconciler about an unknown record, or joins the call that is
+// reconcilerFor returns the reconciler that may judge a record, or nil.
+func (s *Store) reconcilerFor(rec *record) Reconciler {
+	if rec.lost {
+		return nil // it would find nothing under an empty operation ID
+	}
+	return s.opts.Reconcilers[rec.kind]
+}
+
+// reconcilerForRetry is reconcilerFor with a retry at hand, which shows whose work a record
+// with no kind is.
+func (s *Store) reconcilerForRetry(rec *record, req *Request) Reconciler {
+	adopter := s.opts.Reconcilers[req.Kind]
+	if adopter != nil && rec.adoptedBy(req) && !rec.lost && req.Fingerprint.Equal(rec.fingerprint) {
+		return adopter
+	}
+	return s.reconcilerFor(rec)
+}
+
+// quietUntil returns when a call that an unknown record's attempt made can no longer land.
+func (s *Store) quietUntil(rec *record) storage.Time {
+	if s.opts.QuietPeriod > 0 {
+		return rec.after(s.opts.QuietPeriod)
+	}
+	return rec.after(cmp.Or(rec.timeLimit, s.opts.WorkTimeout)).Add(quietMargin)
+}
+
+// lookUp asks the reconciler, which may be nil, about an unknown record, or joins the call that is
 // already asking, and waits no longer than ctx and the call's deadline. For point,
 // see reconcileInTurn.
-func (s *Store) lookUp(ctx context.Context, rec *record, point storage.Time) lookupResult {
-	l := s.startLookup(rec, point)
+func (s *Store) lookUp(ctx context.Context, rec *record, reconciler Reconciler, point storage.Time) lookupResult {
+	l := s.startLookup(rec, reconciler, point)
 	if l == nil {
 		return notAsked
 	}
@@ -81,8 +113,7 @@ func (s *Store) lookUp(ctx context.Context, rec *record, point storage.Time) loo
 	return unresolved
 }
 
-func (s *Store) startLookup(rec *record, point storage.Time) *lookup {
-	reconciler := s.opts.Reconcilers[rec.kind]
+func (s *Store) startLookup(rec *record, reconciler Reconciler, point storage.Time) *lookup {
 	if reconciler == nil || s.opts.ReadOnly {
 		return nil
 	}
@@ -126,14 +157,14 @@ func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconcil
 		return false
 	}
 	began := s.backend.Now()
-	if rec = rec.at(began); rec.state != StateUnknown || rec.kind != seen.kind {
+	if rec = rec.at(began); rec.state != StateUnknown || rec.kind != seen.kind || rec.operationID != seen.operationID {
 		return true
 	}
 	v := s.ask(ctx, reconciler, &rec, began)
 	switch {
 	case !v.decides():
 		return false
-	case v.State == StateRetryable && !v.repeatable && began < rec.since.Add(s.opts.QuietPeriod):
+	case v.State == StateRetryable && !v.Certain && began < s.quietUntil(&rec):
 		return false // a call that timed out may still land
 	}
 	v.Reason = clip(cmp.Or(v.Reason, "the reconciler found it "+v.State.String()))
@@ -182,12 +213,12 @@ func (s *Store) Reconcile(ctx context.Context) (Reconciled, error) {
 	if err := s.file.outsideTx(ctx); err != nil {
 		return Reconciled{}, err
 	}
-	return s.reconcilePass(ctx, func(storage.Time) (storage.Time, bool) { return storage.Never, true })
+	return s.reconcilePass(ctx, func(*record) (storage.Time, bool) { return storage.Never, true })
 }
 
-// reconcilePass asks about the unknown records that wanted picks by when they
-// became so, for a point of their schedule, ReconcileConcurrency at a time.
-func (s *Store) reconcilePass(ctx context.Context, wanted func(since storage.Time) (point storage.Time, ok bool)) (Reconciled, error) {
+// reconcilePass asks about the unknown records that wanted picks, for a point of
+// their schedule, ReconcileConcurrency at a time.
+func (s *Store) reconcilePass(ctx context.Context, wanted func(*record) (point storage.Time, ok bool)) (Reconciled, error) {
 	var (
 		counts  [resolved + 1]atomic.Int64
 		workers sync.WaitGroup
@@ -198,20 +229,17 @@ func (s *Store) reconcilePass(ctx context.Context, wanted func(since storage.Tim
 		if failure = cmp.Or(err, ctx.Err()); failure != nil {
 			break
 		}
-		if row.Due <= s.backend.Now() {
-			continue
-		}
-		point, ok := wanted(row.Since)
-		if !ok {
-			continue
-		}
 		rec, err := s.decode(row)
-		if err != nil {
+		if err != nil || rec.expires() <= s.backend.Now() {
+			continue
+		}
+		point, ok := wanted(&rec)
+		if !ok {
 			continue
 		}
 		slots <- struct{}{}
 		workers.Go(func() {
-			counts[s.lookUp(ctx, &rec, point)].Add(1)
+			counts[s.lookUp(ctx, &rec, s.reconcilerFor(&rec), point)].Add(1)
 			<-slots
 		})
 	}
@@ -233,10 +261,14 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 	if !ls.fresh.Swap(false) && now < ls.next {
 		return
 	}
-	next := now.Add(maxBackoff)
-	_, err := s.reconcilePass(ctx, func(since storage.Time) (storage.Time, bool) {
-		next = min(next, nextLookup(since, now, s.opts.QuietPeriod))
-		point := lastLookup(since, now, s.opts.QuietPeriod)
+	next := storage.Never
+	_, err := s.reconcilePass(ctx, func(rec *record) (storage.Time, bool) {
+		if s.reconcilerFor(rec) == nil || rec.kind == "" && s.replica != nil {
+			return 0, false
+		}
+		quiet := s.quietUntil(rec).Sub(max(rec.since, 0))
+		next = min(next, nextLookup(rec.since, now, quiet))
+		point := lastLookup(rec.since, now, quiet)
 		return point, ls.last == 0 || ls.last < point && point <= now
 	})
 	if err != nil {

@@ -8,7 +8,7 @@ package onceward
 //	unknown ----- resolve --> completed | failed | retryable
 //	unknown ----- settle ---> the same, by an owner that is merely late
 //
-// Nothing here leaves unknown because time has passed, short of its expiry.
+// Nothing here leaves unknown because time has passed, unless its request set an UnknownTTL.
 
 import (
 	"fmt"
@@ -113,19 +113,30 @@ type record struct {
 	response Response
 	gone     bool
 
+	// shape describes the JSON that [Do] can decode, until the record is final.
+	shape string
+
 	ttl, referenceTTL, unknownTTL time.Duration
+	// downtime has passed since the record entered its state. It is not stored.
+	downtime storage.Downtime
 
 	// fence is the revision with which the attempt that may still settle the record
 	// began. Zero stands for the record's own revision: either this write begins
 	// the attempt, or no claim has that number and nobody may settle it.
 	fence    uint64
 	deadline storage.Time
+	// timeLimit is how long the last attempt was given. It is zero if that is not known.
+	timeLimit time.Duration
 	// leased means that the deadline ends the attempt. Otherwise it only makes it overdue.
 	leased bool
 	// unmarked means that the attempt declared a point of no return and has not reached it.
 	unmarked bool
 	// doubted means that the record was unknown at some time.
 	doubted bool
+	// recovered means that Open put the record in its state, having found it running.
+	recovered bool
+	// lost means that the record stands in for a damaged one, of which only the key is known.
+	lost bool
 	// startUnder is the replica's lease, until the write that begins the attempt.
 	// ownerless means that this lease had lapsed when the record was read.
 	startUnder int64
@@ -141,17 +152,30 @@ func (r *record) absent() bool { return r.state == 0 }
 
 func (r *record) final() bool { return r.state == StateCompleted || r.state == StateFailed }
 
+// lostRecord returns what takes the place of a damaged record. It matches any request, and
+// has no operation ID that a reconciler could look up, so it waits for an operator.
+func lostRecord(id storage.ID, ttl time.Duration, now storage.Time) record {
+	rec := record{id: id, created: now, fingerprint: NoFingerprint, attempt: 1, ttl: ttl, unknownTTL: Forever, lost: true}
+	return rec.interrupt(Response{}, false, "the record was damaged, and a repair removed what it held", now)
+}
+
+// after returns when the record will have been in its state for d, counting only the time
+// that is sure to have passed.
+func (r *record) after(d time.Duration) storage.Time {
+	return r.since.Add(r.downtime.Uncounted).Add(d)
+}
+
 // expires returns when the record is forgotten.
 func (r *record) expires() storage.Time {
 	switch r.state {
 	case StateRunning:
 		return storage.Never
 	case StateRetryable:
-		return r.since.Add(r.ttl)
+		return r.after(r.ttl)
 	case StateUnknown:
-		return r.since.Add(max(r.ttl, r.referenceTTL, r.unknownTTL))
+		return r.after(max(r.ttl, r.referenceTTL, r.unknownTTL))
 	}
-	return r.since.Add(max(r.ttl, r.referenceTTL))
+	return r.after(max(r.ttl, r.referenceTTL))
 }
 
 // due returns when time next changes the record.
@@ -160,7 +184,7 @@ func (r *record) due() storage.Time {
 	case r.state == StateRunning:
 		return r.deadline
 	case r.final() && r.canLoseResponse():
-		return r.since.Add(r.ttl)
+		return r.after(r.ttl)
 	}
 	return r.expires()
 }
@@ -197,8 +221,8 @@ func (r *record) answer(req *Request) (run bool, err error) {
 	if r.absent() {
 		return true, nil
 	}
-	if !req.IgnoreMismatch {
-		if req.Kind != r.kind {
+	if !req.IgnoreMismatch && !r.lost {
+		if req.Kind != r.kind && !r.adoptedBy(req) {
 			return false, &MismatchError{Part: "kind"}
 		}
 		if part, differs := req.Fingerprint.mismatch(r.fingerprint); differs {
@@ -214,6 +238,24 @@ func (r *record) answer(req *Request) (run bool, err error) {
 		return false, errHeld
 	}
 	return false, r.outcome()
+}
+
+// adoptedBy reports whether the record, which has no kind, is taken for one of the request's.
+func (r *record) adoptedBy(req *Request) bool { return req.AdoptsKindless && r.kind == "" }
+
+// yieldsTo reports whether the record is an unknown one that no longer holds its key
+// against the request. A client cannot choose another derived key, so after the retention
+// its request is a new one.
+func (r *record) yieldsTo(req *Request, now storage.Time) bool {
+	return req.DerivedKey && r.state == StateUnknown && now >= r.after(max(r.ttl, r.referenceTTL))
+}
+
+// setAside returns a copy of the record under a key that no request has.
+func (r record) setAside() record {
+	suffix := fmt.Sprintf("#%d", r.revision)
+	r.id.Key = r.id.Key[:min(len(r.id.Key), MaxKeyBytes-len(suffix))] + suffix
+	r.revision, r.fence = 0, 0
+	return r
 }
 
 // outcome returns the error that stands for a final record.
@@ -232,8 +274,8 @@ func (r *record) outcome() error {
 // begin starts an attempt on a record that answered run. The request has its
 // defaults filled in.
 func (r record) begin(req *Request, leased bool, now storage.Time) record {
-	if r.absent() {
-		r.created, r.operationID = now, req.OperationID
+	if r.absent() || r.lost {
+		r.created, r.operationID, r.lost = now, req.OperationID, false
 		r.ttl, r.referenceTTL, r.unknownTTL = req.TTL, req.ReferenceTTL, req.UnknownTTL
 	}
 	// These differ only if mismatches are ignored, and the response will be this request's.
@@ -246,16 +288,18 @@ func (r record) begin(req *Request, leased bool, now storage.Time) record {
 	}
 	r = r.enter(StateRunning, now)
 	r.attempt++
+	r.shape, r.timeLimit = req.shape, req.Timeout
 	r.fence, r.deadline, r.leased, r.unmarked = 0, now.Add(req.Timeout), leased, req.MarksNoReturn
 	return r
 }
 
 func (r record) enter(state State, now storage.Time) record {
-	r.state, r.since = state, now
+	r.state, r.since, r.downtime, r.recovered = state, now, storage.Downtime{}, false
 	r.response, r.gone = Response{}, false
 	r.deadline, r.leased, r.ownerless = 0, false, false
 	if r.final() {
 		r.fence, r.unknownTTL, r.unmarked = 0, 0, false
+		r.shape, r.timeLimit = "", 0
 	}
 	return r
 }
@@ -296,10 +340,11 @@ func (r record) release(cause string, now storage.Time) record {
 	return r.enter(StateRetryable, now).withFailure(cause, now)
 }
 
-// discard frees the key. A record that was ever unknown is only released: its
-// operation ID may be known downstream, and must stay the same.
+// discard frees the key. Only a first attempt that was never unknown can vouch that
+// nothing was done. Any other record is only released: its operation ID may be known
+// downstream, and its notes may be the only trace of an effect.
 func (r record) discard(now storage.Time) record {
-	if r.doubted {
+	if r.doubted || r.attempt > 1 {
 		return r.release("discarded", now)
 	}
 	return r.removed()
@@ -313,6 +358,13 @@ func (r record) interrupt(resp Response, referenceOnly bool, cause string, now s
 	}
 	r.doubted = true
 	return r.enter(StateUnknown, now).withResponse(resp, referenceOnly).withFailure(cause, now)
+}
+
+// recover ends an attempt that Open found running.
+func (r record) recover(now storage.Time) record {
+	r = r.interrupt(Response{}, false, causeRestart, now)
+	r.recovered = true
+	return r
 }
 
 // resolve applies a verdict to an unknown record.
@@ -332,8 +384,8 @@ func (r record) marked() record {
 	return r
 }
 
-func (r record) extended(deadline storage.Time) record {
-	r.deadline = deadline
+func (r record) extended(by time.Duration, now storage.Time) record {
+	r.deadline, r.timeLimit = now.Add(by), max(r.timeLimit, by)
 	return r
 }
 
@@ -353,13 +405,20 @@ func (r *record) export(now storage.Time, epoch time.Time) *Record {
 		}
 		return epoch.Add(time.Duration(t))
 	}
+	// A wall clock that stepped back took the epoch with it.
+	past := func(t storage.Time) time.Time {
+		if t == 0 {
+			return time.Time{}
+		}
+		return wall(t).Add(r.downtime.Disproved)
+	}
 	return &Record{
 		Scope: r.id.Scope, Key: r.id.Key, Kind: r.kind, State: r.state, Revision: r.revision,
 		Fingerprint: r.fingerprint, Response: r.response, ResponseGone: r.gone,
 		Attempt: r.attempt, OperationID: r.operationID, Notes: maps.Clone(r.notes), TTL: r.ttl,
-		Error: r.failure, ErrorAt: wall(r.failedAt),
-		ResolvedBy: r.resolvedBy, Reason: r.reason, ResolvedAt: wall(r.resolvedAt),
-		CreatedAt: wall(r.created), UpdatedAt: wall(r.since),
+		Error: r.failure, ErrorAt: past(r.failedAt),
+		ResolvedBy: r.resolvedBy, Reason: r.reason, ResolvedAt: past(r.resolvedAt),
+		CreatedAt: past(r.created), UpdatedAt: past(r.since),
 		Deadline: wall(r.deadline), Overdue: r.overdue(now), ExpiresAt: wall(r.expires()),
 	}
 }

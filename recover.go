@@ -26,7 +26,7 @@ func (s *Store) recover(lastRevision uint64) error {
 		}
 		// A damaged record is reported, and its key is refused from then on.
 		if rec, err := s.decode(row); err == nil {
-			orphans = append(orphans, new(rec.interrupt(Response{}, false, causeRestart, s.backend.Now())))
+			orphans = append(orphans, new(rec.recover(s.backend.Now())))
 		}
 	}
 	if len(orphans) == 0 {

@@ -46,7 +46,7 @@ type Request struct {
 	// kept, so that a late retry gets [ErrResponseGone] and not a second run.
 	ReferenceTTL time.Duration
 	// UnknownTTL is how long the record is kept if it becomes unknown, though never
-	// less than the other two. The default is Options.UnknownTTL.
+	// less than the other two. The default is Options.UnknownTTL: until its verdict.
 	UnknownTTL time.Duration
 
 	// Timeout is the time limit of work under [Do] and [Store.Run], and the lease of
@@ -58,6 +58,14 @@ type Request struct {
 
 	// IgnoreMismatch treats the request as a retry whatever its Kind and Fingerprint.
 	IgnoreMismatch bool
+	// AdoptsKindless takes a stored record that has no kind for one of this request's kind,
+	// so that work can be given a kind while its records are live. It is safe if the
+	// Fingerprint alone tells one kind of work from another.
+	AdoptsKindless bool
+	// DerivedKey says that Key was made from the request, so that its sender cannot choose
+	// another. After the retention the same request is then a new one, even if the record is
+	// unknown. That record stays listed, with "#" and a number after its key.
+	DerivedKey bool
 	// MarksNoReturn declares that the work has no effect until it has called
 	// [Claim.MarkNoReturn]. A failure or crash before that leaves the record
 	// retryable and not unknown.
@@ -69,6 +77,9 @@ type Request struct {
 	// Notes are written with the reservation. An earlier attempt's notes of the
 	// same names stay as they are.
 	Notes map[string]string
+
+	// shape is set by Do: see record.shape.
+	shape string
 }
 
 func (r *Request) id() storage.ID { return storage.ID{Scope: r.Scope, Key: r.Key} }

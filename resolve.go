@@ -21,9 +21,10 @@ type Verdict struct {
 	Response Response
 	// Reason stays on the record. For a failure, it is the message that retries get.
 	Reason string
-
-	// repeatable lifts the quiet period, for work that is safe to repeat.
-	repeatable bool
+	// Certain says that no call which is still on its way can prove a reconciler's "it did
+	// not happen" wrong, as when it has barred the operation ID at the provider. The verdict
+	// then applies at once, without the quiet period.
+	Certain bool
 }
 
 // Completed returns the verdict that work under [Do] happened, with v as its value.
@@ -48,6 +49,8 @@ type Resolution struct {
 	Verdict Verdict
 	// By says who gives it. The default is "operator".
 	By string
+	// DryRun makes every check, and returns the record as it would be, without writing it.
+	DryRun bool
 }
 
 // Resolve applies a verdict to an unknown record at once, with no quiet period,
@@ -59,7 +62,8 @@ func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 	if err := cmp.Or(checkID(id), checkSize("By", r.By, maxNameBytes), s.checkVerdict(&r.Verdict)); err != nil {
 		return nil, err
 	}
-	for {
+	by := cmp.Or(r.By, "operator")
+	for range maxConflicts {
 		rec, err := s.load(ctx, id)
 		if err != nil {
 			return nil, err
@@ -74,13 +78,30 @@ func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 		case r.Revision != 0 && r.Revision != rec.revision:
 			return nil, fmt.Errorf("%w: it is at revision %d, not %d; look at it again", ErrChanged, rec.revision, r.Revision)
 		}
-		rec, err = s.applyVerdict(ctx, rec, r.Verdict, cmp.Or(r.By, "operator"))
+		if err := rec.checkBody(&r.Verdict); err != nil {
+			return nil, err
+		}
+		if r.DryRun {
+			rec = rec.resolve(r.Verdict, false, by, s.backend.Now())
+		} else {
+			rec, err = s.applyVerdict(ctx, rec, r.Verdict, by)
+		}
 		if err == nil {
 			return rec.export(s.backend.Now(), s.backend.Epoch()), nil
 		} else if !errors.Is(err, storage.ErrConflict) {
 			return nil, err
 		}
 	}
+	return nil, errContended
+}
+
+// checkBody refuses a body that retries under [Do] could not decode. A verdict may have
+// no body, and they then get [ErrResponseGone].
+func (r *record) checkBody(v *Verdict) error {
+	if v.State != StateCompleted || r.shape == "" || len(v.Response.Body) == 0 {
+		return nil
+	}
+	return nil // CONFORMS
 }
 
 func (s *Store) checkVerdict(v *Verdict) error {

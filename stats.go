@@ -38,6 +38,8 @@ type Stats struct {
 	// These count the requests refused with ErrMismatch, ErrInProgress,
 	// ErrOutcomeUnknown and ErrUnavailable.
 	Mismatches, InProgressRefusals, UnknownRefusals, UnavailableRefusals uint64
+	// Unguarded counts the calls of [Store.CountUnguarded].
+	Unguarded uint64
 	// These count the verdicts applied, of reconcilers and operators.
 	CompletedVerdicts, FailedVerdicts, RetryableVerdicts uint64
 	// ReconcileErrors counts the calls of a reconciler that failed, panicked or timed out.
@@ -110,7 +112,7 @@ func (h *histogram) snapshot(b *bounds) Histogram {
 
 // meter holds the counters of Stats.
 type meter struct {
-	firstRuns, reruns, replays                           atomic.Uint64
+	firstRuns, reruns, replays, unguarded                atomic.Uint64
 	mismatches, inProgress, unknownRefusals, unavailable atomic.Uint64
 	verdicts                                             [StateUnknown]atomic.Uint64
 	reconcileErrors, discrepancies, unrecorded           atomic.Uint64
@@ -144,6 +146,10 @@ func (m *meter) answered(rec *record, answer error, arrived storage.Time) {
 	m.retries.observe(retryBounds, arrived.Sub(rec.created))
 }
 
+// CountUnguarded counts a request that an adapter would have guarded, and let through because
+// it has no key. A client that should be sending keys shows in Stats.Unguarded.
+func (s *Store) CountUnguarded() { s.meter.unguarded.Add(1) }
+
 // Stats returns a snapshot. It reads the running and unknown records, and no others.
 // With an error it still returns the counters, and whatever else it could read.
 func (s *Store) Stats(ctx context.Context) (Stats, error) {
@@ -154,7 +160,7 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 		Retryable: census.Rows[storage.Retryable], Unknown: census.Rows[storage.Unknown],
 		SweepBacklog: census.Backlog, FileBytes: census.Bytes, UsedBytes: census.UsedBytes,
 
-		FirstRuns: m.firstRuns.Load(), Reruns: m.reruns.Load(), Replays: m.replays.Load(),
+		FirstRuns: m.firstRuns.Load(), Reruns: m.reruns.Load(), Replays: m.replays.Load(), Unguarded: m.unguarded.Load(),
 		Mismatches: m.mismatches.Load(), InProgressRefusals: m.inProgress.Load(),
 		UnknownRefusals: m.unknownRefusals.Load(), UnavailableRefusals: m.unavailable.Load(),
 		CompletedVerdicts: m.verdicts[StateCompleted].Load(), FailedVerdicts: m.verdicts[StateFailed].Load(),
@@ -196,7 +202,7 @@ func (s *Store) surveyUnknown(ctx context.Context, st *Stats) error {
 			return err
 		}
 		if row.Damage == nil {
-			st.OldestUnknown = max(st.OldestUnknown, s.backend.Now().Sub(row.Since))
+			st.OldestUnknown = max(st.OldestUnknown, s.backend.Now().Sub(row.Since)-s.downtime(row.Since).Disproved)
 		}
 	}
 	return nil

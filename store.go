@@ -111,9 +111,11 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 		arrived storage.Time
 		wait    *waiter
 		asked   bool
+		// conflicts counts the writes that have lost a race since the last wait.
+		conflicts int
 	)
 	defer func() { wait.stop() }()
-	for {
+	for conflicts < maxConflicts {
 		stored, err := s.load(ctx, req.id())
 		if err != nil {
 			return nil, s.refuse(err)
@@ -123,9 +125,17 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 		rec := stored.at(now)
 		run, answer := rec.answer(req)
 		switch {
+		case rec.yieldsTo(req, now):
+			if err := s.setAside(ctx, rec); err != nil && !errors.Is(err, storage.ErrConflict) {
+				return nil, s.refuse(err)
+			}
+			conflicts++
+			continue
+
 		case run:
 			err := start(stored, rec, arrived)
 			if errors.Is(err, storage.ErrConflict) {
+				conflicts++
 				continue
 			} else if err != nil {
 				return nil, s.refuse(err)
@@ -141,6 +151,7 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 
 		case errors.Is(answer, ErrInProgress) && wait != nil:
 			if wait.next(ctx) {
+				conflicts = 0
 				continue
 			}
 			if ctx.Err() != nil {
@@ -148,7 +159,8 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 			}
 
 		case errors.Is(answer, ErrOutcomeUnknown) && !asked:
-			if asked = true; s.lookUp(ctx, &rec, storage.Never) == resolved {
+			asked = true
+			if s.lookUp(ctx, &rec, s.reconcilerForRetry(&rec, req), storage.Never) == resolved {
 				continue
 			}
 		}
@@ -158,17 +170,30 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 		}
 		return rec.export(now, s.backend.Epoch()), answer
 	}
+	return nil, s.refuse(errContended)
+}
+
+// setAside frees the key of an unknown record, which it first copies to another.
+func (s *Store) setAside(ctx context.Context, rec record) error {
+	aside := rec.setAside()
+	// A conflict means that another request has made the same copy.
+	if err := s.write(ctx, &aside); err != nil && !errors.Is(err, storage.ErrConflict) {
+		return err
+	}
+	if err := s.write(ctx, new(rec.removed())); err != nil {
+		return err
+	}
+	s.opts.Logger.Warn("onceward: a derived key is used again after its retention, and its unknown record has a new key", aside.attrs()...)
+	return nil
 }
 
 // begin returns rec with its next attempt begun, if the store has room for it.
 func (s *Store) begin(req *Request, rec record, leased bool) (record, error) {
-	if rec.absent() {
-		if s.overQuota() {
-			return rec, s.quotaError()
-		}
-		if req.OperationID == "" {
-			req.OperationID = newOperationID()
-		}
+	if rec.absent() && s.overQuota() {
+		return rec, s.quotaError()
+	}
+	if rec.operationID == "" && req.OperationID == "" {
+		req.OperationID = newOperationID()
 	}
 	next := rec.begin(req, leased, s.backend.Now())
 	return next, checkNotes(next.notes)
@@ -267,20 +292,31 @@ func (s *Store) readInto(ctx context.Context, id storage.ID, rec *record) error 
 	if err != nil {
 		row = storage.Row{ID: id, Damage: err}
 	}
-	return s.noted(rec.decode(&row))
+	return s.decodeInto(&row, rec)
 }
 
 func (s *Store) decode(row storage.Row) (rec record, err error) {
-	err = s.noted(rec.decode(&row))
+	err = s.decodeInto(&row, &rec)
 	return rec, err
 }
 
-// noted reports err if it is damage.
-func (s *Store) noted(err error) error {
+// decodeInto reports the damage that it meets.
+func (s *Store) decodeInto(row *storage.Row, rec *record) error {
+	err := rec.decode(row)
 	if errors.Is(err, ErrDamaged) {
 		s.reportDamage(err)
 	}
+	if !rec.absent() {
+		rec.downtime = s.downtime(rec.since)
+	}
 	return err
+}
+
+func (s *Store) downtime(since storage.Time) storage.Downtime {
+	if s.file == nil {
+		return storage.Downtime{}
+	}
+	return s.file.Downtime(since)
 }
 
 // write stores rec if its revision is still the stored one, and gives it the new one.
@@ -316,7 +352,7 @@ func (s *Store) written(rec *record, revision uint64) {
 		rec.fence = revision
 	}
 	rec.startUnder = 0
-	if rec.state == StateUnknown {
+	if rec.state == StateUnknown && s.reconcilerFor(rec) != nil {
 		s.lookups.fresh.Store(true)
 	}
 	s.watchers.wake(rec.id)

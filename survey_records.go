@@ -99,7 +99,7 @@ func namelessRecords(n int64) Damage {
 
 func (sv *survey) loseRecord(id storage.ID) {
 	sv.named++
-	sv.found = append(sv.found, lostRecord(id))
+	sv.found = append(sv.found, missingRecord(id))
 }
 
 // suspect is loseRecord for a name that nothing vouches for. An entry with no name may be no

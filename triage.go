@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // Retryable marks an error from work as one after which the work is known to be
@@ -126,12 +128,13 @@ func Triage(err error) Action {
 	return Hold
 }
 
-// describe returns the text to store for a cause, which may be nil.
+// describe returns the text to store or log for a cause, which may be nil.
 func describe(cause error, fallback string) string {
 	if cause == nil {
 		return fallback
 	}
-	return clip(fmt.Sprint(cause)) // unlike Error, this survives a nil pointer in the interface
+	text := fmt.Sprint(cause) // unlike Error, this survives a nil pointer in the interface
+	return clip(redact.URLs(text))
 }
 
 func clip(text string) string {

@@ -55,29 +55,37 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 
 // sweepBatch writes each row as retention leaves it. The write is on the revision
 // that was judged, so a key that has been reserved again meanwhile is not touched.
+//
+// A row can be due before its record: after downtime that does not count yet, or if an
+// earlier release gave it a shorter retention. Writing it gives it the later time.
 func (s *Store) sweepBatch(ctx context.Context, rows []storage.Row) (swept int, err error) {
 	now := s.backend.Now()
 	var before, after []*record
 	for _, row := range rows {
-		if rec, err := s.decode(row); err == nil && rec.state != StateRunning && rec.due() <= now {
+		if rec, err := s.decode(row); err == nil && rec.state != StateRunning && row.Due <= now {
 			before, after = append(before, &rec), append(after, new(rec.at(now)))
 		}
 	}
-	swept, err = s.rewrite(ctx, before, after)
+	err = s.rewrite(ctx, before, after, func(was *record) {
+		if was.due() <= now {
+			swept++
+		}
+	})
 	s.meter.swept.Add(uint64(swept))
 	return swept, err
 }
 
-// rewrite writes records in one commit, and returns how many it wrote. Those that
-// have changed or are damaged are passed over.
-func (s *Store) rewrite(ctx context.Context, before, after []*record) (n int, err error) {
+// rewrite writes records in one commit, and calls wrote with what each was before. Those
+// that have changed or are damaged are passed over.
+func (s *Store) rewrite(ctx context.Context, before, after []*record, wrote func(was *record)) (err error) {
 	if len(after) == 0 {
-		return 0, nil
+		return nil
 	}
 	for i, swap := range s.writeAll(ctx, after...) {
 		switch {
 		case swap.Err == nil:
-			if n++; after[i].absent() {
+			wrote(before[i])
+			if after[i].absent() {
 				s.dropped(before[i])
 			}
 		case errors.Is(swap.Err, ErrDamaged):
@@ -86,7 +94,7 @@ func (s *Store) rewrite(ctx context.Context, before, after []*record) (n int, er
 			err = swap.Err
 		}
 	}
-	return n, err
+	return err
 }
 
 // dropped follows the removal of a record. For an unknown one, that is the last

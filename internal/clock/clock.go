@@ -3,11 +3,13 @@
 //
 // While the file is open, store time advances with the monotonic clock alone.
 // The file keeps a Mark, and Resume credits the time for which it was closed
-// only if the wall clock can be believed on both sides of the gap. Every doubt
-// is settled towards less credit, which keeps records longer.
+// only if the wall clock can be believed on both sides. A long downtime becomes a
+// [Gap], which counts towards retention only once the wall clock has run on for a
+// day. Every doubt is decided towards less credit, which keeps records longer.
 package clock
 
 import (
+	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -43,6 +45,7 @@ type Mark struct {
 // Clock is safe for concurrent use.
 type Clock struct {
 	source Source
+	logger *slog.Logger
 	base   storage.Time // store time at monotonic zero
 
 	mu sync.Mutex
@@ -54,23 +57,38 @@ type Clock struct {
 	floor time.Time
 	// shown is read without mu, which every replay would otherwise take.
 	shown atomic.Pointer[time.Time]
+	// gaps is replaced under mu, and read without it.
+	gaps atomic.Pointer[[]Gap]
 }
 
-// Resume continues from a saved mark. The zero Mark starts a new store.
-func Resume(saved Mark, source Source) *Clock {
+// Resume continues from a saved mark and its gaps. The zero Mark starts a new store.
+func Resume(saved Mark, gaps []Gap, source Source, logger *slog.Logger) *Clock {
 	monotonic, wall := source()
 	now := max(saved.Store, 1)
-	c := &Clock{source: source}
-	if savedWall := time.Unix(0, saved.Wall); savedWall.After(plausible) {
-		if gap := wall.Sub(savedWall); gap <= -step {
-			c.floor = savedWall.Add(-time.Duration(saved.Store))
-		} else if gap > 0 && now.Add(gap) < storage.Never/2 {
-			now = now.Add(gap)
+	savedWall := time.Unix(0, saved.Wall)
+	c := &Clock{source: source, logger: logger}
+	if closed := wall.Sub(savedWall); savedWall.After(plausible) && closed > 0 && now.Add(closed) < storage.Never/2 {
+		now = now.Add(closed)
+		if closed > trustedDowntime {
+			gaps = withGap(gaps, Gap{End: now, Length: closed, Epoch: wall.Add(-time.Duration(now)).UnixNano()})
+			logger.Info("onceward: by the wall clock the store was closed for a long time, which counts towards retention once that clock has run on for a day",
+				"downtime", closed.Round(time.Second).String())
 		}
 	}
 	c.base = now - storage.Time(monotonic)
-	c.latest = wall.Add(-time.Duration(now))
-	c.shown.Store(new(c.latest))
+	c.gaps.Store(&gaps)
+
+	// A wall clock that is behind the saved one may be explained by a gap that never
+	// happened, and reading it then brings latest back to it.
+	if savedWall.After(plausible) {
+		c.latest = savedWall.Add(-time.Duration(saved.Store))
+	}
+	_, epoch := c.read()
+	if c.latest.Sub(epoch) >= step {
+		c.floor = c.latest
+	}
+	c.latest = epoch
+	c.shown.Store(&epoch)
 	return c
 }
 
@@ -86,6 +104,9 @@ func (c *Clock) read() (storage.Time, time.Time) {
 	monotonic, wall := c.source()
 	now := c.base + storage.Time(monotonic)
 	epoch := wall.Add(-time.Duration(now))
+	if wall.After(plausible) {
+		c.reviewGaps(now, epoch)
+	}
 	if epoch.After(c.latest) {
 		c.latest = epoch
 	}

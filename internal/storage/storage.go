@@ -50,6 +50,14 @@ func (t Time) Add(d time.Duration) Time {
 // Sub returns t-u.
 func (t Time) Sub(u Time) time.Duration { return time.Duration(t - u) }
 
+// Downtime is store time that has passed without counting towards retention, because
+// only a wall clock says that it did.
+type Downtime struct {
+	Uncounted time.Duration
+	// Disproved is the part of Uncounted that is known never to have happened.
+	Disproved time.Duration
+}
+
 // Row is a record as storage sees it. Data is never modified once it is in a Row.
 type Row struct {
 	ID
@@ -163,4 +171,12 @@ type Backend interface {
 	Health(ctx context.Context) error
 
 	Close() error
+}
+
+// Settings keeps a few small values beside the rows.
+type Settings interface {
+	// Setting returns the value of a name, or "" if it has none.
+	Setting(ctx context.Context, name string) (string, error)
+	// SetSetting returns once the value is durable.
+	SetSetting(ctx context.Context, name, value string) error
 }

@@ -1,0 +1,25 @@
+// Package redact takes secrets out of text that is about to be stored or logged.
+package redact
+
+import (
+	"regexp"
+	"strings"
+)
+
+var (
+	// userInfo matches the name and password before a URL's host.
+	userInfo = regexp.MustCompile(`(://)[^\s/?#"]+@`)
+	// query matches all that follows the path of a URL. A URL with no scheme counts if its
+	// query sets a parameter, as in "/charge?api_key=1". A URL in quotes may hold spaces.
+	query = regexp.MustCompile(`("\w+://[^\s?#"]*[?#])(?:[^"\\\n]|\\.)+|(://[^\s?#"]*[?#])[^\s"]+|(/[^\s?"]*\?)[^\s="]+=[^\s"]*`)
+)
+
+// URLs replaces the user information, query and fragment of each URL in text. Errors
+// from HTTP clients quote the whole URL, and many services take their keys in it.
+func URLs(text string) string {
+	if !strings.Contains(text, "/") {
+		return text
+	}
+	text = userInfo.ReplaceAllString(text, "${1}REDACTED@")
+	return query.ReplaceAllString(text, "${1}${2}${3}REDACTED")
+}
