@@ -81,8 +81,14 @@ func (s *Store) besidesRecords(ctx context.Context) (left bridge.LeftBehind, err
 	err = s.view(ctx, func(tx *bbolt.Tx) error {
 		var outbox tally
 		err := getHeader(tx, tallyKey, &outbox)
-		first, _ := tx.Bucket(dataBucket).Cursor().First()
-		left = bridge.LeftBehind{Data: first != nil, Constraints: !(&table{tx: tx}).chain(uniqueBucket).Empty(), Messages: outbox.Messages}
+		data := tx.Bucket(dataBucket)
+		first, _ := data.Cursor().First()
+		left = bridge.LeftBehind{
+			Data:        first != nil,
+			Sequence:    data.Sequence(),
+			Constraints: !(&table{tx: tx}).chain(uniqueBucket).Empty(),
+			Messages:    outbox.Messages,
+		}
 		return err
 	})
 	return left, err

@@ -26,7 +26,10 @@ it is whole. A live service goes on working, and writes the file itself, as its 
 			if len(args) != 1 || args[0] == "" || args[0] == "-" {
 				return errors.New("name one new FILE to write the backup to")
 			}
-			return nil
+			if server.MatchString(args[0]) {
+				return errors.New("a backup goes to a file; to fill a database, use copy")
+			}
+			return checkPath("the backup's name", args[0])
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			path := args[0]

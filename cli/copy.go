@@ -45,16 +45,18 @@ Work that it holds as running arrives as it would be after a restart.
 
 It can be run again: a later state of an operation replaces an earlier one. A
 different record in the destination is listed and left as it is, and the exit
-status is then 1. Application data, constraints and the outbox are not copied.`,
+status is then 1. Application data and its sequence, constraints and the outbox
+are not copied, and the command names those that the source holds.`,
 		Example: `  onceward copy --db keys.db --to postgres://app@db.example.com/shop`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			from, err := a.database(cmd)
-			switch {
-			case err != nil:
+			if err != nil {
 				return err
-			case strings.TrimSpace(to) == "":
-				return usagef("--to is empty; name the store to copy to")
-			case sameStore(from, to):
+			}
+			if err := checkStore("--to", to); err != nil {
+				return err
+			}
+			if sameStore(from, to) {
 				return usagef("--to names the source; give another store")
 			}
 			defer interruptible(cmd)()
@@ -134,6 +136,9 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 	}
 	if left.Data {
 		done.LeftBehind = append(done.LeftBehind, "application data")
+	}
+	if left.Sequence > 0 {
+		done.LeftBehind = append(done.LeftBehind, fmt.Sprintf("the sequence of the application's data (at %d)", left.Sequence))
 	}
 	if left.Constraints {
 		done.LeftBehind = append(done.LeftBehind, "unique constraints")

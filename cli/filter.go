@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"strconv"
 	"strings"
 	"time"
 
@@ -78,7 +77,7 @@ func (f timeFlag) Set(s string) (err error) {
 }
 
 var (
-	daysAndRest = regexp.MustCompile(`^(\d{1,5})d(.*)$`)
+	ago         = regexp.MustCompile(`(?i)ago\s*$`)
 	timeLayouts = []string{
 		"2006-1-2T15:04:05Z07:00", "2006-1-2T15:04:05Z0700", "2006-1-2T15:04:05Z07", "2006-1-2T15:04Z07:00",
 		"2006-1-2T15:04:05", "2006-1-2T15:04", "2006-1-2",
@@ -89,10 +88,16 @@ var (
 // parseTime reads a moment as people type it. Without a zone it is in now's. The year
 // comes first, since 01/02/2026 is two different days.
 func parseTime(s string, now time.Time) (time.Time, error) {
-	fields := strings.Fields(strings.ToLower(s))
-	if back, err := parseDuration(strings.TrimSuffix(strings.Join(fields, ""), "ago")); err == nil {
-		return now.Add(-back), nil
+	if strings.EqualFold(strings.TrimSpace(s), "now") {
+		return now, nil
 	}
+	switch back, err := parseDuration(ago.ReplaceAllString(s, "")); {
+	case err == nil:
+		return now.Add(-back), nil
+	case errors.Is(err, errMonths):
+		return time.Time{}, err
+	}
+	fields := strings.Fields(s)
 	if len(fields) > 1 {
 		fields[0] += "T"
 	}
@@ -106,29 +111,18 @@ func parseTime(s string, now time.Time) (time.Time, error) {
 	return time.Time{}, errTime
 }
 
-// parseDuration takes days too, and nothing negative.
-func parseDuration(s string) (time.Duration, error) {
-	if m := daysAndRest.FindStringSubmatch(s); m != nil {
-		days, _ := strconv.Atoi(m[1])
-		s = fmt.Sprintf("%dh%s", 24*days, m[2])
-	}
-	d, err := time.ParseDuration(s)
-	if err == nil && d < 0 {
-		err = errTime
-	}
-	return d, err
-}
-
 // selection is the flags and argument that pick records.
 type selection struct {
 	onceward.Filter
 	escaped bool
+	// suspect describes a name that seems mistyped, if there is one.
+	suspect string
 }
 
 // addNameFlags adds the flags that name one record, together with a KEY.
 func (s *selection) addNameFlags(cmd *cobra.Command) {
 	addFlag(cmd, textFlag{&s.Scope}, "scope", "only in the scope `S`")
-	cmd.Flags().BoolVar(&s.escaped, "escaped", false, `the scope and key have backslash escapes, such as \x00, as tables show them`)
+	cmd.Flags().BoolVar(&s.escaped, "escaped", false, `the names have backslash escapes, such as \x00, as tables show them`)
 }
 
 func (s *selection) addFilterFlags(cmd *cobra.Command) {
@@ -154,10 +148,14 @@ func (s *selection) finish(args []string) (err error) {
 	if s.Overdue && s.State != 0 && s.State != onceward.StateRunning {
 		return usagef("only running work is overdue, so nothing could match --state %v", s.State)
 	}
-	if s.escaped {
-		if s.Scope, err = unescape(s.Scope); err == nil {
-			s.Key, err = unescape(s.Key)
+	s.suspect = s.strayNames()
+	if !s.escaped {
+		return nil
+	}
+	for _, name := range []*string{&s.Scope, &s.Key, &s.Kind, &s.Error} {
+		if *name, err = unescape(*name); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }

@@ -53,7 +53,7 @@ that has this key. Put -- before a key that starts with a dash.`,
 			if pick.Scope != "" {
 				where = "scope " + word(pick.Scope)
 			}
-			return fmt.Errorf("no such record: key %s in %s never began, was discarded or has expired", word(pick.Key), where)
+			return fmt.Errorf("no such record: key %s in %s never began, was discarded or has expired%s", word(pick.Key), where, pick.hint())
 		},
 	}
 	pick.addNameFlags(cmd)

@@ -29,16 +29,21 @@ resolve --stdin reads.`,
 			}
 			p := a.printer(cmd, "STATE", "SINCE", "ATTEMPT", "KIND", "SCOPE", "KEY", "LAST ERROR")
 			damage := damageLog{cmd: cmd}
+			listed := 0
 			in := operator.Listing{Filter: pick.Filter, Brief: true}
 			err := stream(a, cmd, reading, listing("listing", cmd.OutOrStdout()), operator.List, in, func(e operator.Entry) error {
-				switch {
-				case damage.noted(e.Damage):
+				if damage.noted(e.Damage) {
 					return nil
-				case a.json:
+				}
+				listed++
+				if a.json {
 					return emit(p, recordObject(e.Record))
 				}
 				return p.row(listRow(e.Record)...)
 			})
+			if err == nil && listed == 0 {
+				err = pick.blameNames()
+			}
 			return cmp.Or(err, p.flush(), damage.err())
 		},
 	}

@@ -47,7 +47,7 @@ func (m *messagePick) attach(cmd *cobra.Command, changes bool) *cobra.Command {
 		}
 		m.IDs = nil
 		for _, id := range ids {
-			m.IDs = append(m.IDs, strings.ToLower(strings.TrimSpace(id)))
+			m.IDs = append(m.IDs, strings.ToLower(strings.Trim(strings.TrimSpace(id), quoteMarks)))
 		}
 		slices.Sort(m.IDs)
 		m.IDs = slices.Compact(m.IDs)
@@ -59,8 +59,12 @@ func (m *messagePick) attach(cmd *cobra.Command, changes bool) *cobra.Command {
 	return cmd
 }
 
-// missing fails a command that was given more IDs than it found messages.
+// missing fails a command that was given more IDs than it found messages, or that found
+// none under a name that seems mistyped.
 func (m *messagePick) missing(found int) error {
+	if suspect := cmp.Or(strayName("--topic", m.Topic), strayName("--key", m.Key)); found == 0 && suspect != "" {
+		return usagef("no message matches, and %s", suspect)
+	}
 	if found >= len(m.IDs) {
 		return nil
 	}

@@ -52,6 +52,8 @@ The bytes stay in the file's free pages until compact.`,
 			switch err := f.pick.finish(args); {
 			case err != nil:
 				return err
+			case f.pick.suspect != "":
+				return f.pick.blameNames()
 			case (f.damaged || f.all) && f.filtered():
 				return usagef("--all and --damaged cannot be narrowed; leave out either that flag, or KEY and the flags that pick records")
 			case f.damaged:
@@ -87,6 +89,9 @@ func (a *app) purge(cmd *cobra.Command, f onceward.Filter) error {
 	done, err := await(a, cmd, writing, "purging", operator.Purge, f)
 	if err != nil && done == (onceward.Purged{}) && !errors.Is(err, onceward.ErrDamaged) {
 		return err
+	}
+	if err == nil && done == (onceward.Purged{}) && f.Scope+f.Kind != "" {
+		warn(cmd, "note: no record matched. Names match exactly, letter case included; scopes and list show them")
 	}
 	if err == nil && done.Kept > 0 {
 		err = fmt.Errorf("kept %s, still running or changed meanwhile; run this again later", counted(done.Kept, "record"))

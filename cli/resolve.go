@@ -114,7 +114,7 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	case f.stdin:
 		return fmt.Errorf("skipped %d of %s", skipped, counted(len(refs), "record"))
 	}
-	return fmt.Errorf("key %s in scope %s is not resolved: %s", word(f.pick.Key), word(f.pick.Scope), refusal(outcomes[0]))
+	return fmt.Errorf("key %s in scope %s is not resolved: %s%s", word(f.pick.Key), word(f.pick.Scope), refusal(outcomes[0]), f.pick.hint())
 }
 
 type outcomeJSON struct {

@@ -61,7 +61,8 @@ func TestAnyBytesRoundTripThroughThePipelineAndNoneReachesTheTerminal(t *testing
 			assert.Equal(t, len(awkward)+1, strings.Count(f.run(0, "list"), "\n"), "a record has one line")
 			text := strings.Join(awkward, "")
 			assertHarmless(t, f.run(1, "inspect", text))
-			assertHarmless(t, f.run(1, "list", "--db", text))
+			assertHarmless(t, f.run(2, "list", "--db", text))
+			assertHarmless(t, f.run(1, "list", "--db", strings.ReplaceAll(text, "\r", "")))
 			assertHarmless(t, f.run(2, text))
 			assertHarmless(t, f.run(2, "list", "--"+text))
 			assertHarmless(t, f.run(2, "list", "--state", text))
@@ -77,7 +78,7 @@ func TestAnyBytesRoundTripThroughThePipelineAndNoneReachesTheTerminal(t *testing
 func TestSuggestedCommandsWorkWhenPasted(t *testing.T) {
 	t.Parallel()
 	f := newStoreFile(t)
-	f.path += " it's $HOME\x1b"
+	f.path += " it's\x1b $HOME"
 	if err := os.WriteFile(f.path+".probe", nil, 0o600); err != nil {
 		f.path = filepath.Join(filepath.Dir(f.path), "it's $HOME")
 	}

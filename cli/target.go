@@ -42,14 +42,15 @@ func (need access) writes() bool { return need != reading && need != checking }
 
 // database returns the store that the command line names.
 func (a *app) database(cmd *cobra.Command) (string, error) {
-	if cmd.Flags().Changed("db") && a.db == "" {
-		return "", usagef("--db is empty; name the store")
+	switch variable := os.Getenv(dbVariable); {
+	case a.db != "" || cmd.Flags().Changed("db"):
+		return a.db, checkStore("--db", a.db)
+	case variable != "":
+		return variable, checkStore(dbVariable, variable)
+	case a.opts.DB != "":
+		return a.opts.DB, nil
 	}
-	db := cmp.Or(a.db, os.Getenv(dbVariable), a.opts.DB)
-	if db == "" {
-		return "", usagef("name the store with --db PATH or %s", dbVariable)
-	}
-	return db, nil
+	return "", usagef("name the store with --db PATH or %s", dbVariable)
 }
 
 // withTarget calls fn with the service that holds the store, or else with the store itself.

@@ -45,4 +45,6 @@ type Copied struct {
 type LeftBehind struct {
 	Data, Constraints bool
 	Messages          int64
+	// Sequence is that of the data bucket, which can be in use while the bucket is empty.
+	Sequence uint64
 }

@@ -1,0 +1,120 @@
+package cli
+
+// A script saved with CRLF, an environment file that keeps its quotes and a careless
+// paste all give a name that looks right and names something else. Such a name is never
+// tidied, because the store, scope or key with that exact name may exist.
+
+import (
+	"cmp"
+	"regexp"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+const quoteMarks = "\"'`‘’“”"
+
+// stray says what seems to have come with a name by accident, and is empty if nothing does.
+func stray(name string) string {
+	if name == "" {
+		return ""
+	}
+	first, _ := utf8.DecodeRuneInString(name)
+	last, _ := utf8.DecodeLastRuneInString(name)
+	switch {
+	case last == '\r':
+		return "ends with a carriage return, as from a file saved with CRLF line ends"
+	case strings.Contains(name, "\r"):
+		return "has a carriage return in it, as from a file saved with CRLF line ends"
+	case unicode.IsSpace(last):
+		return "ends with white space"
+	case unicode.IsSpace(first):
+		return "begins with white space"
+	case unprintable(first) || unprintable(last):
+		return "begins or ends with an invisible character"
+	case strings.ContainsRune(quoteMarks, first) && strings.ContainsRune(quoteMarks, last):
+		return "is in quotes that no shell has removed"
+	}
+	return ""
+}
+
+// unexpanded matches text that a shell would have replaced.
+var unexpanded = regexp.MustCompile(`^(\$[A-Za-z_]\w*|\$\{[^}]+\}|\$\(.+\)|%[A-Za-z_]\w+%)$`)
+
+// strayInPath is stray for the name of a file, which is held to more than a key is.
+func strayInPath(path string) string {
+	switch {
+	case stray(path) != "":
+		return stray(path)
+	case strings.HasPrefix(path, `"`) || strings.HasSuffix(path, `"`) || strings.HasSuffix(path, "'"):
+		return "has quotes that no shell has removed"
+	case unexpanded.MatchString(path):
+		return "is a variable that no shell has expanded"
+	case strings.HasPrefix(path, "~/"):
+		return "begins with a ~ that no shell has expanded"
+	case strings.HasPrefix(path, "--"):
+		return "looks like the next flag, as if the value had been left out"
+	}
+	return ""
+}
+
+// checkPath refuses a path that is not the one meant. source is its flag, argument or variable.
+func checkPath(source, path string) error {
+	if strings.TrimSpace(path) == "" {
+		return usagef("%s is empty; name the file", source)
+	}
+	if why := strayInPath(path); why != "" {
+		return usagef("%s %q %s; correct it, and if a file really has that name, rename the file", source, path, why)
+	}
+	return nil
+}
+
+// checkStore is checkPath for what may also be a database's URL.
+func checkStore(source, db string) error {
+	if !server.MatchString(db) {
+		return checkPath(source, db)
+	}
+	// White space around a URL means nothing, and is dropped when it is parsed.
+	if why := stray(strings.TrimSpace(db)); why != "" {
+		return usagef("the URL in %s %s; correct it", source, why)
+	}
+	return nil
+}
+
+// strayName describes a stray name together with its flag or argument, or is empty.
+func strayName(source, name string) string {
+	why := stray(name)
+	if why == "" {
+		return ""
+	}
+	return source + " " + word(name) + " " + why
+}
+
+// strayNames describes the first name in the selection that seems mistyped, or is empty.
+// With --escaped, only what was not written as an escape is suspect.
+func (s *selection) strayNames() string {
+	suspect := func(source, name string) string {
+		if s.escaped && printable(name) {
+			return ""
+		}
+		return strayName(source, name)
+	}
+	return cmp.Or(suspect("--scope", s.Scope), suspect("the key", s.Key), suspect("--kind", s.Kind), suspect("--error", s.Error))
+}
+
+// blameNames is the error of a command that found no record and was given a stray name.
+// It is nil if every name is clean.
+func (s *selection) blameNames() error {
+	if s.suspect == "" {
+		return nil
+	}
+	return usagef("%s; correct it or, if it is meant, give it with --escaped", s.suspect)
+}
+
+// hint is what to add to "no such record" if a stray name may be the cause.
+func (s *selection) hint() string {
+	if s.suspect == "" {
+		return ""
+	}
+	return "; " + s.suspect
+}
