@@ -52,6 +52,13 @@ func (o *owners) lose(id storage.ID, l loss) {
 	}
 }
 
+// isLost reports whether the running attempt of rec is one whose owner is known to have gone.
+func (o *owners) isLost(rec *record) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.lost[rec.id].fence == rec.fence
+}
+
 // admit registers a claim before its reservation is written.
 func (s *Store) admit(c *Claim) error {
 	o := &s.owners

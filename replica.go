@@ -16,7 +16,10 @@ import (
 	"github.com/onceward/onceward/internal/storage"
 )
 
-const causeLapse = "its replica stopped, or lost its lease, while the work was running"
+const (
+	causeLapse     = "its replica stopped, or lost its lease, while the work was running"
+	causeForgotten = "the work has ended, and the database has forgotten how, as it can in a failover"
+)
 
 const (
 	// watchEvery is how often one query asks after all the records that duplicates
@@ -86,12 +89,20 @@ func under(ctx context.Context, lease storage.Lease) (context.Context, context.C
 	return ctx, func() { stop(); cancel(nil) }
 }
 
-// patrol does for the replicas that have gone what Open does for a file. It looks
-// at records and not at leases, so one that landed late is found all the same.
+// patrol ends the running records that no work belongs to.
 func (s *Store) patrol(ctx context.Context) {
 	if s.replica == nil {
 		return
 	}
+	s.recoverOrphans(ctx)
+	if err := s.recoverForgotten(ctx); err != nil {
+		s.choreFailed(ctx, "looking for outcomes that the database has forgotten", err)
+	}
+}
+
+// recoverOrphans does for the replicas that have gone what Open does for a file. It looks
+// at records and not at leases, so one that landed late is found all the same.
+func (s *Store) recoverOrphans(ctx context.Context) {
 	for q := (storage.Query{Set: storage.AllOrphaned, Limit: pageRows}); ; {
 		page, err := s.backend.Scan(ctx, q)
 		if err != nil {
@@ -105,14 +116,60 @@ func (s *Store) patrol(ctx context.Context) {
 				orphans = append(orphans, &rec)
 			}
 		}
-		// What fails here is found again by the next patrol, and reads as interrupted meanwhile.
-		for i, swap := range s.writeAll(ctx, orphans...) {
-			if swap.Err == nil {
-				s.interrupted(orphans[i])
-			}
-		}
+		s.writeInterrupted(ctx, orphans)
 		if q.After = page.Next; q.After == nil {
 			return
+		}
+	}
+}
+
+// recoverForgotten makes unknown the records that are running under this replica's
+// lease, and that no claim here owns. A failover that forgets a settlement leaves one.
+//
+// The rows are read before the claims are listed. A claim is listed from before its
+// reservation is written until after its settlement is, so a row without one has either
+// changed since it was read, which its revision shows, or has no owner.
+func (s *Store) recoverForgotten(ctx context.Context) error {
+	lease, err := s.replica.Lease()
+	if err != nil {
+		return nil //nolint:nilerr // the records of a lease that has ended become orphans
+	}
+	unowned, err := s.replica.RunningUnder(ctx, lease.ID)
+	if err != nil {
+		return err
+	}
+	for _, c := range s.owners.list() {
+		delete(unowned, c.id)
+	}
+	if lease.Held.Err() != nil || s.life.stopping() {
+		// Both drop claims that were never settled, and their records become orphans.
+		return nil
+	}
+	var forgotten []*record
+	for id, revision := range unowned {
+		rec, err := s.read(ctx, id)
+		if errors.Is(err, ErrDamaged) {
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		if rec.revision != revision || s.owners.isLost(&rec) {
+			continue
+		}
+		// A point of no return may have been forgotten too, so the record is never retryable.
+		rec = rec.marked().interrupt(Response{}, false, causeForgotten, s.backend.Now())
+		forgotten = append(forgotten, &rec)
+	}
+	s.writeInterrupted(ctx, forgotten)
+	return nil
+}
+
+// writeInterrupted stores what a patrol has found. The next one finds what fails here.
+func (s *Store) writeInterrupted(ctx context.Context, recs []*record) {
+	for i, swap := range s.writeAll(ctx, recs...) {
+		if swap.Err == nil {
+			s.interrupted(recs[i])
 		}
 	}
 }

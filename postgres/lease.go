@@ -16,6 +16,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/storage"
 )
@@ -163,6 +165,24 @@ func (b *backend) keepLoop() {
 			b.log.Error("onceward: the lease could not be renewed; work is cancelled if this lasts", "error", err.Error())
 		}
 	}
+}
+
+func (b *backend) RunningUnder(ctx context.Context, lease int64) (revisions map[storage.ID]uint64, err error) {
+	err = b.fetch(ctx, statement{
+		sql:  `SELECT scope, key, revision FROM onceward.records WHERE ` + running + ` AND lease = $1`,
+		args: []any{lease},
+		rows: func(rows pgx.Rows) error {
+			revisions = map[storage.ID]uint64{}
+			var scope, key []byte
+			var revision int64
+			_, err := pgx.ForEachRow(rows, []any{&scope, &key, &revision}, func() error {
+				revisions[storage.ID{Scope: string(scope), Key: string(key)}] = uint64(revision)
+				return nil
+			})
+			return err
+		},
+	})
+	return revisions, err
 }
 
 func (b *backend) InService(ctx context.Context) (serving bool, err error) {

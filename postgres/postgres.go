@@ -55,6 +55,7 @@ var replicas = bridge.Lookup[bridge.Replicas[onceward.Store, onceward.Options]](
 //
 // Reads use pool. Writes and the lease each have one more connection, made with the
 // pool's configuration, so that work which takes the whole pool can stall neither.
+// Where commits wait for a standby, [DoTx] and [Commit] use up to eight more.
 // Close the store before the pool.
 func Open(ctx context.Context, pool *pgxpool.Pool, opts Options) (*onceward.Store, error) {
 	return open(ctx, pool, false, opts)
@@ -85,10 +86,11 @@ func open(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) 
 type backend struct {
 	opts Options
 	log  *slog.Logger
-	// pool is the user's. writer and keeper, the lease's, are ours. A read-only
-	// store has neither, and its keeper is pool.
-	pool, writer, keeper *pgxpool.Pool
-	ownsPool             bool
+	// pool is the user's. The others are the store's own: writer for records, keeper
+	// for the lease, and confirmer to look up commits of the user's transactions.
+	// A read-only store has none of its own, and its keeper is pool.
+	pool, writer, keeper, confirmer *pgxpool.Pool
+	ownsPool                        bool
 	// id tells this store from one in another database.
 	id string
 
@@ -115,13 +117,16 @@ func newBackend(pool *pgxpool.Pool, opts Options) *backend {
 	return b
 }
 
-func (b *backend) start(ctx context.Context) (err error) {
+func (b *backend) start(ctx context.Context) error {
+	if err := b.checkPooler(ctx); err != nil {
+		return withRemedy(err)
+	}
 	if err := b.ensureSchema(ctx); err != nil {
-		return err
+		return withRemedy(err)
 	}
 	if b.opts.Store.ReadOnly {
 		b.keeper = b.pool
-	} else if b.keeper, err = b.sidePool(ctx); err != nil {
+	} else if err := b.makeSidePools(ctx); err != nil {
 		return err
 	}
 	if err := send(ctx, b.keeper, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
@@ -131,9 +136,6 @@ func (b *backend) start(ctx context.Context) (err error) {
 		return err
 	}
 	if !b.opts.Store.ReadOnly {
-		if b.writer, err = b.sidePool(ctx); err != nil {
-			return err
-		}
 		if err := b.takeLease(ctx); err != nil {
 			return err
 		}
@@ -146,17 +148,26 @@ func (b *backend) start(ctx context.Context) (err error) {
 	return nil
 }
 
-// sidePool returns a pool for one user at a time. Its other places are for broken
-// connections, which pgx can take many seconds to give up.
+// makeSidePools connects the writer, so that a lack of connections shows at the start.
+// The keeper is used next, and the confirmer may never be.
+func (b *backend) makeSidePools(ctx context.Context) (err error) {
+	for _, pool := range []**pgxpool.Pool{&b.keeper, &b.writer, &b.confirmer} {
+		if *pool, err = b.sidePool(ctx); err != nil {
+			return err
+		}
+	}
+	return b.writer.Ping(ctx)
+}
+
+// sidePool returns a pool of the store's own, which connects when it is used. One with
+// a single user needs its other places for broken connections, which pgx can take many
+// seconds to give up.
 func (b *backend) sidePool(ctx context.Context) (*pgxpool.Pool, error) {
 	config := b.pool.Config()
 	config.MaxConns, config.MinConns, config.MinIdleConns = 8, 0, 0
 	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, b.opts.Timeout)
-	pool, err := pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
-	if err != nil {
-		return nil, err
-	}
-	return pool, pool.Ping(ctx)
+	watchCancelledWaits(config)
+	return pgxpool.NewWithConfig(context.WithoutCancel(ctx), config)
 }
 
 // newID returns a number above zero that no other replica has. It is random because
@@ -185,7 +196,7 @@ func (b *backend) Close() error {
 				DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY($3)`,
 				args: []any{held.id, b.receipts.writer, b.receipts.takeSpent()}})
 		}
-		for _, pool := range []*pgxpool.Pool{b.writer, b.keeper} {
+		for _, pool := range []*pgxpool.Pool{b.writer, b.keeper, b.confirmer} {
 			if pool != nil && pool != b.pool {
 				pool.Close()
 			}

@@ -45,7 +45,8 @@ func (r *receipts) takeSpent() []int64 {
 // results, or lost if there are none and never will be, or else ErrInDoubt.
 //
 // It writes even when the receipt is there, so that its own commit waits for whatever
-// standbys the first was still waiting for.
+// standbys the first was still waiting for. pool must be one of the store's own, which
+// notice if that wait is cancelled too.
 func (b *backend) lookUp(pool *pgxpool.Pool, number int64, lost error) (results []int64, err error) {
 	ctx, cancel := context.WithTimeout(b.open, b.opts.Timeout)
 	defer cancel()

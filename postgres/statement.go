@@ -20,12 +20,13 @@ const durable = `CASE current_setting('synchronous_commit') WHEN 'off' THEN set_
 // settings hold for one transaction, so they neither depend on the session nor
 // change it. Every statement is written for its indexes, and a plan made while a
 // table was nearly empty would otherwise go on scanning it as it grows. The short
-// lock_timeout keeps a stuck session from stalling a whole group of writes.
+// lock_timeout keeps a stuck session from stalling a whole group of writes, and
+// client_min_messages lets through the warning that standby.go looks for.
 const settings = `SELECT ` + durable + `,
 	set_config('lock_timeout', '100ms', true), set_config('plan_cache_mode', 'force_generic_plan', true),
 	set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
 	set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
-	set_config('jit', 'off', true)`
+	set_config('jit', 'off', true), set_config('client_min_messages', 'warning', true)`
 
 // byKey is all of settings that matters to a read of one row.
 const byKey = `SET LOCAL enable_seqscan = off`
@@ -71,10 +72,26 @@ func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	}
 	batch.Queue(`COMMIT`)
 	err = conn.SendBatch(ctx, &batch).Close()
+	if takeCancelledWait(conn.Conn().PgConn()) {
+		return errUnconfirmed
+	}
 	// The pool drops a connection that is left in its transaction, which is what
 	// one to a server that is no longer the primary needs.
 	if code := refusal(err); code != "" && code != readOnlyServer {
 		_, _ = conn.Exec(ctx, `ROLLBACK`)
+	}
+	return withRemedy(err)
+}
+
+// withRemedy says what to do about an error that comes of connecting to the wrong place.
+func withRemedy(err error) error {
+	switch refusal(err) {
+	case readOnlyServer:
+		return fmt.Errorf("%w; the server is a standby, or default_transaction_read_only is on: "+
+			"connect to the primary, and add target_session_attrs=read-write to a URL with several hosts", err)
+	case duplicateStatement, undefinedStatement:
+		return fmt.Errorf("%w; a connection pooler does not keep prepared statements: "+
+			"add default_query_exec_mode=exec to the URL, or set max_prepared_statements in PgBouncer 1.21 or later", err)
 	}
 	return err
 }

@@ -58,9 +58,10 @@ func (lentTx) Commit(context.Context) error {
 // snapshot before the claim was made. Like all settling, Commit is not cancelled by ctx.
 //
 // With nil, both are durable. With [onceward.ErrNotRecorded] the commit went
-// unanswered and could not be looked up; a retry finds out. With any other error
-// neither happened, and tx is rolled back. The claim can then still be released, or
-// used with another transaction, unless the error is [onceward.ErrClaimLost].
+// unanswered and could not be looked up, or no synchronous standby confirmed it; a retry
+// finds out. With any other error neither happened, and tx is rolled back. The claim can
+// then still be released, or used with another transaction, unless the error is
+// [onceward.ErrClaimLost].
 //
 // With a nil claim, as for a request without a key, it only commits.
 func Commit(ctx context.Context, tx pgx.Tx, claim *onceward.Claim, resp onceward.Response) error {
@@ -122,6 +123,7 @@ SELECT coalesce(max(revision), 0), coalesce(bool_or(nested), false),
 	current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
 		AND NOT EXISTS (SELECT FROM onceward.records WHERE scope = $4 AND key = $5 AND revision >= $6),
 	(SELECT id::text FROM onceward.store),
+	` + waitsForStandby + `,
 	` + durable + `, set_config('idle_in_transaction_session_timeout', $12, true)
 FROM updated`
 
@@ -129,17 +131,18 @@ func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
 	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
 	defer cancel()
 	var (
-		revision      int64
-		nested, stale bool
-		store         string
+		revision                  int64
+		nested, stale, replicated bool
+		store                     string
 	)
 	number := t.receipts.last.Add(1)
 	s.Err = t.tx.QueryRow(ctx, completeSQL, int64(t.Now()), t.receipts.writer, number,
 		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.From), int16(s.Row.State), checksum(&s.Row), s.Row.Data,
 		int64(s.Row.Since), int64(s.Row.Due), fmt.Sprintf("%dms", min(t.opts.Timeout/2, time.Hour).Milliseconds()+1),
-	).Scan(&revision, &nested, &stale, &store, nil, nil)
+	).Scan(&revision, &nested, &stale, &store, &replicated, nil, nil)
 	switch {
 	case s.Err != nil:
+		s.Err = withRemedy(s.Err)
 	case store != t.id:
 		s.Err = fmt.Errorf("%w: the transaction is on another database than the claim's store", onceward.ErrInvalid)
 	case nested:
@@ -149,8 +152,13 @@ func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
 	case revision == 0:
 		s.Err = storage.ErrConflict
 	default:
-		if s.Err = t.tx.Commit(ctx); inDoubt(s.Err) {
-			_, s.Err = t.lookUp(t.pool, number, s.Err)
+		s.Err = t.tx.Commit(ctx)
+		if s.Err == nil && replicated {
+			// The user's connection does not tell whether the wait for the standby was cancelled.
+			s.Err = errUnconfirmed
+		}
+		if inDoubt(s.Err) {
+			_, s.Err = t.lookUp(t.confirmer, number, s.Err)
 		}
 		if s.Err == nil {
 			s.Row.Revision = uint64(revision)

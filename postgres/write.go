@@ -163,7 +163,7 @@ func (b *backend) commit(swaps []*storage.Swap, splitUntil time.Time) {
 	case errors.Is(err, storage.ErrInDoubt):
 		// A reservation that landed after all would run for as long as its lease does.
 		for _, s := range swaps {
-			b.giveUp(s.Lease, fmt.Errorf("%w: it was given up when a commit went unanswered", errLeaseLost))
+			b.giveUp(s.Lease, fmt.Errorf("%w: it was given up when a commit was left in doubt", errLeaseLost))
 		}
 		storage.Fail(swaps, err)
 	case refusal(err) != "" && len(swaps) > 1 && time.Now().Before(splitUntil):

@@ -99,6 +99,33 @@ func (s *Server) Restart(ctx context.Context) error {
 	return s.launch(ctx)
 }
 
+// startStandby starts a hot standby from a base backup of the server, which it then follows.
+// The caller must Close it.
+func (s *Server) startStandby(ctx context.Context) (*Server, error) {
+	dir, err := os.MkdirTemp(filepath.Dir(s.dir), "pgtest-")
+	if err != nil {
+		return nil, err
+	}
+	standby := &Server{bin: s.bin, dir: dir, password: s.password, settings: s.settings}
+	if err := standby.follow(ctx, s); err != nil {
+		return nil, errors.Join(err, standby.Close())
+	}
+	return standby, nil
+}
+
+func (s *Server) follow(ctx context.Context, primary *Server) (err error) {
+	if s.account, err = handOver(s.dir); err != nil {
+		return err
+	}
+	backup := s.command("pg_basebackup", "-D", s.data(), "--host=127.0.0.1", "--port", strconv.Itoa(primary.port),
+		"--username=postgres", "--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--no-manifest")
+	backup.Env = append(os.Environ(), "PGPASSWORD="+s.password)
+	if out, err := backup.CombinedOutput(); err != nil {
+		return fmt.Errorf("pg_basebackup in %s: %w\n%s", s.dir, err, out)
+	}
+	return s.launchOnFreePort(ctx)
+}
+
 // Close stops the server and removes its folder.
 func (s *Server) Close() error {
 	if err := s.Stop(); err != nil {
@@ -157,6 +184,10 @@ func (s *Server) create(ctx context.Context) (err error) {
 	if out, err := initdb.CombinedOutput(); err != nil {
 		return fmt.Errorf("initdb in %s: %w\n%s", s.dir, err, out)
 	}
+	return s.launchOnFreePort(ctx)
+}
+
+func (s *Server) launchOnFreePort(ctx context.Context) (err error) {
 	// Another process can take the port before the server binds it.
 	for range 3 {
 		if s.port, err = FreePort(); err != nil {

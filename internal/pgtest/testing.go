@@ -117,6 +117,21 @@ func Private(t testing.TB, opts Options) *Server {
 	return s
 }
 
+// Standby starts a hot standby of a private server, and closes it when the test ends.
+func Standby(t testing.TB, primary *Server) *Server {
+	t.Helper()
+	s, err := primary.startStandby(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := s.Close(); err != nil {
+			t.Error(err)
+		}
+	})
+	return s
+}
+
 // Unavailable skips a test for want of a program, or fails it when ONCEWARD_TEST_NO_SKIP=1.
 func Unavailable(t testing.TB, cause error) {
 	t.Helper()

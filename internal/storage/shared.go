@@ -24,6 +24,9 @@ type Shared interface {
 	// Ended returns those of ids whose rows are not running under a live lease.
 	Ended(ctx context.Context, ids []ID) ([]ID, error)
 
+	// RunningUnder returns the revision of each row that is running under a lease.
+	RunningUnder(ctx context.Context, lease int64) (map[ID]uint64, error)
+
 	// UnknownDigest returns a number that changes when the unknown rows do.
 	UnknownDigest(ctx context.Context) (int64, error)
 

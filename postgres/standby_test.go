@@ -1,0 +1,220 @@
+package postgres
+
+import (
+	"context"
+	"log/slog"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// privateDatabase is on a server of its own, which sends its clients no warnings unless they ask.
+func privateDatabase(t *testing.T) (*database, *pgtest.Server) {
+	server := pgtest.Private(t, pgtest.Options{Settings: map[string]string{"fsync": "off", "client_min_messages": "error"}})
+	return databaseAt(t, server.URL()), server
+}
+
+// cancelWaits cancels every wait for a standby until stop is called, and counts them.
+func (d *database) cancelWaits() (cancelled *atomic.Int64, stop func()) {
+	cancelled = new(atomic.Int64)
+	conn := d.pool(d.url)
+	ctx, cancel := context.WithCancel(d.ctx)
+	var loop sync.WaitGroup
+	loop.Go(func() {
+		for sleep(ctx, poll) {
+			tag, _ := conn.Exec(d.ctx, `SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'`)
+			cancelled.Add(tag.RowsAffected())
+		}
+	})
+	stop = func() { cancel(); loop.Wait() }
+	d.t.Cleanup(stop)
+	return cancelled, stop
+}
+
+// requireStandby makes commits wait for a standby, and returns once one has had to.
+func (d *database) requireStandby() {
+	d.exec(`CREATE TABLE nudges ()`)
+	d.exec(`ALTER SYSTEM SET synchronous_standby_names = '*'`)
+	d.exec(`SELECT pg_reload_conf()`)
+	cancelled, stop := d.cancelWaits()
+	defer stop()
+	for cancelled.Load() == 0 {
+		d.exec(`INSERT INTO nudges DEFAULT VALUES`)
+	}
+}
+
+func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
+	t.Parallel()
+	d, primary := privateDatabase(t)
+	var notices atomic.Int64
+	ownHandler := func(c *pgxpool.Config) {
+		c.BeforeConnect = func(_ context.Context, c *pgx.ConnConfig) error {
+			c.OnNotice = func(*pgconn.PgConn, *pgconn.Notice) { notices.Add(1) }
+			return nil
+		}
+	}
+	cancelOnTimeout := func(c *pgxpool.Config) {
+		c.ConnConfig.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
+			return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: patience}
+		}
+	}
+	patient := d.replica(Options{Timeout: patience})
+	pendingClaim, pendingTx := d.reserve(patient, request("pending")), d.reserve(patient, request("pending tx"))
+
+	// Each check makes one kind of commit, and expects it not to count.
+	checksOn := func(name string, adjust func(*pgxpool.Config)) (checks []func()) {
+		open := func() replica { return d.replicaOn(d.pool(d.url, adjust), still(Options{Timeout: time.Second})) }
+		reserving, settling := open(), open()
+		claim, txClaim := d.reserve(settling, request(name+" outcome")), d.reserve(settling, request(name+" tx"))
+		held := settling.backend.leases.current.Load()
+		until := held.until.Load()
+		check := assert.New(t)
+		return []func(){
+			func() {
+				_, err := reserving.Run(d.ctx, request(name+" work"), func(context.Context, *onceward.Claim) error {
+					t.Error("the work ran on a reservation that a failover would forget")
+					return nil
+				})
+				check.ErrorIs(err, onceward.ErrUnavailable)
+				check.ErrorIs(err, storage.ErrInDoubt)
+			},
+			func() { check.ErrorIs(claim.Complete(d.ctx, response), onceward.ErrNotRecorded) },
+			func() {
+				tx, err := settling.backend.pool.Begin(d.ctx)
+				if check.NoError(err) {
+					check.ErrorIs(Commit(d.ctx, tx, txClaim, response), onceward.ErrNotRecorded)
+				}
+			},
+			func() { check.Error(settling.backend.SetSetting(d.ctx, name, "value")) },
+			func() {
+				ctx, cancel := context.WithTimeout(d.ctx, time.Second)
+				defer cancel()
+				check.Error(settling.backend.renew(ctx, held))
+				check.Equal(until, held.until.Load())
+			},
+			func() {
+				ctx, cancel := context.WithTimeout(d.ctx, time.Second)
+				defer cancel()
+				check.Error(settling.backend.takeLease(ctx))
+			},
+		}
+	}
+	runAll := func(checks []func()) {
+		var all sync.WaitGroup
+		for _, check := range checks {
+			all.Go(check)
+		}
+		all.Wait()
+	}
+	byDriver, byOperator := checksOn("driver", cancelOnTimeout), checksOn("operator", ownHandler)
+	d.requireStandby()
+	runAll(byDriver)
+
+	_, stop := d.cancelWaits()
+	var pending errgroup.Group
+	pending.Go(func() error { return pendingClaim.Complete(d.ctx, response) })
+	tx, err := d.admin.Begin(d.ctx)
+	d.NoError(err)
+	pending.Go(func() error { return Commit(d.ctx, tx, pendingTx, response) })
+	runAll(byOperator)
+	stop()
+	d.Positive(notices.Load(), "the pool's own handler is still called")
+
+	// A look-up that the standby confirms also confirms the commit that it asks about.
+	standby := databaseAt(t, pgtest.Standby(t, primary).URL())
+	d.NoError(pending.Wait())
+	d.Eventually(func() bool { return standby.count(`onceward.records WHERE key LIKE 'pending%' AND state = 2`) == 2 }, patience, poll)
+	_, _, err = DoTx(d.ctx, patient.Store, request("later"), func(context.Context, pgx.Tx, *onceward.Claim) (int, error) { return 1, nil })
+	d.NoError(err)
+	// The standby goes first, and the replicas' last commits must not wait for it.
+	d.exec(`ALTER SYSTEM RESET synchronous_standby_names`)
+	d.exec(`SELECT pg_reload_conf()`)
+}
+
+func TestAStandbyIsRefusedAndASettlementThatItsPromotionForgetsBecomesUnknown(t *testing.T) {
+	t.Parallel()
+	d, primary := privateDatabase(t)
+	var port atomic.Uint32
+	port.Store(uint32(d.admin.Config().ConnConfig.Port))
+	pool := d.pool(d.url, func(c *pgxpool.Config) {
+		c.BeforeConnect = func(_ context.Context, c *pgx.ConnConfig) error {
+			c.Port = uint16(port.Load())
+			return nil
+		}
+	})
+	a := d.replicaOn(pool, still(Options{}))
+	declared := request("marked")
+	declared.MarksNoReturn = true
+	completed, marked := d.reserve(a, request("completed")), d.reserve(a, declared)
+	live := d.begin(a, "live")
+	d.reserve(d.replica(Options{}), request("another replica's"))
+
+	promoted := databaseAt(t, pgtest.Standby(t, primary).URL())
+	_, err := Open(d.ctx, promoted.admin, Options{})
+	d.ErrorContains(err, "connect to the primary")
+	d.NotErrorIs(err, onceward.ErrDamaged)
+	reader := promoted.replica(Options{Store: onceward.Options{ReadOnly: true}})
+	for damage, err := range reader.Check(d.ctx, nil) {
+		d.Fail("a standby is not damaged", "%v, %v", damage, err)
+	}
+
+	promoted.exec(`SELECT pg_promote()`)
+	d.NoError(completed.Complete(d.ctx, response))
+	d.NoError(marked.MarkNoReturn(d.ctx))
+	d.NoError(marked.Complete(d.ctx, response))
+	d.NoError(primary.Stop())
+	port.Store(uint32(promoted.admin.Config().ConnConfig.Port))
+
+	a.tick()
+	d.Equal(2, promoted.count(`onceward.records WHERE state = 5`), "without anybody asking for the keys")
+	d.Contains(d.is(a, "completed", onceward.StateUnknown).Error, "failover")
+	d.refused(a, declared, onceward.ErrOutcomeUnknown)
+	d.is(a, "another replica's", onceward.StateRunning)
+	d.is(a, "live", onceward.StateRunning)
+	d.NoError(live.end())
+	d.is(a, "live", onceward.StateCompleted)
+}
+
+func TestClaimsThatAreBeingReservedOrSettledAreNeverTakenForForgotten(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	var log strings.Builder
+	a := d.replica(Options{Store: onceward.Options{Logger: slog.New(slog.NewTextHandler(&log, nil))}})
+	var workers errgroup.Group
+	for worker := range 8 {
+		workers.Go(func() error {
+			// Each key runs many times, so that a stale read can meet a later attempt.
+			for range 40 {
+				claim, _, err := a.Reserve(d.ctx, request(strconv.Itoa(worker)))
+				if err != nil {
+					return err
+				}
+				if err := claim.Release(d.ctx, nil); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	working, done := context.WithCancel(d.ctx)
+	wait := background(func() error { defer done(); return workers.Wait() })
+	for working.Err() == nil {
+		a.tick()
+	}
+	d.NoError(wait())
+	d.NotContains(log.String(), "outcome unknown")
+}
