@@ -200,6 +200,9 @@ func (p postbox) LetGo()     { p.s.life.letGo(true) }
 
 // Due passes over a damaged lane, which is reported, so that it holds up no other.
 func (p postbox) Due(ctx context.Context, limit int, busy func(topic, key string) bool) (due []bridge.Message, next time.Duration, err error) {
+	if p.s.gap.err() != nil {
+		return nil, 0, nil //nolint:nilerr // AcceptGap wakes the relay
+	}
 	err = p.s.view(ctx, func(tx *bbolt.Tx) error {
 		sp, now := openSpool(tx), p.s.backend.Now()
 		for e := range sp.ready.From(nil) {

@@ -28,6 +28,7 @@ type Store struct {
 	logged   logged
 	meter    meter
 	txs      transactions
+	gap      gapGuard
 
 	// rehearsed holds, for a read-only store, each running record as a writable
 	// Open would leave it. It is written only during Open.
@@ -189,6 +190,9 @@ func (s *Store) setAside(ctx context.Context, rec record) error {
 
 // begin returns rec with its next attempt begun, if the store has room for it.
 func (s *Store) begin(req *Request, rec record, leased bool) (record, error) {
+	if err := s.gap.err(); err != nil {
+		return rec, err
+	}
 	if rec.absent() && s.overQuota() {
 		return rec, s.quotaError()
 	}
@@ -272,6 +276,14 @@ func (s *Store) Health(ctx context.Context) error {
 		return ErrClosed
 	}
 	if err := s.backend.Health(ctx); err != nil {
+		return err
+	}
+	return s.refusesAdditions()
+}
+
+// refusesAdditions returns why the store takes no new record, constraint or message, or nil.
+func (s *Store) refusesAdditions() error {
+	if err := s.gap.err(); err != nil {
 		return err
 	}
 	if s.overQuota() {

@@ -31,8 +31,8 @@ type Tx struct {
 	store       *Store
 	bolt        *bbolt.Tx
 	operationID string
-	// full means that the quota is reached, and that no reservation has paid for this.
-	full bool
+	// refusal is why no constraint or message may be added. It is nil under a reservation.
+	refusal error
 	// sent is set once the relay has something to wake for.
 	sent bool
 	// broken is the error of a constraint or a message that is missing or half made.
@@ -80,7 +80,7 @@ func (s *Store) Update(ctx context.Context, fn func(context.Context, *Tx) error)
 		return unavailable(err)
 	}
 	defer leave()
-	run := txRun{tx: Tx{store: s, full: s.overQuota()}}
+	run := txRun{tx: Tx{store: s, refusal: s.refusesAdditions()}}
 	err = run.write(ctx, func(t *table) error { return run.call(ctx, t.tx, fn) })
 	switch {
 	case err == nil:
@@ -247,10 +247,10 @@ func (tx *Tx) use(writes bool, op func() error) (err error) {
 	return op()
 }
 
-// room refuses to add a constraint or a message past the quota.
+// room refuses to add a constraint or a message past the quota, or while the store has a gap.
 func (tx *Tx) room() error {
-	if tx.full {
-		return unavailable(tx.store.quotaError())
+	if tx.refusal != nil {
+		return unavailable(tx.refusal)
 	}
 	return nil
 }
