@@ -2,8 +2,10 @@ package canon
 
 import (
 	"bytes"
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash"
 	"io"
 	"slices"
 	"sync"
@@ -30,6 +32,12 @@ const MaxDepth = 1000
 // maxPooled is the longest input whose buffers are kept for the next call.
 const maxPooled = 256 << 10
 
+// These bound the memory of a parse, and have no effect on its result.
+const (
+	maxPending  = 16 << 10 // bytes of an object that are gathered before they are hashed
+	manyMembers = 4096     // open members past which room is made for all the rest
+)
+
 var (
 	errTooDeep   = fmt.Errorf("nested more than %d deep", MaxDepth)
 	errDuplicate = errors.New("an object has two members of one name")
@@ -37,11 +45,12 @@ var (
 )
 
 type jsonParser struct {
+	text    []byte
 	in      bytes.Buffer // the decoder reads a bytes.Buffer in place
 	dec     jsontext.Decoder
 	out     []byte
 	scratch []byte
-	members []entry // of all open objects, innermost last
+	members []int // where the members of all open objects begin in out, innermost last
 }
 
 var jsonParsers = sync.Pool{New: func() any { return new(jsonParser) }}
@@ -63,7 +72,7 @@ func JSON(text []byte, rules *Rules) (Digest, error) {
 }
 
 func (p *jsonParser) reset(text []byte) {
-	p.in = *bytes.NewBuffer(text)
+	p.text, p.in = text, *bytes.NewBuffer(text)
 	// Duplicates show for free once the members are sorted.
 	p.dec.Reset(&p.in, jsontext.AllowDuplicateNames(true))
 	p.out, p.members = slices.Grow(p.out[:0], len(text)), p.members[:0]
@@ -150,27 +159,54 @@ func (p *jsonParser) object(rules *Rules) error {
 
 	members := p.members[first:]
 	p.members = p.members[:first]
-	sortEntries(p.out, members)
-	sorted := slices.Grow(p.scratch[:0], len(p.out)-start)
+	slices.SortFunc(members, func(a, b int) int {
+		nameA, _ := cutField(p.out[a:])
+		nameB, _ := cutField(p.out[b:])
+		return bytes.Compare(nameA, nameB)
+	})
+	return p.closeObject(start, members, rules)
+}
+
+// closeObject replaces the members that begin at start with the form of their object.
+// A long object is hashed piece by piece, so there is never a second copy of it.
+func (p *jsonParser) closeObject(start int, sorted []int, rules *Rules) error {
+	var long hash.Hash // nil while all the members are in pending
 	var previous []byte
-	for i, m := range members {
-		name := p.out[m.name:m.value]
+	pending := p.scratch[:0]
+	for i, offset := range sorted {
+		name, rest := cutField(p.out[offset:])
 		if i > 0 && bytes.Equal(name, previous) {
 			return errDuplicate
 		}
 		previous = name
-		if !rules.member(name).drops(p.out[m.value:m.end]) {
-			sorted = append(sorted, p.out[m.start:m.end]...)
+		after := skipValue(rest)
+		if rules.member(name).drops(rest[:len(rest)-len(after)]) {
+			continue
 		}
+		member := p.out[offset : len(p.out)-len(after)]
+		if len(pending)+len(member) <= maxPending {
+			pending = append(pending, member...)
+			continue
+		}
+		if long == nil {
+			long = newHash(kindObject)
+		}
+		long.Write(pending)
+		long.Write(member)
+		pending = pending[:0]
 	}
-	p.scratch = sorted
+	p.scratch = pending
 
-	if len(sorted) <= maxInline {
-		p.out = AppendField(append(p.out[:start], '{'), sorted)
-		return nil
+	switch {
+	case long != nil:
+		long.Write(pending)
+		p.out = long.Sum(append(p.out[:start], '#'))
+	case len(pending) > maxInline:
+		d := Sum(kindObject, pending)
+		p.out = append(append(p.out[:start], '#'), d[:]...)
+	default:
+		p.out = AppendField(append(p.out[:start], '{'), pending)
 	}
-	d := Sum(kindObject, sorted)
-	p.out = append(append(p.out[:start], '#'), d[:]...)
 	return nil
 }
 
@@ -183,12 +219,44 @@ func (p *jsonParser) member(rules *Rules) error {
 	if err != nil {
 		return err
 	}
-	var m entry
-	p.out, m = beginEntry(p.out, name)
-	if err := p.value(rules.member(name)); err != nil {
-		return err
+	if len(p.members) == cap(p.members) && len(p.members) >= manyMembers {
+		// Make room for all that can follow, as growing in steps leaves several copies
+		// behind. Each member has a colon, and is at least as long as this one:
+		const shortest = len(`"":0,`)
+		rest := p.text[p.dec.InputOffset():]
+		p.members = slices.Grow(p.members, 1+min(bytes.Count(rest, []byte(":")), len(rest)/shortest))
 	}
-	m.end = len(p.out)
-	p.members = append(p.members, m)
-	return nil
+	p.members = append(p.members, len(p.out))
+	p.out = AppendField(p.out, name)
+	return p.value(rules.member(name))
+}
+
+// cutField splits b after the field that it begins with.
+func cutField(b []byte) (text, rest []byte) {
+	size, n := binary.Uvarint(b)
+	return b[n:][:size], b[n:][size:]
+}
+
+// skipValue returns what follows the canonical value that b begins with. It does not
+// look inside objects, so each array is walked only for the object nearest to it.
+func skipValue(b []byte) []byte {
+	for depth := 0; ; {
+		kind := b[0]
+		b = b[1:]
+		switch kind {
+		case '[':
+			depth++
+		case ']':
+			depth--
+		case 's', '{':
+			_, b = cutField(b)
+		case '#':
+			b = b[len(Digest{}):]
+		case '+', '-':
+			b = b[bytes.IndexByte(b, ';')+1:]
+		}
+		if depth == 0 {
+			return b
+		}
+	}
 }
