@@ -90,16 +90,28 @@ func FingerprintJSON(body []byte, rules JSONRules) Fingerprint {
 // FingerprintValue returns the fingerprint of v as JSON. If that would leave out
 // part of v, such as an unexported field, the error names the part and matches
 // [ErrInvalid]. An interface inside v may hold plain JSON values only.
+//
+// A field tagged `json:"-"` counts too, unless it is also tagged `onceward:"-"` or is
+// a function, channel, context or lock.
 func FingerprintValue[T any](v T, rules JSONRules) (Fingerprint, error) {
-	var sum canon.Digest
-	text, err := value.Describe(v)
-	if err == nil {
-		sum, err = canon.JSON(text, rules.root)
-	}
+	sums, err := valueDigests(v, rules)
 	if err != nil {
 		return Fingerprint{}, fmt.Errorf("%w: fingerprint: %w", ErrInvalid, err)
 	}
-	return fingerprintOf(sum), nil
+	return fingerprintOfSums(sums), nil
+}
+
+func valueDigests(v any, rules JSONRules) (sums canon.Digests, err error) {
+	text, formerText, err := value.Describe(v)
+	if err != nil {
+		return sums, err
+	}
+	sums.Current, err = canon.JSON(text, rules.root)
+	sums.Former = sums.Current
+	if err == nil && formerText != nil {
+		sums.Former, err = canon.JSON(formerText, rules.root)
+	}
+	return sums, err
 }
 
 // FingerprintForm returns a fingerprint of a URL query (without the "?") or a

@@ -19,23 +19,31 @@ const MaxDepth = 1000
 
 var errTooDeep = fmt.Errorf("the value is cyclic, or nested more than %d deep", MaxDepth)
 
-type encoder struct{ out []byte }
+type encoder struct {
+	out []byte
+	use purpose
 
-func encode(v reflect.Value, use purpose) (out []byte, err error) {
-	p, err := planFor(v.Type(), use)
+	skipHidden  bool     // ignore hidden fields, as file format 1 did
+	hidden      []string // the Go names of the hidden fields that were set
+	hiddenDepth int      // how many hidden fields enclose the current value
+}
+
+// encode leaves the JSON of v in e.out.
+func (e *encoder) encode(v reflect.Value) (err error) {
+	p, err := planFor(v.Type(), e.use)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() {
 		if r := recover(); r != nil {
-			out, err = nil, fmt.Errorf("%v: a marshaler panicked: %v", v.Type(), r)
+			err = fmt.Errorf("%v: a marshaler panicked: %v", v.Type(), r)
 		}
 	}()
-	e := encoder{make([]byte, 0, 128)}
+	e.out = make([]byte, 0, 128)
 	if err := e.value(p, v, 0); err != nil {
-		return nil, at(v.Type().String(), err)
+		return at(v.Type().String(), err)
 	}
-	return e.out, nil
+	return nil
 }
 
 func (e *encoder) value(p *plan, v reflect.Value, depth int) error {
@@ -43,7 +51,7 @@ func (e *encoder) value(p *plan, v reflect.Value, depth int) error {
 		return errTooDeep
 	}
 	if p.form == byMarshaler {
-		return e.marshaler(v)
+		return e.marshalerAndHidden(p, v, depth)
 	}
 	kind := v.Kind()
 	if (kind == reflect.Interface || p.nullable()) && v.IsNil() {
@@ -54,10 +62,7 @@ func (e *encoder) value(p *plan, v reflect.Value, depth int) error {
 	case p.form == asRaw:
 		return e.raw(v.Bytes())
 	case p.form == asNumber:
-		if jsontext.Value(v.String()).Kind() != '0' {
-			return errors.New("the json.Number is not a number")
-		}
-		return e.raw([]byte(v.String()))
+		return e.number(v.String())
 	case p.form == asBase64:
 		e.out = append(base64.StdEncoding.AppendEncode(append(e.out, '"'), addressable(v).Bytes()), '"')
 		return nil
@@ -110,6 +115,23 @@ func (e *encoder) raw(text jsontext.Value) error {
 		return errors.New("it is not valid JSON, or has duplicate members; use []byte for arbitrary data")
 	}
 	e.out = append(e.out, bytes.TrimSpace(text)...)
+	return nil
+}
+
+// marshalerAndHidden writes what v's marshaler does. If a description has hidden
+// fields to add, they follow it in an object of their own, and an array holds both.
+func (e *encoder) marshalerAndHidden(p *plan, v reflect.Value, depth int) error {
+	start := len(e.out)
+	if err := e.marshaler(v); err != nil {
+		return err
+	}
+	end := len(e.out)
+	if err := e.hiddenMembers(p, v, end, depth+1); err != nil {
+		return err
+	}
+	if len(e.out) > end {
+		e.out = slices.Concat(e.out[:start], []byte("["), e.out[start:end], []byte(",{"), e.out[end:], []byte("}]"))
+	}
 	return nil
 }
 
@@ -199,6 +221,9 @@ func (e *encoder) object(p *plan, v reflect.Value, depth int) error {
 			e.quoteFrom(valueStart)
 		}
 	}
+	if err := e.hiddenMembers(p, v, start, depth); err != nil {
+		return err
+	}
 	e.out = append(e.out, '}')
 	return nil
 }
@@ -209,7 +234,7 @@ func (e *encoder) entries(p *plan, v reflect.Value, depth int) error {
 		value reflect.Value
 	}
 	entries := make([]entry, 0, v.Len())
-	var names encoder
+	names := encoder{use: e.use, skipHidden: true}
 	for it := v.MapRange(); it.Next(); {
 		start := len(names.out)
 		if err := names.value(p.key, it.Key(), depth); err != nil {

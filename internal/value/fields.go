@@ -21,8 +21,8 @@ type field struct {
 	quoted   bool
 }
 
-func holdsNothing(f reflect.StructField) bool {
-	return f.Tag.Get("json") == "-" || f.Name == "_" || !f.IsExported() && f.Type.Size() == 0
+func hasNoMember(f reflect.StructField) bool {
+	return isHidden(f) || f.Name == "_" || !f.IsExported() && f.Type.Size() == 0
 }
 
 func (pl planner) structFields(t reflect.Type) ([]field, error) {
@@ -53,7 +53,7 @@ func (pl planner) flatten(t reflect.Type, outer []reflect.Type) ([]field, error)
 	}
 	var all []field
 	for sf := range t.Fields() {
-		if holdsNothing(sf) {
+		if hasNoMember(sf) {
 			continue
 		}
 		fields, err := pl.members(sf, append(outer, t))
@@ -73,10 +73,12 @@ func (pl planner) members(sf reflect.StructField, outer []reflect.Type) ([]field
 	name, options, _ := strings.Cut(sf.Tag.Get("json"), ",")
 	inner, kind := indirect(sf.Type), sf.Type.Kind()
 	switch {
+	case isLeftOut(sf):
+		return nil, errors.New("only a field that JSON leaves out can be left out; " + leaveOutAdvice)
 	case sf.Anonymous && name == "" && inner.Kind() == reflect.Struct:
 		return pl.embedded(sf, outer)
 	case !sf.IsExported():
-		return nil, errors.New("an unexported field would be lost; export it, give the struct JSON methods, or tag the field `json:\"-\"` to leave it out")
+		return nil, errors.New("an unexported field would be lost; export it, give the struct JSON methods, or " + leaveOutAdvice)
 	case strings.ContainsAny(name, "'\"`\\"):
 		return nil, errors.New("its JSON name has quotes or backslashes; choose a plain one")
 	}

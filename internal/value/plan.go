@@ -39,6 +39,9 @@ type plan struct {
 	form      form
 	key, elem *plan
 	fields    []field
+	hidden    []hiddenField
+	// leftOut has the Go names of the fields tagged `onceward:"-"`, at any depth.
+	leftOut map[string]bool
 }
 
 func (p *plan) nullable() bool {
@@ -51,7 +54,7 @@ var plans [oneWay + 1]sync.Map // reflect.Type to *plan or error
 func planFor(t reflect.Type, use purpose) (*plan, error) {
 	cached, ok := plans[use].Load(t)
 	if !ok {
-		p, err := planner{use, map[reflect.Type]*plan{}}.plan(t)
+		p, err := planner{use, map[reflect.Type]*plan{}, map[string]bool{}}.plan(t)
 		if cached = p; err != nil {
 			cached = at(t.String(), err)
 		}
@@ -64,32 +67,38 @@ func planFor(t reflect.Type, use purpose) (*plan, error) {
 }
 
 type planner struct {
-	use  purpose
-	seen map[reflect.Type]*plan // also those still being made, for recursive types
+	use     purpose
+	seen    map[reflect.Type]*plan // also those still being made, for recursive types
+	leftOut map[string]bool
 }
 
 func (pl planner) plan(t reflect.Type) (p *plan, err error) {
 	if p := pl.seen[t]; p != nil {
 		return p, nil
 	}
-	p = &plan{typ: t}
+	p = &plan{typ: t, leftOut: pl.leftOut}
 	pl.seen[t] = p
 
 	switch {
 	case t == reflect.TypeFor[stdjson.RawMessage](), t == reflect.TypeFor[jsontext.Value]():
 		p.form = asRaw
 		return p, nil
-	case t == reflect.TypeFor[stdjson.Number]() && pl.use == oneWay:
+	case t == reflect.TypeFor[stdjson.Number]():
 		p.form = asNumber
 		return p, nil
 	case marshals(t), unmarshals(t) && pl.use == roundTrip:
 		p.form = byMarshaler
+		// A struct's own marshaler is trusted with its hidden fields. An embedded one cannot see them.
+		if t.Kind() == reflect.Struct && slices.ContainsFunc(slices.Collect(t.Fields()), embedsMarshaler) {
+			p.hidden = pl.hiddenFields(t, nil)
+		}
 		return p, pl.checkMarshaler(t)
 	}
 
 	switch kind := t.Kind(); kind {
 	case reflect.Struct:
 		p.fields, err = pl.structFields(t)
+		p.hidden = pl.hiddenFields(t, nil)
 	case reflect.Pointer:
 		p.elem, err = pl.plan(t.Elem())
 	case reflect.Slice, reflect.Array:
@@ -111,7 +120,7 @@ func (pl planner) plan(t reflect.Type) (p *plan, err error) {
 		}
 	default:
 		if !isScalar(kind) {
-			err = fmt.Errorf("a %v has no JSON form; use another type, or tag the field `json:\"-\"` to leave it out", kind)
+			err = fmt.Errorf("a %v has no JSON form; use another type, or %s", kind, leaveOutAdvice)
 		}
 	}
 	return p, err
@@ -144,7 +153,7 @@ func (pl planner) checkMarshaler(t reflect.Type) error {
 	// Reflection cannot tell a promoted method from a declared one, so a struct
 	// that embeds a marshaler is taken to be written by it alone.
 	fields := slices.DeleteFunc(slices.Collect(t.Fields()), func(f reflect.StructField) bool {
-		return !f.Anonymous && holdsNothing(f)
+		return !f.Anonymous && hasNoMember(f)
 	})
 	for _, f := range fields {
 		inner := indirect(f.Type)
@@ -173,6 +182,8 @@ var (
 func has(t reflect.Type, interfaces []reflect.Type) bool {
 	return slices.ContainsFunc(interfaces, reflect.PointerTo(t).Implements)
 }
+
+func embedsMarshaler(f reflect.StructField) bool { return f.Anonymous && marshals(f.Type) }
 
 func marshals(t reflect.Type) bool   { return has(t, jsonMarshalers) || has(t, textMarshalers) }
 func unmarshals(t reflect.Type) bool { return has(t, jsonUnmarshalers) || has(t, textUnmarshalers) }

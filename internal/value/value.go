@@ -23,18 +23,36 @@ func Check[T any]() error {
 	return err
 }
 
-// Encode returns v as JSON from which [Decode] makes an equal value.
+// Encode returns v as JSON from which [Decode] makes an equal value. If v has set a
+// field tagged `json:"-"`, the JSON holds the rest, and Decode fails with [ErrIncomplete].
 func Encode[T any](v T) ([]byte, error) {
-	return encode(reflect.ValueOf(&v).Elem(), roundTrip)
+	e := encoder{use: roundTrip}
+	if err := e.encode(reflect.ValueOf(&v).Elem()); err != nil {
+		return nil, err
+	}
+	return seal(e.out, e.hidden)
 }
 
-// Describe returns v as JSON that is never decoded, only compared. So it also
-// takes marshalers without unmarshalers, and interfaces with plain JSON values.
-func Describe(v any) ([]byte, error) {
+// Describe returns v as JSON that is never decoded, only compared. So it also takes
+// marshalers without unmarshalers, interfaces with plain JSON values, and fields tagged
+// `json:"-"`. File format 1 left those fields out: if v has set one, former is the text
+// without them, and otherwise it is nil.
+func Describe(v any) (text, former []byte, err error) {
 	if v == nil {
-		return []byte("null"), nil
+		return []byte("null"), nil, nil
 	}
-	return encode(reflect.ValueOf(v), oneWay)
+	whole := encoder{use: oneWay}
+	if err := whole.encode(reflect.ValueOf(v)); err != nil {
+		return nil, nil, err
+	}
+	if len(whole.hidden) == 0 {
+		return whole.out, nil, nil
+	}
+	visible := encoder{use: oneWay, skipHidden: true}
+	if err := visible.encode(reflect.ValueOf(v)); err != nil {
+		return nil, nil, err
+	}
+	return whole.out, visible.out, nil
 }
 
 var decodeOptions = json.JoinOptions(
@@ -42,6 +60,7 @@ var decodeOptions = json.JoinOptions(
 	json.RejectUnknownMembers(true),
 	json.MatchCaseInsensitiveNames(true),
 	jsonv1.FormatDurationAsNano(true),
+	json.WithUnmarshalers(json.UnmarshalFromFunc(decodeNumber)),
 )
 
 // Decode reads what [Encode] wrote, or an operator supplied in its place. No
@@ -60,7 +79,10 @@ func Decode[T any](b []byte) (v T, err error) {
 			v, err = *new(T), fmt.Errorf("cannot decode %v: %w", t, err)
 		}
 	}()
-	b = bytes.TrimSpace(b)
+	b, err = p.unseal(bytes.TrimSpace(b))
+	if err != nil {
+		return v, err
+	}
 	switch null := string(b) == "null"; {
 	case (null || len(b) == 0) && t.Size() == 0:
 		return v, nil

@@ -89,7 +89,7 @@ func TestValuesComeBackEqualFromReadableJSON(t *testing.T) {
 	survives(t, new(big.Int).Lsh(big.NewInt(1), 70), `1180591620717411303424`)
 	survives(t, []*int{nil, new(0)}, `[null,0]`)
 	survives(t, (*Base)(nil), `null`)
-	survives(t, json.Number("1.0"), `"1.0"`)
+	survives(t, json.Number("1.0"), `1.0`)
 	survives(t, json.RawMessage(`{"b": 1.0, "a": "\u0061"}`), `{"b": 1.0, "a": "\u0061"}`)
 	survives(t, struct{ A, B json.RawMessage }{B: json.RawMessage("null")}, `{"B":null}`)
 	survives(t, Tree{Kids: []Tree{{}}}, `{"Kids":[{"Kids":null,"Next":null}],"Next":null}`)
@@ -168,6 +168,11 @@ func TestLossyTypesAreRefusedByField(t *testing.T) {
 
 func errorOf[T any](_ T, err error) error { return err }
 
+func describeError(v any) error {
+	_, _, err := Describe(v)
+	return err
+}
+
 func TestLossyValuesAreErrors(t *testing.T) {
 	cycle := new(Tree)
 	cycle.Next = cycle
@@ -205,7 +210,7 @@ func TestDecodeTakesWhatAnOperatorTypesButNeverGuesses(t *testing.T) {
 }
 
 func TestDescribeTakesOnlyPlainValuesInInterfaces(t *testing.T) {
-	text, err := Describe(struct {
+	text, _, err := Describe(struct {
 		W writeOnly
 		V any
 	}{V: []any{nil, 1, "1", json.Number("1e400"), map[string]string{"a": "b"}, json.RawMessage("{}")}})
@@ -214,11 +219,11 @@ func TestDescribeTakesOnlyPlainValuesInInterfaces(t *testing.T) {
 
 	// Each of these has the JSON of another value.
 	for _, v := range []any{Base{1}, []byte("a"), time.Second, time.Time{}, map[int]int{1: 1}, []Base{{1}}} {
-		assert.ErrorContains(t, errorOf(Describe([]any{v})), "loses the type", "%T", v)
+		assert.ErrorContains(t, describeError([]any{v}), "loses the type", "%T", v)
 	}
-	assert.ErrorContains(t, errorOf(Describe(json.Number("true"))), "not a number")
+	assert.ErrorContains(t, describeError(json.Number("true")), "not a number")
 
 	var cycle any
 	cycle = &cycle
-	assert.ErrorContains(t, errorOf(Describe(cycle)), "cyclic")
+	assert.ErrorContains(t, describeError(cycle), "cyclic")
 }
