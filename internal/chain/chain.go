@@ -40,7 +40,9 @@ var (
 
 // Chain is valid as long as its bucket's transaction, as is all that it returns.
 type Chain struct {
-	bucket *bbolt.Bucket
+	// opened is the bucket as of Open. Use the method bucket.
+	opened *bbolt.Bucket
+	name   []byte
 	seed   uint32
 	// kept is shared by searches, unless it is nil.
 	kept *search
@@ -54,15 +56,23 @@ type search struct {
 
 // Kept returns c with memory of its own, which saves a user of many keys some for each.
 func (c Chain) Kept() Chain {
-	c.kept = &search{Cursor: c.bucket.Cursor()}
+	c.kept = &search{Cursor: c.bucket().Cursor()}
 	return c
+}
+
+// bucket returns the chain's bucket, which Force may have replaced.
+func (c Chain) bucket() *bbolt.Bucket {
+	if c.kept != nil {
+		return c.kept.Bucket()
+	}
+	return c.opened
 }
 
 // search returns a cursor and the key as it is stored, both until the next search.
 func (c Chain) search(key []byte) (*bbolt.Cursor, []byte) {
 	s := c.kept
 	if s == nil {
-		return c.bucket.Cursor(), stored(nil, key)
+		return c.bucket().Cursor(), stored(nil, key)
 	}
 	s.key = stored(s.key, key)
 	return s.Cursor, s.key
@@ -71,7 +81,7 @@ func (c Chain) search(key []byte) (*bbolt.Cursor, []byte) {
 // Open returns the chain in b. Links depend on the name, so that one chain's
 // pages never pass for another's.
 func Open(b *bbolt.Bucket, name []byte) Chain {
-	return Chain{bucket: b, seed: crc32.Checksum(name, castagnoli)}
+	return Chain{opened: b, name: name, seed: crc32.Checksum(name, castagnoli)}
 }
 
 // Create starts a chain in an empty bucket.
@@ -95,7 +105,7 @@ func (c Chain) linked(key, value, next []byte) bool {
 
 func (c Chain) store(key []byte, link uint32, payload []byte) error {
 	value := binary.BigEndian.AppendUint32(make([]byte, 0, linkSize+len(payload)), link)
-	return c.bucket.Put(key, append(value, payload...))
+	return c.bucket().Put(key, append(value, payload...))
 }
 
 // before moves the cursor from at, which is nil past the end, to the entry before.
@@ -199,12 +209,69 @@ func (c Chain) relink(cur *bbolt.Cursor, key []byte, link uint32, value []byte) 
 }
 
 // Force is Put that also stores the key where the chain is broken. It stays broken there.
+//
+// It is for a small chain at the top of the file, because it may have to make the bucket
+// anew. Afterwards only a chain from Kept may be used again, and any other is opened again.
 func (c Chain) Force(key, payload []byte) error {
 	if err := c.Put(key, payload); !errors.Is(err, ErrBroken) {
 		return err
 	}
 	key = stored(nil, key)
+	// If a damaged key misleads the search for this one, bbolt would add a second copy.
+	// The old copy would outlive the new, and come back.
+	if c.holds(key) {
+		sorted, err := c.sorted()
+		if err != nil {
+			return err
+		}
+		c.opened = sorted
+		if c.kept != nil {
+			c.kept.Cursor = sorted.Cursor()
+		}
+	}
 	return c.store(key, c.link(key, key), payload) // no entry follows itself
+}
+
+// holds looks for a stored key in every page that can be read, without trusting their order.
+func (c Chain) holds(key []byte) bool {
+	var unreadable error
+	defer Unreadable(&unreadable)
+	cur := c.bucket().Cursor()
+	for at, _ := cur.First(); at != nil; at, _ = cur.Next() {
+		if bytes.Equal(at, key) {
+			return true
+		}
+	}
+	return false
+}
+
+// sorted replaces the bucket by one with the same entries in order, where a search finds
+// each. Links are copied as they are, so the chain stays broken around a damaged key.
+func (c Chain) sorted() (*bbolt.Bucket, error) {
+	var keys, values [][]byte
+	cur := c.bucket().Cursor()
+	for key, value := cur.First(); key != nil; key, value = cur.Next() {
+		keys = append(keys, bytes.Clone(key))
+		values = append(values, append([]byte{}, value...))
+	}
+	tx := c.bucket().Tx()
+	if err := tx.DeleteBucket(c.name); err != nil {
+		return nil, err
+	}
+	b, err := tx.CreateBucket(c.name)
+	if err != nil {
+		return nil, err
+	}
+	for i, key := range keys {
+		// Damage may have given an entry another's key. A repair can still use its payload.
+		for len(key) == 0 || b.Get(key) != nil {
+			key = append(key, 0)
+		}
+		if err := b.Put(key, values[i]); err != nil {
+			return nil, err
+		}
+	}
+	return b, nil
 }
 
 // Delete removes a key that is there. A broken link beside it stays broken.
@@ -224,7 +291,7 @@ func (c Chain) Delete(key []byte) error {
 	if !c.linked(prev, prevValue, key) || !c.linked(key, value, next) {
 		link = ^link
 	}
-	if err := c.bucket.Delete(key); err != nil {
+	if err := c.bucket().Delete(key); err != nil {
 		return err
 	}
 	return c.relink(cur, prev, link, prevValue)
@@ -232,7 +299,7 @@ func (c Chain) Delete(key []byte) error {
 
 // Empty reports whether the chain is certain to hold no entry.
 func (c Chain) Empty() bool {
-	return c.linked(head, c.bucket.Get(head), nil)
+	return c.linked(head, c.bucket().Get(head), nil)
 }
 
 // Entry is a step of a walk.
@@ -281,7 +348,7 @@ func (c Chain) step(prev, prevValue, key, value []byte) Entry {
 func (c Chain) From(key []byte) iter.Seq[Entry] {
 	return func(yield func(Entry) bool) {
 		start := stored(nil, key)
-		cur := c.bucket.Cursor()
+		cur := c.bucket().Cursor()
 		at, _ := cur.Seek(start)
 		prev, prevValue := before(cur, at)
 		for at, value := cur.Seek(start); at != nil; at, value = cur.Next() {

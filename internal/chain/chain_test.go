@@ -224,13 +224,17 @@ func TestAWriteAmongDisorderedKeysCopiesNoEntry(t *testing.T) {
 		spoilt := bytes.ReplaceAll(sound, key(2*r.IntN(keys/2)), bytes.Repeat([]byte{byte(round % 2 * 0xff)}, len(key(0))))
 		require.NoError(t, os.WriteFile(path, spoilt, 0o600))
 		update(path, func(tx *bbolt.Tx) error {
-			c := chain.Open(tx.Bucket(name), name)
+			c := chain.Open(tx.Bucket(name), name).Kept()
 			for _, i := range r.Perm(keys) {
 				write := func(key []byte) error { return c.Put(key, nil) }
 				if i%2 == 0 {
 					write = c.Delete
 				}
-				if err := write(key(i)); err != nil {
+				if i%4 == 0 && round%3 == 0 {
+					require.NoError(t, c.Force(key(i), []byte("forced")))
+					payload, _, err := c.Get(key(i))
+					require.True(t, err != nil || string(payload) == "forced", "%q reads as it was", key(i))
+				} else if err := write(key(i)); err != nil {
 					require.ErrorIs(t, err, chain.ErrBroken)
 				}
 				seen := map[string]bool{}
