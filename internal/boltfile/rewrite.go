@@ -9,8 +9,11 @@ package boltfile
 //     in either, bbolt adds a second entry and keeps the old. That leads to the page as it
 //     was, which is sound in itself and lacks the new keys.
 //
-// bbolt does not say which pages those are, so they are read from its cache by
-// reflection. A release with other fields loses this check, and a test says so.
+// Deleting a bucket frees its pages at once, on the word of their headers and of the
+// branches that lead to them. That too is checked before the commit.
+//
+// bbolt does not say which pages those are, so they are read from its cache and its free
+// list by reflection. A release with other fields loses this check, and a test says so.
 
 import (
 	"bytes"
@@ -106,8 +109,16 @@ type rewrites struct {
 	merging map[uint64]bool
 }
 
-// vetRewrites returns an error if committing the changes within b would spread damage.
-func (v *volume) vetRewrites(b *bbolt.Bucket) error {
+// vetRewrites returns an error if committing would spread damage. root is the transaction's own bucket.
+func (v *volume) vetRewrites(root *bbolt.Bucket) error {
+	if err := v.vetBucket(root); err != nil {
+		return err
+	}
+	return rewrites{volume: v, tx: root.Tx()}.deletions()
+}
+
+// vetBucket checks the pages that have changed within b.
+func (v *volume) vetBucket(b *bbolt.Bucket) error {
 	if !cacheKnown {
 		return nil
 	}
@@ -115,15 +126,54 @@ func (v *volume) vetRewrites(b *bbolt.Bucket) error {
 	return err
 }
 
-// DeleteEmptied deletes a bucket whose entries the transaction has deleted. bbolt frees its
-// pages at once, and so before the commit could check them. f is nil for a draft.
+// DeleteEmptied deletes a bucket whose entries the transaction has deleted. It checks the
+// pages first, since a wrong length could exhaust memory before the commit's own check.
+// f is nil for a draft.
 func (f *File) DeleteEmptied(parent *bbolt.Bucket, name []byte) error {
 	if f != nil {
-		if err := f.current.Load().vetRewrites(parent.Bucket(name)); err != nil {
+		if err := f.current.Load().vetBucket(parent.Bucket(name)); err != nil {
 			return err
 		}
 	}
 	return parent.DeleteBucket(name)
+}
+
+// freedBy returns the pages that a write transaction has freed, each followed by its
+// overflow. Before the commit, those are the pages of the buckets that it has deleted.
+func freedBy(tx *bbolt.Tx) (ids []uint64) {
+	defer func() { _ = recover() }() // bbolt's fields have changed
+	pending := reflect.ValueOf(tx.DB()).Elem().FieldByName("freelist").Elem().Elem().FieldByName("pending")
+	own := pending.MapIndex(reflect.ValueOf(tx.ID()).Convert(pending.Type().Key()))
+	if !own.IsValid() {
+		return nil
+	}
+	for _, id := range own.Elem().FieldByName("ids").Seq2() {
+		ids = append(ids, id.Uint())
+	}
+	return ids
+}
+
+// deletions checks the pages of the buckets that the transaction has deleted.
+func (r rewrites) deletions() error {
+	freed := freedBy(r.tx)
+	for i := 0; i < len(freed); {
+		id := freed[i]
+		info, _ := r.tx.Page(int(id))
+		if info == nil {
+			return damagedPages(fmt.Sprintf("page %d is pointed at, but is outside the file", id))
+		}
+		if err := r.extent(id); err != nil {
+			return err
+		}
+		length := 1 + info.OverflowCount
+		for child, key := range pages.Children(r.handle, r.opened.PageSize, id, length) {
+			if !bytes.Equal(key, pages.FirstKey(r.handle, r.opened.PageSize, child)) {
+				return misfiled(child)
+			}
+		}
+		i += length
+	}
+	return nil
 }
 
 func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {

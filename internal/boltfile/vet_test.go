@@ -238,3 +238,39 @@ func TestNoCommitToASoundFileIsRefused(t *testing.T) {
 		}, func() {}))
 	}
 }
+
+func TestDeletingABucketNeverFreesPagesOnADamagedPagesWord(t *testing.T) {
+	sound := mustOpen(t, newLayout(t, 200).harmed(t, func([]byte) {}))
+	require.NoError(t, sound.Update(t.Context(), func(tx *bbolt.Tx) error { return tx.DeleteBucket(things) }, func() {}))
+
+	// Each harm makes bbolt free a page of another bucket.
+	for want, harm := range map[string]func(branch []byte, others uint64){
+		"do not add up":            func(branch []byte, _ uint64) { binary.NativeEndian.PutUint32(branch[12:], 1) },
+		"the key that leads to it": func(branch []byte, others uint64) { binary.NativeEndian.PutUint64(branch[24:], others) },
+	} {
+		f := mustOpen(t, tempPath(t))
+		require.NoError(t, f.Update(t.Context(), func(tx *bbolt.Tx) error {
+			for _, name := range []string{"deleted", "others"} {
+				b, err := tx.CreateBucket([]byte(name))
+				require.NoError(t, err)
+				for i := range 40 {
+					require.NoError(t, b.Put(fmt.Append(nil, name, i), make([]byte, 1000)))
+				}
+			}
+			return nil
+		}, func() {}))
+		file, err := os.ReadFile(f.Path())
+		require.NoError(t, err)
+		require.NoError(t, f.View(func(tx *bbolt.Tx) error {
+			harm(file[tx.Bucket([]byte("deleted")).Root()*PageSize:], uint64(tx.Bucket([]byte("others")).Root()))
+			return nil
+		}))
+		_, err = f.current.Load().handle.WriteAt(file, 0)
+		require.NoError(t, err)
+
+		err = f.Update(t.Context(), func(tx *bbolt.Tx) error { return tx.DeleteBucket([]byte("deleted")) }, func() {})
+		require.ErrorIs(t, err, storage.ErrDamaged, want)
+		require.ErrorContains(t, err, want)
+		require.NoError(t, put(f, "z", 1), "other pages still take writes")
+	}
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"sort"
 )
 
@@ -121,6 +122,26 @@ func Child(file io.ReaderAt, pageSize int64, id uint64, pages int, key []byte) (
 		return 0, nil
 	}
 	return p.child(i), first
+}
+
+// Children yields each page that page id, of so many pages, leads to, and the key that it
+// has for that page. A leaf has none.
+func Children(file io.ReaderAt, pageSize int64, id uint64, pages int) iter.Seq2[uint64, []byte] {
+	return func(yield func(uint64, []byte) bool) {
+		s := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}
+		p, err := s.extend(id, nil, pageHeaderSize)
+		if err != nil || p.kind() != kindBranch {
+			return
+		}
+		if p, err = s.extend(id, p, int64(pages)*pageSize); err != nil {
+			return
+		}
+		for i := range p.count() {
+			if key, _, ok := p.element(i, false); ok && !yield(p.child(i), key) {
+				return
+			}
+		}
+	}
 }
 
 func (p page) fills(leaf bool, pageSize int64) bool {
