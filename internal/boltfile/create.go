@@ -8,12 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"strings"
 
 	"go.etcd.io/bbolt"
 )
-
-const draftInfix = ".draft-"
 
 // create makes a new database, unless somebody else is quicker.
 func create(path string, fill func(*bbolt.Tx) error) error {
@@ -33,10 +30,10 @@ func Write(path string, fill func(*Draft) error) error {
 	if err := vacant(path); err != nil {
 		return err
 	}
+	removeDrafts(path) // first, since they may hold the room that this one needs
 	if err := publish(path, fill); err != nil {
 		return err
 	}
-	removeDrafts(path)
 	return SyncFolder(path)
 }
 
@@ -47,16 +44,16 @@ func publish(path string, fill func(*Draft) error) error {
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft)
+	defer draft.remove()
 	// No one way works everywhere: FAT has no links, NFS no such rename, and exFAT
 	// through FUSE neither.
-	if err = renameNew(draft, path); !errors.Is(err, errors.ErrUnsupported) {
+	if err = renameNew(draft.name, path); !errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
-	if err = os.Link(draft, path); err == nil || errors.Is(err, fs.ErrExist) {
+	if err = os.Link(draft.name, path); err == nil || errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	return renameInTurn(draft, path)
+	return renameInTurn(draft.name, path)
 }
 
 // renameInTurn renames unless to exists, and keeps out others who do the same.
@@ -83,19 +80,6 @@ func vacant(path string) error {
 		return nil
 	}
 	return err
-}
-
-// removeDrafts clears up after a crash in build. The caller holds the lock on path,
-// or has just made it. A draft that stays is harmless, so errors are dropped.
-func removeDrafts(path string) {
-	folder := folderOf(path)
-	entries, _ := os.ReadDir(folder)
-	for _, e := range entries {
-		suffix, ok := strings.CutPrefix(e.Name(), filepath.Base(path)+draftInfix)
-		if ok && suffix != "" && strings.Trim(suffix, "0123456789") == "" {
-			_ = os.Remove(folder + e.Name())
-		}
-	}
 }
 
 // SyncFolder makes the name at path durable.

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"runtime"
 
 	"go.etcd.io/bbolt"
@@ -80,27 +79,35 @@ func (d *Draft) Put(path pages.Path, key, value []byte) error {
 	return d.Wrote(len(key) + len(value))
 }
 
-// build makes a whole, flushed database beside path, and returns its name. It has the
-// mode and owner of like, or else mode 0600.
-func build(path string, like fs.FileInfo, fill func(*Draft) error) (name string, err error) {
-	file, err := os.CreateTemp(folderOf(path), filepath.Base(path)+draftInfix)
+// build makes a whole, flushed database beside path. It has the mode and owner of like,
+// or else mode 0600. The caller renames it or not, and then calls remove.
+func build(path string, like fs.FileInfo, fill func(*Draft) error) (*draftFile, error) {
+	draft, err := reserveDraft(path)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
-	defer func() {
-		if err = errors.Join(err, file.Close()); err != nil {
-			_ = os.Remove(file.Name())
-		}
-	}()
+	if err := writeDraft(draft.name, like, fill); err != nil {
+		draft.remove()
+		return nil, err
+	}
+	return draft, nil
+}
+
+func writeDraft(name string, like fs.FileInfo, fill func(*Draft) error) (err error) {
+	file, err := os.OpenFile(name, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, file.Close()) }()
 	if like != nil {
 		if err := copyAccess(file, like); err != nil {
-			return "", fmt.Errorf("the new file cannot be given the old one's owner, group and mode; run this as its owner, and give it a group that the owner is in: %w", err)
+			return fmt.Errorf("the new file cannot be given the old one's owner, group and mode; run this as its owner, and give it a group that the owner is in: %w", err)
 		}
 	}
 	// Nothing counts until the one flush below.
 	db, err := bbolt.Open(file.Name(), 0o600, &bbolt.Options{PageSize: PageSize, NoSync: true, NoGrowSync: true})
 	if err != nil {
-		return "", err
+		return err
 	}
 	d := &Draft{}
 	if d.tx, err = db.Begin(true); err == nil {
@@ -108,9 +115,9 @@ func build(path string, like fs.FileInfo, fill func(*Draft) error) (name string,
 		_ = d.tx.Rollback()
 	}
 	if err := errors.Join(err, db.Close()); err != nil {
-		return "", err
+		return err
 	}
-	return file.Name(), file.Sync()
+	return file.Sync()
 }
 
 func (d *Draft) fill(fill func(*Draft) error) error {
@@ -156,13 +163,13 @@ func (f *File) Replace(ctx context.Context, fill func(from pages.Snapshot, to *D
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft)
+	defer draft.remove()
 	// Whoever opens the name from now on must find it locked.
-	next, err := lock(draft, false, 0)
+	next, err := lock(draft.name, false, 0)
 	if err != nil {
 		return err
 	}
-	if err := f.adopt(draft, next); err != nil {
+	if err := f.adopt(draft.name, next); err != nil {
 		return errors.Join(err, next.close())
 	}
 	done()
