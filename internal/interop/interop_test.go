@@ -50,7 +50,7 @@ func openBank(t *testing.T, profile oncehttp.Profile, work func()) *bank {
 	require.NoError(t, err)
 	p, err := proxy.New(store, proxy.Config{
 		Upstream: target, Guard: oncehttp.Options{Scope: scope, Profile: profile, Timeout: time.Minute},
-		HeaderTimeout: time.Minute, BodyTimeout: time.Minute,
+		HeaderTimeout: time.Minute, BodyTimeout: time.Minute, SendTimeout: time.Minute,
 	})
 	require.NoError(t, err)
 	l, err := net.Listen("tcp", "127.0.0.1:0")

@@ -85,6 +85,7 @@ func start(tb testing.TB, s setup) *rig {
 	}
 	s.Guard.Logger, s.Guard.Timeout = s.store.Logger, cmp.Or(s.Guard.Timeout, patience)
 	s.HeaderTimeout, s.BodyTimeout = cmp.Or(s.HeaderTimeout, patience), cmp.Or(s.BodyTimeout, patience)
+	s.SendTimeout, s.AuthTimeout = cmp.Or(s.SendTimeout, patience), cmp.Or(s.AuthTimeout, patience)
 	s.Grace = cmp.Or(s.Grace, 100*time.Millisecond)
 	p, err := New(g.store, s.Config)
 	require.NoError(tb, err)

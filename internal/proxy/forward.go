@@ -12,7 +12,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/oncehttp"
@@ -43,25 +42,13 @@ var silent = log.New(io.Discard, "", 0)
 
 func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	x := &exchange{forwarder: f, ResponseWriter: w, ctx: r.Context(), claim: oncehttp.ClaimFrom(r.Context()), echo: w.Header().Clone()}
-	body, streams := r.Body.(*upload) // unless there is none, or it has been buffered
-	if streams {
-		body.forwarded = true
-	}
 	// Only the middleware sets a deadline. A lock-only route has one, but no claim.
-	if _, x.guarded = x.ctx.Deadline(); !x.guarded {
-		// The server's own writer takes deadlines, so these do not fail.
-		conn := http.NewResponseController(w)
-		_ = conn.SetWriteDeadline(time.Time{})
-		if streams {
-			_ = conn.SetReadDeadline(time.Time{})
-			x.upload = body
-			defer func() {
-				if x.uploading() { // the server is about to wait for the rest
-					_ = conn.SetReadDeadline(time.Now().Add(f.BodyTimeout))
-				}
-			}()
-		}
+	_, x.guarded = x.ctx.Deadline()
+	client := clientFrom(x.ctx)
+	if !x.guarded {
+		client.removeTimeLimits()
 	}
+	x.upload = client.upload
 	proxy := httputil.ReverseProxy{
 		Transport: f.transport, BufferPool: &f.buffers, ErrorLog: silent,
 		Rewrite: x.rewrite, ModifyResponse: x.receive, ErrorHandler: x.fail,
@@ -76,7 +63,7 @@ type exchange struct {
 	ctx     context.Context
 	guarded bool
 	claim   *onceward.Claim // nil unless the request has a key
-	upload  *upload         // nil unless a body streams from the client
+	upload  *upload         // nil unless the request has a body
 	echo    http.Header     // what the middleware has put in the response
 }
 
@@ -90,17 +77,9 @@ func (x *exchange) rewrite(r *httputil.ProxyRequest) {
 		r.Out.Host = r.In.Host
 	}
 
-	// What a gateway in front has said stands, or the upstream would take a
-	// request that came over TLS for one that did not.
-	h := r.Out.Header
-	h["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"]
-	r.SetXForwarded()
-	for _, name := range [...]string{"Forwarded", "X-Forwarded-Host", "X-Forwarded-Proto"} {
-		if values := r.In.Header[name]; values != nil {
-			h[name] = values
-		}
-	}
+	setForwarded(r)
 
+	h := r.Out.Header
 	removePrivate(h)
 	removePrivate(r.Out.Trailer)
 	// An upgrade to h2c would carry further requests past all of this, and a
@@ -122,6 +101,9 @@ func (x *exchange) receive(resp *http.Response) error {
 	if resp.StatusCode == http.StatusSwitchingProtocols {
 		removePrivate(resp.Header)
 		return nil
+	}
+	if x.guarded {
+		detectTruncation(resp)
 	}
 	resp.Body = &responseBody{ReadCloser: resp.Body, exchange: x, resp: resp}
 	removePrivate(resp.Trailer)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"net/http/httputil"
 	"slices"
 	"strconv"
 	"strings"
@@ -11,8 +12,8 @@ import (
 	"github.com/onceward/onceward/oncehttp"
 )
 
-// The headers that pass between the proxy and the upstream, and never between
-// either of them and a client.
+// The headers that pass between the proxy and the services behind it, and never
+// between any of them and a client.
 const (
 	operationHeader = "Onceward-Operation-Id"
 	attemptHeader   = "Onceward-Attempt"
@@ -23,20 +24,54 @@ const (
 	// verdictHeader is not outcomeHeader, because a service that marks every 503
 	// as having done nothing would mark those of its reconcile endpoint too.
 	verdictHeader = "Onceward-Verdict"
+	certainHeader = "Onceward-Certain"
+
+	scopeHeader = "Onceward-Scope"
 )
 
-var privateHeaders = []string{operationHeader, attemptHeader, outcomeHeader, causeHeader, omitHeader, verdictHeader}
+var privateHeaders = []string{
+	operationHeader, attemptHeader, outcomeHeader, causeHeader, omitHeader, verdictHeader, certainHeader, scopeHeader,
+}
 
-// removePrivate deletes our headers in any spelling. CGI, WSGI and PHP give
-// Onceward_Operation.ID the same variable as Onceward-Operation-Id.
-func removePrivate(h http.Header) {
-	const prefix = "onceward"
+// removePrivate deletes our headers in any spelling.
+func removePrivate(h http.Header) { removeSpellings(h, "onceward", privateHeaders) }
+
+// removeSpellings deletes the named headers, which all start with prefix, however
+// they are punctuated. CGI, WSGI and PHP give Onceward_Operation.ID the same variable
+// as Onceward-Operation-Id.
+func removeSpellings(h http.Header, prefix string, names []string) {
 	maps.DeleteFunc(h, func(name string, _ []string) bool {
 		if len(name) < len(prefix) || !strings.EqualFold(name[:len(prefix)], prefix) {
 			return false
 		}
-		return slices.ContainsFunc(privateHeaders, func(private string) bool { return letters(private) == letters(name) })
+		return slices.ContainsFunc(names, func(unwanted string) bool { return letters(unwanted) == letters(name) })
 	})
+}
+
+// removeHopByHop deletes the headers that concern one connection only.
+func removeHopByHop(h http.Header) {
+	for _, list := range h["Connection"] {
+		for name := range strings.SplitSeq(list, ",") {
+			h.Del(strings.TrimSpace(name))
+		}
+	}
+	for _, name := range [...]string{
+		"Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
+	} {
+		h.Del(name)
+	}
+}
+
+// setForwarded says where a request came from. What a gateway in front has said
+// stands, or the upstream would take a request that came over TLS for one that did not.
+func setForwarded(r *httputil.ProxyRequest) {
+	r.Out.Header["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"]
+	r.SetXForwarded()
+	for _, name := range [...]string{"Forwarded", "X-Forwarded-Host", "X-Forwarded-Proto"} {
+		if values := r.In.Header[name]; values != nil {
+			r.Out.Header[name] = values
+		}
+	}
 }
 
 func letters(name string) string {

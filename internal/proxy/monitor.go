@@ -29,6 +29,7 @@ func (p *Proxy) Monitor(ctx context.Context, l net.Listener, metrics http.Handle
 		_, _ = io.WriteString(w, "ok\n")
 	})
 	server := p.newServer(http.TimeoutHandler(mux, monitorTimeout, "the store does not answer\n"))
+	server.WriteTimeout += monitorTimeout
 	go func() {
 		if err := server.Serve(l); !errors.Is(err, http.ErrServerClosed) {
 			p.cfg.Guard.Logger.Error("onceward: metrics and health are no longer served", "error", err)

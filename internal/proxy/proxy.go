@@ -22,9 +22,9 @@ const (
 	// clientIdleTimeout outlasts the usual minute of a load balancer in front, so
 	// that it is the one to close a connection.
 	clientIdleTimeout = 2 * time.Minute
-	// sendTimeout is what a guarded request has beyond its own limits, for a
-	// reconciler to answer and for the client to read the response.
-	sendTimeout = 90 * time.Second
+	// settleTimeout is what a drain gives a guarded request beyond its time limit,
+	// for a reconciler to answer and for the outcome to be recorded.
+	settleTimeout = 90 * time.Second
 )
 
 // Config describes a proxy.
@@ -35,14 +35,19 @@ type Config struct {
 	UpstreamHost bool
 	// Guard configures the middleware. Its Timeout must be set.
 	Guard oncehttp.Options
+	// AuthURL, if set, is asked who the caller is, in place of Guard.Scope. It has
+	// AuthTimeout to answer.
+	AuthURL     *url.URL
+	AuthTimeout time.Duration
 	// RerunUnknown says that the store's reconciler is [onceward.Rerun], so that an
 	// attempt may reach the upstream while an earlier one still runs there.
 	RerunUnknown bool
 	// StatusPath, if set, is where callers ask what became of a key.
 	StatusPath string
-	// HeaderTimeout is the time that a client has to send its headers, and
-	// BodyTimeout the time for the whole of a request that is buffered.
-	HeaderTimeout, BodyTimeout time.Duration
+	// HeaderTimeout is the time that a client has to send its headers. BodyTimeout
+	// is its time to send each 64 KiB of a guarded request, and SendTimeout its time
+	// to read each 64 KiB of the response.
+	HeaderTimeout, BodyTimeout, SendTimeout time.Duration
 	// Grace is how long unguarded traffic may go on once a drain has begun.
 	Grace time.Duration
 }
@@ -58,6 +63,10 @@ type Proxy struct {
 // New returns a proxy that keeps its records in store.
 func New(store *onceward.Store, cfg Config) (*Proxy, error) {
 	cfg.Guard.Logger = cmp.Or(cfg.Guard.Logger, slog.Default())
+	forwarder := newForwarder(cfg)
+	if cfg.AuthURL != nil {
+		cfg.Guard.Scope = (&authenticator{Config: cfg, transport: forwarder.transport}).scope
+	}
 	guard, err := oncehttp.Middleware(store, cfg.Guard)
 	if err != nil {
 		return nil, err
@@ -66,16 +75,16 @@ func New(store *onceward.Store, cfg Config) (*Proxy, error) {
 	if err != nil {
 		return nil, err
 	}
-	forwarder := newForwarder(cfg)
-	guarded := withUploads(guard(forwarder))
-	return &Proxy{cfg: cfg, store: store, forwarder: forwarder, handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	guarded := guard(forwarder)
+	route := func(w http.ResponseWriter, r *http.Request) {
 		// No ServeMux: it would redirect paths that are the upstream's to judge.
 		if cfg.StatusPath != "" && r.URL.Path == cfg.StatusPath {
 			status.ServeHTTP(w, r)
 			return
 		}
 		guarded.ServeHTTP(w, r)
-	})}, nil
+	}
+	return &Proxy{cfg: cfg, store: store, forwarder: forwarder, handler: withClients(&cfg, route)}, nil
 }
 
 // Serve answers requests on l until ctx ends, and then drains: it accepts no more,
@@ -100,7 +109,7 @@ func (p *Proxy) Serve(ctx context.Context, l net.Listener) error {
 	// Past its time a Shutdown only means that the next step has work to do.
 	_ = within(p.cfg.Grace, server.Shutdown)
 	cutClients()
-	if err := within(p.cfg.Guard.Timeout+sendTimeout, p.store.Shutdown); err != nil {
+	if err := within(p.cfg.Guard.Timeout+settleTimeout, p.store.Shutdown); err != nil {
 		return errors.Join(failure, fmt.Errorf("draining: %w", err))
 	}
 	_ = within(p.cfg.Grace, server.Shutdown) // the last responses are recorded, but not yet sent
@@ -108,16 +117,15 @@ func (p *Proxy) Serve(ctx context.Context, l net.Listener) error {
 }
 
 func (p *Proxy) newServer(handler http.Handler) *http.Server {
-	guard := &p.cfg.Guard
 	return &http.Server{
 		Handler:           handler,
 		MaxHeaderBytes:    maxHeaderBytes,
 		ReadHeaderTimeout: p.cfg.HeaderTimeout,
-		// The forwarder lifts these two from unguarded requests.
+		// A [client] moves these two on as its bodies make progress.
 		ReadTimeout:  p.cfg.BodyTimeout,
-		WriteTimeout: p.cfg.BodyTimeout + cmp.Or(guard.Wait, guard.Profile.Wait) + guard.Timeout + sendTimeout,
+		WriteTimeout: p.cfg.SendTimeout,
 		IdleTimeout:  clientIdleTimeout,
-		ErrorLog:     slog.NewLogLogger(guard.Logger.Handler(), slog.LevelWarn),
+		ErrorLog:     slog.NewLogLogger(p.cfg.Guard.Logger.Handler(), slog.LevelWarn),
 
 		DisableGeneralOptionsHandler: true,
 	}

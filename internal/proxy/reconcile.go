@@ -73,6 +73,10 @@ func verdict(w http.ResponseWriter, resp *http.Response) (onceward.Verdict, erro
 	if outcome == 0 {
 		return none, fmt.Errorf("the reconcile endpoint answered %d with no %s header", resp.StatusCode, verdictHeader)
 	}
+	if outcome == oncehttp.Complete || outcome == oncehttp.Fail { // only these have their body replayed
+		detectTruncation(resp)
+		defer resp.Body.Close()
+	}
 	body, err := io.ReadAll(io.LimitReader(resp.Body, maxVerdictBytes+1))
 	if err != nil {
 		return none, fmt.Errorf("the reconcile endpoint's response was cut off: %w", err)

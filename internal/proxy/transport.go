@@ -10,7 +10,9 @@ import (
 	"net/http"
 	"net/http/httptrace"
 	"net/url"
+	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -78,13 +80,33 @@ func (t transport) RoundTrip(r *http.Request) (*http.Response, error) {
 		d.reused = false
 		resp, err := t.Transport.RoundTrip(r)
 		switch {
-		case err == nil || d.began():
-			return resp, err
+		case err == nil && resp.StatusCode == http.StatusSwitchingProtocols:
+			d.conn.upgraded.Store(true)
+			return resp, nil
+		case err == nil:
+			if resp.StatusCode/100 == 4 && endsAtClose(resp) {
+				resp.Body = refusalBody{resp.Body}
+			}
+			return resp, nil
+		case d.began():
+			return nil, err
 		case !d.reused || d.bodyTouched.Load() || ctx.Err() != nil:
 			return nil, fmt.Errorf("%w: %w", errNotSent, err)
 		}
 		// That connection died while idle, and is now gone from the pool.
 	}
+}
+
+// A refusalBody takes a reset for its end. That is how a connection closes when the
+// upstream has refused a request and left its body unread.
+type refusalBody struct{ io.ReadCloser }
+
+func (b refusalBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if errors.Is(err, syscall.ECONNRESET) {
+		err = io.EOF
+	}
+	return n, err
 }
 
 // A delivery follows one request through the connections that it is given.
@@ -126,6 +148,10 @@ func (d *delivery) Read(p []byte) (int, error) {
 type conn struct {
 	net.Conn
 	written atomic.Int64
+	// upgraded means that http.Transport has handed the connection over.
+	upgraded  atomic.Bool
+	closed    chan struct{}
+	closeOnce sync.Once
 }
 
 type dialFunc = func(ctx context.Context, network, address string) (net.Conn, error)
@@ -136,16 +162,29 @@ func counted(dial dialFunc) dialFunc {
 		if err != nil {
 			return nil, err
 		}
-		return &conn{Conn: c}, nil
+		return &conn{Conn: c, closed: make(chan struct{})}, nil
 	}
 }
 
 // Write counts first and corrects afterwards, so that the count is never too low.
+//
+// An upstream may answer and hang up without reading the request's body. On a failed
+// write http.Transport would close the connection with that answer unread. So the
+// failure is held back until it closes the connection for another reason: it has read
+// the answer, or found none, or the request was cancelled.
 func (c *conn) Write(p []byte) (int, error) {
 	c.written.Add(int64(len(p)))
 	n, err := c.Conn.Write(p)
 	c.written.Add(int64(n - len(p)))
+	if err != nil && !c.upgraded.Load() {
+		<-c.closed
+	}
 	return n, err
+}
+
+func (c *conn) Close() error {
+	c.closeOnce.Do(func() { close(c.closed) })
+	return c.Conn.Close()
 }
 
 // CloseWrite passes on the half-close of an upgraded connection.

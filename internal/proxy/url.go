@@ -32,6 +32,15 @@ func ParseUpstream(text string) (*url.URL, error) {
 	return u, err
 }
 
+// ParseAuthURL is [ParseURL] for the auth endpoint.
+func ParseAuthURL(text string) (*url.URL, error) {
+	u, err := ParseURL(text)
+	if err == nil && u.User != nil {
+		return nil, errors.New("it has a user, which would take the place of the caller's Authorization header; put a token in its query instead")
+	}
+	return u, err
+}
+
 // Loops reports whether upstream plainly names the address that the proxy listens
 // on, where one request would be forwarded until no file descriptor was left.
 func Loops(upstream *url.URL, listen net.Addr) bool {
