@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/spf13/cobra"
 
+	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/admin"
 	"github.com/onceward/onceward/internal/proxy"
 	"github.com/onceward/onceward/onceprom"
@@ -20,7 +21,7 @@ import (
 func (a *app) proxyCommand() *cobra.Command {
 	var f proxyFlags
 	cmd := &cobra.Command{
-		Use:   "proxy --listen ADDR --upstream URL (--scope-header NAME | --scope-credential NAME | --shared-scope)",
+		Use:   "proxy --listen ADDR --upstream URL (--auth-url URL | --scope-header NAME | --scope-credential NAME | --shared-scope)",
 		Short: "Guard an HTTP service written in any language",
 		Long: `Guard an HTTP service written in any language.
 
@@ -30,15 +31,21 @@ traffic passes through. SIGTERM lets requests under way finish; a second one
 ends the process.
 
 A replay never reaches the upstream's own authentication, so say whose keys
-are whose with one of the three scope flags.`,
+are whose with one of the four scope flags. With --auth-url, your service is
+asked before each replay: a refreshed token finds its earlier requests, and a
+revoked one finds nothing.`,
 		Example: `  onceward proxy --db keys.db --listen 127.0.0.1:8080 \
-    --upstream http://127.0.0.1:3000 --scope-credential Authorization`,
+    --upstream http://127.0.0.1:3000 --auth-url http://127.0.0.1:3000/whoami`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := f.finish(cmd); err != nil {
+			db, err := a.database(cmd)
+			if err != nil {
+				return err
+			}
+			if err := f.finish(cmd, db); err != nil {
 				return err
 			}
 			defer interruptible(cmd)()
-			return a.serveProxy(cmd, &f)
+			return a.serveProxy(cmd, db, &f)
 		},
 	}
 	f.store = a.opts.Store
@@ -46,11 +53,7 @@ are whose with one of the three scope flags.`,
 	return cmd
 }
 
-func (a *app) serveProxy(cmd *cobra.Command, f *proxyFlags) (err error) {
-	db, err := a.database(cmd)
-	if err != nil {
-		return err
-	}
+func (a *app) serveProxy(cmd *cobra.Command, db string, f *proxyFlags) (err error) {
 	if f.store.Logger == nil {
 		f.store.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
 		if a.json {
@@ -69,6 +72,9 @@ func (a *app) serveProxy(cmd *cobra.Command, f *proxyFlags) (err error) {
 	defer l.Close()
 	if proxy.Loops(f.Upstream, l.Addr()) {
 		return usagef("--upstream is the proxy's own address; give that of the service behind it")
+	}
+	if f.AuthURL != nil && proxy.Loops(f.AuthURL, l.Addr()) {
+		return usagef("--auth-url is the proxy's own address; give that of the service behind it")
 	}
 	ready := []any{"listen", l.Addr().String(), "upstream", f.Upstream.String(), "profile", f.Guard.Profile.Name}
 	var monitor net.Listener
@@ -94,6 +100,12 @@ func (a *app) serveProxy(cmd *cobra.Command, f *proxyFlags) (err error) {
 	if err != nil {
 		return err
 	}
+	if err := declareKeying(ctx, store, f.keying); err != nil {
+		return err
+	}
+	if f.keying.Replace {
+		log.Warn("onceward: --accept-reruns lets any change of the scope or key flags pass; leave it out of the next start")
+	}
 	if monitor != nil {
 		registry := prometheus.NewRegistry()
 		registry.MustRegister(onceprom.NewCollector(store), collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
@@ -102,4 +114,17 @@ func (a *app) serveProxy(cmd *cobra.Command, f *proxyFlags) (err error) {
 	log.Info("onceward: the proxy is ready", ready...)
 	defer context.AfterFunc(ctx, func() { log.Info("onceward: the proxy is draining") })()
 	return p.Serve(ctx, l)
+}
+
+// declareKeying adds the ways out to a refusal.
+func declareKeying(ctx context.Context, store *onceward.Store, keying proxy.Keying) error {
+	err := keying.Declare(ctx, store)
+	if !errors.Is(err, onceward.ErrKeyingChanged) {
+		return err
+	}
+	advice := "keep the earlier flags, or, if no retry of those requests is due, start once with --accept-reruns"
+	if keying.SharedStore {
+		advice += "; if they are another service's, give this one a --kind of its own as well"
+	}
+	return fmt.Errorf("%w; %s", err, advice)
 }

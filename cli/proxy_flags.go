@@ -3,9 +3,11 @@ package cli
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"math"
 	"net"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -22,19 +24,21 @@ import (
 // straight into Config or store, and finish fills in the rest.
 type proxyFlags struct {
 	proxy.Config
-	store onceward.Options
+	store  onceward.Options
+	keying proxy.Keying
 
 	listen, monitor, upstream, reconcileURL string
-	scopeHeader, scopeCredential            string
+	authURL, scopeHeader, scopeCredential   string
 	profile, keyHeader, keyMember           string
 	sharedScope                             bool
 	wait, lease                             time.Duration
-	maxBody                                 int64
+	maxBody, maxRequest, maxResponse        int64
 }
 
 func (f *proxyFlags) add(cmd *cobra.Command) {
-	f.Guard.Timeout, f.Guard.MaxBufferedBytes, f.maxBody = 5*time.Minute, 256<<20, 10<<20
-	f.HeaderTimeout, f.BodyTimeout, f.Grace = 10*time.Second, time.Minute, 10*time.Second
+	f.Guard.Timeout, f.AuthTimeout, f.Grace = 5*time.Minute, 10*time.Second, 10*time.Second
+	f.HeaderTimeout, f.BodyTimeout, f.SendTimeout = 10*time.Second, time.Minute, time.Minute
+	f.Guard.MaxBufferedBytes, f.maxRequest, f.maxResponse = 256<<20, 1<<30, 10<<20
 	var profiles []string
 	for _, p := range oncehttp.Profiles() {
 		profiles = append(profiles, p.Name)
@@ -45,15 +49,20 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.listen, "listen", "", "serve clients on `ADDR`, such as 127.0.0.1:8080")
 	flags.StringVar(&f.upstream, "upstream", "", "the `URL` of the service, such as http://127.0.0.1:3000")
 	flags.BoolVar(&f.UpstreamHost, "upstream-host", false, "send the upstream its own name as Host, and not the client's")
+	flags.StringVar(&f.authURL, "auth-url", "",
+		"send the headers of each guarded request to `URL`, which names the caller in Onceward-Scope or refuses")
+	flags.Var(spanFlag{to: &f.AuthTimeout}, "auth-timeout", "give --auth-url `D` to answer")
 	flags.StringVar(&f.scopeHeader, "scope-header", "",
 		"the header `NAME` holds the caller's identity; only behind a gateway that authenticates, and sets it")
 	flags.StringVar(&f.scopeCredential, "scope-credential", "",
-		"the header `NAME` holds the caller's credential, of which only a digest is kept; a refreshed token is another scope, in which a retry runs again")
+		"the header `NAME` holds the caller's credential, of which only a digest is kept; a refreshed token is another scope, in which a retry is not replayed")
 	flags.BoolVar(&f.sharedScope, "shared-scope", false, "all callers share their keys, and can read each other's responses")
+	flags.BoolVar(&f.keying.Replace, "accept-reruns", false,
+		"start although live records were stored under other scope or key flags; their retries run again")
 
 	flags.StringVar(&f.profile, "profile", profiles[0], "the dialect's `NAME`: "+strings.Join(profiles, ", "))
 	flags.StringVar(&f.keyHeader, "key-header", "", "take the key from the header `NAME`, and not from the profile's")
-	flags.StringVar(&f.keyMember, "key-member", "", "take the key from the JSON body at `POINTER`, such as /id")
+	flags.StringVar(&f.keyMember, "key-member", "", "take the key from the JSON or form body at `POINTER`, such as /id")
 	flags.BoolVar(&f.Guard.RequireKey, "require-key", false, "refuse guarded requests that bring no key")
 	flags.StringSliceVar(&f.Guard.FingerprintHeaders, "match-header", nil, "a retry must also have the same header `NAME`; may be repeated")
 	flags.Var(spanFlag{to: &f.Guard.TTL}, "ttl", "replay a response for `D`, such as 90m or 7d (default: the profile's)")
@@ -61,9 +70,10 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.Var(spanFlag{to: &f.Guard.Timeout}, "timeout", "give the upstream `D` for a guarded request, after which its outcome is unknown")
 	flags.Var(spanFlag{to: &f.wait, orZero: true}, "wait", "a duplicate waits `D` for the first request; 0 refuses it at once (default: the profile's)")
 
+	flags.StringVar(&f.Guard.Kind, "kind", "", "the `NAME` of this service's records; on PostgreSQL, required with --reconcile-url or --rerun-unknown")
 	flags.StringVar(&f.reconcileURL, "reconcile-url", "", "ask `URL` what became of an operation whose outcome is unknown")
 	flags.Var(spanFlag{to: &f.store.QuietPeriod}, "quiet-period",
-		"believe \"it did not happen\" only `D` after the interruption; longer than the upstream can go on working (default: --timeout, and at least 30s)")
+		"believe \"it did not happen\" only `D` after the interruption; longer than the upstream can go on working (default: --timeout and 30s more)")
 	flags.BoolVar(&f.RerunUnknown, "rerun-unknown", false, "forward the retry of an unknown outcome; only for an upstream that deduplicates by itself")
 
 	flags.BoolVar(&f.store.Journal, "journal", f.store.Journal, "acknowledge writes from a log beside the file: as durable, and faster")
@@ -71,10 +81,15 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.Var(spanFlag{to: &f.store.LockWait}, "lock-wait", "wait `D` for another process to let go of the file, as in an upgrade")
 	flags.Var(spanFlag{to: &f.lease}, "lease", "on PostgreSQL, take this replica for dead `D` after it was last heard from (default: 15s)")
 	flags.Var(bytesFlag{&f.store.MaxBytes}, "max-store", "refuse new keys while the file's data takes `SIZE` (default: the store's quota)")
-	flags.Var(bytesFlag{&f.maxBody}, "max-body", "refuse a guarded request, and do not keep a response, larger than `SIZE`")
-	flags.Var(bytesFlag{&f.Guard.MaxBufferedBytes}, "max-buffered", "answer 503 while buffered bodies take `SIZE` together")
+	flags.Var(bytesFlag{&f.maxRequest}, "max-request", "refuse a guarded request whose body is larger than `SIZE`")
+	flags.Var(bytesFlag{&f.maxResponse}, "max-response", "do not keep a response larger than `SIZE`")
+	flags.Var(bytesFlag{&f.maxBody}, "max-body", "set both --max-request and --max-response to `SIZE`")
+	flags.Var(bytesFlag{&f.Guard.MaxBufferedBytes}, "max-buffered", "let bodies take `SIZE` of memory together")
+	flags.StringVar(&f.Guard.TempDir, "temp-dir", "", "keep large bodies in private files in `DIR` (default: the system's temporary folder)")
+	flags.Var(bytesFlag{&f.Guard.MaxTempBytes}, "max-temp", "answer 503 while those files take `SIZE` together (default: 4GiB)")
 	flags.Var(spanFlag{to: &f.HeaderTimeout}, "header-timeout", "give a client `D` to send its headers")
-	flags.Var(spanFlag{to: &f.BodyTimeout}, "body-timeout", "give a client `D` to send the whole of a guarded request")
+	flags.Var(spanFlag{to: &f.BodyTimeout}, "body-timeout", "give a client `D` to send each 64KiB of a guarded request")
+	flags.Var(spanFlag{to: &f.SendTimeout}, "send-timeout", "give a client `D` to read each 64KiB of a guarded response")
 	flags.Var(spanFlag{to: &f.Grace}, "grace", "after SIGTERM, let unguarded traffic go on for `D`")
 
 	flags.StringVar(&f.StatusPath, "status-path", "", "tell callers what became of a key at `PATH`, such as /idempotency-status")
@@ -87,10 +102,12 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 }
 
 // finish checks the flags before anything is opened or created.
-func (f *proxyFlags) finish(cmd *cobra.Command) (err error) {
+func (f *proxyFlags) finish(cmd *cobra.Command, db string) (err error) {
 	given := cmd.Flags().Changed
 	// An unset shell variable must not turn a feature off, or pick a random port.
-	for _, name := range []string{"listen", "monitor-listen", "scope-header", "scope-credential", "key-header", "key-member", "reconcile-url", "status-path"} {
+	for _, name := range []string{
+		"listen", "monitor-listen", "auth-url", "scope-header", "scope-credential", "key-header", "key-member", "kind", "reconcile-url", "status-path", "temp-dir",
+	} {
 		value := cmd.Flag(name).Value.String()
 		if given(name) && strings.TrimSpace(value) == "" {
 			return usagef("--%s is empty", name)
@@ -99,36 +116,81 @@ func (f *proxyFlags) finish(cmd *cobra.Command) (err error) {
 			return usagef("--%s needs a host and a port: 127.0.0.1:8080 for this machine only, or :8080 for every interface", name)
 		}
 	}
+	for _, name := range []string{"kind", "key-member", "status-path", "temp-dir"} { // these are used as typed
+		value := cmd.Flag(name).Value.String()
+		if why := stray(value); why != "" {
+			return usagef("--%s %q %s", name, value, why)
+		}
+	}
 	if f.Upstream, err = proxy.ParseUpstream(f.upstream); err != nil {
 		return usagef("--upstream: %w", err)
 	}
 	if f.StatusPath != "" && (!strings.HasPrefix(f.StatusPath, "/") || strings.ContainsAny(f.StatusPath, "?#")) {
 		return usagef("--status-path is not a path such as /idempotency-status")
 	}
-	if f.maxBody > f.Guard.MaxBufferedBytes && given("max-body") || f.maxBody > 256<<20 {
-		return usagef("--max-body is more than --max-buffered, or than the 256MiB that a record can hold")
-	}
-	f.Guard.MaxRequestBytes, f.Guard.MaxResponseBytes, f.store.MaxResponseBytes = int(f.maxBody), int(f.maxBody), int(f.maxBody)
 	f.store.ReadOnly = false
-	return cmp.Or(f.chooseScope(), f.chooseProfile(given("wait")), f.chooseReconciler())
+	f.keying.Kind, f.keying.SharedStore = f.Guard.Kind, server.MatchString(db)
+	if err := f.chooseLimits(given); err != nil {
+		return err
+	}
+	if err := f.chooseScope(); err != nil {
+		return usagef("the scope: %w", err)
+	}
+	if err := f.chooseProfile(given("wait")); err != nil {
+		return err
+	}
+	return f.chooseReconciler()
+}
+
+func (f *proxyFlags) chooseLimits(given func(flag string) bool) error {
+	responseFlag := "max-response"
+	if given("max-body") && !given("max-request") {
+		f.maxRequest = f.maxBody
+	}
+	if given("max-body") && !given("max-response") {
+		f.maxResponse, responseFlag = f.maxBody, "max-body"
+	}
+	if f.maxResponse > 256<<20 || given(responseFlag) && f.maxResponse > f.Guard.MaxBufferedBytes {
+		return usagef("--%s is more than --max-buffered, or than the 256MiB that a record can hold; for larger uploads, give --max-request", responseFlag)
+	}
+	f.Guard.MaxRequestBytes = int(min(f.maxRequest, math.MaxInt))
+	f.Guard.MaxResponseBytes, f.store.MaxResponseBytes = int(f.maxResponse), int(f.maxResponse)
+	return nil
 }
 
 func (f *proxyFlags) chooseScope() (err error) {
-	switch header, credential := f.scopeHeader != "", f.scopeCredential != ""; {
-	case header && !credential && !f.sharedScope:
+	chosen := 0
+	for _, given := range []bool{f.authURL != "", f.scopeHeader != "", f.scopeCredential != "", f.sharedScope} {
+		if given {
+			chosen++
+		}
+	}
+	switch {
+	case chosen != 1:
+		return errors.New("give exactly one of --auth-url URL (your service names the caller), " +
+			"--scope-header NAME (behind a gateway that authenticates), --scope-credential NAME (callers send an API key) " +
+			"and --shared-scope (callers may read each other's responses)")
+	case f.authURL != "":
+		f.keying.Source = proxy.FromAuthURL
+		if f.AuthURL, err = proxy.ParseAuthURL(f.authURL); err != nil {
+			return fmt.Errorf("--auth-url: %w", err)
+		}
+		return nil
+	case f.sharedScope:
+		f.keying.Source, f.Guard.Scope = proxy.FromNothing, oncehttp.SharedScope
+		return nil
+	case f.scopeHeader != "":
+		f.keying.Source = proxy.FromHeader
 		f.Guard.Scope, err = proxy.HeaderScope(f.scopeHeader)
-	case credential && !header && !f.sharedScope:
-		f.Guard.Scope, err = proxy.CredentialScope(f.scopeCredential)
-	case f.sharedScope && !header && !credential:
-		f.Guard.Scope = oncehttp.SharedScope
 	default:
-		err = errors.New("give exactly one of --scope-header NAME (behind a gateway that authenticates), " +
-			"--scope-credential NAME (callers send an API key) and --shared-scope (callers may read each other's responses)")
+		f.keying.Source, f.Guard.BindRandomKeys = proxy.FromCredential, true
+		f.Guard.Scope, err = proxy.CredentialScope(f.scopeCredential)
 	}
 	if err != nil {
-		return usagef("the scope: %w", err)
+		return err
 	}
-	return nil
+	f.keying.Header, err = proxy.HeaderName(cmp.Or(f.scopeHeader, f.scopeCredential))
+	return err
 }
 
 func (f *proxyFlags) chooseProfile(waitGiven bool) (err error) {
@@ -136,6 +198,7 @@ func (f *proxyFlags) chooseProfile(waitGiven bool) (err error) {
 	if *p, err = oncehttp.ProfileByName(f.profile); err != nil {
 		return err
 	}
+	builtIn := *p
 	if waitGiven {
 		p.Wait = f.wait
 	}
@@ -155,25 +218,55 @@ func (f *proxyFlags) chooseProfile(waitGiven bool) (err error) {
 			}
 		}
 	}
+	f.keying.Flags = f.keyFlags(builtIn)
 	return nil
 }
 
+// keyFlags spells, in one way, the flags that decide what a request's key is. A flag
+// that only repeats the built-in profile is left out.
+func (f *proxyFlags) keyFlags(builtIn oncehttp.Profile) string {
+	p := &f.Guard.Profile
+	words := []string{"--profile", p.Name}
+	if !slices.EqualFunc(p.KeyHeaders, builtIn.KeyHeaders, strings.EqualFold) || p.KeyMember != builtIn.KeyMember {
+		for _, name := range p.KeyHeaders {
+			words = append(words, "--key-header", name)
+		}
+		if p.KeyMember != "" {
+			words = append(words, "--key-member", p.KeyMember)
+		}
+	}
+	if p.DeriveKey { // such a key is made from all that has to match
+		for _, name := range slices.Compact(slices.Sorted(slices.Values(f.Guard.FingerprintHeaders))) {
+			words = append(words, "--match-header", name)
+		}
+	}
+	return strings.Join(words, " ")
+}
+
 func (f *proxyFlags) chooseReconciler() error {
-	// An upstream goes on working after the proxy has died or given up, so the
-	// store's usual quiet period could end while the first attempt still runs.
-	f.store.QuietPeriod = cmp.Or(f.store.QuietPeriod, max(f.Guard.Timeout, 30*time.Second))
 	f.store.Reconcilers = map[string]onceward.Reconciler{}
+	var reconciler onceward.Reconciler
 	switch {
 	case f.RerunUnknown && f.reconcileURL != "":
 		return usagef("--rerun-unknown would never ask --reconcile-url; give one of them")
 	case f.RerunUnknown:
-		f.store.Reconcilers[f.Guard.Kind] = onceward.Rerun
+		reconciler = onceward.Rerun
 	case f.reconcileURL != "":
 		endpoint, err := proxy.ParseURL(f.reconcileURL)
 		if err != nil {
 			return usagef("--reconcile-url: %w", err)
 		}
-		f.store.Reconcilers[f.Guard.Kind] = proxy.Reconciler(endpoint)
+		reconciler = proxy.Reconciler(endpoint)
+	default:
+		return nil
+	}
+	if f.keying.SharedStore && f.Guard.Kind == "" {
+		return usagef("on PostgreSQL, --reconcile-url and --rerun-unknown need --kind NAME, such as --kind payments, " +
+			"or they would judge other services' records too; give every proxy of one service the same name")
+	}
+	f.store.Reconcilers[f.Guard.Kind] = reconciler
+	if !f.keying.SharedStore {
+		f.store.Reconcilers[""] = reconciler // in a file, records with no kind are this service's too
 	}
 	return nil
 }
@@ -196,7 +289,10 @@ func (f spanFlag) String() string {
 
 func (f spanFlag) Set(s string) (err error) {
 	const longest = 50 * 365 * 24 * time.Hour // so that a few can be added up
-	*f.to, err = parseDuration(strings.ToLower(strings.Join(strings.Fields(s), "")))
+	*f.to, err = parseDuration(s)
+	if errors.Is(err, errMonths) {
+		return err
+	}
 	if err != nil || *f.to > longest || (*f.to == 0 && !f.orZero) {
 		return errors.New("give a positive length of time with its unit, such as 30s, 90m or 7d, and at most 50 years")
 	}

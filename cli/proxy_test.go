@@ -132,6 +132,9 @@ func newTill(t *testing.T) *till {
 			}
 		}
 		receipt, paid := receipts.Load(id)
+		if r.URL.Path == "/whoami" {
+			w.Header().Set("Onceward-Scope", r.Header.Get("Account"))
+		}
 		if r.URL.Path == "/reconcile" {
 			w.Header().Set("Onceward-Verdict", map[bool]string{true: "completed", false: "retryable"}[paid])
 		}

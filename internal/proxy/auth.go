@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/onceward/onceward/internal/redact"
 	"github.com/onceward/onceward/oncehttp"
 )
 
@@ -53,7 +54,7 @@ func (a *authenticator) scope(r *http.Request) string {
 	switch {
 	case err != nil:
 		if r.Context().Err() == nil { // otherwise the client has merely left
-			a.Guard.Logger.Warn("onceward: a request was refused because --auth-url did not name its caller", "error", err.Error())
+			a.Guard.Logger.Warn("onceward: a request was refused because --auth-url did not name its caller", "error", redact.URLs(err.Error()))
 		}
 		client.answer(a.unavailable)
 	case refused != nil:

@@ -14,6 +14,7 @@ import (
 	"sync"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 	"github.com/onceward/onceward/oncehttp"
 )
 
@@ -179,7 +180,7 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 func (x *exchange) report(err error) {
 	oncehttp.SetCause(x.ctx, err)
 	if x.guarded || x.ctx.Err() == nil { // otherwise a client has merely left
-		x.Guard.Logger.Warn("onceward: forwarding failed", "operation_id", x.claim.OperationID(), "error", err.Error())
+		x.Guard.Logger.Warn("onceward: forwarding failed", "operation_id", x.claim.OperationID(), "error", redact.URLs(err.Error()))
 	}
 }
 

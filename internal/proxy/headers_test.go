@@ -177,6 +177,18 @@ func TestSecretsAreNotKept(t *testing.T) {
 	}
 }
 
+func TestAURLInACauseLosesItsQuery(t *testing.T) {
+	g := start(t, setup{upstream: inTurn(
+		answering(http.StatusServiceUnavailable, causeHeader, "POST https://bank.example/charge?api_key=hunter2 timed out"),
+		cutOff("https://bank.example/charge?api_key=hunter2\r\n\r\n"), // not HTTP, so the error quotes it
+	)})
+	for _, key := range []string{"told", "quoted"} {
+		g.pay(key)
+		assert.Contains(t, g.record(key).Error, "bank.example/charge")
+	}
+	assert.False(t, strings.Contains(g.everythingKept(), "hunter2"))
+}
+
 func TestEachCallerHasItsOwnKeys(t *testing.T) {
 	for name, build := range map[string]func(string) (func(*http.Request) string, error){"header": HeaderScope, "credential": CredentialScope} {
 		t.Run(name, func(t *testing.T) {

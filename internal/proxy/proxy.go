@@ -1,5 +1,5 @@
 // Package proxy puts the oncehttp middleware in front of an HTTP service written
-// in any language. It uses only Onceward's public API.
+// in any language. It reaches the store only through its public API.
 package proxy
 
 import (

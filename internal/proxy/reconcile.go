@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
+	"strings"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/oncehttp"
@@ -89,6 +90,8 @@ func verdict(w http.ResponseWriter, resp *http.Response) (onceward.Verdict, erro
 		v.State = onceward.StateFailed
 	case oncehttp.Release, oncehttp.Discard:
 		v.State = onceward.StateRetryable
+		// Only a plain yes counts, since a wrong one lets the work run twice.
+		v.Certain = strings.EqualFold(strings.Join(resp.Header[certainHeader], ","), "true")
 		return v, nil
 	default:
 		return none, nil

@@ -67,6 +67,15 @@ func TestOnlyAnExplicitVerdictCounts(t *testing.T) {
 	}
 }
 
+func TestOnlyACertainVerdictSkipsTheQuietPeriod(t *testing.T) {
+	for certain, want := range map[string]int{"True": http.StatusCreated, "false": http.StatusConflict, "probably": http.StatusConflict, "": http.StatusConflict} {
+		reconciler, _ := endpoint(t, "", answering(http.StatusNotFound, verdictHeader, "retryable", certainHeader, certain))
+		g := start(t, setup{store: onceward.Options{Reconcilers: map[string]onceward.Reconciler{"": reconciler}}, upstream: inTurn(hangUp, created)})
+		assertAnswer(t, g.pay("k"), http.StatusBadGateway, string(codeFailed))
+		assert.Equal(t, want, g.pay("k").status, certain)
+	}
+}
+
 func TestARerunThatMeetsTheFirstAttemptIsNotAFinalFailure(t *testing.T) {
 	conflict := answering(http.StatusConflict)
 	g := start(t, setup{Config: Config{RerunUnknown: true}, store: reconciledBy(onceward.Rerun), upstream: inTurn(
