@@ -48,6 +48,9 @@ type leases struct {
 	current atomic.Pointer[lease]
 	// failure is why the last round of keepLoop failed, or nil.
 	failure atomic.Pointer[error]
+	// confirmed is the snapshot of the last commit that took or renewed a lease. The
+	// synchronous standbys have all that it includes.
+	confirmed atomic.Pointer[snapshot]
 }
 
 // check returns why the lease has ended, if it has.
@@ -98,12 +101,14 @@ func (b *backend) leaseHealth() error {
 
 func (b *backend) takeLease(ctx context.Context) error {
 	l, sent := &lease{id: newID()}, time.Since(origin)
+	var seen snapshot
 	if err := send(ctx, b.keeper, statement{
-		sql:  `INSERT INTO onceward.leases VALUES ($1, clock_timestamp(), $2::bigint * interval '1 microsecond')`,
-		args: []any{l.id, b.opts.Lease.Microseconds()},
+		sql:  `INSERT INTO onceward.leases VALUES ($1, clock_timestamp(), $2::bigint * interval '1 microsecond') RETURNING ` + snapshotColumns,
+		args: []any{l.id, b.opts.Lease.Microseconds()}, rows: into(&seen.xmax, &seen.active),
 	}); err != nil {
 		return err
 	}
+	b.leases.confirmed.Store(&seen)
 	l.held, l.end = context.WithCancelCause(b.open)
 	l.timer = time.AfterFunc(b.opts.Lease, func() { l.end(errUnrenewed) })
 	l.extend(sent, b.opts.Lease)
@@ -116,10 +121,11 @@ func (b *backend) takeLease(ctx context.Context) error {
 
 func (b *backend) renew(ctx context.Context, l *lease) error {
 	var renewed bool
+	var seen snapshot
 	sent := time.Since(origin)
 	if err := send(ctx, b.keeper, statement{
-		sql:  `UPDATE onceward.leases SET renewed = clock_timestamp() WHERE id = $1 AND ` + live + ` RETURNING true`,
-		args: []any{l.id}, rows: into(&renewed),
+		sql:  `UPDATE onceward.leases SET renewed = clock_timestamp() WHERE id = $1 AND ` + live + ` RETURNING true, ` + snapshotColumns,
+		args: []any{l.id}, rows: into(&renewed, &seen.xmax, &seen.active),
 	}); err != nil {
 		return err
 	}
@@ -127,6 +133,7 @@ func (b *backend) renew(ctx context.Context, l *lease) error {
 		l.end(errLapsed)
 		return errLapsed
 	}
+	b.leases.confirmed.Store(&seen)
 	l.extend(sent, b.opts.Lease)
 	return nil
 }

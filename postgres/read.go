@@ -16,21 +16,53 @@ const (
 	maxReadRows = 256
 )
 
+// visibleRow is a row as the primary shows it.
+type visibleRow struct {
+	storage.Row
+	// xid is the value of outcomeXID.
+	xid uint32
+}
+
+// eachVisibleRow is eachRow for a statement that selects columns and outcomeXID.
+func eachVisibleRow(rows pgx.Rows, each func(visibleRow)) error {
+	var xid int64
+	return eachRow(rows, func(row storage.Row) { each(visibleRow{row, uint32(xid)}) }, &xid)
+}
+
+func absent(id storage.ID) visibleRow { return visibleRow{Row: storage.Row{ID: id}} }
+
 // read is one caller's Get. row is set before done is closed.
 type read struct {
-	row  storage.Row
+	row  visibleRow
 	done chan struct{}
 }
 
+// Get returns an outcome only once the synchronous standbys have it.
 func (b *backend) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+	row, err := b.getVisible(ctx, id)
+	for err == nil && b.needsConfirmation(row.xid) {
+		if err := b.awaitStandbys(ctx); err != nil {
+			return storage.Row{}, err
+		}
+		// After a failover, it was another server's standbys that answered.
+		before := row
+		row, err = b.getVisible(ctx, id)
+		if row.Revision == before.Revision {
+			break
+		}
+	}
+	return row.Row, err
+}
+
+func (b *backend) getVisible(ctx context.Context, id storage.ID) (visibleRow, error) {
 	if err := ctx.Err(); err != nil {
-		return storage.Row{}, err
+		return visibleRow{}, err
 	}
 	defer b.reading.Add(-1)
 	if b.reading.Add(1) == 1 {
 		return b.readAlone(ctx, id)
 	}
-	r := &read{row: storage.Row{ID: id}, done: make(chan struct{})}
+	r := &read{row: absent(id), done: make(chan struct{})}
 	limit := time.NewTimer(b.opts.Timeout)
 	defer limit.Stop()
 	for queue := b.reads; ; {
@@ -40,26 +72,26 @@ func (b *backend) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
 		case <-r.done:
 			return r.row, r.row.Damage
 		case <-limit.C:
-			return storage.Row{}, b.noAnswer()
+			return visibleRow{}, b.noAnswer()
 		case <-ctx.Done():
-			return storage.Row{}, ctx.Err()
+			return visibleRow{}, ctx.Err()
 		case <-b.open.Done():
-			return storage.Row{}, context.Cause(b.open)
+			return visibleRow{}, context.Cause(b.open)
 		}
 	}
 }
 
-const selectRow = `SELECT ` + columns + ` FROM onceward.records r WHERE scope = $1 AND key = $2`
+const selectRow = `SELECT ` + columns + `, ` + outcomeXID + ` FROM onceward.records r WHERE scope = $1 AND key = $2`
 
 // readAlone is for a read that has no other to go with. Handing it to a reader and
 // back would take longer than the query.
-func (b *backend) readAlone(ctx context.Context, id storage.ID) (found storage.Row, err error) {
+func (b *backend) readAlone(ctx context.Context, id storage.ID) (found visibleRow, err error) {
 	err = b.fetch(ctx, statement{sql: selectRow, under: byKey, args: []any{[]byte(id.Scope), []byte(id.Key)}, rows: func(rows pgx.Rows) error {
-		found = storage.Row{ID: id}
-		return eachRow(rows, func(row storage.Row) { found = row })
+		found = absent(id)
+		return eachVisibleRow(rows, func(row visibleRow) { found = row })
 	}})
 	if err != nil {
-		return storage.Row{}, err
+		return visibleRow{}, err
 	}
 	return found, found.Damage
 }
@@ -87,7 +119,7 @@ func (b *backend) readLoop() {
 
 // readGroup reads a key once, however many ask for it.
 func (b *backend) readGroup(group []*read) {
-	found := make(map[storage.ID]storage.Row, len(group))
+	found := make(map[storage.ID]visibleRow, len(group))
 	ids := make([]storage.ID, 0, len(group))
 	for _, r := range group {
 		if _, listed := found[r.row.ID]; !listed {
@@ -96,13 +128,13 @@ func (b *backend) readGroup(group []*read) {
 	}
 	scopes, keys := keysOf(ids)
 	err := b.fetch(b.open, statement{sql: `
-		SELECT ` + columns + ` FROM unnest($1::bytea[], $2::bytea[]) w (scope, key) JOIN onceward.records r USING (scope, key)`,
+		SELECT ` + columns + `, ` + outcomeXID + ` FROM unnest($1::bytea[], $2::bytea[]) w (scope, key) JOIN onceward.records r USING (scope, key)`,
 		args: []any{scopes, keys},
 		rows: func(rows pgx.Rows) error {
 			for _, id := range ids {
-				found[id] = storage.Row{ID: id}
+				found[id] = absent(id)
 			}
-			return eachRow(rows, func(row storage.Row) { found[row.ID] = row })
+			return eachVisibleRow(rows, func(row visibleRow) { found[row.ID] = row })
 		},
 	})
 	if refusal(err) != "" && len(ids) > 1 {

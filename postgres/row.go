@@ -30,8 +30,8 @@ func checksum(row *storage.Row) int32 {
 }
 
 // eachRow passes on the rows of a statement that selects columns, with Damage set
-// on those that fail their checksum.
-func eachRow(rows pgx.Rows, each func(storage.Row)) error {
+// on those that fail their checksum. Any further columns are scanned into extra.
+func eachRow(rows pgx.Rows, each func(storage.Row), extra ...any) error {
 	var (
 		scope, key, data     []byte
 		revision, since, due int64
@@ -39,7 +39,8 @@ func eachRow(rows pgx.Rows, each func(storage.Row)) error {
 		sum                  int32
 		orphaned             bool
 	)
-	_, err := pgx.ForEachRow(rows, []any{&scope, &key, &revision, &state, &since, &due, &sum, &data, &orphaned}, func() error {
+	targets := append([]any{&scope, &key, &revision, &state, &since, &due, &sum, &data, &orphaned}, extra...)
+	_, err := pgx.ForEachRow(rows, targets, func() error {
 		row := storage.Row{
 			ID: storage.ID{Scope: string(scope), Key: string(key)}, Revision: uint64(revision), State: storage.State(state),
 			Since: storage.Time(since), Due: storage.Time(due), Data: data, Orphaned: orphaned,

@@ -72,7 +72,9 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 			return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: patience}
 		}
 	}
-	patient := d.replica(Options{Timeout: patience})
+	patient, hasty := d.replica(Options{Timeout: patience}), d.replica(Options{Timeout: time.Second})
+	d.NoError(d.reserve(patient, request("old")).Complete(d.ctx, response))
+	d.NoError(hasty.backend.keep())
 	pendingClaim, pendingTx := d.reserve(patient, request("pending")), d.reserve(patient, request("pending tx"))
 
 	// Each check makes one kind of commit, and expects it not to count.
@@ -130,7 +132,14 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 	tx, err := d.admin.Begin(d.ctx)
 	d.NoError(err)
 	pending.Go(func() error { return Commit(d.ctx, tx, pendingTx, response) })
+	replay := background(func() error {
+		_, _, err := hasty.Reserve(d.ctx, request("driver tx"))
+		return err
+	})
 	runAll(byOperator)
+	d.Equal(1, d.count(`onceward.records WHERE key = 'driver tx' AND state = 2`))
+	d.ErrorIs(replay(), onceward.ErrUnavailable, "a retry was told of an effect that a failover would undo")
+	d.is(hasty, "old", onceward.StateCompleted)
 	stop()
 	d.Positive(notices.Load(), "the pool's own handler is still called")
 
@@ -140,6 +149,9 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 	d.Eventually(func() bool { return standby.count(`onceward.records WHERE key LIKE 'pending%' AND state = 2`) == 2 }, patience, poll)
 	_, _, err = DoTx(d.ctx, patient.Store, request("later"), func(context.Context, pgx.Tx, *onceward.Claim) (int, error) { return 1, nil })
 	d.NoError(err)
+	d.is(patient, "driver tx", onceward.StateCompleted)
+	patient.crowd()
+	d.is(patient, "later", onceward.StateCompleted)
 	// The standby goes first, and the replicas' last commits must not wait for it.
 	d.exec(`ALTER SYSTEM RESET synchronous_standby_names`)
 	d.exec(`SELECT pg_reload_conf()`)
@@ -217,4 +229,12 @@ func TestClaimsThatAreBeingReservedOrSettledAreNeverTakenForForgotten(t *testing
 	}
 	d.NoError(wait())
 	d.NotContains(log.String(), "outcome unknown")
+}
+
+func TestASnapshotIncludesOnlyEndedTransactionsAcrossAWraparound(t *testing.T) {
+	const epoch = 1 << 32
+	seen := snapshot{xmax: epoch + 10, active: []int64{epoch - 2, epoch + 7}}
+	for xid, want := range map[uint32]bool{epoch - 3: true, epoch - 2: false, 6: true, 7: false, 9: true, 10: false, 11: false} {
+		assert.Equal(t, want, seen.includes(xid), xid)
+	}
 }

@@ -102,7 +102,7 @@ func (t *transaction) Get(ctx context.Context, id storage.ID) (storage.Row, erro
 	found := storage.Row{ID: id}
 	rows, err := t.tx.Query(ctx, selectRow, []byte(id.Scope), []byte(id.Key))
 	if err == nil {
-		err = eachRow(rows, func(row storage.Row) { found = row })
+		err = eachVisibleRow(rows, func(row visibleRow) { found = row.Row })
 	}
 	return found, err
 }

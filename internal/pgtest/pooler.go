@@ -17,6 +17,7 @@ import (
 
 // Pooler starts a PgBouncer on a loopback port in front of a database, for as long as the
 // test lasts, and returns the URL through it. Each setting is a line of pgbouncer.ini.
+// Unless they say otherwise, it does not keep prepared statements.
 func Pooler(t testing.TB, database string, settings ...string) string {
 	t.Helper()
 	program, err := exec.LookPath("pgbouncer")
@@ -38,6 +39,9 @@ func Pooler(t testing.TB, database string, settings ...string) string {
 	users, ini := filepath.Join(dir, "users"), filepath.Join(dir, "pgbouncer.ini")
 	config := fmt.Sprintf("[databases]\n* = host=%s port=%d\n[pgbouncer]\n", server.Host, server.Port)
 	config += fmt.Sprintf("listen_addr = 127.0.0.1\nlisten_port = %d\nunix_socket_dir =\nauth_file = %s\n", port, users)
+	if keepsStatements(t, program) {
+		config += "max_prepared_statements = 0\n"
+	}
 	for _, setting := range settings {
 		config += setting + "\n"
 	}
@@ -65,4 +69,15 @@ func Pooler(t testing.TB, database string, settings ...string) string {
 		Host: address, Path: server.Database, RawQuery: "sslmode=disable",
 	}
 	return through.String()
+}
+
+// keepsStatements reports whether a PgBouncer has max_prepared_statements. Older ones refuse the setting.
+func keepsStatements(t testing.TB, program string) bool {
+	t.Helper()
+	out, err := exec.Command(program, "--version").Output()
+	require.NoError(t, err)
+	var major, minor int
+	_, err = fmt.Sscanf(string(out), "PgBouncer %d.%d", &major, &minor)
+	require.NoError(t, err)
+	return major > 1 || minor >= 21
 }
