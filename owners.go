@@ -119,7 +119,7 @@ func (s *Store) orphaned(rec record) (record, bool) {
 // load reads a record, and first ends its attempt if the owner has gone. If that
 // cannot be written, the record is returned as if it had been.
 func (s *Store) load(ctx context.Context, id storage.ID) (rec record, err error) {
-	for {
+	for range maxConflicts {
 		if err = s.readInto(ctx, id, &rec); err != nil || rec.state != StateRunning {
 			return rec, err
 		}
@@ -135,6 +135,7 @@ func (s *Store) load(ctx context.Context, id storage.ID) (rec record, err error)
 			return rec, nil
 		}
 	}
+	return record{id: id}, errContended
 }
 
 // interrupted reports an attempt that ended without an outcome.

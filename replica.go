@@ -64,6 +64,10 @@ func openReplica(opts Options, connect func(Options) (storage.Shared, error)) (*
 	if err != nil {
 		return nil, err
 	}
+	if opts.Reconcilers[""] != nil && !opts.ReadOnly {
+		opts.Logger.Warn("onceward: the reconciler for records without a kind is not asked in the background, " +
+			"because in a shared database they may be another service's; give the requests a Kind, and register it under that")
+	}
 	s := newStore(backend, opts)
 	s.replica = &replica{Shared: backend, watched: make(chan struct{}, 1)}
 	if !opts.ReadOnly && !opts.still {
@@ -266,7 +270,8 @@ func completeIn(ctx context.Context, c *Claim, resp Response, on func(storage.Sh
 		return errSettled
 	}
 	tx := on(s.replica.Shared)
-	for rec := c.rec; ; {
+	rec := c.rec
+	for range maxConflicts {
 		now := s.backend.Now()
 		if rec = rec.at(now); !rec.heldBy(c.fence) {
 			return c.conclude(&rec, true, ErrClaimLost)
@@ -293,6 +298,7 @@ func completeIn(ctx context.Context, c *Claim, resp Response, on func(storage.Sh
 			return err
 		}
 	}
+	return errContended
 }
 
 // pause sleeps for d, unless ctx ends first.

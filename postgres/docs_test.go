@@ -133,7 +133,9 @@ func TestTheManualsHandlerCommitsWithItsRecord(t *testing.T) {
 func TestTheExamplePrintsWhatItSays(t *testing.T) {
 	t.Parallel()
 	cmd := shell(t, t.TempDir(), "onceward", "DATABASE_URL="+pgtest.Database(t), asExample+"=1")
-	out, err := cmd.CombinedOutput()
-	require.NoError(t, err, "%s", out)
+	var log strings.Builder
+	cmd.Stderr = &log
+	out, err := cmd.Output()
+	require.NoError(t, err, log.String())
 	assert.Equal(t, "1 false <nil>\n1 true <nil>\n", string(out))
 }

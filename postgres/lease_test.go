@@ -8,6 +8,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/storage"
 )
 
 func TestWorkOfALiveReplicaIsLeftAloneAndThatOfALapsedOneBecomesUnknown(t *testing.T) {
@@ -152,4 +153,21 @@ func TestAReplicaThatWasSuspendedStoresAFullRetention(t *testing.T) {
 	d.advance(48*time.Hour, b)
 	d.NoError(claim.Complete(d.ctx, response))
 	d.is(b, "k", onceward.StateCompleted)
+}
+
+func TestARecordThatKeepsChangingIsNotTriedForEver(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	a, b := d.replica(Options{}), d.replica(Options{})
+	d.reserve(a, request("k"))
+	d.lapse(a)
+	flush := b.backend.writes.Flush
+	b.backend.writes.Flush = func(group [][]*storage.Swap) {
+		d.exec(`UPDATE onceward.records SET revision = nextval('onceward.revisions')`)
+		flush(group)
+	}
+	ctx, cancel := context.WithTimeout(d.ctx, patience)
+	defer cancel()
+	_, err := b.Get(ctx, scope, "k")
+	d.ErrorIs(err, onceward.ErrBusy)
 }

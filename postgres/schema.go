@@ -78,7 +78,7 @@ func (b *backend) ensureSchema(ctx context.Context) error {
 	database := b.pool.Config().ConnConfig.Database
 	switch {
 	case found == 0:
-		b.log.Info("onceward: created a new, empty store", "database", database, "schema", "onceward")
+		b.log.Info("onceward: created a new schema, with no records", "database", database)
 	case found < schemaVersion && !b.opts.Store.ReadOnly:
 		b.log.Warn("onceward: upgraded the schema; replicas of an older release stop taking work",
 			"database", database, "from", found, "to", schemaVersion)

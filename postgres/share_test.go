@@ -3,7 +3,9 @@ package postgres
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -82,7 +84,7 @@ func TestOneReplicaAsksAReconcilerAtEachPointOfTheSchedule(t *testing.T) {
 	d := newDatabase(t)
 	var calls atomic.Int64
 	opts := Options{Store: onceward.Options{Reconcilers: map[string]onceward.Reconciler{
-		"": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
+		"pay": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
 			calls.Add(1)
 			return onceward.Verdict{}, nil
 		},
@@ -90,7 +92,9 @@ func TestOneReplicaAsksAReconcilerAtEachPointOfTheSchedule(t *testing.T) {
 	all := []replica{d.replica(opts), d.replica(opts), d.replica(opts)}
 	const records = 10
 	for i := range records {
-		d.NoError(d.reserve(all[0], request(strconv.Itoa(i))).Abandon(d.ctx, onceward.Response{}, nil))
+		req := request(strconv.Itoa(i))
+		req.Kind = "pay"
+		d.NoError(d.reserve(all[0], req).Abandon(d.ctx, onceward.Response{}, nil))
 	}
 	for round := range 2 {
 		d.advance(time.Hour+time.Minute, all...)
@@ -101,6 +105,21 @@ func TestOneReplicaAsksAReconcilerAtEachPointOfTheSchedule(t *testing.T) {
 		all[0].tick()
 		d.EqualValues((round+1)*records, calls.Load())
 	}
+}
+
+func TestAReconcilerWithoutAKindIsWarnedOfAndAskedOnlyOnARetry(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	var log strings.Builder
+	a := d.replica(Options{Store: onceward.Options{
+		Logger: slog.New(slog.NewTextHandler(&log, nil)), Reconcilers: map[string]onceward.Reconciler{"": onceward.Rerun},
+	}})
+	d.Contains(log.String(), "give the requests a Kind")
+	d.NoError(d.reserve(a, request("k")).Abandon(d.ctx, onceward.Response{}, nil))
+	d.advance(time.Hour, a)
+	a.tick()
+	d.is(a, "k", onceward.StateUnknown)
+	d.Equal(2, d.reserve(a, request("k")).Attempt())
 }
 
 func TestOneReplicaSweepsAtATimeAndAnotherTakesOverWhenItIsLost(t *testing.T) {

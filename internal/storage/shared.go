@@ -12,6 +12,7 @@ import (
 // The revisions that one process is given only grow.
 type Shared interface {
 	Backend
+	Settings
 
 	// Lease returns the lease under which work may start now, or why there is none.
 	Lease() (Lease, error)
