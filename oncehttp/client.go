@@ -6,7 +6,10 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"sync"
 	"time"
+
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // attemptsWithoutDeadline ends an operation that nothing else would end for a day.
@@ -40,9 +43,16 @@ type ClientOptions struct {
 	// to a Retry-After. Defaults: 200 ms and 10 s.
 	MinBackoff, MaxBackoff time.Duration
 
-	// MaxRequestBytes limits a request body, which is held in memory to be sent
-	// again. Default: 10 MiB.
+	// MaxRequestBytes limits a request body, which is kept to be sent again: in
+	// memory up to 256 KiB, and in a private temporary file past that. Default: 1 GiB,
+	// or 10 MiB if the profile has a KeyMember, as such a body is read in memory.
 	MaxRequestBytes int
+
+	// TempDir and MaxTempBytes are the folder of the temporary files and their limit
+	// together, with the defaults of [Options]. A request that finds no room is not
+	// sent, and its error matches [onceward.ErrUnavailable].
+	TempDir      string
+	MaxTempBytes int64
 }
 
 // An Operation is one intent, however many attempts it takes.
@@ -71,11 +81,13 @@ type OperationError struct {
 	Err       error
 }
 
+// Error leaves out the query and the password of any URL in Err.
 func (e *OperationError) Error() string {
+	cause := redact.URLs(fmt.Sprint(e.Err))
 	if e.Operation.Key == "" {
-		return fmt.Sprintf("after %d attempts: %v", e.Operation.Attempts, e.Err)
+		return fmt.Sprintf("after %d attempts: %s", e.Operation.Attempts, cause)
 	}
-	return fmt.Sprintf("after %d attempts with idempotency key %q: %v", e.Operation.Attempts, e.Operation.Key, e.Err)
+	return fmt.Sprintf("after %d attempts with idempotency key %q: %s", e.Operation.Attempts, e.Operation.Key, cause)
 }
 
 func (e *OperationError) Unwrap() error { return e.Err }
@@ -104,15 +116,18 @@ func OperationOf(resp *http.Response) (op Operation) {
 // [onceward.ErrInvalid].
 //
 // The key is the request's own, in the profile's place for it or else in an
-// Idempotency-Key header, or a new one. The caller's request is never modified.
+// Idempotency-Key or X-Idempotency-Key header, or a new one. The caller's request is
+// never modified.
 //
-// It retries connection errors, 5xx, 429 and [CodeInProgress], and stops at any
-// other status, at a replay and at [CodeOutcomeUnknown]. It gives up, with the last
-// response or an [*OperationError], when the next attempt would come after the
-// context's deadline or [Operation.Expires]. GET, HEAD and OPTIONS are retried
-// without a key; other requests that the profile does not guard are sent once.
+// It retries connection errors, 5xx, 408, 425, 429, [CodeInProgress], and a 409 that has
+// a Retry-After or, as in the IETF draft, no error code. It stops at any other status,
+// at a replay and at [CodeOutcomeUnknown]. Stripe-Should-Retry overrules a failure's
+// status. It gives up, with the last response or an [*OperationError], when the next
+// attempt would come after the context's deadline or [Operation.Expires]. GET, HEAD and
+// OPTIONS are retried without a key; other requests that the profile does not guard
+// are sent once.
 func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
-	if min(opts.AttemptTimeout, opts.MinBackoff, opts.MaxBackoff) < 0 || min(opts.MaxAttempts, opts.MaxRequestBytes) < 0 {
+	if min(opts.AttemptTimeout, opts.MinBackoff, opts.MaxBackoff) < 0 || min(opts.MaxAttempts, opts.MaxRequestBytes) < 0 || opts.MaxTempBytes < 0 {
 		return nil, invalid("a limit in ClientOptions is negative: use zero for the default")
 	}
 	server, err := Options{Scope: SharedScope, Profile: opts.Profile}.checked()
@@ -123,13 +138,16 @@ func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
 		return nil, invalid("the profile has no KeyHeaders or KeyMember to send a key in")
 	}
 	opts.Base = cmp.Or(opts.Base, http.DefaultTransport)
-	opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultBodyLimit)
+	if opts.Profile.KeyMember != "" {
+		opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultMaxKeyedBody)
+	}
+	opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultMaxUpload)
 	opts.MaxBackoff = cmp.Or(opts.MaxBackoff, max(opts.MinBackoff, 10*time.Second))
 	opts.MinBackoff = cmp.Or(opts.MinBackoff, min(opts.MaxBackoff, 200*time.Millisecond))
 	if opts.MinBackoff > opts.MaxBackoff {
 		return nil, invalid("ClientOptions.MinBackoff is longer than MaxBackoff")
 	}
-	t := &transport{ClientOptions: opts, server: guard{Options: server}}
+	t := &transport{ClientOptions: opts, server: guard{Options: server}, temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}
 	for _, route := range opts.Profile.Routes {
 		t.server.routes = append(t.server.routes, compilePattern(route.Pattern))
 	}
@@ -140,6 +158,7 @@ type transport struct {
 	ClientOptions
 	// server has no store. It is here to tell which routes the real one guards.
 	server guard
+	temp   *tempDir
 }
 
 func (t *transport) CloseIdleConnections() {
@@ -154,14 +173,29 @@ func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	if !guarded && !safe {
 		return t.Base.RoundTrip(notResendable(r))
 	}
-	body, err := bufferBody(r, t.MaxRequestBytes)
-	if err != nil {
+	s := &sending{
+		transport: t, req: r.Clone(r.Context()), lockOnly: lock != "",
+		body: newBuffer(&share{budget: defaultBudget}, t.temp),
+	}
+	resp, err := s.roundTrip(r, guarded)
+	if err == nil {
+		if streaming, ok := resp.Body.(*attemptBody); ok {
+			streaming.release = sync.OnceFunc(s.body.Close)
+			return resp, nil
+		}
+	}
+	s.body.Close()
+	return resp, err
+}
+
+func (s *sending) roundTrip(r *http.Request, guarded bool) (*http.Response, error) {
+	err := s.bufferBody(r)
+	if err != nil && r.Response == nil {
 		return nil, err
 	}
-	s := &sending{transport: t, req: r.Clone(r.Context()), body: body, lockOnly: lock != ""}
 	if s.lockOnly {
 		s.req = notResendable(s.req)
-	} else if guarded {
+	} else if guarded && err == nil {
 		err = s.begin(r)
 	}
 	var resp *http.Response
@@ -182,30 +216,33 @@ func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 type sending struct {
 	*transport
 	req      *http.Request // our own copy
-	body     []byte
+	body     *buffer
 	lockOnly bool
 	op       Operation
+
+	// mayBeRunning says that the server may be at work under the key: the caller
+	// supplied it, or an attempt ended without the handler's answer.
+	mayBeRunning bool
+	// namedError says that the last response is a 409 with an error code.
+	namedError bool
+	// unlikelyConflicts counts the bare 409s that came while mayBeRunning was false.
+	unlikelyConflicts int
 }
 
 // begin gives the operation its key and its end.
-func (s *sending) begin(original *http.Request) (err error) {
+func (s *sending) begin(original *http.Request) error {
 	if s.req.Header == nil {
 		s.req.Header = http.Header{}
 	}
 	p, h := &s.Profile, s.req.Header
 	// A redirect continues the operation. Under a new key, a caller that resumed
 	// with the saved one would run it again.
-	redirected, generated := OperationOf(original.Response), false
-	if s.op.Key, err = p.ownKey(h, s.body); s.op.Key == "" && err == nil {
-		if len(h[callerKeyHeader]) == 0 {
-			h.Set(callerKeyHeader, cmp.Or(redirected.Key, p.newKey()))
-			generated = redirected.Key == ""
-		}
-		s.op.Key, s.body, err = p.moveKey(h, s.body)
-	}
+	redirected := OperationOf(original.Response)
+	generated, err := s.placeKey(redirected.Key)
 	if err != nil {
-		return invalid("the request's idempotency key cannot be sent: %v", err)
+		return err
 	}
+	s.mayBeRunning = !generated
 	retention := cmp.Or(p.clientTTL(h), p.TTL, day)
 	// The margin is for the last attempt to arrive in.
 	s.op.Expires = cmp.Or(redirected.Expires, time.Now().Add(retention-min(retention/10, time.Minute)))
@@ -226,6 +263,9 @@ func (s *sending) run() (*http.Response, error) {
 		resp, err := s.attempt()
 		if !s.worthRetrying(resp, err) {
 			return resp, err
+		}
+		if err != nil || resp.StatusCode >= http.StatusInternalServerError || resp.StatusCode == http.StatusRequestTimeout {
+			s.mayBeRunning = true
 		}
 		wait := backoff(ceiling, resp)
 		if !s.mayAttemptIn(wait) {

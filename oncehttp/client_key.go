@@ -2,10 +2,10 @@ package oncehttp
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -13,14 +13,15 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 )
 
-// callerKeyHeader is where a caller may put its key whatever the profile.
-const callerKeyHeader = "Idempotency-Key"
+// callerKeyHeaders are where a caller may put its key whatever the profile. They are
+// also the ones that let http.Transport resend a request.
+var callerKeyHeaders = []string{"Idempotency-Key", "X-Idempotency-Key"}
 
 // notResendable is for a request that no key protects. If it has one all the same,
 // http.Transport would resend it when a reused connection fails. That looks only
 // for the canonical spelling, and to a server any other is the same header.
 func notResendable(r *http.Request) *http.Request {
-	for _, name := range [...]string{"Idempotency-Key", "X-Idempotency-Key"} {
+	for _, name := range callerKeyHeaders {
 		if values, has := r.Header[name]; has {
 			r = r.Clone(r.Context())
 			delete(r.Header, name)
@@ -31,31 +32,49 @@ func notResendable(r *http.Request) *http.Request {
 	return r
 }
 
-// bufferBody reads and closes the body of an outgoing request.
-func bufferBody(r *http.Request, limit int) ([]byte, error) {
-	if r.Body == nil {
-		return nil, nil
-	}
-	read := func(body io.ReadCloser) ([]byte, error) {
-		defer body.Close()
-		return io.ReadAll(io.LimitReader(body, max(int64(limit), int64(limit)+1)))
-	}
-	body, err := read(r.Body)
-	if err == nil && len(body) == 0 && r.GetBody != nil { // this request value has been sent before
-		var again io.ReadCloser
-		if again, err = r.GetBody(); err == nil {
-			body, err = read(again)
+// placeKey sets the operation's key, and sees that the request has it where the profile
+// looks for it. A request with no key of its own gets inherited, or else a new one.
+func (s *sending) placeKey(inherited string) (generated bool, err error) {
+	p, h := &s.Profile, s.req.Header
+	var body []byte
+	if p.KeyMember != "" {
+		body, err = s.body.Bytes()
+		if err != nil {
+			return false, fmt.Errorf("reading the request body: %w", err)
 		}
 	}
-	switch {
-	case err != nil:
-		return nil, fmt.Errorf("reading the request body: %w", err)
-	case len(body) > limit:
-		return nil, invalid("the request body is larger than %d bytes: raise ClientOptions.MaxRequestBytes", limit)
-	case r.ContentLength > 0 && r.ContentLength != int64(len(body)):
-		return nil, invalid("the request's ContentLength is %d, but its body has %d bytes", r.ContentLength, len(body))
+	s.op.Key, err = p.ownKey(h, body)
+	if err != nil {
+		return false, errUnsendableKey(err)
 	}
-	return body, nil
+	if s.op.Key != "" {
+		return false, nil
+	}
+
+	fields := takeCallerKeys(h)
+	if len(fields) == 0 {
+		fields, generated = []string{cmp.Or(inherited, p.newKey())}, inherited == ""
+	}
+	s.op.Key, err = p.soleKey(fields)
+	if err != nil {
+		return false, errUnsendableKey(err)
+	}
+	if len(p.KeyHeaders) > 0 {
+		h.Set(p.KeyHeaders[0], fields[0])
+		return generated, nil
+	}
+	body, err = p.withKeyMember(body, s.op.Key)
+	if err != nil {
+		return false, errUnsendableKey(err)
+	}
+	if h.Get("Content-Type") == "" {
+		h.Set("Content-Type", "application/json")
+	}
+	return generated, s.replaceBody(body)
+}
+
+func errUnsendableKey(cause error) error {
+	return invalid("the request's idempotency key cannot be sent: %v", cause)
 }
 
 // ownKey returns the key that a request has where the profile looks for one, if any.
@@ -63,41 +82,58 @@ func (p *Profile) ownKey(h http.Header, body []byte) (string, error) {
 	// A key put straight into the map, as h["webhook-id"], is still the caller's.
 	for name, values := range h {
 		canonical := http.CanonicalHeaderKey(name)
-		ours := canonical == callerKeyHeader || canonical == p.TTLHeader || slices.Contains(p.KeyHeaders, canonical)
+		ours := slices.Contains(callerKeyHeaders, canonical) || canonical == p.TTLHeader || slices.Contains(p.KeyHeaders, canonical)
 		if ours && canonical != name {
 			h[canonical] = slices.Concat(h[canonical], values)
 			delete(h, name)
 		}
 	}
-	key, _, err := p.headerKey(h)
-	if key == "" && err == nil && p.KeyMember != "" {
+	if slices.ContainsFunc(p.KeyHeaders, func(name string) bool { return len(h[name]) > 0 }) {
+		key, _, err := p.headerKey(h)
+		return key, err
+	}
+	if p.KeyMember != "" {
 		return p.bodyKey(body)
 	}
-	return key, err
+	return "", nil
 }
 
-// moveKey takes the key out of callerKeyHeader, and puts it where the profile
-// looks for it. It returns the key and the body to send.
-func (p *Profile) moveKey(h http.Header, body []byte) (string, []byte, error) {
-	field := h.Get(callerKeyHeader)
-	key, err := p.parseKey(field)
-	if err != nil {
-		return "", nil, err
+// takeCallerKeys removes the first of callerKeyHeaders that h has, and returns its values.
+func takeCallerKeys(h http.Header) []string {
+	for _, name := range callerKeyHeaders {
+		if fields := h[name]; len(fields) > 0 {
+			h.Del(name)
+			return fields
+		}
 	}
-	h.Del(callerKeyHeader)
-	if len(p.KeyHeaders) > 0 {
-		h.Set(p.KeyHeaders[0], field)
-		return key, body, nil
+	return nil
+}
+
+// soleKey returns the one key that all the fields hold.
+func (p *Profile) soleKey(fields []string) (string, error) {
+	var key string
+	for _, field := range fields {
+		next, err := p.parseKey(field)
+		if err != nil {
+			return "", err
+		}
+		if key != "" && next != key {
+			return "", errTwoKeys
+		}
+		key = next
 	}
+	return key, nil
+}
+
+// withKeyMember returns body with key at KeyMember.
+func (p *Profile) withKeyMember(body []byte, key string) ([]byte, error) {
 	quoted, _ := jsontext.AppendQuote(nil, key) // parseKey has seen that it is UTF-8
 	path := slices.Collect(jsontext.Pointer(p.KeyMember).Tokens())
-	if body, err = withMember(bytes.TrimPrefix(body, []byte("\uFEFF")), path, quoted); err != nil {
-		return "", nil, fmt.Errorf("it belongs at %s in a JSON body: %w", p.KeyMember, err)
+	body, err := withMember(bytes.TrimPrefix(body, []byte("\uFEFF")), path, quoted)
+	if err != nil {
+		return nil, fmt.Errorf("it belongs at %s in a JSON body: %w", p.KeyMember, err)
 	}
-	if h.Get("Content-Type") == "" {
-		h.Set("Content-Type", "application/json")
-	}
-	return key, body, nil
+	return body, nil
 }
 
 // newKey returns a random UUID, which some servers insist on, without its dashes

@@ -7,6 +7,8 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -99,6 +101,7 @@ var (
 		"the caller's key is kept": func(t *testing.T, s *speaker) {
 			assert.Equal(t, "k", s.call(s.request("k", 1)).Key)
 			assert.Equal(t, "k", s.call(keyless.with(keyK)).Key)
+			assert.Equal(t, "k", s.call(keyless.with("X-Idempotency-Key: k")).Key)
 			s.ran(1)
 		},
 		"a saved key resumes the operation": func(t *testing.T, s *speaker) {
@@ -230,24 +233,35 @@ func TestClientRetriesOnlyWhatMayChange(t *testing.T) {
 		first roundTripFunc
 		again bool
 	}{
-		"connection error":      {failing(errLost), true},
-		"body cut off":          {cutOff, true},
-		"silence":               {silent, true},
-		"500":                   {answer(500, ""), true},
-		"502 from a gateway":    {answer(502, "<html>"), true},
-		"429":                   {answer(429, ""), true},
-		"in progress":           {answer(409, `{"code":"in_progress"}`), true},
-		"the handler's 409":     {answer(409, `{"code":"sold_out"}`), false},
-		"400":                   {answer(400, ""), false},
-		"401":                   {answer(401, ""), false},
-		"408":                   {answer(408, ""), false},
-		"gone":                  {answer(410, `{"code":"response_gone"}`), false},
-		"mismatch":              {answer(422, `{"code":"request_mismatch"}`), false},
-		"unknown":               {answer(409, `{"code":"outcome_unknown"}`, "Retry-After: 10"), false},
-		"unknown as a 503":      {answer(503, `{"code":"outcome_unknown"}`), false},
-		"a replayed 500":        {answer(500, "", "Idempotent-Replayed: true"), false},
-		"a replayed look-alike": {answer(409, `{"code":"in_progress"}`, "Idempotent-Replayed: True"), false},
-		"untrusted certificate": {failing(&tls.CertificateVerificationError{Err: errLost}), false},
+		"connection error":        {failing(errLost), true},
+		"body cut off":            {cutOff, true},
+		"silence":                 {silent, true},
+		"500":                     {answer(500, ""), true},
+		"502 from a gateway":      {answer(502, "<html>"), true},
+		"429":                     {answer(429, ""), true},
+		"in progress":             {answer(409, `{"code":"in_progress"}`), true},
+		"the handler's 409":       {answer(409, `{"code":"sold_out"}`), false},
+		"400":                     {answer(400, ""), false},
+		"401":                     {answer(401, ""), false},
+		"408":                     {answer(408, ""), true},
+		"425":                     {answer(425, ""), true},
+		"the draft's 409":         {answer(409, `{"title":"A request is outstanding for this Idempotency-Key"}`), true},
+		"an empty 409":            {answer(409, ""), true},
+		"a 409 to come back to":   {answer(409, `{"code":"locked"}`, "Retry-After: 1"), true},
+		"a nested code's 409":     {answer(409, `{"error":{"code":"sold_out"}}`), false},
+		"a replayed 409":          {answer(409, "", "Idempotent-Replayed: true"), false},
+		"told to retry":           {answer(400, "", "Stripe-Should-Retry: true"), true},
+		"unknown, told to retry":  {answer(409, `{"code":"outcome_unknown"}`, "Stripe-Should-Retry: true"), true},
+		"told not to retry":       {answer(500, "", "Stripe-Should-Retry: false"), false},
+		"a success told to retry": {answer(200, "", "Stripe-Should-Retry: true"), false},
+		"a replay told to retry":  {answer(402, "", "Stripe-Should-Retry: true", "Idempotent-Replayed: true"), false},
+		"gone":                    {answer(410, `{"code":"response_gone"}`), false},
+		"mismatch":                {answer(422, `{"code":"request_mismatch"}`), false},
+		"unknown":                 {answer(409, `{"code":"outcome_unknown"}`, "Retry-After: 10"), false},
+		"unknown as a 503":        {answer(503, `{"code":"outcome_unknown"}`), false},
+		"a replayed 500":          {answer(500, "", "Idempotent-Replayed: true"), false},
+		"a replayed look-alike":   {answer(409, `{"code":"in_progress"}`, "Idempotent-Replayed: True"), false},
+		"untrusted certificate":   {failing(&tls.CertificateVerificationError{Err: errLost}), false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -260,6 +274,31 @@ func TestClientRetriesOnlyWhatMayChange(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestClientWaitsOutABare409WhileItsWorkMayBeRunning(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		conflicts := append(slices.Repeat([]roundTripFunc{answer(409, "")}, 6), answer(201, "paid"))
+		got, _ := play(t.Context(), t, oncehttp.ClientOptions{}, keyless, append([]roundTripFunc{failing(errLost)}, conflicts...)...)
+		assert.Equal(t, "paid", got.body, "after a lost attempt")
+		got, _ = play(t.Context(), t, oncehttp.ClientOptions{}, keyless.with(keyK), conflicts...)
+		assert.Equal(t, "paid", got.body, "under the caller's key")
+
+		got, _ = play(t.Context(), t, oncehttp.ClientOptions{}, keyless, conflicts...)
+		assert.Equal(t, []int{409, 4}, []int{got.status, got.Attempts}, "nobody else has a new key")
+		got, _ = play(t.Context(), t, oncehttp.ClientOptions{Profile: oncehttp.Midaz()}, keyless.with(keyK), conflicts...)
+		assert.Equal(t, 1, got.Attempts, "this dialect has a code for work in progress")
+		got, _ = play(t.Context(), t, oncehttp.ClientOptions{}, request{line: "GET /"}, conflicts...)
+		assert.Equal(t, 1, got.Attempts, "a request without a key")
+	})
+}
+
+func TestAnOperationErrorHidesTheSecretsInURLs(t *testing.T) {
+	cause := &url.Error{Op: "Post", URL: "https://auth.example/token?api_key=sk_1", Err: errLost}
+	got, _ := play(t.Context(), t, oncehttp.ClientOptions{MaxAttempts: 1}, keyless, failing(cause))
+	require.ErrorIs(t, got.err, errLost)
+	assert.ErrorContains(t, got.err, "https://auth.example/token")
+	assert.NotContains(t, got.err.Error(), "sk_1")
 }
 
 func TestClientBacksOffWithJitterWithinItsDeadline(t *testing.T) {
@@ -356,6 +395,8 @@ func TestClientNeverRepeatsWhatTheServerDoesNotGuard(t *testing.T) {
 			{"PATCH " + ledger + "/1", answer(503, ""), 1},
 			{"POST " + ledger + "/1/commit", failing(errLost), 1},
 			{"POST " + ledger + "/1/commit", answer(500, ""), 1},
+			{"POST " + ledger + "/1/commit", answer(409, ""), 1},
+			{"POST " + ledger + "/1/commit", answer(408, "", "Stripe-Should-Retry: true"), 1},
 			{"POST " + ledger + "/1/commit", answer(409, `{"code":"0084"}`), 2},
 		} {
 			_, link := play(t.Context(), t, oncehttp.ClientOptions{Profile: oncehttp.Midaz()}, request{line: c.line}, c.first, answer(200, ""))
