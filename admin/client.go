@@ -57,7 +57,7 @@ func (c *Client) List(ctx context.Context, f onceward.Filter) iter.Seq2[*oncewar
 // Resolve is [onceward.Store.Resolve], but does not return the record.
 func (c *Client) Resolve(ctx context.Context, r onceward.Resolution) error {
 	outcomes, err := operator.Resolve.Call(ctx, c.remote, operator.Batch{
-		Records: []operator.Ref{{Scope: r.Scope, Key: r.Key, Revision: r.Revision}}, Verdict: r.Verdict, By: r.By,
+		Records: []operator.Ref{{Scope: r.Scope, Key: r.Key, Revision: r.Revision}}, Verdict: r.Verdict, By: r.By, DryRun: r.DryRun,
 	})
 	if err != nil {
 		return err

@@ -20,7 +20,7 @@ func (a *app) listCommand() *cobra.Command {
 		Use:   "list",
 		Short: "List the records that match",
 		Long: `List the records that match every flag given, by scope and key; with
---state unknown, those that expire first. The output of --json is what
+--state unknown, any that expire come first. The output of --json is what
 resolve --stdin reads.`,
 		Example: "  onceward list --state unknown --since 2h\n  onceward list --overdue --json",
 		RunE: func(cmd *cobra.Command, _ []string) error {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/go-json-experiment/json"
 	"golang.org/x/text/encoding/unicode"
@@ -18,14 +19,28 @@ import (
 // All of the input is held, so that a bad line can change nothing.
 const (
 	maxRefs      = 1_000_000
-	maxNameBytes = 256 << 20 // their scopes and keys together
+	maxNameBytes = 256 << 20 // their scopes, keys, kinds and operation IDs together
 	maxLineBytes = 16 << 20
 )
 
-// readRefs reads the output of list --json. A line that repeats another counts once.
-func readRefs(r io.Reader) ([]operator.Ref, error) { return readRefsUpTo(r, maxRefs) }
+// maxListedIDBytes allows for JSON's three bytes in place of each that is not UTF-8.
+const maxListedIDBytes = 3 * 255
 
-func readRefsUpTo(r io.Reader, limit int) ([]operator.Ref, error) {
+// listedRecord is what resolve takes from a line of list --json.
+type listedRecord struct {
+	operator.Ref
+	// These are read only for the search of an export.
+	kind, operationID string
+	updatedAt         time.Time
+}
+
+// readListed reads the output of list --json. A line that repeats another counts once.
+// With forExport, each must also have what the search of an export needs.
+func readListed(r io.Reader, forExport bool) ([]listedRecord, error) {
+	return readListedUpTo(r, forExport, maxRefs)
+}
+
+func readListedUpTo(r io.Reader, forExport bool, limit int) ([]listedRecord, error) {
 	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 	lines.Buffer(nil, maxLineBytes)
 	searched := 0 // ScanLines alone would search a long line from its start after each read
@@ -38,7 +53,7 @@ func readRefsUpTo(r io.Reader, limit int) ([]operator.Ref, error) {
 		return bufio.ScanLines(data, atEOF)
 	})
 	var (
-		refs      []operator.Ref
+		refs      []listedRecord
 		seen      = map[operator.Ref]bool{}
 		nameBytes int
 	)
@@ -49,18 +64,20 @@ func readRefsUpTo(r io.Reader, limit int) ([]operator.Ref, error) {
 		if len(line) == 0 {
 			continue
 		}
-		ref, err := parseRef(line)
+		ref, err := parseListed(line, forExport)
 		if err != nil {
 			return nil, fmt.Errorf("line %d: %w", n, err)
 		}
-		if seen[ref] {
+		if seen[ref.Ref] {
 			continue
 		}
-		if nameBytes += len(ref.Scope) + len(ref.Key); len(refs) == limit || nameBytes > maxNameBytes {
-			return nil, fmt.Errorf("line %d: one run takes %d records and %d MiB of scopes and keys; resolve the lines before it first",
+		nameBytes += len(ref.Scope) + len(ref.Key) + len(ref.kind) + len(ref.operationID)
+		if len(refs) == limit || nameBytes > maxNameBytes {
+			return nil, fmt.Errorf("line %d: one run takes %d records and %d MiB of names; resolve the lines before it first",
 				n, limit, maxNameBytes>>20)
 		}
-		refs, seen[ref] = append(refs, ref), true
+		refs = append(refs, ref)
+		seen[ref.Ref] = true
 	}
 	if errors.Is(lines.Err(), bufio.ErrTooLong) {
 		return nil, fmt.Errorf("line %d: it is longer than %d MiB; give the output of list --json", n, maxLineBytes>>20)
@@ -68,10 +85,13 @@ func readRefsUpTo(r io.Reader, limit int) ([]operator.Ref, error) {
 	return refs, lines.Err()
 }
 
-func parseRef(line []byte) (ref operator.Ref, err error) {
+func parseListed(line []byte, forExport bool) (ref listedRecord, err error) {
 	var listed struct {
 		nameJSON
-		Revision uint64 `json:"revision"`
+		Revision    uint64    `json:"revision"`
+		Kind        string    `json:"kind"`
+		OperationID *string   `json:"operation_id"`
+		UpdatedAt   time.Time `json:"updated_at"`
 	}
 	if err := json.Unmarshal(line, &listed, json.MatchCaseInsensitiveNames(true)); err != nil {
 		if wrong := new(json.SemanticError); errors.As(err, &wrong) && wrong.JSONPointer != "" {
@@ -79,7 +99,7 @@ func parseRef(line []byte) (ref operator.Ref, err error) {
 		}
 		return ref, errors.New("it is not one whole JSON object in UTF-8; give the output of list --json, and use -c with jq")
 	}
-	ref = operator.Ref{Scope: listed.Scope, Key: listed.Key, Revision: listed.Revision}
+	ref.Ref = operator.Ref{Scope: listed.Scope, Key: listed.Key, Revision: listed.Revision}
 	if listed.ScopeBytes != nil {
 		ref.Scope = string(listed.ScopeBytes)
 	}
@@ -93,6 +113,13 @@ func parseRef(line []byte) (ref operator.Ref, err error) {
 		return ref, errors.New("its scope or key is longer than any record's")
 	case ref.Revision == 0:
 		return ref, errors.New(`it needs the "revision" that list gave, or the verdict could land on a later attempt`)
+	case !forExport:
+		return ref, nil
+	case listed.OperationID == nil || listed.UpdatedAt.IsZero():
+		return ref, errors.New(`it needs the "operation_id" and "updated_at" that list gave, to be looked for in an export`)
+	case len(*listed.OperationID) > maxListedIDBytes:
+		return ref, errors.New("its operation ID is longer than any record's")
 	}
+	ref.kind, ref.operationID, ref.updatedAt = listed.Kind, *listed.OperationID, listed.UpdatedAt
 	return ref, nil
 }

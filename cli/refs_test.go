@@ -35,6 +35,14 @@ func savedForms(tb testing.TB) map[string]string {
 	}
 }
 
+func readRefs(r io.Reader) (refs []operator.Ref, err error) {
+	records, err := readListed(r, false)
+	for _, rec := range records {
+		refs = append(refs, rec.Ref)
+	}
+	return refs, err
+}
+
 func TestInputIsReadAsPeopleSaveIt(t *testing.T) {
 	for name, input := range savedForms(t) {
 		refs, err := readRefs(strings.NewReader(input))
@@ -76,10 +84,10 @@ func TestEndlessInputIsRefused(t *testing.T) {
 	require.ErrorContains(t, err, "line 2: it is longer than 16 MiB")
 
 	n := 0
-	_, err = readRefsUpTo(endless(func(p []byte) int {
+	_, err = readListedUpTo(endless(func(p []byte) int {
 		n++
 		return copy(p, fmt.Sprintf(`{"scope":"s","key":"k","revision":%d}`+"\n", n))
-	}), 100)
+	}), false, 100)
 	require.ErrorContains(t, err, "line 101: one run takes 100 records")
 }
 

@@ -16,6 +16,7 @@ import (
 type resolveFlags struct {
 	pick          selection
 	verdict       verdictFlags
+	export        exportFlags
 	revision      uint64
 	stdin, dryRun bool
 }
@@ -28,23 +29,29 @@ func (a *app) resolveCommand() *cobra.Command {
 		Long: `Say what became of unknown records. The verdict applies at once, and completed
 and failed are final.
 
-  completed  It happened. Retries get --status, --header and --body. For work
-             under Do, --body is the value as JSON.
+  completed  It happened. Retries get --status, --header, and --body or
+             --body-file. For work under Do, the body is the value as JSON.
   failed     It failed for good. Retries over HTTP get the response, or else 422.
              Under Do they get the reason.
   retryable  It did not happen. The next retry runs the work again.
 
 With --stdin, read the output of list --json, all of it before anything changes,
 and resolve each record only if it is still at the revision listed. Records that
-are not are reported as skipped, and the exit status is then 1.`,
+are not are reported as skipped, and the exit status is then 1.
+
+--absent-from and --found-in pick among those records by looking for each one's
+operation ID in an export of the effects that happened, saved as text of any
+layout. A record of which the export cannot tell is skipped.`,
 		Example: `  onceward resolve --scope acme order-7 --as completed --reason 'the bank has it' --status 201 --body '{"id":"pay_7"}'
-  onceward list --state unknown --error refused --json | onceward resolve --stdin --as retryable --reason 'never sent'`,
+  onceward list --state unknown --error refused --json | onceward resolve --stdin --as retryable --reason 'never sent'
+  onceward resolve --stdin --absent-from charges.csv --as retryable --reason 'not charged' < unknown.jsonl`,
 		Args:              f.checkArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE:              func(cmd *cobra.Command, args []string) error { return a.resolve(cmd, &f, args) },
 	}
 	f.pick.addNameFlags(cmd)
 	f.verdict.addFlags(cmd)
+	f.export.addFlags(cmd)
 	cmd.Flags().Uint64Var(&f.revision, "revision", 0, "only if the record is still at revision `N`")
 	cmd.Flags().BoolVar(&f.stdin, "stdin", false, "read the records from the output of list --json")
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "say what would be resolved, and change nothing")
@@ -52,9 +59,14 @@ are not are reported as skipped, and the exit status is then 1.`,
 }
 
 func (f *resolveFlags) checkArgs(cmd *cobra.Command, args []string) error {
+	if err := f.export.check(f.stdin, f.verdict.state); err != nil {
+		return err
+	}
 	switch named := len(args) > 0 || f.pick.Scope != "" || f.pick.escaped || f.revision != 0; {
 	case f.stdin && named:
 		return errors.New("--stdin names the records, so leave out KEY, --scope, --revision and --escaped")
+	case f.stdin && f.verdict.bodyFile == "-":
+		return errors.New("--stdin takes standard input, so give --body-file a file")
 	case f.stdin:
 		return nil
 	case f.pick.Scope == "":
@@ -65,56 +77,114 @@ func (f *resolveFlags) checkArgs(cmd *cobra.Command, args []string) error {
 	return oneKey(cmd, args)
 }
 
+// choice is the records that a verdict is for, and those that an export keeps from it.
+type choice struct {
+	refs     []operator.Ref
+	excluded []excludedRecord
+}
+
+type excludedRecord struct {
+	operator.Ref
+	exclusion
+}
+
+func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
+	if !f.stdin {
+		return choice{refs: []operator.Ref{{Scope: f.pick.Scope, Key: f.pick.Key, Revision: f.revision}}}, nil
+	}
+	// Offline, the list at the other end of the pipe has the file until its last line.
+	records, err := readListed(cmd.InOrStdin(), f.export.given())
+	if err != nil {
+		return choice{}, err
+	}
+	exclusions := make([]exclusion, len(records))
+	if f.export.given() {
+		var found int
+		if exclusions, found, err = f.export.sift(records); err != nil {
+			return choice{}, err
+		}
+		warn(cmd, "the export has %d of the %s listed", found, counted(len(records), "record"))
+	}
+	var c choice
+	for i, rec := range records {
+		if exclusions[i] == (exclusion{}) {
+			c.refs = append(c.refs, rec.Ref)
+		} else {
+			c.excluded = append(c.excluded, excludedRecord{rec.Ref, exclusions[i]})
+		}
+	}
+	return c, nil
+}
+
 func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error {
-	_, noStore := a.database(cmd)
-	verdict, err := f.verdict.build()
-	if err := cmp.Or(err, f.pick.finish(args), noStore); err != nil {
+	if _, err := a.database(cmd); err != nil {
 		return err
 	}
-	refs := []operator.Ref{{Scope: f.pick.Scope, Key: f.pick.Key, Revision: f.revision}}
-	if f.stdin {
-		// Offline, the list at the other end of the pipe has the file until its last line.
-		if refs, err = readRefs(cmd.InOrStdin()); err != nil {
-			return fmt.Errorf("nothing was changed: %w", err)
-		}
+	if err := f.pick.finish(args); err != nil {
+		return err
 	}
-	need := writing
-	if f.dryRun || len(refs) == 0 {
-		need = reading
+	verdict, err := f.verdict.build(cmd.InOrStdin())
+	if err != nil {
+		return err
 	}
-	var outcomes []operator.Outcome
-	failure := a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
-		bar := a.startProgress(cmd, "resolving")
-		defer bar.stop()
-		batch := operator.Batch{Verdict: verdict, By: f.verdict.author(), DryRun: f.dryRun}
-		for batch.Records = range slices.Chunk(refs, operator.MaxBatch) {
-			if err := ctx.Err(); err != nil {
-				return err
-			}
-			// A batch that has begun is let finish, so that the report is exact.
-			done, err := operator.Resolve.Call(context.WithoutCancel(ctx), t, batch)
-			if err != nil {
-				return err
-			}
-			outcomes = append(outcomes, done...)
-			bar.set(int64(len(outcomes)), int64(len(refs)))
-		}
-		return nil
-	})
+	chosen, err := f.choose(cmd)
+	if err != nil {
+		return fmt.Errorf("nothing was changed: %w", err)
+	}
+	outcomes, failure := a.applyVerdict(cmd, operator.Batch{Verdict: verdict, By: f.verdict.author(), DryRun: f.dryRun}, chosen.refs)
 	if failure != nil && len(outcomes) == 0 {
 		return failure
 	}
-	resolved, err := a.reportOutcomes(cmd, f, refs, outcomes)
-	if advice := replayAdvice(verdict); advice != "" && resolved > 0 {
-		warn(cmd, "note: %s", advice)
+	resolved, skipped, err := a.reportOutcomes(cmd, f, chosen, outcomes)
+	if resolved > 0 && verdict.State == onceward.StateCompleted && verdict.Response.Status == 0 && len(verdict.Response.Body) == 0 {
+		warn(cmd, "note: with no --status or --body, retries are told that the work ran and its response is gone (410, or ErrResponseGone)")
 	}
-	switch skipped := len(outcomes) - resolved; {
+	switch {
 	case failure != nil || err != nil || skipped == 0:
 		return cmp.Or(failure, err)
 	case f.stdin:
-		return fmt.Errorf("skipped %d of %s", skipped, counted(len(refs), "record"))
+		return fmt.Errorf("skipped %d of %s", skipped, counted(len(chosen.refs)+len(chosen.excluded), "record"))
 	}
 	return fmt.Errorf("key %s in scope %s is not resolved: %s%s", word(f.pick.Key), word(f.pick.Scope), refusal(outcomes[0]), f.pick.hint())
+}
+
+// applyVerdict returns the outcomes of the first records, also with an error.
+func (a *app) applyVerdict(cmd *cobra.Command, batch operator.Batch, refs []operator.Ref) (outcomes []operator.Outcome, err error) {
+	need := writing
+	if batch.DryRun || len(refs) == 0 {
+		need = reading
+	}
+	err = a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) (err error) {
+		bar := a.startProgress(cmd, "resolving")
+		defer bar.stop()
+		// A body can suit one record's work and not another's. Then none gets it.
+		if !batch.DryRun && len(refs) > 1 && len(batch.Verdict.Response.Body) > 0 {
+			rehearsal := batch
+			rehearsal.DryRun = true
+			if _, err := resolveInBatches(ctx, t, rehearsal, refs, bar); err != nil {
+				return err
+			}
+		}
+		outcomes, err = resolveInBatches(ctx, t, batch, refs, bar)
+		return err
+	})
+	return outcomes, err
+}
+
+func resolveInBatches(ctx context.Context, t operator.Target, batch operator.Batch, refs []operator.Ref, bar *progress) (outcomes []operator.Outcome, err error) {
+	for batch.Records = range slices.Chunk(refs, operator.MaxBatch) {
+		if err := ctx.Err(); err != nil {
+			return outcomes, err
+		}
+		// A batch that has begun is let finish, so that the report is exact.
+		done, err := operator.Resolve.Call(context.WithoutCancel(ctx), t, batch)
+		if err != nil {
+			return outcomes, err
+		}
+		outcomes = append(outcomes, done...)
+		bar.set(int64(len(outcomes)), int64(len(refs)))
+	}
+	return outcomes, nil
 }
 
 type outcomeJSON struct {
@@ -125,14 +195,19 @@ type outcomeJSON struct {
 }
 
 // reportOutcomes prints every outcome with --json. A table has only the skipped ones, and a count.
-func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, refs []operator.Ref, outcomes []operator.Outcome) (resolved int, err error) {
+func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice, outcomes []operator.Outcome) (resolved, skipped int, err error) {
 	p := a.printer(cmd)
 	result, verb := "resolved", "Resolved"
 	if f.dryRun {
 		result, verb = "would_resolve", "Would resolve"
 	}
+	show := func(object outcomeJSON) {
+		if a.json || f.stdin && object.Result == "skipped" {
+			_ = emit(p, object, object.Result, word(object.Scope), word(object.Key), object.Why) // flush reports a failed write
+		}
+	}
 	for i, outcome := range outcomes {
-		object := outcomeJSON{nameJSON: nameObject(refs[i].Scope, refs[i].Key), Result: result}
+		object := outcomeJSON{nameJSON: nameObject(chosen.refs[i].Scope, chosen.refs[i].Key), Result: result}
 		if outcome.State != 0 {
 			object.State = outcome.State.String()
 		}
@@ -140,19 +215,27 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, refs []operato
 			resolved++
 		} else {
 			object.Result, object.Why = "skipped", refusal(outcome)
+			skipped++
 		}
-		if a.json || f.stdin && outcome.Refusal != nil {
-			_ = emit(p, object, object.Result, word(object.Scope), word(object.Key), object.Why) // flush reports a failed write
+		show(object)
+	}
+	for _, rec := range chosen.excluded {
+		object := outcomeJSON{nameJSON: nameObject(rec.Scope, rec.Key), Result: "not_picked", Why: rec.why}
+		if rec.doubtful {
+			object.Result = "skipped"
+			skipped++
 		}
+		show(object)
 	}
 	if !a.json && (f.stdin || resolved > 0) {
-		count := counted(len(refs), "record")
-		if resolved < len(refs) {
-			count = fmt.Sprint(resolved, " of ", count)
+		count := counted(resolved, "record")
+		notReached := len(chosen.refs) - len(outcomes)
+		if meant := resolved + skipped + notReached; resolved < meant {
+			count = fmt.Sprint(resolved, " of ", counted(meant, "record"))
 		}
 		_ = p.row(fmt.Sprintf("%s %s as %v.", verb, count, f.verdict.state))
 	}
-	return resolved, p.flush()
+	return resolved, skipped, p.flush()
 }
 
 // refusal says why a verdict did not apply.

@@ -59,6 +59,7 @@ type serviceJSON struct {
 	FirstRuns           uint64        `json:"first_runs"`
 	Reruns              uint64        `json:"reruns"`
 	Replays             uint64        `json:"replays"`
+	Unguarded           uint64        `json:"unguarded"`
 	Mismatches          uint64        `json:"mismatches"`
 	InProgressRefusals  uint64        `json:"in_progress_refusals"`
 	UnknownRefusals     uint64        `json:"unknown_refusals"`
@@ -96,7 +97,7 @@ func statsObject(st *onceward.Stats, live bool) statsJSON {
 			InProgressRefusals: st.InProgressRefusals, UnknownRefusals: st.UnknownRefusals, UnavailableRefusals: st.UnavailableRefusals,
 			CompletedVerdicts: st.CompletedVerdicts, FailedVerdicts: st.FailedVerdicts, RetryableVerdicts: st.RetryableVerdicts,
 			ReconcileErrors: st.ReconcileErrors, Discrepancies: st.Discrepancies, Unrecorded: st.Unrecorded,
-			Swept: st.Swept, UnknownDropped: st.UnknownDropped, DamageSeen: st.DamageSeen,
+			Swept: st.Swept, UnknownDropped: st.UnknownDropped, DamageSeen: st.DamageSeen, Unguarded: st.Unguarded,
 			CommitLatency: histogramObject(st.CommitLatency), RetryDelay: histogramObject(st.RetryDelay),
 		}
 	}
@@ -141,6 +142,7 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		{"first runs", fmt.Sprint(st.FirstRuns)},
 		{"reruns", fmt.Sprint(st.Reruns)},
 		{"replays", fmt.Sprint(st.Replays)},
+		{"unguarded, with no key", fmt.Sprint(st.Unguarded)},
 		{"refusals", fmt.Sprintf("%d mismatch, %d in progress, %d unknown, %d unavailable",
 			st.Mismatches, st.InProgressRefusals, st.UnknownRefusals, st.UnavailableRefusals)},
 		{"verdicts", fmt.Sprintf("%d completed, %d failed, %d retryable", st.CompletedVerdicts, st.FailedVerdicts, st.RetryableVerdicts)},

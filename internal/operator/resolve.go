@@ -24,7 +24,7 @@ type Batch struct {
 	Records []Ref
 	Verdict onceward.Verdict
 	By      string
-	// DryRun writes nothing.
+	// DryRun makes every check, and writes nothing.
 	DryRun bool
 }
 
@@ -60,22 +60,18 @@ var Resolve = define("resolve", single(func(ctx context.Context, s *onceward.Sto
 	return outcomes, group.Wait()
 }))
 
-// apply returns the record as it is afterwards, also with a refusal.
+// apply returns a record in the state that is stored afterwards, also with a refusal.
 func (b *Batch) apply(ctx context.Context, s *onceward.Store, ref Ref) (*onceward.Record, error) {
-	if b.DryRun {
-		rec, err := s.Get(ctx, ref.Scope, ref.Key)
-		switch {
-		case err != nil:
-		case rec.State == onceward.StateRunning:
-			err = onceward.ErrInProgress
-		case rec.State != onceward.StateUnknown, ref.Revision != 0 && ref.Revision != rec.Revision:
-			err = onceward.ErrChanged
-		}
-		return rec, err
-	}
-	rec, err := s.Resolve(ctx, onceward.Resolution{Scope: ref.Scope, Key: ref.Key, Revision: ref.Revision, Verdict: b.Verdict, By: b.By})
-	if refused(err) {
+	rec, err := s.Resolve(ctx, onceward.Resolution{
+		Scope: ref.Scope, Key: ref.Key, Revision: ref.Revision, Verdict: b.Verdict, By: b.By, DryRun: b.DryRun,
+	})
+	switch {
+	case refused(err):
 		rec, _ = s.Get(ctx, ref.Scope, ref.Key) // only to explain the refusal
+	case err != nil && len(b.Records) > 1:
+		err = fmt.Errorf("scope %q, key %q: %w", ref.Scope, ref.Key, err)
+	case err == nil && b.DryRun:
+		rec.State = onceward.StateUnknown
 	}
 	return rec, err
 }

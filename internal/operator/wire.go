@@ -4,8 +4,6 @@ package operator
 // stream of frames, whose last is an end: without one, the stream was cut short.
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"io/fs"
 	"net/url"
@@ -16,7 +14,6 @@ import (
 	jsonv1 "github.com/go-json-experiment/json/v1"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
 )
 
 const (
@@ -41,14 +38,8 @@ type end struct{ Fault *Fault }
 var wire = json.JoinOptions(
 	json.OmitZeroStructFields(true),
 	jsonv1.FormatDurationAsNano(true),
-	json.WithMarshalers(json.JoinMarshalers(
-		asText(url.QueryEscape),
-		asText(onceward.Fingerprint.String),
-	)),
-	json.WithUnmarshalers(json.JoinUnmarshalers(
-		fromText(url.QueryUnescape),
-		fromText(parseFingerprint),
-	)),
+	json.WithMarshalers(asText(url.QueryEscape)),
+	json.WithUnmarshalers(fromText(url.QueryUnescape)),
 )
 
 func asText[T any](format func(T) string) *json.Marshalers {
@@ -67,14 +58,6 @@ func fromText[T any](parse func(string) (T, error)) *json.Unmarshalers {
 		*v, err = parse(token.String())
 		return err
 	})
-}
-
-func parseFingerprint(text string) (onceward.Fingerprint, error) {
-	digest, err := hex.DecodeString(text)
-	if err != nil || len(digest) != sha256.Size {
-		return onceward.Fingerprint{}, errors.New("expected a digest")
-	}
-	return bridge.Lookup[bridge.FingerprintOf[onceward.Fingerprint]]()([sha256.Size]byte(digest)), nil
 }
 
 // sentinels are the errors that still match after crossing the socket.
