@@ -8,7 +8,6 @@ import (
 
 func init() {
 	bridge.Provide(bridge.Attendant[Store]{Attend: (*Store).attend})
-	bridge.Provide(bridge.FingerprintOf[Fingerprint](func(sum [32]byte) Fingerprint { return fingerprintOf(sum) }))
 }
 
 // attend ties the admin socket's life to the lock's, so that a process that is

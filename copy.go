@@ -35,6 +35,7 @@ func copyStore(ctx context.Context, from, to *Store, note func(bridge.Copied) er
 	var (
 		batch []record
 		size  int
+		kinds = map[string]bool{}
 	)
 	for rec, err := range from.candidates(ctx, &Filter{}) {
 		rec = rec.at(from.backend.Now())
@@ -45,6 +46,12 @@ func copyStore(ctx context.Context, from, to *Store, note func(bridge.Copied) er
 		case rec.state == StateRunning:
 			err = bridge.ErrInService
 		default:
+			if !kinds[rec.kind] {
+				kinds[rec.kind] = true
+				if err := copyKeying(ctx, from, to, rec.kind); err != nil {
+					return left, err
+				}
+			}
 			batch, size = append(batch, rec.moved(shift)), size+len(rec.response.Body)
 			if len(batch) == copyBatchRows || size >= copyBatchBytes {
 				err = to.receiveAll(ctx, batch, note)
@@ -60,6 +67,22 @@ func copyStore(ctx context.Context, from, to *Store, note func(bridge.Copied) er
 		return left, err
 	}
 	return from.besidesRecords(ctx)
+}
+
+// copyKeying lets the destination refuse a program that would not find the copied records.
+func copyKeying(ctx context.Context, from, to *Store, kind string) error {
+	description, err := from.DeclaredKeying(ctx, kind)
+	if err != nil || description == "" {
+		return err
+	}
+	declared, err := to.DeclaredKeying(ctx, kind)
+	if err != nil {
+		return err
+	}
+	if err := to.DeclareKeying(ctx, Keying{Kind: kind, Description: description, Replace: declared == ""}); err != nil {
+		return fmt.Errorf("the destination, for the kind %q: %w", kind, err)
+	}
+	return nil
 }
 
 // outOfService asks nothing of a file, whose lock keeps every writer out.
@@ -140,9 +163,11 @@ func (s *Store) receive(ctx context.Context, rec record) (result bridge.CopyResu
 }
 
 // moved returns the record for a store whose time is ahead by shift. Its fence is a
-// revision of the old store, and could be some other claim's in the new.
+// revision of the old store, and could be some other claim's in the new. Downtime that
+// does not count in the old store must not count in the new.
 func (r record) moved(shift storage.Time) record {
-	r.since, r.fence = r.since+shift, 0
+	shift += storage.Time(r.downtime.Uncounted)
+	r.since, r.fence, r.downtime = r.since+shift, 0, storage.Downtime{}
 	for _, t := range []*storage.Time{&r.created, &r.failedAt, &r.resolvedAt} {
 		if *t != 0 {
 			*t += shift
@@ -154,10 +179,12 @@ func (r record) moved(shift storage.Time) record {
 // judgeCopy says what becomes of rec in a store that has here. It compares no times,
 // which two stores do not share.
 func judgeCopy(rec, here *record) (result bridge.CopyResult, why string) {
+	// An attempt after an upgrade stores the same request's fingerprint under newer rules.
+	reran := !here.fingerprint.sameRules(rec.fingerprint) && here.attempt != rec.attempt && here.operationID == rec.operationID
 	switch {
 	case here.absent():
 		return bridge.CopyAdded, ""
-	case here.kind != rec.kind || !here.fingerprint.Equal(rec.fingerprint):
+	case here.kind != rec.kind, !reran && !here.fingerprint.Equal(rec.fingerprint):
 		why = "another request"
 	case here.operationID != rec.operationID:
 		why = "another operation"

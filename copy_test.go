@@ -2,6 +2,7 @@ package onceward
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -60,4 +61,22 @@ func TestCopiesOfTwoMomentsOfOneOperationAgreeInEitherOrder(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestARerunAfterAnUpgradeReplacesItsEarlierCopy(t *testing.T) {
+	req := Request{Fingerprint: FingerprintForm("i[][b]=1&i[][a]=2")}
+	earlier := record{}.begin(&req, false, 1).release("busy", 1)
+	later := earlier.begin(&req, false, 2).complete(Response{}, false, 2)
+	earlier.fingerprint = req.Fingerprint.Former()
+	later.fingerprint, _ = parseStoredFingerprint(req.Fingerprint.appendStored(nil))
+	got, why := judgeCopy(&later, &earlier)
+	assert.Equal(t, bridge.CopyReplaced, got, why)
+}
+
+func TestACopiedRecordIsNotAgedByDowntimeThatDoesNotCount(t *testing.T) {
+	rec := record{}.begin(&Request{Fingerprint: NoFingerprint, TTL: time.Hour}, false, 1).complete(Response{}, false, 1)
+	rec.downtime.Uncounted = 365 * 24 * time.Hour
+	moved := rec.moved(0)
+	assert.Zero(t, moved.downtime)
+	assert.Equal(t, rec.due(), moved.due())
 }

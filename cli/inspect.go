@@ -92,7 +92,9 @@ func story(r *onceward.Record, now time.Time) (rows [][]string) {
 		add("time limit", when(r.Deadline))
 	}
 	add("attempts", fmt.Sprintf("%d, the first at %s", r.Attempt, when(r.CreatedAt)))
-	add("operation ID", word(r.OperationID))
+	if r.OperationID != "" {
+		add("operation ID", word(r.OperationID))
+	}
 	for _, name := range slices.Sorted(maps.Keys(r.Notes)) {
 		add("note", word(name)+" = "+word(r.Notes[name]))
 	}
@@ -107,6 +109,8 @@ func story(r *onceward.Record, now time.Time) (rows [][]string) {
 	switch {
 	case r.State == onceward.StateRunning:
 		add("expires", "not while it runs")
+	case r.ExpiresAt.IsZero() && r.State == onceward.StateUnknown:
+		add("expires", "not before its verdict")
 	case r.ExpiresAt.IsZero():
 		add("expires", "never")
 	default:
@@ -133,7 +137,7 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 			}
 		}
 	}
-	fields("header", resp.Header)
+	fields("header", withoutCredentials(resp.Header))
 	label := "body"
 	for line := range strings.Lines(string(resp.Body[:min(len(resp.Body), shownBody)])) {
 		rows, label = append(rows, []string{label, strings.TrimRight(line, "\r\n")}), ""
@@ -141,7 +145,7 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 	if len(resp.Body) > shownBody {
 		rows = append(rows, []string{"", fmt.Sprintf("... %s in all; --json gives the whole body", size(int64(len(resp.Body))))})
 	}
-	fields("trailer", resp.Trailer)
+	fields("trailer", withoutCredentials(resp.Trailer))
 	return rows
 }
 
@@ -152,6 +156,9 @@ func (a *app) nextSteps(cmd *cobra.Command, r *onceward.Record) [][]string {
 	}
 	start := cmd.Parent().CommandPath() + " resolve"
 	advice := "The effect may have happened. Look it up by its operation ID, then run one of these, with what you found as the reason."
+	if r.OperationID == "" {
+		advice = "The effect may have happened, and its operation ID is lost. Look it up by your own data, then run one of these, with what you found as the reason."
+	}
 	switch db, _ := a.database(cmd); {
 	case a.db == "" && db == a.opts.DB: // the binary knows its own store
 	case server.MatchString(db): // it may hold a password

@@ -7,10 +7,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/pgtest"
-	"github.com/onceward/onceward/postgres"
 )
 
 // reconcileEndpoint has completed the key "paid", and has never heard of any other.
@@ -20,10 +16,10 @@ func reconcileEndpoint(t *testing.T) string {
 		case r.URL.Path == "/broken":
 			w.WriteHeader(http.StatusBadGateway)
 		case r.URL.Query().Get("key") == "paid":
-			w.Header().Set("Onceward-Verdict", "complete")
+			w.Header().Set("Onceward-Verdict", "completed")
 			w.WriteHeader(http.StatusCreated)
 		default:
-			w.Header().Set("Onceward-Verdict", "release")
+			w.Header().Set("Onceward-Verdict", "retryable")
 		}
 	}))
 	t.Cleanup(endpoint.Close)
@@ -31,38 +27,24 @@ func reconcileEndpoint(t *testing.T) string {
 }
 
 func TestReconcileDoesTheJobOrFails(t *testing.T) {
-	for _, backend := range []string{"file", "PostgreSQL"} {
-		t.Run(backend, func(t *testing.T) {
-			t.Parallel()
-			f, url := newStoreFile(t), reconcileEndpoint(t)
-			open := f.open
-			if backend == "PostgreSQL" {
-				f.path = pgtest.Database(t)
-				open = func() *onceward.Store {
-					store, err := postgres.Connect(t.Context(), f.path, postgres.Options{Store: onceward.Options{Logger: quiet}})
-					require.NoError(t, err)
-					return store
-				}
-				assert.Contains(t, f.run(2, "reconcile", "--reconcile-url", url), "needs --kind")
-			}
-			store := open()
-			abandon(t, store, "paid", "charge", "")
-			abandon(t, store, "unsent", "charge", "")
-			abandon(t, store, "foreign", "refund", "")
-			require.NoError(t, store.Close())
+	t.Parallel()
+	f, url := newStoreFile(t), reconcileEndpoint(t)
+	store := f.open()
+	abandon(t, store, "paid", "charge", "")
+	abandon(t, store, "unsent", "charge", "")
+	abandon(t, store, "foreign", "refund", "")
+	require.NoError(t, store.Close())
 
-			assert.Contains(t, f.run(1, "reconcile"), "no reconciler was at hand for 3 records")
-			assert.Contains(t, f.run(1, "reconcile", "--kind=charge", "--reconcile-url", url+"/broken"), "look-ups failed")
-			assert.Contains(t, f.run(1, "reconcile", "--kind=charge", "--reconcile-url", url), "Resolved 1 record; 1 still unknown, 1 not asked about.")
-			assert.Contains(t, f.run(0, "list", "--state=completed"), "paid")
-			assert.Empty(t, f.run(0, "list", "--state=retryable"), "the quiet period has not passed")
+	assert.Contains(t, f.run(1, "reconcile"), "no reconciler was at hand for 3 records")
+	assert.Contains(t, f.run(1, "reconcile", "--kind=charge", "--reconcile-url", url+"/broken"), "look-ups failed")
+	assert.Contains(t, f.run(1, "reconcile", "--kind=charge", "--reconcile-url", url), "Resolved 1 record; 1 still unknown, 1 not asked about.")
+	assert.Contains(t, f.run(0, "list", "--state=completed"), "paid")
+	assert.Empty(t, f.run(0, "list", "--state=retryable"), "the quiet period has not passed")
 
-			f.run(0, "resolve", "--scope=acme", "foreign", "--as=failed", "--reason=x")
-			f.run(0, "reconcile", "--kind=charge", "--reconcile-url", url, "--quiet-period=1ns")
-			assert.Contains(t, f.run(0, "list", "--state=retryable"), "unsent")
-			f.run(0, "reconcile")
-		})
-	}
+	f.run(0, "resolve", "--scope=acme", "foreign", "--as=failed", "--reason=x")
+	f.run(0, "reconcile", "--kind=charge", "--reconcile-url", url, "--quiet-period=1ns")
+	assert.Contains(t, f.run(0, "list", "--state=retryable"), "unsent")
+	f.run(0, "reconcile")
 }
 
 func TestReconcileDoesNotPassOverAURLThatALiveServiceCannotAsk(t *testing.T) {

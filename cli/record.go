@@ -1,10 +1,13 @@
 package cli
 
 import (
+	"maps"
+	"strings"
 	"time"
 	"unicode/utf8"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // nameJSON names a record. JSON cannot hold invalid UTF-8, so such a scope or key is
@@ -64,7 +67,7 @@ type responseJSON struct {
 func recordObject(r *onceward.Record) recordJSON {
 	response := responseJSON{Gone: r.ResponseGone, Status: r.Response.Status}
 	if len(r.Response.Header) > 0 || len(r.Response.Trailer) > 0 {
-		response.Header, response.Trailer = r.Response.Header, r.Response.Trailer
+		response.Header, response.Trailer = withoutCredentials(r.Response.Header), withoutCredentials(r.Response.Trailer)
 	}
 	if body := r.Response.Body; utf8.Valid(body) {
 		response.Body = string(body)
@@ -78,4 +81,17 @@ func recordObject(r *onceward.Record) recordJSON {
 		CreatedAt: r.CreatedAt.UTC(), UpdatedAt: r.UpdatedAt.UTC(), Deadline: r.Deadline.UTC(), Overdue: r.Overdue,
 		ExpiresAt: r.ExpiresAt.UTC(), TTL: r.TTL.Seconds(), Response: response,
 	}
+}
+
+// withoutCredentials hides the values of the fields that carry credentials. An earlier
+// release stored them, and so can a program that makes its own responses.
+func withoutCredentials(fields map[string][]string) map[string][]string {
+	shown := maps.Clone(fields)
+	for name := range shown {
+		// The middleware stores a field that its handler added to under this suffix.
+		if redact.CredentialHeader(strings.TrimSuffix(name, " (added)")) {
+			shown[name] = []string{"***"}
+		}
+	}
+	return shown
 }

@@ -221,3 +221,11 @@ func TestCtrlCEndsACommandThatWaitsAndLeavesTheStoreSound(t *testing.T) {
 	f.run(0, "check")
 	assert.Regexp(t, `state +unknown`, f.run(0, "inspect", "hangs"))
 }
+
+func TestStatsShowsRequestsThatPassedWithNoKey(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	f.serve().CountUnguarded()
+	assert.Regexp(t, `(?m)^unguarded, with no key +1$`, f.run(0, "stats"))
+	assert.Contains(t, f.run(0, "stats", "--json"), `"unguarded":1,`)
+}

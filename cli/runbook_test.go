@@ -14,6 +14,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/text/encoding/unicode"
 
 	"github.com/onceward/onceward"
 )
@@ -102,7 +103,6 @@ var drills = map[string]func(*drill){
 	"Resolve unknown records/offline": func(d *drill) { resolveByHand(d, false) },
 
 	"Resolve an outage": func(d *drill) {
-		needProgram(d, "jq")
 		d.pay("charged", "after")
 		d.pay("missed", "before")
 		d.end(os.Kill)
@@ -114,10 +114,17 @@ var drills = map[string]func(*drill){
 		d.start()
 
 		d.next()
-		// As a spreadsheet would save it.
-		d.file.sh(`row=$(cat charges.csv); printf '\357\273\277"%s",%s\r\n' "${row%,*}" "${row#*,}" > charges.csv`)
+		// As a spreadsheet on Windows would save it.
+		export := filepath.Join(d.dir, "charges.csv")
+		charges, err := os.ReadFile(export)
+		require.NoError(d, err)
+		saved, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(
+			strings.NewReplacer(",", "|", "\n", "\r\n").Replace(strings.ToUpper(string(charges))))
+		require.NoError(d, err)
+		require.NoError(d, os.WriteFile(export, []byte(saved), 0o600))
 		assert.Equal(d, "Would resolve 1 record as retryable.\n", d.next())
-		d.next()
+		assert.Equal(d, "Resolved 1 record as retryable.\nResolved 1 record as completed.\n", d.next())
+		require.NoError(d, os.WriteFile(export, charges, 0o600))
 		assert.Equal(d, "Resolved 1 record as retryable.\n", d.next())
 		assert.Contains(d, d.pay("charged", "never"), "the work ran")
 		assert.Equal(d, "charged pay-missed", d.pay("missed", "never"))

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // verdictFlags is the part of resolve's command line that says what happened.
@@ -91,10 +92,10 @@ func (f *verdictFlags) header() (http.Header, error) {
 		if m == nil {
 			return nil, usagef("--header %q is not of the form 'Name: value'", line)
 		}
+		if redact.CredentialHeader(m[1]) {
+			return nil, usagef("cookies and credentials are never stored or replayed; leave out the %s header", m[1])
+		}
 		header.Add(m[1], m[2])
-	}
-	if header["Set-Cookie"] != nil {
-		return nil, usagef("cookies are never stored or replayed; leave out the Set-Cookie header")
 	}
 	return header, nil
 }

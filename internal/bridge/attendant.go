@@ -9,6 +9,3 @@ type Attendant[Store any] struct {
 	// context that ends when the store closes, and keeps the lock until that returns.
 	Attend func(s *Store, begin func(path string) (func(context.Context), error)) error
 }
-
-// FingerprintOf makes a fingerprint of its digest, so that a record can cross the socket.
-type FingerprintOf[Fingerprint any] func(digest [32]byte) Fingerprint
