@@ -8,6 +8,7 @@ package onceward
 //	            tally  -> crc, last message number, messages, parked messages
 //	            journal -> crc, ID of the log, last frame applied, last being applied
 //	            downtime -> crc, the gaps in store time (see internal/clock)
+//	            gap    -> crc, start in wall time, causes; only with featureGap (see gap_mark.go)
 //	            setting:NAME -> crc, value
 //	commit/     empty; its sequence, like that of onceward/, is the commit's number (see internal/boltfile)
 //	running/    chain: scope and key -> due, revision, row
@@ -48,7 +49,7 @@ import (
 const (
 	formatVersion = 2
 	// knownFeatures has a bit for each required feature that this code handles.
-	knownFeatures = featureJournal | featureTray
+	knownFeatures = featureJournal | featureTray | featureGap
 )
 
 var (
@@ -165,7 +166,7 @@ func setFeature(tx *bbolt.Tx, feature uint64, on bool) error {
 	return putHeader(tx, formatKey, &f)
 }
 
-func putHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T) error {
+func putHeader[T format | head | tally | logMark | gapMark](tx *bbolt.Tx, key []byte, v *T) error {
 	value, err := binary.Append(make([]byte, crc32.Size, 128), binary.BigEndian, v)
 	if err != nil {
 		return err
@@ -173,14 +174,14 @@ func putHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T
 	return tx.Bucket(headerBucket).Put(key, seal(key, value))
 }
 
-func getHeader[T format | head | tally | logMark](tx *bbolt.Tx, key []byte, v *T) error {
+func getHeader[T format | head | tally | logMark | gapMark](tx *bbolt.Tx, key []byte, v *T) error {
 	if b := tx.Bucket(headerBucket); b != nil && parseHeader(key, b.Get(key), v) {
 		return nil
 	}
 	return storage.Damaged(storage.ID{}, fmt.Sprintf("the file's %s entry is missing or fails its checksum", key))
 }
 
-func parseHeader[T format | head | tally | logMark](key, value []byte, v *T) bool {
+func parseHeader[T format | head | tally | logMark | gapMark](key, value []byte, v *T) bool {
 	body, ok := unseal(key, value)
 	if ok {
 		_, err := binary.Decode(body, binary.BigEndian, v)

@@ -335,13 +335,34 @@ func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads
 
 	s = openHarmed(t, path, onceward.Options{})
 	require.Empty(t, findDamage(t, s))
-	got := takeInventory(t, s, specimenSize)
+	requireNothingRunsAgain(t, s, truth, misleads)
+	got := survivors(t, s, specimenSize)
 	for name, want := range truth {
 		require.True(t, got[name] == want || got[name] == "" || misleads && earlier(got[name], want),
 			"%s is %.80q after a repair, and should be %.80q", name, got[name], want)
 	}
 	requireOwnedUp(t, truth, got, removed)
 	return true
+}
+
+// survivors is takeInventory without the unknown records that stand in for lost ones, which have no operation ID.
+func survivors(t *testing.T, s *onceward.Store, size int) inventory {
+	inv := takeInventory(t, s, size)
+	maps.DeleteFunc(inv, func(_, value string) bool { return value == "open " })
+	return inv
+}
+
+// requireNothingRunsAgain wants a repaired store to hold every key that it had, or else to have a gap.
+func requireNothingRunsAgain(t *testing.T, s *onceward.Store, truth inventory, misleads bool) {
+	t.Helper()
+	// After a dropped write, records that an old page brings back can hide others from the count.
+	if _, held := s.Gap(); held || misleads {
+		return
+	}
+	got := takeInventory(t, s, specimenSize)
+	for name := range truth {
+		require.False(t, strings.HasPrefix(name, "record") && got[name] == "", "%s would run again", name)
+	}
 }
 
 // requireOwnedUp wants each thing that a repair lost to be named for sure, or else counted.

@@ -114,7 +114,7 @@ func (s *Store) lookUp(ctx context.Context, rec *record, reconciler Reconciler, 
 }
 
 func (s *Store) startLookup(rec *record, reconciler Reconciler, point storage.Time) *lookup {
-	if reconciler == nil || s.opts.ReadOnly {
+	if reconciler == nil || s.opts.ReadOnly || s.gap.Load() != nil {
 		return nil
 	}
 	ls := &s.lookups

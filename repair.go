@@ -2,69 +2,24 @@ package onceward
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"slices"
 
-	"go.etcd.io/bbolt"
-
 	"github.com/onceward/onceward/internal/boltfile"
-	"github.com/onceward/onceward/internal/bridge"
 	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/internal/journal"
 	"github.com/onceward/onceward/internal/pages"
 	"github.com/onceward/onceward/internal/storage"
 )
 
-// Repair makes the file anew from all that is sound in it, and returns what it had to
-// leave out. That is what [Store.Check] reports as lost, less what a journal brings back,
-// and with the records counted anew. A retry of a lost record's key runs again, and a lost
-// constraint is free. A sound file is left alone.
-//
-// It replaces the file as [Store.Compact] does. It changes nothing if work that is still
-// running would lose its record ([ErrInProgress]), or if the damage is in the application's
-// data ([ErrDamaged]), of which it cannot tell what is missing.
-//
-// If only Options.Salvage let the file be opened, Repair shuts the store down. Close it,
-// and open the file again.
-func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (removed []Damage, err error) {
-	err = s.upkeep(ctx, progress, func(u *upkeep) (err error) {
-		if s.opts.ReadOnly {
-			return ErrReadOnly
-		}
-		removed, err = u.repair()
-		return err
-	})
-	for _, d := range removed {
-		s.opts.Logger.Warn(bridge.DamageRemoved, "scope", d.Scope, "key", d.Key, "what", d.What)
-		s.watchers.wake(d.id())
-	}
-	s.txs.wakeRelay() // damage may have been holding up a key
-	if err != nil {
-		return removed, fmt.Errorf("repairing: %w", err)
-	}
-	return removed, nil
-}
-
-func (u *upkeep) repair() (removed []Damage, err error) {
-	sv, err := u.rebuild()
-	if sv == nil {
-		return nil, err
-	}
-	if u.store.file.wrecked() {
-		if u.store.life.stop(); sv.has(featureJournal) && !sv.logLost {
-			return u.replayAfter(sv)
-		}
-	}
-	return sv.lost(), nil
-}
-
 // rebuild replaces the file and returns the survey of the old one, or nil if it leaves it alone.
 func (u *upkeep) rebuild() (sv *survey, err error) {
 	if found, err := u.check(); err != nil || len(found) == 0 {
 		return nil, err
 	}
+	s := u.store
+	before, _ := s.Gap()
 	err = u.replace(func(from pages.Snapshot, to *boltfile.Draft) (err error) {
 		if sv, err = u.survey(from, nil, nil); err != nil {
 			return err
@@ -75,10 +30,32 @@ func (u *upkeep) rebuild() (sv *survey, err error) {
 		if err := r.run(u, from); err != nil {
 			return err
 		}
-		sv.recount(r.head.Rows)
-		return r.spare(u.store.owners.list())
+		if err := r.countLosses(); err != nil {
+			return err
+		}
+		if err := r.spare(s.owners.list()); err != nil {
+			return err
+		}
+		gap, _ := sv.gap()
+		gap = gap.with(sv.gapOf(sv.lost()))
+		if u.replayFollows(sv) {
+			// The journal's revisions must follow from the file's, so stand-ins have to wait
+			// for the replay. Until they are written, a gap keeps their keys from running.
+			gap = gap.with(Gap{LostRecords: len(sv.lost()) > 0})
+		} else {
+			// The clock of a file that is open for salvage alone starts from zero.
+			now := max(s.backend.Now(), r.head.Clock.Store)
+			if err := r.putStandIns(s.standIn(sv, now)); err != nil {
+				return err
+			}
+		}
+		s.gap.set(gap) // before any request can read the new file
+		return errors.Join(putHeader(to.Tx(), headKey, &r.head), writeGap(to.Tx(), gap))
 	})
 	if err != nil {
+		if s.file.db.Failed() == nil { // otherwise the new file may be in place
+			s.gap.set(before)
+		}
 		return nil, err
 	}
 	return sv, nil
@@ -88,59 +65,15 @@ func (sv *survey) lost() []Damage {
 	return slices.DeleteFunc(slices.Clone(sv.found), func(d Damage) bool { return !d.Lost })
 }
 
-// replayAfter brings in the journal of a file that was too broken to take it. A record
-// that the journal writes or deletes is no loss. The journal's count is right even where
-// the file's, caught in a checkpoint, was not.
-func (u *upkeep) replayAfter(first *survey) (removed []Damage, err error) {
-	var (
-		logged map[storage.ID]bool
-		second *survey
-	)
-	err = u.store.file.db.Close()
-	if err == nil {
-		err = u.reopened(true, func(s *Store) error {
-			return s.viewAll(u.ctx, func(_ *bbolt.Tx, left []*journal.Step) error {
-				logged = changedBy(left)
-				return nil
-			})
-		})
-	}
-	if err == nil {
-		err = u.reopened(false, func(s *Store) (err error) {
-			second, err = (&upkeep{ctx: u.ctx, store: s}).rebuild()
-			return err
-		})
-	}
-	if err != nil || len(logged) == 0 {
-		return first.lost(), err
-	}
-
-	nameless := -first.named
-	if second != nil {
-		nameless += second.named + second.nameless
-	}
-	for _, d := range first.lost() {
-		if logged[d.id()] {
-			nameless++
-		} else if d != namelessRecords(first.nameless) {
-			removed = append(removed, d)
-		}
-	}
-	if nameless > 0 {
-		removed = append(removed, namelessRecords(nameless))
-	}
-	return removed, nil
+// gapOf returns the gap that these losses leave, which is none if each record among them is named for sure.
+func (sv *survey) gapOf(lost []Damage) Gap {
+	doubtful := slices.ContainsFunc(lost, func(d Damage) bool { return sv.doubtful[d.id()] })
+	return Gap{LostJournal: sv.logLost, LostRecords: doubtful || sv.nameless > 0}
 }
 
-// reopened runs fn on another store, of the file that a repair has put in place.
-func (u *upkeep) reopened(readOnly bool, fn func(*Store) error) error {
-	opts := u.store.opts
-	opts.ReadOnly, opts.Salvage, opts.MustExist, opts.Reconcilers = readOnly, false, true, nil
-	s, err := Open(u.store.file.db.Path(), opts)
-	if err != nil {
-		return err
-	}
-	return errors.Join(fn(s), s.Close())
+// replayFollows reports whether the file has a journal that it was too broken to take.
+func (u *upkeep) replayFollows(sv *survey) bool {
+	return u.store.file.wrecked() && sv.has(featureJournal) && !sv.logLost
 }
 
 // repair fills a draft with each entry that passes its checksum, and with new indexes.
@@ -159,6 +92,7 @@ func (r *repair) run(u *upkeep, from pages.Snapshot) error {
 	}
 	var f format
 	parseHeader(formatKey, r.header[string(formatKey)], &f)
+	f.Version = formatVersion
 	f.Features &^= featureTray
 	if err := putHeader(r.to.Tx(), formatKey, &f); err != nil {
 		return err
@@ -188,7 +122,49 @@ func (r *repair) run(u *upkeep, from pages.Snapshot) error {
 		r.head.Revision += journal.MaxRevisions
 		err = errors.Join(err, detach(r.to.Tx(), nil))
 	}
-	return errors.Join(err, putHeader(r.to.Tx(), headKey, &r.head))
+	return err
+}
+
+// countLosses counts the lost records anew, by what is kept.
+func (r *repair) countLosses() error {
+	for _, id := range lostKeys(r.found) {
+		kept, err := (&table{tx: r.to.Tx()}).get(id)
+		if err != nil {
+			return err
+		}
+		if kept.State != storage.Absent && !r.doubtful[id] {
+			r.named-- // an old copy takes its place in the count
+		}
+	}
+	r.recount(r.head.Rows)
+	return nil
+}
+
+// putStandIns gives each lost record's key the row that standIn makes of what is kept there.
+func (r *repair) putStandIns(standIn standInFunc) error {
+	for _, id := range lostKeys(r.found) {
+		t := table{tx: r.to.Tx(), head: r.head}
+		at, err := t.locate(id)
+		if err != nil {
+			return err
+		}
+		kept, err := t.read(id, at)
+		if err != nil {
+			return err
+		}
+		row, needed := standIn(kept)
+		if !needed {
+			continue
+		}
+		t.head.Revision++
+		row.Revision = t.head.Revision
+		err = t.replace(at, &row)
+		r.head = t.head
+		if err := r.wrote(len(row.Data), err); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (r *repair) keep(path pages.Path, key, value []byte) error {
@@ -240,6 +216,9 @@ func (r *repair) wrote(n int, err error) error {
 
 func (r *repair) keepRow(row storage.Row) error {
 	r.head.Revision = max(r.head.Revision, row.Revision)
+	if row.State == storage.Completed {
+		r.longestKept = max(r.longestKept, row.Due.Sub(row.Since))
+	}
 	t := table{tx: r.to.Tx(), head: r.head}
 	at, err := t.locate(row.ID)
 	if err != nil {
@@ -251,24 +230,6 @@ func (r *repair) keepRow(row storage.Row) error {
 	err = t.replace(at, &row)
 	r.head = t.head
 	return r.wrote(len(row.Data), err)
-}
-
-// outranks chooses between two sound rows of one key. The later one wins, unless it is what
-// Open made of an attempt that had already ended, and that an old page showed as running.
-func outranks(row, other *storage.Row) bool {
-	switch {
-	case other.State == storage.Absent:
-		return true
-	case row.Revision == other.Revision:
-		return false
-	case row.Revision < other.Revision:
-		return !outranks(other, row)
-	}
-	var later, earlier record
-	_, _ = later.decode(row), earlier.decode(other)
-	interrupted := later.failure == causeRestart && later.failedAt == later.since && later.resolvedAt < later.since
-	ended := earlier.state != StateRunning && earlier.created == later.created && earlier.attempt >= later.attempt
-	return !interrupted || !ended
 }
 
 func (r *repair) keepMessage(m *message) error {

@@ -17,6 +17,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/chain"
 	"github.com/onceward/onceward/outbox"
 )
 
@@ -165,7 +166,11 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 			require.Len(t, removed, c.lost)
 			require.Subset(t, found, removed)
 
-			got := takeInventory(t, openAt(t, path, onceward.Options{}), stockSize)
+			s = openAt(t, path, onceward.Options{})
+			requireNothingRunsAgain(t, s, truth, false)
+			_, held := s.Gap()
+			require.Equal(t, strings.Contains(c.says, "records are missing") || strings.Contains(c.says, "name for it"), held)
+			got := survivors(t, s, stockSize)
 			require.Subset(t, truth, got)
 			require.Len(t, got, len(truth)-c.lost)
 		})
@@ -186,11 +191,16 @@ func TestRepairOfAWreckWithAJournalOwnsUpToEachLoss(t *testing.T) {
 			require.NoError(t, errors.Join(err, salvaged.Close()))
 			require.Len(t, removed, lost)
 
-			got := takeInventory(t, openAt(t, wreck, onceward.Options{}), stockSize+10)
+			repaired := openAt(t, wreck, onceward.Options{})
+			requireNothingRunsAgain(t, repaired, truth, false)
+			_, held := repaired.Gap()
+			require.Equal(t, lost > 0 && !strings.Contains(removed[0].What, "the record is missing"), held)
+			got := survivors(t, repaired, stockSize+10)
 			require.Len(t, got, len(truth)-lost)
 			requireOwnedUp(t, truth, got, removed)
 		}
 		mend(1, misname)
+		mend(1, flipText("receipt 0042", 9))
 
 		// Until a checkpoint ends, the file's count lacks the rows that it has added and deleted.
 		for i := range 4 {
@@ -227,13 +237,14 @@ func TestRepairDoesNotCountAnOldCopyOfARecordForAMissingOne(t *testing.T) {
 	s := openHarmed(t, path, onceward.Options{Salvage: true})
 	removed, err := s.Repair(t.Context(), nil)
 	require.NoError(t, errors.Join(err, s.Close()))
-	got := takeInventory(t, openAt(t, path, onceward.Options{}), stockSize)
+	got := survivors(t, openAt(t, path, onceward.Options{}), stockSize)
 	require.Len(t, got, len(truth)-1)
 	requireOwnedUp(t, truth, got, removed)
 }
 
-func TestRepairKeepsAnOutcomeThatAnOldPageShowedAsRunning(t *testing.T) {
-	needsReplace(t)
+// shownAsRunning returns a file in which an old page shows an attempt that has completed as
+// running, and short of its point of no return.
+func shownAsRunning(t *testing.T) (string, onceward.Request) {
 	path := tempPath(t)
 	s := openAt(t, path, onceward.Options{})
 	req := benchRequest("paid")
@@ -249,8 +260,41 @@ func TestRepairKeepsAnOutcomeThatAnOldPageShowedAsRunning(t *testing.T) {
 		})
 		return nil
 	})
+	return path, req
+}
 
-	s = openHarmed(t, path, onceward.Options{})
+func TestOpenPrefersAnOutcomeToAnOldPageThatShowsItRunning(t *testing.T) {
+	withAndWithoutJournal(t, func(t *testing.T, opts onceward.Options) {
+		path, req := shownAsRunning(t)
+		reader := openHarmed(t, path, onceward.Options{ReadOnly: true})
+		rec, err := reader.Get(t.Context(), req.Scope, req.Key)
+		require.NoError(t, errors.Join(err, reader.Close()))
+		require.Equal(t, onceward.StateCompleted, rec.State)
+
+		var log strings.Builder
+		opts.Logger = slog.New(slog.NewTextHandler(&log, nil))
+		s := openAt(t, path, opts)
+		again, rec, err := s.Reserve(t.Context(), req)
+		require.NoError(t, errors.Join(err, s.Close()))
+		require.Nil(t, again, "it would run again")
+		require.Equal(t, onceward.StateCompleted, rec.State)
+		require.Contains(t, log.String(), "dropped a write")
+	})
+}
+
+func TestRepairKeepsAnOutcomeThatAnOldPageShowedAsRunning(t *testing.T) {
+	needsReplace(t)
+	path, req := shownAsRunning(t)
+	// With the index out of date too, Open cannot find the outcome.
+	editBolt(t, path, func(tx *bbolt.Tx) error {
+		names := tx.Bucket([]byte("names"))
+		require.NoError(t, tx.Bucket([]byte("scopes")).DeleteBucket([]byte(req.Scope)))
+		require.NoError(t, names.Delete([]byte("\x01"+req.Scope)))
+		_, err := chain.Create(names, []byte("names"))
+		return err
+	})
+
+	s := openHarmed(t, path, onceward.Options{})
 	removed, err := s.Repair(t.Context(), nil)
 	require.NoError(t, err)
 	require.Empty(t, removed)
@@ -335,9 +379,97 @@ func TestRepairOfALiveStoreKeepsParkedMessagesParked(t *testing.T) {
 		require.NoError(t, err)
 		require.Len(t, removed, 1)
 		maps.DeleteFunc(want, func(name, _ string) bool { return strings.Contains(name, "order-0042") })
-		require.Equal(t, want, takeInventory(t, s, stockSize))
-		stockRecords(t, s, 42, 43)
+		require.Equal(t, want, survivors(t, s, stockSize))
 	})
+}
+
+func TestARecordThatRepairRemovesWaitsForAVerdict(t *testing.T) {
+	needsReplace(t)
+	withAndWithoutJournal(t, func(t *testing.T, opts onceward.Options) {
+		const retention = 90 * 24 * time.Hour
+		path, req := tempPath(t), stockRequest(2)
+		opts.TTL = retention
+		s := openHarmed(t, path, opts)
+		stockRecords(t, s, 0, 5)
+		require.NoError(t, s.Close())
+		spoil(t, path, "receipt 0002", 0)
+
+		opts.TTL = 0 // as in the command, which does not know the service's
+		s = openAt(t, path, opts)
+		_, err := s.Repair(t.Context(), nil)
+		require.NoError(t, err)
+		require.NoError(t, s.Health(t.Context()))
+		_, rec, err := s.Reserve(t.Context(), req)
+		require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+		require.GreaterOrEqual(t, rec.TTL, retention)
+
+		verdict := onceward.Verdict{State: onceward.StateRetryable, Reason: "the provider has no such charge"}
+		_, err = s.Resolve(t.Context(), onceward.Resolution{Scope: req.Scope, Key: req.Key, Verdict: verdict})
+		require.NoError(t, err)
+		stockRecords(t, s, 2, 3)
+	})
+}
+
+func TestRepairDoesNotTakeAnOldRetryableCopyForALostOutcome(t *testing.T) {
+	needsReplace(t)
+	path, req := tempPath(t), stockRequest(16)
+	s := openHarmed(t, path, onceward.Options{})
+	stockRecords(t, s, 16, 17) // which releases it
+	require.Empty(t, findDamage(t, s))
+	older := imageOf(t, path).write(t, tempPath(t))
+	claim, _, err := s.Reserve(t.Context(), req)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(claim.Complete(t.Context(), onceward.Response{}), s.Close()))
+	dropEntry(0, "settled")(t, path)
+	editBolt(t, older, func(old *bbolt.Tx) error {
+		editBolt(t, path, func(tx *bbolt.Tx) error {
+			return old.Bucket([]byte("settled")).ForEach(tx.Bucket([]byte("settled")).Put)
+		})
+		return nil
+	})
+
+	s = openAt(t, path, onceward.Options{})
+	removed, err := s.Repair(t.Context(), nil)
+	require.NoError(t, err)
+	require.Len(t, removed, 1)
+	_, rec, err := s.Reserve(t.Context(), req)
+	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+	require.Equal(t, claim.OperationID(), rec.OperationID)
+}
+
+func TestALossWithoutKeysStopsNewWorkUntilItIsAccepted(t *testing.T) {
+	needsReplace(t)
+	for name, c := range map[string]struct {
+		harm      func(*testing.T, string)
+		gap       onceward.Gap
+		retryable int // the records that may have run since
+	}{
+		"a record":    {dropEntry(1, "running"), onceward.Gap{LostRecords: true}, 0},
+		"the journal": {func(t *testing.T, path string) { require.NoError(t, os.Remove(path+"-journal")) }, onceward.Gap{LostJournal: true}, 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			live := tempPath(t)
+			s := openAt(t, live, onceward.Options{Journal: true})
+			stockRecords(t, s, 0, 20)
+			require.Empty(t, findDamage(t, s)) // moves the journal into the file
+			path := imageOf(t, live).write(t, tempPath(t))
+			c.harm(t, path)
+
+			s = openHarmed(t, path, onceward.Options{Salvage: true})
+			_, err := s.Repair(t.Context(), nil)
+			require.NoError(t, errors.Join(err, s.Close()))
+			gap, _ := s.Gap()
+			require.Equal(t, c.gap, gap)
+
+			s = openAt(t, path, onceward.Options{})
+			require.ErrorIs(t, pair(s, "new"), onceward.ErrGap)
+			unknown, err := s.AcceptGap(t.Context())
+			require.NoError(t, err)
+			require.Equal(t, c.retryable, unknown)
+			require.NoError(t, pair(s, "new"))
+		})
+	}
 }
 
 func TestADamagedRecordIsReportedAndTheRestAreSwept(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"slices"
+	"time"
 
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/chain"
@@ -45,6 +46,10 @@ type survey struct {
 	latest   *place
 	// named and nameless count the records that found has as lost.
 	named, nameless int64
+	// doubtful holds the names of lost records that may themselves be damaged.
+	doubtful map[storage.ID]bool
+	// longestKept is the longest retention among the completed records that a repair has kept.
+	longestKept time.Duration
 	// rescued holds the rows that only the index still vouches for.
 	rescued map[place]bool
 
@@ -74,6 +79,7 @@ func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.
 	sv := &survey{
 		seed: maphash.MakeSeed(), buckets: map[string]bool{}, header: map[string][]byte{},
 		pending: changedBy(left), unsound: map[string]storage.ID{}, unlinked: map[place]bool{}, rescued: map[place]bool{},
+		doubtful: map[storage.ID]bool{},
 	}
 	err := u.walk(from, pages.Visitor{
 		Enter: func(path pages.Path, sequence uint64) error {
@@ -114,7 +120,7 @@ func (u *upkeep) survey(from pages.Snapshot, left []*journal.Step, to *boltfile.
 		return nil, err
 	}
 	sv.conclude(len(left) == 0)
-	if sv.logLost = u.store.file.wrecked() && sv.has(featureJournal) && u.store.file.lacksLog(); sv.logLost {
+	if sv.logLost = u.logMissing && sv.has(featureJournal); sv.logLost {
 		sv.lose("the journal is missing, and with it the latest writes, whose keys are not known")
 	}
 	return sv, nil
@@ -251,7 +257,7 @@ func (sv *survey) entry(path pages.Path, key, value []byte) {
 	case partTop, partScopes:
 		sv.report("%.64q in %q should be a bucket, and is not", key, path)
 	case partHeader:
-		sv.header[string(key)] = bytes.Clone(value)
+		sv.headerEntry(key, value)
 	case partRows:
 		if row, ok := soundRow(key, value); !ok || !bytes.Equal(bucketOf(row.State), path[0]) || row.State == storage.Running {
 			sv.unsound[string(key)] = row.ID
@@ -289,6 +295,25 @@ func (sv *survey) entry(path pages.Path, key, value []byte) {
 	}
 }
 
+// headerEntry keeps an entry of the header bucket for conclude, and checks those that
+// conclude does not.
+func (sv *survey) headerEntry(key, value []byte) {
+	sv.header[string(key)] = bytes.Clone(value)
+	switch string(key) {
+	case string(formatKey), string(headKey), string(tallyKey), string(gapMarkKey):
+	case "probe": // blank, and left by a crash in a test for room on the disk
+	default:
+		if _, ok := unseal(key, value); !ok {
+			sv.lose("the file's entry %.255q fails its checksum", key)
+		}
+	}
+}
+
+// gap returns the gap that the file has, and whether its entry is sound.
+func (sv *survey) gap() (Gap, bool) {
+	return parseGap(sv.has(featureGap), sv.header[string(gapMarkKey)])
+}
+
 // conclude compares what the walk met with what the file says that it holds.
 func (sv *survey) conclude(counted bool) {
 	for _, name := range slices.Concat(plainBuckets, chainBuckets) {
@@ -301,6 +326,9 @@ func (sv *survey) conclude(counted bool) {
 	}
 	if sv.has(featureTray) != sv.buckets[string(trayBucket)] {
 		sv.report("the index %q does not match the file's features", trayBucket)
+	}
+	if _, sound := sv.gap(); !sound {
+		sv.report("the file's gap entry is missing or fails its checksum")
 	}
 	var h head
 	if !parseHeader(formatKey, sv.header[string(formatKey)], &format{}) || !parseHeader(headKey, sv.header[string(headKey)], &h) {

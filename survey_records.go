@@ -110,6 +110,7 @@ func (sv *survey) suspect(id storage.ID) {
 		return
 	}
 	sv.loseRecord(id)
+	sv.doubtful[id] = true
 	sv.found[len(sv.found)-1].What = "a record fails its checksum, and this name for it may be damaged too"
 }
 
@@ -165,6 +166,7 @@ func (u *upkeep) nameRecords(from pages.Snapshot, sv *survey) error {
 func (sv *survey) name(odd map[place]int) {
 	first := len(sv.found)
 	whole, explained := map[storage.ID]bool{}, map[string]bool{}
+	sv.dropOldRetryables(odd)
 	for at, n := range odd {
 		if n > 0 && !whole[at.id] {
 			whole[at.id], sv.found = true, append(sv.found, hiddenRecord(at.id))
@@ -188,6 +190,41 @@ func (sv *survey) name(odd map[place]int) {
 		}
 	}
 	slices.SortFunc(sv.found[first:], func(a, b Damage) int { return compareIDs(a.id(), b.id()) })
+}
+
+// dropOldRetryables removes from odd each retryable row whose key leads to a later version
+// that is missing, as after a dropped write. The record is then named as lost. Damage to a
+// pointer does not give it both another due time and a later revision that was given out.
+func (sv *survey) dropOldRetryables(odd map[place]int) {
+	var h head
+	parseHeader(headKey, sv.header[string(headKey)], &h)
+	dangling := map[storage.ID]place{}
+	for at, n := range odd {
+		if n < 0 && !sv.unlinked[at] {
+			dangling[at.id] = at
+		}
+	}
+	for row, n := range odd {
+		pointer, found := dangling[row.id]
+		if n < 0 || !found || storage.State(row.pointer[0]) != storage.Retryable {
+			continue
+		}
+		due, revision := parseSlot([]byte(row.slot()))
+		laterDue, later := parseSlot([]byte(pointer.slot()))
+		if due != laterDue && revision < later && later <= h.Revision {
+			delete(odd, row)
+		}
+	}
+}
+
+// lostKeys returns the records that are named as lost.
+func lostKeys(found []Damage) (ids []storage.ID) {
+	for _, d := range found {
+		if d.Lost && checkID(d.id()) == nil {
+			ids = append(ids, d.id())
+		}
+	}
+	return ids
 }
 
 // recount goes by the rows that a repair has kept. A walk counts an old copy of a record too.

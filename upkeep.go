@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"time"
 
 	"go.etcd.io/bbolt"
 
@@ -17,6 +18,8 @@ type upkeep struct {
 	ctx      context.Context
 	store    *Store
 	progress func(done, total int64)
+	// logMissing means that the file is open for salvage alone, and has no journal beside it.
+	logMissing bool
 	// passed counts the pages of the walks that are over.
 	passed int64
 }
@@ -43,7 +46,7 @@ func (s *Store) upkeep(ctx context.Context, progress func(done, total int64), fn
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	return fn(&upkeep{ctx: ctx, store: s, progress: progress})
+	return fn(&upkeep{ctx: ctx, store: s, progress: progress, logMissing: s.file.wrecked() && s.file.lacksLog()})
 }
 
 // walk reads every page. The total that it reports grows if damage calls for another walk.
@@ -62,9 +65,12 @@ func (u *upkeep) walk(from pages.Snapshot, v pages.Visitor) error {
 	return report(int64(from.End))
 }
 
-// Backup writes the store, as of one moment, to a new file that [Open] takes as it is.
+// Backup writes the store, as of one moment, to a new file for [Restore].
 // It holds every write that was acknowledged before the call, needs no journal, and has
 // no free pages. The store goes on working meanwhile, and its file grows by what is written.
+//
+// The backup knows when it was taken. [Open] takes it as it is, with a [Gap]: it serves
+// replays, and starts no work.
 //
 // The file gets its name, with mode 0600, only once it is whole and flushed. If path
 // exists, the error matches fs.ErrExist. Everything is checked as it is copied, and a
@@ -77,13 +83,13 @@ func (s *Store) Backup(ctx context.Context, path string, progress func(done, tot
 		return invalid("a name that ends in %q is that of a store's journal; choose another for the backup", journal.Suffix)
 	}
 	err := s.upkeep(ctx, progress, func(u *upkeep) error {
+		gap, _ := s.Gap()
+		taken := s.backend.Epoch().Add(time.Duration(s.backend.Now()))
+		gap = gap.with(Gap{Since: taken, Backup: true})
 		// The snapshot is let go before the flush, which is where a slow disk takes its time.
 		return boltfile.Write(path, func(to *boltfile.Draft) error {
 			return s.viewAll(u.ctx, func(tx *bbolt.Tx, left []*journal.Step) error {
-				if err := u.copy(s.file.db.Pages(tx), left, to); err != nil {
-					return err
-				}
-				return detach(to.Tx(), left)
+				return u.copyWithGap(s.file.db.Pages(tx), left, to, gap)
 			})
 		})
 	})
@@ -120,6 +126,17 @@ func (u *upkeep) copy(from pages.Snapshot, left []*journal.Step, to *boltfile.Dr
 		return err
 	}
 	return setFeature(to.Tx(), featureTray, false)
+}
+
+// copyWithGap is copy for a file that needs no journal, and that starts no work.
+func (u *upkeep) copyWithGap(from pages.Snapshot, left []*journal.Step, to *boltfile.Draft, gap Gap) error {
+	if err := u.copy(from, left, to); err != nil {
+		return err
+	}
+	if err := detach(to.Tx(), left); err != nil {
+		return err
+	}
+	return writeGap(to.Tx(), gap)
 }
 
 // replace puts the file that fill makes in place of the store's.

@@ -28,12 +28,15 @@ func ExampleStore_Backup() {
 	if err := store.Backup(ctx, backupPath, nil); err != nil {
 		log.Fatal(err)
 	}
+	if err := store.Close(); err != nil {
+		log.Fatal(err)
+	}
 
-	restored, err := onceward.Open(backupPath, onceward.Options{MustExist: true})
+	restored, err := onceward.Restore(ctx, backupPath, path, onceward.RestoreOptions{})
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer restored.Close()
-	fmt.Println("health:", restored.Health(ctx))
-	// Output: health: <nil>
+	log.Printf("work from %v to %v is forgotten", restored.Gap.Since, restored.Until)
+	fmt.Println("was a backup:", restored.Gap.Backup)
+	// Output: was a backup: true
 }

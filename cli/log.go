@@ -1,28 +1,15 @@
 package cli
 
 import (
-	"context"
 	"io"
 	"log/slog"
 	"strings"
-
-	"github.com/onceward/onceward/internal/bridge"
 )
 
 // logger shows the warnings of a store that a command has opened. With no service there
 // is no other log, and they may be the only trace of an unknown record that was dropped.
 func (a *app) logger(stderr io.Writer) *slog.Logger {
-	return slog.New(unreported{slog.NewTextHandler(logLines{a, stderr}, &slog.HandlerOptions{Level: slog.LevelWarn})})
-}
-
-// unreported leaves out what the command prints as its result.
-type unreported struct{ slog.Handler }
-
-func (h unreported) Handle(ctx context.Context, r slog.Record) error {
-	if r.Message == bridge.DamageRemoved {
-		return nil
-	}
-	return h.Handler.Handle(ctx, r)
+	return slog.New(slog.NewTextHandler(logLines{a, stderr}, &slog.HandlerOptions{Level: slog.LevelWarn}))
 }
 
 // logLines takes a line at a time. It keeps each clear of the progress bar, and escapes

@@ -14,15 +14,23 @@ import (
 
 // create makes a new database, unless somebody else is quicker.
 func create(path string, fill func(*bbolt.Tx) error) error {
-	if target, err := os.Readlink(path); err == nil {
-		// A volume that is not mounted must not pass for a store in which nothing has happened.
-		return fmt.Errorf("it is a link to %q, which is missing; mount its disk, or give that path itself: %w", target, fs.ErrNotExist)
+	if err := refuseLink(path); err != nil {
+		return err
 	}
 	err := publish(path, func(d *Draft) error { return fill(d.Tx()) })
 	if _, missing := os.Stat(path); missing == nil {
 		return nil
 	}
 	return err
+}
+
+// refuseLink is for a path that leads to no file. A volume that is not mounted must not
+// pass for a store in which nothing has happened.
+func refuseLink(path string) error {
+	if target, err := os.Readlink(path); err == nil {
+		return fmt.Errorf("it is a link to %q, which is missing; mount its disk, or give that path itself: %w", target, fs.ErrNotExist)
+	}
+	return nil
 }
 
 // Write makes a database at path, which must not exist, and returns once it is durable.
@@ -45,15 +53,21 @@ func publish(path string, fill func(*Draft) error) error {
 		return err
 	}
 	defer draft.remove()
+	return nameAnew(draft.name, path)
+}
+
+// nameAnew gives a draft its name, unless that is taken. The draft's own name may remain.
+func nameAnew(draft, path string) error {
 	// No one way works everywhere: FAT has no links, NFS no such rename, and exFAT
 	// through FUSE neither.
-	if err = renameNew(draft.name, path); !errors.Is(err, errors.ErrUnsupported) {
+	err := renameNew(draft, path)
+	if !errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
-	if err = os.Link(draft.name, path); err == nil || errors.Is(err, fs.ErrExist) {
+	if err = os.Link(draft, path); err == nil || errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	return renameInTurn(draft.name, path)
+	return renameInTurn(draft, path)
 }
 
 // renameInTurn renames unless to exists, and keeps out others who do the same.

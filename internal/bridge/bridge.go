@@ -20,9 +20,6 @@ func Provide[T any](v T) { provided[reflect.TypeFor[T]()] = v }
 // Lookup returns what was provided for T.
 func Lookup[T any]() T { return provided[reflect.TypeFor[T]()].(T) }
 
-// DamageRemoved is what Repair logs for each item that it also returns.
-const DamageRemoved = "onceward: damaged data was removed"
-
 // Checks are a request's own checks, for a package that builds requests and can say
 // better than the store whose fault a bad one is.
 type Checks struct {
