@@ -22,7 +22,7 @@ func fullRecord() record {
 			Body: []byte("no"), Trailer: map[string][]string{"Sum": {"1"}},
 		},
 		ttl: time.Hour, referenceTTL: 2 * time.Hour, unknownTTL: 3 * time.Hour, fence: 7,
-		gone: true, leased: true, unmarked: true, doubted: true,
+		gone: true, leased: true, unmarked: true, doubted: true, recovered: true, lost: true, timeLimit: time.Minute, shape: "s",
 		failure: "declined", failedAt: 2000, resolvedBy: "ops", reason: "asked", resolvedAt: 3000,
 	}
 }

@@ -72,6 +72,21 @@ func pinnedRequest(key string) onceward.Request {
 	return onceward.Request{Scope: "acme", Key: key, Kind: "charge", Fingerprint: onceward.FingerprintJSON(body, onceward.JSONRules{})}
 }
 
+func TestUnknownRecordsStoredUnderTheOldDefaultOutliveIt(t *testing.T) {
+	d := &device{t: t, path: unpackPinned(t, "crashed")}
+	d.boot(pinnedAt)
+	defer func() { require.NoError(t, d.store.Close()) }()
+	d.pass(31 * 24 * time.Hour)
+	for _, key := range []string{"unknown", "running"} {
+		_, _, err := d.store.Reserve(t.Context(), pinnedRequest(key))
+		require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+	}
+	d.scanned.Store(0)
+	_, err := d.store.Sweep(t.Context())
+	require.NoError(t, err)
+	require.Zero(t, d.scanned.Load(), "the sweeper does not meet them again")
+}
+
 func TestPinnedRecordsReadAsTheyWereWritten(t *testing.T) {
 	const day = 24 * time.Hour
 	reference := onceward.Response{Status: 201, Header: map[string][]string{"Location": {"/payments/7"}}}
@@ -89,7 +104,7 @@ func TestPinnedRecordsReadAsTheyWereWritten(t *testing.T) {
 			Response: onceward.Response{Body: []byte(`{"Amount":9007199254740993,"At":"2026-12-25T23:30:00-03:00"}`)}},
 		"failed":    {State: onceward.StateFailed, Kept: day, Error: "declined", Response: onceward.Response{Status: 402, Body: []byte("no funds")}},
 		"retryable": {State: onceward.StateRetryable, Kept: day, Error: "provider down"},
-		"unknown": {State: onceward.StateUnknown, Kept: 30 * day, Error: "timed out",
+		"unknown": {State: onceward.StateUnknown, Error: "timed out",
 			Notes: map[string]string{"charge": "ch_1"}, Response: onceward.Response{Status: 504}},
 		"resolved": {State: onceward.StateCompleted, Kept: day, Error: "timed out", Resolved: "operator" + "on the statement",
 			Response: onceward.Response{Status: 200, Body: []byte("paid")}},
@@ -97,8 +112,8 @@ func TestPinnedRecordsReadAsTheyWereWritten(t *testing.T) {
 		"secret":    {State: onceward.StateCompleted, Kept: day, Gone: true, Response: reference},
 		"\x00\xff":  {State: onceward.StateCompleted, Response: onceward.Response{Body: []byte(strings.Repeat("large", 4000))}},
 		// These three were running, and Open has ended them.
-		"running":  {State: onceward.StateUnknown, Kept: 30*day + time.Hour},
-		"marked":   {State: onceward.StateUnknown, Kept: 30*day + time.Hour},
+		"running":  {State: onceward.StateUnknown},
+		"marked":   {State: onceward.StateUnknown},
 		"unmarked": {State: onceward.StateRetryable, Kept: day + time.Hour},
 	}
 	eachPinned(t, func(t *testing.T, s *onceward.Store) {

@@ -70,7 +70,7 @@ func TestBackgroundLookupsBackOff(t *testing.T) {
 		now += time.Second
 		h.Advance(time.Second)
 	}
-	require.Equal(t, []float64{0, 1, 2, 4, 8, 16, 30, 32, 64, 128, 256, 512, 600, 1200, 1800}, asked)
+	require.Equal(t, []float64{0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 330, 512, 600, 1200, 1800}, asked)
 }
 
 // The look-up saw nothing at a time when the call could still land.
@@ -78,7 +78,7 @@ func TestALookupThatBeganInTheQuietPeriodDoesNotCountAfterIt(t *testing.T) {
 	var d *device
 	d = newDevice(t, today, map[string]onceward.Reconciler{
 		"": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
-			d.uptime.Add(int64(time.Minute))
+			d.uptime.Add(int64(time.Hour))
 			return onceward.Verdict{State: onceward.StateRetryable}, nil
 		},
 	})
@@ -89,6 +89,31 @@ func TestALookupThatBeganInTheQuietPeriodDoesNotCountAfterIt(t *testing.T) {
 	_, _, err = d.store.Reserve(t.Context(), benchRequest("k"))
 	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
 	require.NoError(t, pair(d.store, "k"))
+}
+
+func TestAWrongWallClockAtARestartDoesNotEndTheQuietPeriod(t *testing.T) {
+	d := newDevice(t, today, map[string]onceward.Reconciler{
+		"": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
+			return onceward.Verdict{State: onceward.StateRetryable}, nil
+		},
+	})
+	_, _, err := d.store.Reserve(t.Context(), benchRequest("k"))
+	require.NoError(t, err)
+	d.boot(today)
+	d.boot(today.AddDate(1, 0, 0))
+	require.ErrorIs(t, pair(d.store, "k"), onceward.ErrOutcomeUnknown)
+}
+
+func TestRecordsThatNoReconcilerCanJudgeAreNotScannedAgain(t *testing.T) {
+	d := newDevice(t, today, map[string]onceward.Reconciler{"refund": onceward.Rerun})
+	d.pass(time.Second)
+	claim, _, err := d.store.Reserve(t.Context(), benchRequest("k"))
+	require.NoError(t, err)
+	require.NoError(t, claim.Abandon(t.Context(), onceward.Response{}, nil))
+	for range 20 {
+		d.pass(time.Minute)
+	}
+	require.Zero(t, d.scanned.Load())
 }
 
 func TestReconcilersThatNeverReturnDoNotPileUp(t *testing.T) {

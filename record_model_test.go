@@ -23,6 +23,7 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 			heldUntil              = storage.Never
 			first                  Request
 			marked                 bool
+			attempts               int
 			// owner is the only fence that may write, of all those given out.
 			owner  uint64
 			fences []uint64
@@ -59,8 +60,9 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 					return
 				}
 				if first.OperationID == "" {
-					first = req
+					first, attempts = req, 0
 				}
+				attempts++
 				write(rec.begin(&req, true, now))
 				free, working, heldUntil, marked = false, true, storage.Never, !req.MarksNoReturn
 				owner, fences = rec.fence, append(fences, rec.fence)
@@ -88,7 +90,8 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 			}),
 			"discard": settles(func() {
 				write(rec.discard(now))
-				if end(true); !doubted {
+				// An earlier attempt may have acted under the operation ID, whatever it answered.
+				if end(true); !doubted && attempts == 1 {
 					heldUntil = now
 				}
 				owner = 0

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/internal/value"
 )
 
 // Verdict says what became of an unknown record. The zero Verdict says that it is
@@ -101,7 +102,10 @@ func (r *record) checkBody(v *Verdict) error {
 	if v.State != StateCompleted || r.shape == "" || len(v.Response.Body) == 0 {
 		return nil
 	}
-	return nil // CONFORMS
+	if err := value.Conforms(r.shape, v.Response.Body); err != nil {
+		return invalid("the work ran under Do, whose retries could not decode this body: %v; give its value as JSON, or no body", err)
+	}
+	return nil
 }
 
 func (s *Store) checkVerdict(v *Verdict) error {

@@ -31,6 +31,7 @@ func Do[T any](ctx context.Context, s *Store, req Request, work func(context.Con
 	if err := checkResult[T](); err != nil {
 		return v, false, err
 	}
+	req.shape = value.Shape[T]()
 	rec, err := s.run(ctx, &req, func(ctx context.Context, c *Claim) (Response, error) {
 		first, err := work(ctx, c)
 		if err != nil {

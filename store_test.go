@@ -1,9 +1,14 @@
 package onceward_test
 
 import (
+	"context"
 	"testing"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/storage"
 	"github.com/onceward/onceward/internal/storetest"
 	"github.com/onceward/onceward/oncetest"
 )
@@ -17,4 +22,21 @@ func TestBehaviour(t *testing.T) {
 			})
 		})
 	}
+}
+
+// contended is a backend on which every write loses a race.
+type contended struct{ storage.Backend }
+
+func (contended) Swap(_ context.Context, swaps ...*storage.Swap) {
+	storage.Fail(swaps, storage.ErrConflict)
+}
+
+func TestAReservationThatKeepsMeetingConflictsGivesUp(t *testing.T) {
+	s, err := deviceRig.Open(tempPath(t), quietly(onceward.Options{}), clock.System(),
+		func(b storage.Backend) storage.Backend { return contended{b} })
+	require.NoError(t, err)
+	defer s.Close()
+	_, _, err = s.Reserve(t.Context(), benchRequest("k"))
+	require.ErrorIs(t, err, onceward.ErrUnavailable)
+	require.ErrorIs(t, err, onceward.ErrBusy)
 }

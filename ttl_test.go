@@ -2,6 +2,7 @@ package onceward_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -113,6 +114,79 @@ func TestRetentionIsAMinimumWhateverTheWallClockDoes(t *testing.T) {
 			c.then(d)
 			d.lasts("k", c.left)
 		})
+	}
+}
+
+func (d *device) kept(key string) bool {
+	d.t.Helper()
+	_, err := d.store.Get(d.t.Context(), "acme", key)
+	if !errors.Is(err, onceward.ErrNotFound) {
+		require.NoError(d.t, err)
+	}
+	return err == nil
+}
+
+func TestOneStartWithTheWallClockAYearAheadLosesNothing(t *testing.T) {
+	const day = 24 * time.Hour
+	for name, correct := range map[string]func(*device, time.Time){"while open": (*device).set, "at a restart": (*device).boot} {
+		t.Run(name, func(t *testing.T) {
+			d := newDevice(t, today, nil)
+			monthly := benchRequest("monthly")
+			monthly.TTL = 30 * day
+			_, err := d.store.Run(t.Context(), monthly, nothing)
+			require.NoError(t, err)
+			require.NoError(t, pair(d.store, "before"))
+
+			d.boot(today.AddDate(1, 0, 0))
+			require.NoError(t, pair(d.store, "during"))
+			d.pass(time.Hour)
+			require.True(t, d.kept("before"))
+			correct(d, today.Add(time.Hour))
+			rec, err := d.store.Get(t.Context(), "acme", "before")
+			require.NoError(t, err)
+			require.WithinDuration(t, today, rec.CreatedAt, time.Second)
+			d.pass(22 * time.Hour)
+			require.True(t, d.kept("during"))
+			d.lasts("before", time.Hour)
+			require.False(t, d.kept("during"))
+
+			// Later downtime is credited again, and the year never is.
+			d.boot(today.Add(11 * day))
+			d.pass(day)
+			d.lasts("monthly", 18*day)
+		})
+	}
+}
+
+func TestALongDowntimeCountsAfterADayAndOnlyForEarlierRecords(t *testing.T) {
+	const day = 24 * time.Hour
+	d := newDevice(t, today, nil)
+	keep := func(key string, ttl time.Duration) {
+		req := benchRequest(key)
+		req.TTL = ttl
+		_, err := d.store.Run(t.Context(), req, nothing)
+		require.NoError(t, err)
+	}
+	keep("before", 7*day)
+	d.boot(today.Add(30 * day))
+	keep("brief", time.Minute)
+	keep("after", 7*day)
+	d.lasts("brief", time.Minute)
+	d.lasts("before", day-time.Minute)
+	d.lasts("after", 6*day)
+	stats, err := d.store.Stats(t.Context())
+	require.NoError(t, err)
+	require.Zero(t, stats.Completed, "all three are swept")
+}
+
+func TestRecordsExpireInAStoreThatIsOpenForASecondADay(t *testing.T) {
+	d := newDevice(t, today, nil)
+	for day := range 50 {
+		d.boot(today.AddDate(0, 0, day))
+		require.NoError(t, pair(d.store, fmt.Sprint(day)))
+		d.pass(time.Second)
+		require.Equal(t, day > 0, d.kept(fmt.Sprint(day-1)))
+		require.False(t, d.kept(fmt.Sprint(day-3)))
 	}
 }
 

@@ -78,6 +78,7 @@ func (e exporter) activity(st *onceward.Stats) {
 	labelled(e, prometheus.CounterValue, "verdicts_total", "Verdicts of reconcilers and operators.", "verdict", map[string]uint64{
 		"completed": st.CompletedVerdicts, "failed": st.FailedVerdicts, "retryable": st.RetryableVerdicts,
 	})
+	e.counter("unguarded_total", "Requests that would have been guarded, and passed because they had no key.", st.Unguarded)
 	e.counter("reconcile_errors_total", "Calls of a reconciler that failed, panicked or timed out.", st.ReconcileErrors)
 	e.counter("discrepancies_total", "Owners that settled against a later attempt or verdict. Each may be a duplicated effect.", st.Discrepancies)
 	e.counter("unrecorded_total", "Outcomes that the store failed to write.", st.Unrecorded)

@@ -65,7 +65,7 @@ func TestACrashBeforeWorkIsUnknownUntilTheQuietPeriodEnds(t *testing.T) {
 	_, err := bank.charge(t.Context(), h.Store())
 	require.ErrorIs(t, err, onceward.ErrUnavailable)
 
-	h.Advance(30*time.Second - 1)
+	h.Advance(5*time.Minute + 30*time.Second - 1)
 	_, err = bank.charge(t.Context(), h.Store())
 	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
 	require.Empty(t, bank)

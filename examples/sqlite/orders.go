@@ -47,7 +47,8 @@ func (o orders) reconcile(ctx context.Context, rec *onceward.Record) (onceward.V
 	var id int64
 	err := o.db.QueryRowContext(ctx, `SELECT id FROM orders WHERE operation_id = ?`, rec.OperationID).Scan(&id)
 	if errors.Is(err, sql.ErrNoRows) {
-		return onceward.Verdict{State: onceward.StateRetryable}, nil
+		// SQLite runs in this process, so no write of an attempt that has ended can still land.
+		return onceward.Verdict{State: onceward.StateRetryable, Certain: true}, nil
 	} else if err != nil {
 		return onceward.Verdict{}, err
 	}

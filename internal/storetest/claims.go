@@ -2,6 +2,7 @@ package storetest
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"time"
 
@@ -127,6 +128,31 @@ var claims = []behaviour{
 		s.NoError(s.reserve(request("k")).Discard(s.ctx))
 		s.is("k", onceward.StateRetryable)
 		s.Equal(first.OperationID(), s.reserve(request("k")).OperationID())
+	}},
+
+	{"only a first attempt may discard", func(s *suite) {
+		first := s.reserve(request("k"))
+		s.NoError(first.Note(s.ctx, "charge", "ch_1"))
+		s.NoError(first.Release(s.ctx, errBoom))
+		s.NoError(s.reserve(request("k")).Discard(s.ctx))
+		third := s.reserve(request("k"))
+		s.Equal(first.OperationID(), third.OperationID())
+		s.Equal(map[string]string{"charge": "ch_1"}, third.Notes())
+	}},
+
+	{"Abandon does not keep its caller's buffers", func(s *suite) {
+		claim := s.reserve(request("k"))
+		resp := onceward.Response{Header: map[string][]string{"Link": {"a"}}, Body: []byte("timed out")}
+		s.NoError(claim.Abandon(s.ctx, resp, errBoom))
+		copy(resp.Body, "XXXXXXXXX")
+		resp.Header["Link"][0] = "X"
+		s.NoError(claim.Note(s.ctx, "charge", "ch_1"))
+		s.Equal(onceward.Response{Header: map[string][]string{"Link": {"a"}}, Body: []byte("timed out")}, s.get("k").Response)
+	}},
+
+	{"a cause is stored without the secrets in its URLs", func(s *suite) {
+		s.NoError(s.reserve(request("k")).Abandon(s.ctx, onceward.Response{}, errors.New(`Post "https://bank.example/pay?api_key=s3": EOF`)))
+		s.Equal(`Post "https://bank.example/pay?REDACTED": EOF`, s.get("k").Error)
 	}},
 
 	{"the operation ID and notes pass from attempt to attempt", func(s *suite) {

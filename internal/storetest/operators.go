@@ -19,6 +19,50 @@ func (s *suite) list(f onceward.Filter) (keys []string) {
 }
 
 var operators = []behaviour{
+	{"a dry run makes every check and writes nothing", func(s *suite) {
+		s.put(request("k"), onceward.StateUnknown)
+		s.put(request("done"), onceward.StateCompleted)
+		dry := onceward.Resolution{Scope: scope, Key: "k", Verdict: happened, DryRun: true}
+		rec, err := s.store().Resolve(s.ctx, dry)
+		s.NoError(err)
+		s.Equal(onceward.StateCompleted, rec.State)
+		s.is("k", onceward.StateUnknown)
+		dry.Key = "done"
+		_, err = s.store().Resolve(s.ctx, dry)
+		s.ErrorIs(err, onceward.ErrChanged)
+	}},
+
+	{"a verdict's body must be one that Do can decode", func(s *suite) {
+		s.ErrorIs(s.do(request("k"), returning(errBoom)).err, onceward.ErrOutcomeUnknown)
+		give := func(body string) error {
+			verdict := onceward.Verdict{State: onceward.StateCompleted, Reason: "asked", Response: onceward.Response{Body: []byte(body)}}
+			_, err := s.store().Resolve(s.ctx, onceward.Resolution{Scope: scope, Key: "k", Verdict: verdict})
+			return err
+		}
+		for _, body := range []string{`@resp.json`, `paid`, `17`, `{"id":"paid"}`} {
+			s.ErrorIs(give(body), onceward.ErrInvalid, body)
+		}
+		s.NoError(give(`"paid"`))
+		s.Equal(result{value: "paid", replayed: true}, s.do(request("k"), returning(nil)))
+	}},
+
+	{"the way in which records are found cannot change while they are live", func(s *suite) {
+		declare := func(kind, description string, replace bool) error {
+			return s.store().DeclareKeying(s.ctx, onceward.Keying{Kind: kind, Description: description, Replace: replace})
+		}
+		s.NoError(declare(kind, "by token", false))
+		s.NoError(declare(kind, "by account", false), "there are no records yet")
+		s.put(request("k"), onceward.StateCompleted)
+		s.env.Crash()
+		s.NoError(declare(kind, "by account", false))
+		s.ErrorIs(declare(kind, "by token", false), onceward.ErrKeyingChanged)
+		s.NoError(declare("refund", "by token", false), "another kind has its own")
+		s.NoError(declare(kind, "by token", true))
+		s.ErrorIs(declare(kind, "by account", false), onceward.ErrKeyingChanged)
+		s.env.Advance(day)
+		s.NoError(declare(kind, "by account", false))
+	}},
+
 	{"an operator's verdict applies at once, and stays on the record", func(s *suite) {
 		for _, state := range []onceward.State{onceward.StateCompleted, onceward.StateFailed, onceward.StateRetryable} {
 			s.put(request(state.String()), onceward.StateUnknown)

@@ -19,9 +19,9 @@ var (
 	didNotHappen = onceward.Verdict{State: onceward.StateRetryable}
 )
 
-// reconciling starts a store with one reconciler, for work without a kind.
+// reconciling starts a store with one reconciler, for the usual kind of work.
 func (s *suite) reconciling(opts onceward.Options, r onceward.Reconciler) {
-	opts.QuietPeriod, opts.Reconcilers = quiet, map[string]onceward.Reconciler{"": r}
+	opts.QuietPeriod, opts.Reconcilers = quiet, map[string]onceward.Reconciler{kind: r}
 	s.start(opts)
 }
 
@@ -110,6 +110,50 @@ var reconcilers = []behaviour{
 		s.env.Advance(quiet / 2)
 		s.Eventually(func() bool { return s.get("k").State == onceward.StateRetryable }, patience, poll)
 		s.Equal(2, s.reserve(request("k")).Attempt())
+	}},
+
+	{"by default the quiet period outlasts the attempt's time limit", func(s *suite) {
+		s.start(onceward.Options{Reconcilers: map[string]onceward.Reconciler{
+			kind: func(context.Context, *onceward.Record) (onceward.Verdict, error) { return didNotHappen, nil },
+		}})
+		slow := request("slow")
+		slow.Timeout = 3 * time.Hour
+		s.reserve(request("usual"))
+		s.reserve(slow)
+		s.env.Crash()
+		s.refused(slow, onceward.ErrOutcomeUnknown)
+		s.env.Advance(4 * time.Minute)
+		s.refused(request("usual"), onceward.ErrOutcomeUnknown)
+		s.env.Advance(2 * time.Hour)
+		s.Equal(2, s.reserve(request("usual")).Attempt())
+		s.refused(slow, onceward.ErrOutcomeUnknown)
+		s.env.Advance(time.Hour)
+		s.Equal(2, s.reserve(slow).Attempt())
+	}},
+
+	{"a certain verdict applies at once", func(s *suite) {
+		s.reconciling(onceward.Options{}, func(context.Context, *onceward.Record) (onceward.Verdict, error) {
+			return onceward.Verdict{State: onceward.StateRetryable, Certain: true}, nil
+		})
+		s.put(request("k"), onceward.StateUnknown)
+		s.Equal(2, s.reserve(request("k")).Attempt())
+	}},
+
+	{"a record with no kind is judged only for a retry that adopts it", func(s *suite) {
+		s.reconciling(onceward.Options{}, onceward.Rerun)
+		kindless := request("k")
+		kindless.Kind = ""
+		s.put(kindless, onceward.StateUnknown)
+		s.env.Advance(2 * quiet)
+		s.refused(request("k"), onceward.ErrMismatch)
+
+		retry := request("k")
+		retry.AdoptsKindless = true
+		other := retry
+		other.Fingerprint, other.IgnoreMismatch = onceward.FingerprintBytes(nil), true
+		s.refused(other, onceward.ErrOutcomeUnknown)
+		s.Equal(2, s.reserve(retry).Attempt())
+		s.Equal(kind, s.get("k").Kind)
 	}},
 
 	{"Rerun does not wait", func(s *suite) {

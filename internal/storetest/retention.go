@@ -82,24 +82,46 @@ var retention = []behaviour{
 		s.Zero(s.get(onceward.Forever.String()).ExpiresAt)
 	}},
 
-	{"an unknown record lasts 30 days or its retention, and its loss is counted", func(s *suite) {
-		always := request("always")
-		always.UnknownTTL = onceward.Forever
-		for _, req := range []onceward.Request{request("usual"), keptFor("long", 40*day), always} {
-			s.put(req, onceward.StateUnknown)
-		}
-		s.env.Advance(29 * day)
-		s.Len(s.list(onceward.Filter{}), 3)
-		s.env.Advance(day)
-		s.Equal([]string{"always", "long"}, s.list(onceward.Filter{}))
+	{"an unknown record is kept until its verdict", func(s *suite) {
+		s.reserve(request("k"))
+		s.env.Crash()
+		s.refused(request("k"), onceward.ErrOutcomeUnknown)
 		s.env.Advance(1000 * day)
-		s.Equal([]string{"always"}, s.list(onceward.Filter{}))
+		s.Zero(s.refused(request("k"), onceward.ErrOutcomeUnknown).ExpiresAt)
+	}},
+
+	{"an UnknownTTL drops it, no sooner than its retention would, and the loss is counted", func(s *suite) {
+		s.start(onceward.Options{UnknownTTL: 30 * day})
+		s.put(request("usual"), onceward.StateUnknown)
+		s.put(keptFor("long", 40*day), onceward.StateUnknown)
+		s.env.Advance(29 * day)
+		s.Len(s.list(onceward.Filter{}), 2)
+		s.env.Advance(day)
+		s.Equal([]string{"long"}, s.list(onceward.Filter{}))
+		s.env.Advance(10 * day)
 		s.EqualValues(2, s.stats().UnknownDropped)
+	}},
+
+	{"after the retention a derived key runs once more, and its unknown record stays listed", func(s *suite) {
+		req := request("k")
+		req.DerivedKey = true
+		first := s.put(req, onceward.StateUnknown)
+		s.env.Advance(day - time.Hour)
+		s.refused(req, onceward.ErrOutcomeUnknown)
+		s.env.Advance(time.Hour)
+		s.Equal(1, s.winners(req))
+		s.NotEqual(first.OperationID(), s.get("k").OperationID)
+
+		unknown := s.list(onceward.Filter{State: onceward.StateUnknown})
+		s.Len(unknown, 1)
+		s.Equal(first.OperationID(), s.get(unknown[0]).OperationID)
+		s.NoError(s.resolve(unknown[0], onceward.StateCompleted))
+		s.Zero(s.stats().UnknownDropped)
 	}},
 
 	{"an unknown record lasts as long as its reference would", func(s *suite) {
 		req := request("k")
-		req.ReferenceTTL = 90 * day
+		req.ReferenceTTL, req.UnknownTTL = 90*day, day
 		s.put(req, onceward.StateUnknown)
 		s.env.Advance(89 * day)
 		s.refused(req, onceward.ErrOutcomeUnknown)

@@ -52,6 +52,7 @@ type behaviour struct {
 
 const (
 	scope = "acme"
+	kind  = "payment"
 	day   = 24 * time.Hour
 	// patience is how long a test waits for what must happen, and poll how often it looks.
 	patience = time.Minute
@@ -98,7 +99,7 @@ func (s *suite) sound() {
 }
 
 func request(key string) onceward.Request {
-	return onceward.Request{Scope: scope, Key: key, Fingerprint: onceward.FingerprintBytes([]byte("pay 10"))}
+	return onceward.Request{Scope: scope, Key: key, Kind: kind, Fingerprint: onceward.FingerprintBytes([]byte("pay 10"))}
 }
 
 func (s *suite) reserve(req onceward.Request) *onceward.Claim {
