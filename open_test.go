@@ -41,7 +41,7 @@ func TestAFileThatIsRefusedIsLeftAsItWas(t *testing.T) {
 		"cut within a header": {cutTo(100), onceward.ErrDamaged, "truncated"},
 		"cut after headers":   {cutTo(2 * pageSize), onceward.ErrDamaged, "truncated"},
 		"cut in the middle":   {cutTo(20*pageSize + 1), onceward.ErrDamaged, "truncated"},
-		"a newer format":      {setFormat(2, 0), onceward.ErrNewerFile, "format 2"},
+		"a newer format":      {setFormat(3, 0), onceward.ErrNewerFile, "format 3"},
 		"an unknown feature":  {setFormat(1, 1<<40), onceward.ErrNewerFile, "0x10000000000"},
 		"a damaged format":    {func(t *testing.T, path string) { spoil(t, path, "format", 13) }, onceward.ErrDamaged, "format"},
 		"a missing bucket":    {func(t *testing.T, path string) { spoil(t, path, "unique", 5) }, onceward.ErrDamaged, "unique"},

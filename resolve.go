@@ -99,7 +99,7 @@ func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 // checkBody refuses a body that retries under [Do] could not decode. A verdict may have
 // no body, and they then get [ErrResponseGone].
 func (r *record) checkBody(v *Verdict) error {
-	if v.State != StateCompleted || r.shape == "" || len(v.Response.Body) == 0 {
+	if v.State != StateCompleted || len(v.Response.Body) == 0 {
 		return nil
 	}
 	if err := value.Conforms(r.shape, v.Response.Body); err != nil {
