@@ -23,10 +23,10 @@ const (
 // exportFlags is the part of resolve's command line that picks records by whether their
 // operation IDs are in a provider's export.
 type exportFlags struct {
-	absentFrom, foundIn []string
-	children            []string
-	exportedAt          time.Time
-	allowNoneFound      bool
+	absentFrom, foundIn        []string
+	children                   []string
+	exportedAt                 time.Time
+	allowNoneFound, noChildren bool
 }
 
 func (f *exportFlags) addFlags(cmd *cobra.Command) {
@@ -36,6 +36,8 @@ func (f *exportFlags) addFlags(cmd *cobra.Command) {
 	flags.StringArrayVar(&f.children, "child", nil, "also look for the ID that ChildID(`NAME`) gives; may be repeated")
 	addFlag(cmd, timeFlag{&f.exportedAt}, "exported-at", "the export has all that happened until `T` (default: when its file was last written)")
 	flags.BoolVar(&f.allowNoneFound, "allow-none-found", false, "believe an export that has none of the operation IDs")
+	flags.BoolVar(&f.noChildren, "no-children", false, "the child IDs in the export are not those of this work")
+	cmd.MarkFlagsMutuallyExclusive("child", "no-children")
 	cmd.MarkFlagsMutuallyExclusive("absent-from", "found-in")
 }
 
@@ -52,8 +54,8 @@ func (f *exportFlags) given() bool { return len(f.absentFrom)+len(f.foundIn) > 0
 func (f *exportFlags) check(stdin bool, verdict onceward.State) error {
 	flag, paths := f.files()
 	switch {
-	case !f.given() && (len(f.children) > 0 || !f.exportedAt.IsZero() || f.allowNoneFound):
-		return errors.New("--child, --exported-at and --allow-none-found describe an export; name it with --absent-from or --found-in")
+	case !f.given() && (len(f.children) > 0 || !f.exportedAt.IsZero() || f.allowNoneFound || f.noChildren):
+		return errors.New("--child, --no-children, --exported-at and --allow-none-found describe an export; name it with --absent-from or --found-in")
 	case f.given() && !stdin:
 		return fmt.Errorf("%s picks among the records of a list; give the output of list --json to --stdin", flag)
 	case len(f.foundIn) > 0 && verdict == onceward.StateRetryable:
@@ -108,6 +110,11 @@ func (f *exportFlags) sift(records []listedRecord) (exclusions []exclusion, foun
 	exportedAt, err := f.read(search)
 	if err != nil {
 		return nil, 0, err
+	}
+
+	if child := search.ChildID(); child != "" && len(f.absentFrom) > 0 && len(f.children) == 0 && !f.noChildren {
+		return nil, 0, fmt.Errorf("the export has child IDs, such as %s, under which this work may have happened. "+
+			"Give --child for each name that it passes to ChildID, or --no-children if it uses none", child)
 	}
 
 	results := make([]idsearch.Result, len(records))

@@ -88,16 +88,10 @@ func readListedUpTo(r io.Reader, forExport bool, limit int) ([]listedRecord, err
 func parseListed(line []byte, forExport bool) (ref listedRecord, err error) {
 	var listed struct {
 		nameJSON
-		Revision    uint64    `json:"revision"`
-		Kind        string    `json:"kind"`
-		OperationID *string   `json:"operation_id"`
-		UpdatedAt   time.Time `json:"updated_at"`
+		Revision uint64 `json:"revision"`
 	}
-	if err := json.Unmarshal(line, &listed, json.MatchCaseInsensitiveNames(true)); err != nil {
-		if wrong := new(json.SemanticError); errors.As(err, &wrong) && wrong.JSONPointer != "" {
-			return ref, fmt.Errorf("its %q is not as list --json gives it", wrong.JSONPointer.LastToken())
-		}
-		return ref, errors.New("it is not one whole JSON object in UTF-8; give the output of list --json, and use -c with jq")
+	if err := decodeLine(line, &listed); err != nil {
+		return ref, err
 	}
 	ref.Ref = operator.Ref{Scope: listed.Scope, Key: listed.Key, Revision: listed.Revision}
 	if listed.ScopeBytes != nil {
@@ -113,13 +107,38 @@ func parseListed(line []byte, forExport bool) (ref listedRecord, err error) {
 		return ref, errors.New("its scope or key is longer than any record's")
 	case ref.Revision == 0:
 		return ref, errors.New(`it needs the "revision" that list gave, or the verdict could land on a later attempt`)
-	case !forExport:
-		return ref, nil
-	case listed.OperationID == nil || listed.UpdatedAt.IsZero():
-		return ref, errors.New(`it needs the "operation_id" and "updated_at" that list gave, to be looked for in an export`)
-	case len(*listed.OperationID) > maxListedIDBytes:
-		return ref, errors.New("its operation ID is longer than any record's")
+	case forExport:
+		err = ref.parseOperation(line)
 	}
-	ref.kind, ref.operationID, ref.updatedAt = listed.Kind, *listed.OperationID, listed.UpdatedAt
-	return ref, nil
+	return ref, err
+}
+
+// parseOperation reads the members that the search of an export needs.
+func (r *listedRecord) parseOperation(line []byte) error {
+	var listed struct {
+		Kind        string    `json:"kind"`
+		OperationID *string   `json:"operation_id"`
+		UpdatedAt   time.Time `json:"updated_at"`
+	}
+	switch err := decodeLine(line, &listed); {
+	case err != nil:
+		return err
+	case listed.OperationID == nil || listed.UpdatedAt.IsZero():
+		return errors.New(`it needs the "operation_id" and "updated_at" that list gave, to be looked for in an export`)
+	case len(*listed.OperationID) > maxListedIDBytes:
+		return errors.New("its operation ID is longer than any record's")
+	}
+	r.kind, r.operationID, r.updatedAt = listed.Kind, *listed.OperationID, listed.UpdatedAt
+	return nil
+}
+
+func decodeLine[T any](line []byte, into *T) error {
+	err := json.Unmarshal(line, into, json.MatchCaseInsensitiveNames(true))
+	if err == nil {
+		return nil
+	}
+	if wrong := new(json.SemanticError); errors.As(err, &wrong) && wrong.JSONPointer != "" {
+		return fmt.Errorf("its %q is not as list --json gives it", wrong.JSONPointer.LastToken())
+	}
+	return errors.New("it is not one whole JSON object in UTF-8; give the output of list --json, and use -c with jq")
 }

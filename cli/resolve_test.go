@@ -82,9 +82,11 @@ func TestAnExportOfChildIDsIsSearchedByTheirNames(t *testing.T) {
 	store := f.serve()
 	first, second := abandon(t, store, "first", "", ""), abandon(t, store, "second", "", "")
 	abandon(t, store, "unsent", "", "")
-	export := f.save("charges.csv", first.ChildID("charge")+"\n"+second.ChildID("charge-1")+"\n")
+	plain := abandon(t, store, "plain", "", "")
+	export := f.save("charges.csv", plain.OperationID+"\n"+first.ChildID("charge")+"\n"+second.ChildID("charge-1")+"\n")
 
-	assert.Contains(t, f.resolveListed(1, "--as=retryable", "--absent-from", export), "--child")
+	assert.Contains(t, f.resolveListed(1, "--as=retryable", "--absent-from", export, "--allow-none-found"), "the export has child IDs")
+	assert.Contains(t, f.resolveListed(0, "--as=retryable", "--absent-from", export, "--no-children", "--dry-run"), "Would resolve 3 records")
 	assert.Contains(t, f.resolveListed(2, "--as=retryable", "--absent-from", export, "--child=charge", "--child=charge-1\r"), "carriage return")
 	f.resolveListed(0, "--as=retryable", "--absent-from", export, "--child=charge", "--child=charge-1")
 	assert.Equal(t, []string{"unsent"}, keysIn(t, store, onceward.StateRetryable))

@@ -25,7 +25,7 @@ const (
 )
 
 const (
-	uuidDigits = 32
+	uuidDigits, uuidBytes = 32, 36
 	// A number with fewer digits could be an amount, and a spreadsheet rounds one with more.
 	minNumberDigits, maxNumberDigits = 8, 11
 )
@@ -38,6 +38,8 @@ type Search struct {
 	uuids, others map[string][]string
 	// lengths[n] is set if a skeleton in others has n bytes.
 	lengths []bool
+	// child is the first child ID that was seen and not sought.
+	child string
 }
 
 // New returns a search for ids. Letter case is ignored.
@@ -80,6 +82,10 @@ func (s *Search) Result(id string) Result {
 	}
 	return Absent
 }
+
+// ChildID returns an ID from the exports that was not sought and has the form of one that
+// ChildID derives, or "" if there is none.
+func (s *Search) ChildID() string { return s.child }
 
 // Fold returns the form in which two IDs are the same to a search.
 func Fold(id string) string { return string(lowerASCII([]byte(id))) }
@@ -125,9 +131,7 @@ type token struct{ inSkeleton, inWindow int }
 
 // search takes a window in lower case.
 func (m *matcher) search(window []byte) {
-	if len(m.uuids) > 0 {
-		m.searchUUIDs(window)
-	}
+	m.searchUUIDs(window)
 	if len(m.others) > 0 {
 		m.searchOthers(window)
 	}
@@ -137,7 +141,7 @@ func (m *matcher) search(window []byte) {
 // them. That many do not match by chance.
 func (m *matcher) searchUUIDs(window []byte) {
 	m.letters = m.letters[:0]
-	for _, c := range window {
+	for i, c := range window {
 		if !isHex(c) {
 			if isAlphanumeric(c) {
 				m.letters = m.letters[:0]
@@ -148,10 +152,19 @@ func (m *matcher) searchUUIDs(window []byte) {
 		if len(m.letters) < uuidDigits {
 			continue
 		}
-		for _, id := range m.uuids[string(m.letters[len(m.letters)-uuidDigits:])] {
+		sought := m.uuids[string(m.letters[len(m.letters)-uuidDigits:])]
+		for _, id := range sought {
 			m.results[id] = Found
 		}
+		if text := window[max(i+1-uuidBytes, 0) : i+1]; sought == nil && m.child == "" && isChildID(text) {
+			m.child = string(text)
+		}
 	}
+}
+
+// isChildID reports whether text, which ends in hex digits, is a UUID of version 8.
+func isChildID(text []byte) bool {
+	return len(text) == uuidBytes && text[8] == '-' && text[13] == '-' && text[18] == '-' && text[23] == '-' && text[14] == '8'
 }
 
 // searchOthers compares whole tokens, so that order-1 is not seen in order-10. It passes
