@@ -1,127 +1,190 @@
 package oncehttp
 
 import (
-	"bytes"
+	"cmp"
+	"compress/gzip"
+	"compress/zlib"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
+	"strings"
+	"sync"
 
 	"github.com/onceward/onceward"
 )
 
-// readBody buffers r's body. The buffer grows with what has arrived, so that a
-// Content-Length alone cannot claim the budget.
-func (g *guard) readBody(r *http.Request, memory *share) ([]byte, *problem) {
-	const firstBuffer = 16 << 10
-	limit := g.MaxRequestBytes
-	if r.ContentLength > int64(limit) {
-		return nil, tooLarge(int64(limit))
+const (
+	defaultMaxRequestBytes = 1 << 30
+	// maxExpansion is how many times its size a compressed body may decode to, once
+	// that is past onceward.MaxParsedBytes.
+	maxExpansion = 100
+	// parseFactor is how many times its size a body may take while it is parsed.
+	parseFactor = 5
+)
+
+var errTooLarge = errors.New("the body is over its limit")
+
+var copyBuffers = sync.Pool{New: func() any { return new([32 << 10]byte) }}
+
+// requestLimit returns the size of the largest body for which there can be room.
+func (g *guard) requestLimit() int64 {
+	limit := cmp.Or(int64(g.MaxRequestBytes), defaultMaxRequestBytes)
+	if g.budget.limit < smallShare {
+		return min(limit, g.budget.limit)
 	}
-	if !memory.take(0) {
+	return min(limit, max(g.temp.limit, min(maxMemoryFallback, g.budget.limit)))
+}
+
+// readBody buffers and decodes the body, unless that has been done, and gives the
+// handler a request that reads it again. Room is claimed as bytes arrive, so that
+// a Content-Length alone cannot use it up.
+func (in *incoming) readBody() *problem {
+	if in.sent != nil {
+		return nil
+	}
+	r, limit := in.original, in.requestLimit()
+	if r.ContentLength > limit {
+		return tooLarge(limit)
+	}
+	if !in.memory.take(0) {
+		return &problem{code: CodeServerBusy}
+	}
+	if r.ContentLength > maxMemoryFallback {
+		if err := in.temp.checkRoom(r.ContentLength); err != nil {
+			return in.bufferFailed(err)
+		}
+	}
+	in.sent = newBuffer(&in.memory, in.temp)
+	in.sent.expected = r.ContentLength
+	origin := inspectBody(r.Body)
+	if r.Body != nil {
+		if err := fill(in.sent, r.Body, limit); err != nil {
+			return in.unreadable(err)
+		}
+	}
+	if in.sent.Len() <= smallShare && !in.sent.InMemory() {
+		return &problem{code: CodeServerBusy} // memory is full, and the response will need some
+	}
+	in.r = withBody(r, in.sent)
+
+	switch {
+	case in.sent.Len() == 0 && r.MultipartForm == nil && len(r.PostForm) > 0:
+		// ParseForm consumed the body, and kept what it said.
+		if _, err := io.WriteString(in.sent, r.PostForm.Encode()); err != nil {
+			return in.bufferFailed(err)
+		}
+	case origin.consumed(r, in.sent):
+		return bodyConsumed()
+	}
+	return in.decodeBody()
+}
+
+// fill copies all of from to b, or fails with errTooLarge as soon as b is past limit.
+func fill(b *buffer, from io.Reader, limit int64) error {
+	scratch := copyBuffers.Get().(*[32 << 10]byte)
+	defer copyBuffers.Put(scratch)
+	for {
+		n, readErr := from.Read(scratch[:])
+		if b.Len()+int64(n) > limit {
+			return errTooLarge
+		}
+		if _, err := b.Write(scratch[:n]); err != nil {
+			return err
+		}
+		if readErr == io.EOF {
+			return nil
+		}
+		if readErr != nil {
+			return readErr
+		}
+	}
+}
+
+// contentCoding returns the request's Content-Encoding in lower case, or "" for none.
+func contentCoding(h http.Header) string {
+	coding := strings.ToLower(strings.TrimSpace(strings.Join(h["Content-Encoding"], ",")))
+	if coding == "identity" {
+		return ""
+	}
+	return coding
+}
+
+// decodeBody sets in.content. A body that does not decode, or decodes past the
+// limit, is left as it is: a decompressor in front of us may have left the header.
+func (in *incoming) decodeBody() *problem {
+	in.content = in.sent
+	var decoder io.Reader
+	var err error
+	switch contentCoding(in.original.Header) {
+	case "gzip", "x-gzip":
+		decoder, err = gzip.NewReader(in.sent.Reader())
+	case "deflate":
+		decoder, err = zlib.NewReader(in.sent.Reader())
+	default:
+		return nil
+	}
+	decoded := newBuffer(&in.memory, in.temp)
+	if err == nil {
+		err = fill(decoded, decoder, min(in.requestLimit(), max(onceward.MaxParsedBytes, maxExpansion*in.sent.Len())))
+	}
+	if err == nil {
+		in.content = decoded
+		return nil
+	}
+	decoded.Close()
+	// A passing failure must not change a fingerprint.
+	if _, fileFailed := errors.AsType[*os.PathError](err); fileFailed || errors.Is(err, errNoRoom) {
+		return in.bufferFailed(err)
+	}
+	return nil
+}
+
+// claimForParsing waits for the memory in which to parse size bytes. The caller
+// must release it. The parse of a small body is too brief to be counted.
+func (in *incoming) claimForParsing(size int64) (*share, *problem) {
+	memory := &share{budget: in.budget}
+	if size > smallShare && !memory.wait(in.original.Context(), int(min(parseFactor*size, defaultMaxRequestBytes))) {
 		return nil, &problem{code: CodeServerBusy}
 	}
-	if r.Body == nil || r.Body == http.NoBody {
-		return nil, nil
+	return memory, nil
+}
+
+// withBody returns a copy of r that reads body. It sets no GetBody, which would
+// let an http.Transport resend a forwarded request by itself.
+func withBody(r *http.Request, body *buffer) *http.Request {
+	if body.Len() == 0 {
+		return r
 	}
-	var body []byte
-	var probe [1]byte
-	for {
-		var n int
-		var err error
-		if len(body) < cap(body) {
-			n, err = r.Body.Read(body[len(body):cap(body)])
-			body = body[:len(body)+n]
-		} else if n, err = r.Body.Read(probe[:]); n > 0 {
-			if len(body) == limit {
-				return nil, tooLarge(int64(limit))
-			}
-			size := len(body) + min(max(len(body), firstBuffer), limit-len(body))
-			// Only a hint: a decompressor in front of us may deliver more.
-			if declared := int(r.ContentLength); declared > len(body) {
-				size = min(size, declared)
-			}
-			if !memory.take(size - len(body)) {
-				return nil, &problem{code: CodeServerBusy}
-			}
-			body = append(append(make([]byte, 0, size), body...), probe[0])
-		}
-		if err == io.EOF {
-			return body, nil
-		}
-		if err != nil {
-			return nil, unreadable(err)
-		}
-	}
+	clone := *r
+	clone.Body = io.NopCloser(body.Reader())
+	return &clone
 }
 
 func tooLarge(limit int64) *problem {
 	return &problem{code: CodeRequestTooLarge, detail: fmt.Sprintf("The request body is larger than %d bytes.", limit)}
 }
 
-func unreadable(err error) *problem {
+// bufferFailed tells the operator why a body could not be kept, and the client to retry.
+func (g *guard) bufferFailed(err error) *problem {
+	g.Logger.Warn("onceward: a request was refused because its body could not be buffered", "error", err)
+	return &problem{code: CodeServerBusy}
+}
+
+func (g *guard) unreadable(err error) *problem {
 	if outer, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return tooLarge(outer.Limit)
 	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
+	switch {
+	case errors.Is(err, errTooLarge):
+		return tooLarge(g.requestLimit())
+	case errors.Is(err, errNoRoom):
+		return g.bufferFailed(err)
+	case errors.Is(err, http.ErrBodyReadAfterClose):
+		return bodyConsumed()
+	case errors.Is(err, os.ErrDeadlineExceeded):
 		return &problem{code: CodeBodyUnreadable, status: http.StatusRequestTimeout}
 	}
 	return &problem{code: CodeBodyUnreadable}
-}
-
-// sentBody returns the body as the client sent it, which is not what readBody
-// found if something in front of us has read it already. Fingerprinting the
-// empty remainder would let a changed amount pass as a retry.
-func sentBody(r *http.Request, read []byte) ([]byte, *problem) {
-	switch {
-	case len(read) > 0:
-		return read, nil
-	case r.MultipartForm == nil && len(r.PostForm) > 0:
-		return []byte(r.PostForm.Encode()), nil
-	case r.MultipartForm != nil || r.ContentLength > 0:
-		return nil, &problem{code: CodeBodyUnreadable, status: http.StatusInternalServerError,
-			detail: "The server consumed the request body before its idempotency check, so nothing was done. Whatever reads the body first must put it back."}
-	}
-	return nil, nil
-}
-
-// rewound returns a copy of r that reads body. It sets no GetBody, which would
-// let an http.Transport resend a forwarded request by itself.
-func rewound(r *http.Request, body []byte) *http.Request {
-	if len(body) == 0 {
-		return r
-	}
-	clone := *r
-	clone.Body = io.NopCloser(bytes.NewReader(body))
-	return &clone
-}
-
-// fingerprint is part of the file format: a change to its parts, their names or
-// their order turns retries across an upgrade into mismatches.
-func (g *guard) fingerprint(r *http.Request, path string, body []byte) onceward.Fingerprint {
-	contentType := r.Header.Get("Content-Type")
-	parts := append(make([]onceward.Part, 0, 6),
-		onceward.Part{Name: "method", Fingerprint: onceward.FingerprintBytes([]byte(requestMethod(r)))},
-		onceward.Part{Name: "path", Fingerprint: onceward.FingerprintBytes([]byte(path))},
-		onceward.Part{Name: "query", Fingerprint: onceward.FingerprintForm(r.URL.RawQuery)},
-		onceward.Part{Name: "media type", Fingerprint: onceward.FingerprintBytes([]byte(mediaTypeOf(contentType)))},
-		onceward.Part{Name: "body", Fingerprint: onceward.FingerprintBody(contentType, body, g.JSONRules)},
-	)
-	// Absent headers add nothing, so that choosing one more does not disturb
-	// the requests that never send it.
-	var headers []byte
-	for _, name := range g.FingerprintHeaders {
-		values := r.Header[name]
-		if name == "Host" { // net/http moves it out of the header
-			values = []string{r.Host}
-		}
-		if len(values) > 0 {
-			headers = fmt.Appendf(headers, "%s:%d:", name, len(values))
-		}
-		for _, value := range values {
-			headers = fmt.Appendf(headers, "%d:%s", len(value), value)
-		}
-	}
-	return onceward.FingerprintParts(append(parts, onceward.Part{Name: "headers", Fingerprint: onceward.FingerprintBytes(headers)})...)
 }

@@ -58,9 +58,15 @@ func (b *buffer) grow(size int) bool {
 	if b.expected >= int64(size) {
 		capacity = int(min(int64(capacity), b.expected))
 	}
-	if !b.memory.take(capacity - cap(b.data)) {
+	// Large bodies must leave the room in which one of them can be parsed.
+	headroom := 0
+	if size > smallShare {
+		headroom = int(b.memory.budget.limit / 4)
+	}
+	if !b.memory.take(capacity - cap(b.data) + headroom) {
 		return false
 	}
+	b.memory.add(-headroom)
 	b.data = append(make([]byte, 0, capacity), b.data...)
 	return true
 }

@@ -1,32 +1,40 @@
 package oncehttp
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/dunglas/httpsfv"
-	"github.com/go-json-experiment/json/jsontext"
 )
 
 // maxKeyFieldBytes bounds what is parsed at all. It leaves room for the longest
 // key with every character escaped.
 const maxKeyFieldBytes = 2048
 
+// usualKeyHeaders are honoured by every profile when a request has no key in the
+// profile's own place, because a client that sends one expects a retry to be safe.
+var usualKeyHeaders = []string{"Idempotency-Key", "X-Idempotency-Key", "X-Idempotency"}
+
 var (
-	errTwoKeys    = errors.New("the request has two different keys")
-	errBrokenJSON = errors.New("it cannot be read, because the body is not valid JSON")
-	errCompressed = errors.New("it cannot be read from a compressed body; send the body without a Content-Encoding")
+	errTwoKeys     = errors.New("the request has two different keys")
+	errPlaceholder = errors.New("it is a missing value or an unexpanded template, which other requests would share; send a key that names this request")
 )
 
-// headerKey returns the key in h and the header that held it, or "" for both.
+// headerKey returns the key in the profile's own headers and the header that held
+// it, or "" for both.
 func (p *Profile) headerKey(h http.Header) (key, name string, err error) {
-	for _, name := range p.KeyHeaders {
+	return p.keyIn(h, p.KeyHeaders)
+}
+
+// keyIn returns the key in the first of the named headers that h has.
+func (p *Profile) keyIn(h http.Header, names []string) (key, name string, err error) {
+	for _, name := range names {
 		for _, field := range h[name] {
 			next, err := p.parseKey(field)
 			if err != nil {
@@ -44,17 +52,45 @@ func (p *Profile) headerKey(h http.Header) (key, name string, err error) {
 	return "", "", nil
 }
 
-// parseKey reads a header value that is a structured-field string or a bare key.
+// parseKey reads a header value that is a structured-field string or a bare key,
+// which may be repeated.
 func (p *Profile) parseKey(field string) (string, error) {
-	key := strings.Trim(field, " \t")
-	if strings.HasPrefix(key, `"`) && len(key) <= maxKeyFieldBytes {
-		item, err := httpsfv.UnmarshalItem([]string{key})
-		if err != nil {
-			return "", errors.New("it starts with a quote but is not one quoted ASCII string")
-		}
-		key, _ = item.Value.(string)
+	key, err := unquoteKey(withoutRepeats(field))
+	if err != nil {
+		return "", err
 	}
+	key = withoutRepeats(key)
 	return key, p.checkKey(key)
+}
+
+func unquoteKey(field string) (string, error) {
+	key := strings.Trim(field, " \t")
+	if !strings.HasPrefix(key, `"`) || len(key) > maxKeyFieldBytes {
+		return key, nil
+	}
+	item, err := httpsfv.UnmarshalItem([]string{key})
+	if err != nil {
+		return "", errors.New("it starts with a quote but is not one quoted ASCII string")
+	}
+	key, _ = item.Value.(string)
+	return key, nil
+}
+
+// withoutRepeats turns "b, b" into "b". That is how a header arrives when a client
+// has added it twice and the two lines were joined.
+func withoutRepeats(field string) string {
+	if !strings.Contains(field, ",") || len(field) > maxKeyFieldBytes {
+		return field
+	}
+	items := strings.Split(field, ",")
+	same := func(a, b string) bool { return strings.Trim(a, " \t") == strings.Trim(b, " \t") }
+	// The value may have commas of its own, so it may span several items.
+	for span := 1; span <= len(items)/2; span++ {
+		if len(items)%span == 0 && slices.EqualFunc(items[span:], items[:len(items)-span], same) {
+			return strings.Trim(strings.Join(items[:span], ","), " \t")
+		}
+	}
+	return field
 }
 
 func (p *Profile) checkKey(key string) error {
@@ -71,92 +107,26 @@ func (p *Profile) checkKey(key string) error {
 	return nil
 }
 
-// bodyKey returns the key at KeyMember, or "" if there is none. It is as lenient
-// as a handler's decoder may be, since a body that the handler accepts and we
-// gave up on would run unguarded.
-func (p *Profile) bodyKey(body []byte) (string, error) {
-	body = bytes.TrimPrefix(body, []byte("\uFEFF"))
-	key, err := p.memberKey(body, func(a, b string) bool { return a == b })
-	if key == "" && err == nil {
-		return p.memberKey(body, strings.EqualFold) // as encoding/json and ASP.NET do
-	}
-	return key, err
-}
+// placeholder matches what a client sends when the value that it meant was not there.
+var placeholder = regexp.MustCompile(strings.Join([]string{
+	// How languages print a missing value.
+	`^(?i:[(<\['"]?(undefined|null|nil|none|nan|no value)[)>\]'"]?|0{8}(-?0{4}){3}-?0{12})$`,
+	// The same after a fixed prefix, as in "order-undefined".
+	`^[A-Za-z_:./-]*[_:./-](undefined|null|NaN|None|<nil>)$`,
+	// An object or a function that was printed in place of its value.
+	`\[object [A-Z]\w*\]|^<function .*>$|^function ?\w*\(.*\}$`,
+	// A template or a shell variable that was not expanded.
+	`\{\{ *[$.A-Za-z_][^{}]*\}\}|[$#]\{[A-Za-z_][\w.():-]*\}|\$\([a-z][\w /.-]*\)`,
+	`^(\$[A-Za-z_]+|%[A-Za-z_]+%|%[sdv]|\{[A-Za-z_]*\}|<[A-Za-z_ -]+>)$`,
+}, "|"))
 
-func (p *Profile) memberKey(body []byte, same func(a, b string) bool) (string, error) {
-	dec := jsontext.NewDecoder(bytes.NewBuffer(body), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
-	path := slices.Collect(jsontext.Pointer(p.KeyMember).Tokens())
-	isObject := dec.PeekKind() == '{'
-	var key string
-	var err error
-	broken := visitMember(dec, path, same, func(kind jsontext.Kind, text string) {
-		switch {
-		case err != nil || kind == 'n':
-		case kind != '"' && kind != '0':
-			err = errors.New("it is not a string or a number")
-		case key != "" && text != key:
-			err = errTwoKeys
-		default:
-			key, err = text, p.checkKey(text)
-		}
-	})
-	// A syntax error is the handler's to report, unless it may hide a key: Python
-	// writes and reads NaN, and other decoders allow comments.
-	if key == "" && err == nil && broken != nil && isObject && mentions(body, path[len(path)-1]) {
-		return "", errBrokenJSON
+// isPlaceholder reports whether key is one that unrelated requests would share.
+func isPlaceholder(key string) bool {
+	// The expression is slow beside the rest of a replay, and most keys are UUIDs.
+	if strings.Trim(key, "0123456789abcdefABCDEF-") == "" && strings.Trim(key, "0-") != "" {
+		return false
 	}
-	return key, err
-}
-
-// mentions reports whether name is anywhere in body, in any letter case.
-func mentions(body []byte, name string) bool {
-	for want := []byte(name); len(body) >= len(want); body = body[1:] {
-		if bytes.EqualFold(body[:len(want)], want) {
-			return true
-		}
-	}
-	return false
-}
-
-// visitMember consumes one value, and calls visit for each member at path in it.
-func visitMember(dec *jsontext.Decoder, path []string, same func(a, b string) bool, visit func(jsontext.Kind, string)) error {
-	kind := dec.PeekKind()
-	if len(path) == 0 && (kind == '{' || kind == '[') {
-		visit(kind, "")
-		return dec.SkipValue()
-	}
-	if len(path) > 0 && kind != '{' {
-		return dec.SkipValue()
-	}
-	tok, err := dec.ReadToken()
-	if err != nil {
-		return err
-	}
-	if len(path) == 0 {
-		visit(kind, tok.String())
-		return nil
-	}
-	for {
-		name, err := dec.ReadToken()
-		if err != nil || name.Kind() == '}' {
-			return err
-		}
-		if same(name.String(), path[0]) {
-			err = visitMember(dec, path[1:], same, visit)
-		} else {
-			err = dec.SkipValue()
-		}
-		if err != nil {
-			return err
-		}
-	}
-}
-
-// compressed reports whether body is still in a content coding, which may hide a
-// key. A decompressor in front of us may have left the header.
-func compressed(h http.Header, body []byte) bool {
-	coding := h.Get("Content-Encoding")
-	return coding != "" && !strings.EqualFold(coding, "identity") && len(body) > 0 && !jsontext.Value(body).IsValid()
+	return placeholder.MatchString(key)
 }
 
 func keyInvalid(err error) *problem {
@@ -169,7 +139,7 @@ func (p *Profile) keyMissing() *problem {
 		places = append(places, "the "+name+" header")
 	}
 	if p.KeyMember != "" {
-		places = append(places, "the JSON member "+p.KeyMember)
+		places = append(places, "the body's member "+p.KeyMember)
 	}
 	return &problem{code: CodeKeyMissing, detail: "This request needs an idempotency key, in " + strings.Join(places, " or ") + "."}
 }

@@ -1,10 +1,7 @@
 package oncehttp
 
 import (
-	"cmp"
-	"fmt"
 	"net/http"
-	"time"
 
 	"github.com/onceward/onceward"
 )
@@ -66,7 +63,6 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 
 // serve answers r, or returns the refusal to answer it with.
 func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler) *problem {
-	p := &g.Profile
 	lock, guarded := g.route(r)
 	if !guarded {
 		next.ServeHTTP(w, r)
@@ -79,62 +75,7 @@ func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler)
 		return nil
 	}
 
-	key, header, err := p.headerKey(r.Header)
-	if err != nil {
-		return keyInvalid(err)
-	}
-	if p.EchoKey && key != "" {
-		w.Header().Set(header, r.Header.Get(header))
-	}
-	var body []byte
-	var refused *problem
-	derive := p.DeriveKey && !g.RequireKey
-	if key != "" || derive || p.KeyMember != "" {
-		if body, refused = g.readBody(r, &c.memory); refused != nil {
-			return refused
-		}
-		c.r = rewound(r, body)
-		if body, refused = sentBody(r, body); refused != nil {
-			return refused
-		}
-	}
-	if key == "" && p.KeyMember != "" {
-		if key, err = p.bodyKey(body); err != nil {
-			return keyInvalid(err)
-		}
-		if key == "" && compressed(r.Header, body) {
-			return keyInvalid(errCompressed)
-		}
-	}
-	if key == "" && !derive {
-		if g.RequireKey {
-			return p.keyMissing()
-		}
-		c.callNext(w, c.r)
-		return nil
-	}
-
-	path := requestPath(r)
-	req := onceward.Request{
-		Key: key, Kind: g.Kind, Fingerprint: g.fingerprint(r, path, body),
-		TTL: cmp.Or(p.clientTTL(r.Header), g.TTL), ReferenceTTL: g.ReferenceTTL, Timeout: g.Timeout, Wait: g.Wait,
-		IgnoreMismatch: p.IgnoreMismatch, MarksNoReturn: g.MarksNoReturn,
-	}
-	if req.Scope, refused = g.scope(r, requestMethod(r), path, false); refused != nil {
-		return refused
-	}
-	if key == "" {
-		// The client cannot pick another key, so an unknown record must not
-		// block this request for longer than a completed one would. The store
-		// raises UnknownTTL to the retention.
-		req.Key, req.UnknownTTL = req.Fingerprint.String(), time.Nanosecond
-	}
-	if g.Notes != nil {
-		req.Notes = g.Notes(r, body)
-		if err := checks.Notes(req.Notes); err != nil {
-			g.Logger.Error("onceward: a request was refused for what Options.Notes returned", "error", err)
-			return &problem{code: CodeRequestTooLarge, detail: fmt.Sprintf("The server cannot store its notes on this request (%v).", err)}
-		}
-	}
-	return c.run(req)
+	in := &incoming{call: c, original: r, path: requestPath(r)}
+	defer in.close()
+	return in.serve()
 }

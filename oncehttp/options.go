@@ -25,6 +25,11 @@ type Options struct {
 	// [SharedScope] if all callers may see each other's responses.
 	Scope func(*http.Request) string
 
+	// FormerScope is the Scope that this one replaces, for as long as its records
+	// are live. A request whose key has a record there gets that record. It may
+	// return "" for none. Default: there is no former scope.
+	FormerScope func(*http.Request) string
+
 	// Profile is the wire dialect. Default: [DefaultProfile], with the store's
 	// own retention.
 	Profile Profile
@@ -51,8 +56,12 @@ type Options struct {
 	Timeout time.Duration
 
 	// FingerprintHeaders are request headers that must also match on a retry.
-	// Default: only method, path, query, media type and body count.
+	// Default: only host name, method, path, query, media type and body count.
 	FingerprintHeaders []string
+
+	// IgnoreHost lets a retry go to another host name, where several name one
+	// service. Default: that is a mismatch, since it may be another site.
+	IgnoreHost bool
 
 	// JSONRules names members of JSON bodies to ignore, and defaults for absent
 	// ones. Default: every member counts.
@@ -77,12 +86,13 @@ type Options struct {
 
 	// Notes picks what is written with the reservation, for a reconciler or an
 	// operator to read. Notes are stored in the clear, so leave secrets out. It
-	// must not modify body. A request whose notes are past the store's limits gets
-	// 413. Default: nothing of the request is stored.
+	// must not modify body, which is as it was sent, or nil if that is over 10 MiB.
+	// It may read r.Body, which has all of it. A request whose notes are past the
+	// store's limits gets 413. Default: nothing of the request is stored.
 	Notes func(r *http.Request, body []byte) map[string]string
 
-	// MaxRequestBytes limits the body of a guarded request, which is held in
-	// memory. Default: 10 MiB, and never more than MaxBufferedBytes.
+	// MaxRequestBytes limits the body of a guarded request. Default: 1 GiB, and
+	// never more than there can be room for.
 	MaxRequestBytes int
 
 	// MaxResponseBytes limits the response body that is kept for replay; the
@@ -107,7 +117,7 @@ type Options struct {
 	// BindRandomKeys is for a Scope that is made from a credential, and so changes
 	// when a token is refreshed. A request under a plainly random key, such as a
 	// UUID, is then refused if another scope has sent the same request under that
-	// key. It costs a second record for each such key. Default: off.
+	// key. It costs a small second record for each such key. Default: off.
 	BindRandomKeys bool
 
 	// Logger is told why the store failed a request. Default: [slog.Default].
@@ -154,11 +164,8 @@ func (o Options) checked() (Options, error) {
 	o.MarksNoReturn = o.MarksNoReturn || o.Transactional
 	o.TTL = cmp.Or(o.TTL, o.Profile.TTL)
 	o.Wait = cmp.Or(o.Wait, o.Profile.Wait)
-	o.MaxRequestBytes = cmp.Or(o.MaxRequestBytes, defaultBodyLimit)
+	o.RequireKey = o.RequireKey || o.Profile.RequireKey
 	o.MaxResponseBytes = cmp.Or(o.MaxResponseBytes, defaultBodyLimit)
-	if o.MaxBufferedBytes > 0 {
-		o.MaxRequestBytes = int(min(int64(o.MaxRequestBytes), o.MaxBufferedBytes))
-	}
 	o.Logger = cmp.Or(o.Logger, slog.Default())
 	return o, nil
 }

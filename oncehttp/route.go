@@ -1,8 +1,8 @@
 package oncehttp
 
 import (
-	"fmt"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"path"
 	"regexp"
@@ -99,47 +99,13 @@ func (g *guard) route(r *http.Request) (lock string, guarded bool) {
 	return "", false
 }
 
-// scope returns the caller's scope with the profile's parts added. Locks have a
-// scope of their own, so that no client's key can name one.
-func (g *guard) scope(r *http.Request, method, path string, lock bool) (string, *problem) {
-	scope := g.Scope(r)
-	if strings.TrimSpace(scope) == "" {
-		return "", &problem{code: CodeScopeMissing}
+// hostName returns the name that r was sent to, or "" if it was sent to an address,
+// which picks a replica and not a site.
+func hostName(r *http.Request) string {
+	name := (&url.URL{Host: r.Host}).Hostname()
+	name = strings.TrimSuffix(strings.ToLower(name), ".")
+	if _, err := netip.ParseAddr(name); err == nil || name == "localhost" {
+		return ""
 	}
-	var parts []string
-	if g.scopePattern != nil {
-		segments := segmentsOf(path)
-		for i := range segments {
-			if values, ok := g.scopePattern.matchAt(segments, i); ok {
-				parts = values
-				break
-			}
-		}
-	}
-	if lock {
-		parts = append(parts, "locks")
-	}
-	if g.Profile.ScopeMethod && !lock {
-		parts = append(parts, method)
-	}
-	if g.Profile.ScopePath && !lock {
-		parts = append(parts, path)
-	}
-	if len(parts) > 0 || g.scopePattern != nil {
-		scope = joinWithin(onceward.MaxScopeBytes, scope, parts)
-	}
-	if len(scope) > onceward.MaxScopeBytes {
-		return "", &problem{code: CodeScopeMissing, detail: fmt.Sprintf("The caller's scope is longer than %d bytes.", onceward.MaxScopeBytes)}
-	}
-	return scope, nil
-}
-
-// joinWithin joins first and rest, with a digest for rest if a long path would
-// take the result past limit.
-func joinWithin(limit int, first string, rest []string) string {
-	joined := onceward.JoinScope(append([]string{first}, rest...)...)
-	if len(joined) <= limit {
-		return joined
-	}
-	return onceward.JoinScope(first, onceward.FingerprintBytes([]byte(joined)).String())
+	return name
 }

@@ -3,8 +3,8 @@ package oncehttp
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -61,9 +61,11 @@ func (g *guard) lookUp(w http.ResponseWriter, r *http.Request) (*onceward.Record
 		return nil, &problem{code: "method_not_allowed", status: http.StatusMethodNotAllowed, detail: "Ask for a key's status with GET."}
 	}
 	p, query := &g.Profile, r.URL.Query()
-	key, _, err := p.headerKey(r.Header)
+	key, header, err := p.keyIn(r.Header, slices.Concat(p.KeyHeaders, usualKeyHeaders))
+	field := r.Header.Get(header)
 	if query.Has("key") {
-		key, err = p.parseKey(query.Get("key"))
+		field = query.Get("key")
+		key, err = p.parseKey(field)
 	}
 	if err != nil {
 		return nil, keyInvalid(err)
@@ -75,17 +77,17 @@ func (g *guard) lookUp(w http.ResponseWriter, r *http.Request) (*onceward.Record
 	if (p.ScopePath || p.ScopePattern != "") && !strings.HasPrefix(path, "/") {
 		return nil, &problem{code: CodeScopeMissing, detail: "Keys here belong to a path. Name the first request's in the query parameter path."}
 	}
-	scope, refused := g.scope(r, strings.ToUpper(cmp.Or(query.Get("method"), http.MethodPost)), normalPath(path), false)
+	scopes, refused := g.scopesOf(r, strings.ToUpper(cmp.Or(query.Get("method"), http.MethodPost)), normalPath(path))
 	if refused != nil {
 		return nil, refused
 	}
-	rec, err := g.store.Get(r.Context(), scope, key)
-	if errors.Is(err, onceward.ErrNotFound) {
-		return nil, &problem{code: CodeKeyNotFound}
-	}
+	rec, err := g.findForStatus(r.Context(), scopes, key, format1Key(field))
 	if err != nil {
-		g.Logger.Error("onceward: a key's status could not be read", "scope", scope, "key", key, "error", err)
+		g.Logger.Error("onceward: a key's status could not be read", "scope", scopes.current, "key", key, "error", err)
 		return nil, &problem{code: CodeStoreUnavailable, detail: "The key's status could not be read. Ask again later."}
+	}
+	if rec == nil {
+		return nil, &problem{code: CodeKeyNotFound}
 	}
 	return rec, nil
 }

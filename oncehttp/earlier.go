@@ -1,0 +1,159 @@
+package oncehttp
+
+// This file finds a request's record where earlier rules put it: under
+// Options.FormerScope, or under the scope and key of file format 1. Without it a
+// retry across such a change would run again.
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/onceward/onceward"
+)
+
+// format1Key returns the key that format 1 read from a header's value, repeats and
+// all, or "" if it read none.
+func format1Key(field string) string {
+	key, _ := unquoteKey(field)
+	if len(key) > onceward.MaxKeyBytes {
+		return ""
+	}
+	return key
+}
+
+func storedInFormat1(rec *onceward.Record) bool {
+	return rec != nil && rec.Fingerprint == rec.Fingerprint.Former()
+}
+
+// find returns nil if there is no such record, as when the scope or the key is empty.
+func (g *guard) find(ctx context.Context, scope, key string) (*onceward.Record, error) {
+	if scope == "" || key == "" {
+		return nil, nil
+	}
+	rec, err := g.store.Get(ctx, scope, key)
+	if errors.Is(err, onceward.ErrNotFound) {
+		return nil, nil
+	}
+	return rec, err
+}
+
+// adoptEarlierRecord points req at the record that earlier rules gave the request,
+// if there is one. A placeholder is refused as a key unless there is.
+func (in *incoming) adoptEarlierRecord(req *onceward.Request) *problem {
+	placeholder := isPlaceholder(in.key)
+	found, err := in.adoptFormat1Record(req, placeholder)
+	if err == nil && !found && !placeholder && in.scopes.former != req.Scope {
+		var rec *onceward.Record
+		if rec, err = in.find(in.original.Context(), in.scopes.former, req.Key); rec != nil {
+			req.Scope = rec.Scope
+		}
+	}
+	if err != nil {
+		return in.lookUpFailed(err)
+	}
+	if placeholder && !found {
+		return keyInvalid(errPlaceholder)
+	}
+	return nil
+}
+
+func (in *incoming) adoptFormat1Record(req *onceward.Request, placeholder bool) (found bool, err error) {
+	key, repeated := in.key, false
+	switch {
+	case in.keyHeader != "" && !in.inUsualHeader:
+		key = format1Key(in.original.Header.Get(in.keyHeader))
+		repeated = key != in.key
+	case in.Profile.DeriveKey && !placeholder:
+		// Format 1 derived a key where it overlooked a usual header or a form's field.
+		key = req.Fingerprint.Former().String()
+	}
+	for _, scope := range []string{in.scopes.format1, in.scopes.formerFormat1} {
+		sameScope := scope == in.scopes.current || scope == in.scopes.former
+		if scope == "" || sameScope && key == req.Key && !placeholder {
+			continue
+		}
+		rec, err := in.find(in.original.Context(), scope, key)
+		if err != nil {
+			return false, err
+		}
+		if rec == nil {
+			continue
+		}
+		// Nothing is stored under a repeated key any more, so that record is this key's.
+		if repeated && sameScope && !placeholder {
+			req.Scope, req.Key = scope, key
+			return true, nil
+		}
+		// Other requests still use this scope and key, so the record must be this very
+		// request's. A new attempt stores a fingerprint that says whose it is.
+		adopted := onceward.FingerprintParts(
+			onceward.Part{Name: "request", Fingerprint: req.Fingerprint},
+			onceward.Part{Name: "key", Fingerprint: onceward.FingerprintBytes([]byte(onceward.JoinScope(in.scopes.parts...) + " " + req.Key))},
+		).WithFormer(req.Fingerprint)
+		if adopted.Equal(rec.Fingerprint) {
+			req.Scope, req.Key, req.Fingerprint = scope, key, adopted
+			return true, nil
+		}
+	}
+	return false, nil
+}
+
+// wasParsedWhole reports whether format 1 may have a record of this request with a
+// digest of its parsed body, though that is too large to be parsed today. It can only
+// if MaxRequestBytes was raised.
+func (in *incoming) wasParsedWhole() (bool, *problem) {
+	if in.MaxRequestBytes == 0 || in.sent.Len() <= onceward.MaxParsedBytes {
+		return false, nil
+	}
+	mediaType := mediaTypeOf(in.original.Header.Get("Content-Type"))
+	if mediaType != "application/json" && !strings.HasSuffix(mediaType, "+json") && mediaType != formMediaType {
+		return false, nil
+	}
+	if in.Profile.DeriveKey && (in.key == "" || in.inUsualHeader) {
+		return true, nil // the record cannot be found without that digest
+	}
+	key := in.key
+	if in.keyHeader != "" {
+		key = format1Key(in.original.Header.Get(in.keyHeader))
+	}
+	for _, scope := range []string{in.scopes.format1, in.scopes.formerFormat1} {
+		rec, err := in.find(in.original.Context(), scope, key)
+		if err != nil {
+			return false, in.lookUpFailed(err)
+		}
+		if storedInFormat1(rec) {
+			return true, nil
+		}
+	}
+	return false, nil
+}
+
+// findForStatus returns the record of a key, or nil. With no request to compare, it
+// takes a record from a wider scope only if format 1 stored it.
+func (g *guard) findForStatus(ctx context.Context, s scopes, key, oldKey string) (*onceward.Record, error) {
+	for _, place := range []struct {
+		scope, key  string
+		format1Only bool
+	}{
+		{s.current, oldKey, false}, {s.former, oldKey, false},
+		{s.current, key, false}, {s.former, key, false},
+		{s.format1, oldKey, true}, {s.formerFormat1, oldKey, true},
+	} {
+		rec, err := g.find(ctx, place.scope, place.key)
+		if err != nil {
+			return nil, err
+		}
+		if rec != nil && (!place.format1Only || storedInFormat1(rec)) {
+			return rec, nil
+		}
+	}
+	return nil, nil
+}
+
+func (in *incoming) lookUpFailed(err error) *problem {
+	if in.original.Context().Err() == nil {
+		in.Logger.Error("onceward: a request was refused because the store could not be read", "error", err)
+	}
+	return &problem{code: CodeStoreUnavailable}
+}
