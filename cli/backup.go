@@ -21,7 +21,8 @@ func (a *app) backupCommand() *cobra.Command {
 		Use:   "backup FILE",
 		Short: "Write a consistent copy of the store to a new file",
 		Long: `Write a consistent copy of the store to a new file, which gets its name only once
-it is whole. A live service goes on working, and writes the file itself, as its own user.`,
+it is whole. A live service goes on working, and writes the file itself, as its own user.
+The copy knows that it is a backup, and starts no work until it is restored.`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 1 || args[0] == "" || args[0] == "-" {
 				return errors.New("name one new FILE to write the backup to")

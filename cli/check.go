@@ -15,45 +15,77 @@ func (a *app) checkCommand() *cobra.Command {
 		Use:   "check",
 		Short: "Verify every checksum and index, and name what is damaged",
 		Long: `Verify every page, checksum and index, and name what is damaged. The exit status
-is 1 if anything is. In a file, purge --damaged removes what is lost, and mends
-the rest.`,
+is 1 if anything is, and the last line says what to do about it.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			found, err := a.printDamage(cmd, checking, "checking", operator.Check)
 			switch {
 			case err != nil:
 				return err
-			case found > 0:
-				return fmt.Errorf("found damage in %s; look into what is lost, then %s", counted(found, "place"), a.remedy(cmd))
+			case found.count > 0:
+				return fmt.Errorf("found damage in %s; look into what is lost, then %s", counted(found.count, "place"), a.remedy(cmd, found))
 			}
-			return a.say(cmd, "The store is sound.")
+			if err := a.say(cmd, "The store is sound."); err != nil {
+				return err
+			}
+			return a.warnOfGap(cmd)
 		},
 	}
 }
 
-// remedy says how damage is removed from the store that cmd has just reached.
-func (a *app) remedy(cmd *cobra.Command) string {
-	if db, _ := a.database(cmd); server.MatchString(db) {
-		return "delete those rows in SQL, as docs/postgres.md shows"
+// damageSummary sums up what a check or a repair found.
+type damageSummary struct {
+	count int
+	// named counts the lost records whose keys are known.
+	named int
+	// irreparable means that a repair would refuse the file.
+	irreparable bool
+}
+
+// remedy says how the damage found is removed from the store that cmd has just reached.
+func (a *app) remedy(cmd *cobra.Command, found damageSummary) string {
+	switch db, _ := a.database(cmd); {
+	case server.MatchString(db):
+		return "restore or delete those rows in SQL, as docs/postgres.md shows"
+	case found.irreparable:
+		return "restore a backup, since this damage cannot be repaired"
 	}
 	return "run purge --damaged"
 }
 
 func (a *app) purgeDamaged(cmd *cobra.Command, f *purgeFlags) error {
 	if f.yes {
-		removed, err := a.printDamage(cmd, repairing, "repairing", operator.Repair)
-		if err != nil {
-			return err
-		}
-		return a.say(cmd, fmt.Sprintf("Removed %s. The store is sound.", counted(removed, "damaged item")))
+		return a.repair(cmd)
 	}
 	found, err := a.printDamage(cmd, checking, "checking", operator.Check)
-	switch {
+	switch db, _ := a.database(cmd); {
 	case err != nil:
 		return err
-	case found == 0:
+	case found.count == 0:
 		return a.say(cmd, "The store is sound, and there is nothing to remove.")
+	case found.irreparable || server.MatchString(db):
+		return fmt.Errorf("this command cannot remove that damage; %s", a.remedy(cmd, found))
 	}
-	return cmp.Or(a.say(cmd, "Would remove what is lost, and mend the rest. A retry of a lost record would run the work again."), f.unconfirmed())
+	err = a.say(cmd, "Would remove what is lost, and mend the rest. A lost record becomes unknown. "+
+		"If its key is lost too, the store starts no work until that loss is accepted.")
+	if err != nil {
+		return err
+	}
+	return f.unconfirmed()
+}
+
+func (a *app) repair(cmd *cobra.Command) error {
+	removed, err := a.printDamage(cmd, repairing, "repairing", operator.Repair)
+	if err != nil {
+		return err
+	}
+	summary := fmt.Sprintf("Removed %s. The store is sound.", counted(removed.count, "damaged item"))
+	if removed.named > 0 {
+		summary += " Each lost record that is named above is unknown, and waits for resolve."
+	}
+	if err := a.say(cmd, summary); err != nil {
+		return err
+	}
+	return a.warnOfGap(cmd)
 }
 
 type damageJSON struct {
@@ -63,15 +95,18 @@ type damageJSON struct {
 }
 
 // printDamage prints and counts what op yields.
-func (a *app) printDamage(cmd *cobra.Command, need access, doing string, op operator.Op[operator.None, onceward.Damage]) (n int, err error) {
+func (a *app) printDamage(cmd *cobra.Command, need access, doing string, op operator.Op[operator.None, onceward.Damage]) (found damageSummary, err error) {
 	p := a.printer(cmd)
 	err = stream(a, cmd, need, doing, op, operator.None{}, func(d onceward.Damage) error {
-		n++
+		found.count++
+		if d.Lost && d.Key != "" {
+			found.named++
+		}
 		fate := "mendable: "
 		if d.Lost {
 			fate = "lost: "
 		}
 		return cmp.Or(emit(p, damageJSON{nameObject(d.Scope, d.Key), d.What, d.Lost}, fate+d.String()), p.flush())
 	})
-	return n, err
+	return found, err
 }

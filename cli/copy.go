@@ -85,6 +85,10 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 		return fmt.Errorf("the source: %w", err)
 	}
 	defer func() { err = cmp.Or(err, source.Close()) }()
+	// The destination would not know that the records are incomplete.
+	if gap, ok := source.Gap(); ok {
+		return fmt.Errorf("the source cannot be copied as it is: %v. To accept that loss, restore it to a new file, and copy that", gap)
+	}
 	if err := copier.OutOfService(source, cmd.Context()); err != nil {
 		return err
 	}

@@ -43,7 +43,10 @@ func (a *app) purgeCommand() *cobra.Command {
 		Long: `Delete the records that match every flag given. A retry of a deleted key runs the
 work again. Running work is never deleted. Without --yes, say what would be deleted.
 
-The bytes stay in the file's free pages until compact.`,
+The bytes stay in the file's free pages until compact.
+
+With --damaged, rebuild the file from all that is sound. A damaged record is not
+deleted but becomes unknown, so that its retry does not run.`,
 		Example: "  onceward purge --scope acme\n  onceward purge --scope acme --yes && onceward compact",
 		Args:    cobra.MaximumNArgs(1),
 
@@ -96,7 +99,7 @@ func (a *app) purge(cmd *cobra.Command, f onceward.Filter) error {
 	if err == nil && done.Kept > 0 {
 		err = fmt.Errorf("kept %s, still running or changed meanwhile; run this again later", counted(done.Kept, "record"))
 	} else if errors.Is(err, onceward.ErrDamaged) {
-		err = fmt.Errorf("passed over damage; to remove it, %s: %w", a.remedy(cmd), err)
+		err = fmt.Errorf("passed over damage; check says how to remove it: %w", err)
 	}
 	return cmp.Or(report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record"))), err)
 }

@@ -33,7 +33,7 @@ const systemctl = `systemctl() { echo "systemctl $1"; read -r done; }` + "\n"
 // next runs the section's next block, and returns its output.
 func (d *drill) next() string {
 	require.NotEmpty(d, d.blocks)
-	block := strings.ReplaceAll(d.blocks[0], "-o payments -g payments", fmt.Sprintf("-o %d -g %d", os.Getuid(), os.Getgid()))
+	block := d.blocks[0]
 	d.blocks = d.blocks[1:]
 	sh := d.command("sh", "-ec", systemctl+block)
 	in, err := sh.StdinPipe()
@@ -155,9 +155,10 @@ var drills = map[string]func(*drill){
 		d.start()
 		assert.Contains(d, d.pay("bad", "never"), "damaged")
 		assert.Contains(d, d.next(), `"bad"`)
-		d.next()
+		assert.Regexp(d, `(?m)^unknown .* bad `, d.next())
 		assert.Equal(d, "replayed pay-good", d.pay("good", "never"))
-		assert.Equal(d, "charged pay-bad", d.pay("bad", "never"))
+		assert.Contains(d, d.pay("bad", "never"), "outcome is unknown")
+		assert.Equal(d, 1, d.charges("bad"))
 	},
 
 	"Upgrade the service": func(d *drill) {
@@ -177,10 +178,26 @@ var drills = map[string]func(*drill){
 		d.start()
 		d.file.run(0, "resolve", "--scope=acme", "during", "--as=completed", "--reason=found")
 
+		assert.Contains(d, d.next(), "Would lose the work from ")
 		assert.Regexp(d, `(?m)^unknown .* during `, d.next())
 		assert.Equal(d, "replayed pay-before", d.pay("before", "never"))
 		assert.Equal(d, "charged pay-after", d.pay("after", "never"))
 		assert.Equal(d, 2, d.charges("after"), "this is what a restore forgets")
+	},
+
+	"Accept a loss": func(d *drill) {
+		d.pay("before", "never")
+		d.file.sh("onceward backup nightly.db")
+		d.pay("after", "never")
+		d.end(syscall.SIGTERM)
+		d.file.sh(`cp nightly.db "$ONCEWARD_DB"`)
+		d.start()
+		assert.Equal(d, "replayed pay-before", d.pay("before", "never"))
+		assert.Contains(d, d.pay("after", "never"), "it is a backup")
+		assert.Equal(d, 1, d.charges("after"))
+
+		assert.Contains(d, d.next(), "Restored. The store has lost the work from ")
+		assert.Equal(d, "charged pay-new", d.pay("new", "never"))
 	},
 }
 

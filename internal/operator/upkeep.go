@@ -65,3 +65,16 @@ var Compact = define("compact", func(ctx context.Context, s *onceward.Store, _ N
 	}
 	return out.Item(Sizes{before.FileBytes, after.FileBytes})
 })
+
+// Gap returns the work that the store may have forgotten, or nil if there is none.
+var Gap = define("gap", single(func(_ context.Context, s *onceward.Store, _ None) (*onceward.Gap, error) {
+	if gap, ok := s.Gap(); ok {
+		return &gap, nil
+	}
+	return nil, nil
+}))
+
+// AcceptGap lets the store start work again, and counts the records that became unknown.
+var AcceptGap = define("accept-gap", single(func(ctx context.Context, s *onceward.Store, _ None) (int, error) {
+	return s.AcceptGap(ctx)
+}))

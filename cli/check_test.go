@@ -1,0 +1,40 @@
+package cli_test
+
+import (
+	"bytes"
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+)
+
+// wipePages zeroes each page of the closed file that holds text.
+func (f storeFile) wipePages(text string) {
+	data, err := os.ReadFile(f.path)
+	require.NoError(f, err)
+	require.True(f, bytes.Contains(data, []byte(text)))
+	for at := bytes.Index(data, []byte(text)); at >= 0; at = bytes.Index(data, []byte(text)) {
+		start := at - at%os.Getpagesize()
+		clear(data[start : start+os.Getpagesize()])
+	}
+	require.NoError(f, os.WriteFile(f.path, data, 0o600))
+}
+
+func TestARepairThatLosesKeysSaysHowWorkStartsAgain(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	f.outage(1000)
+	f.wipePages("order-0000500")
+	assert.Contains(t, f.run(1, "check"), "run purge --damaged")
+	assert.Contains(t, f.run(0, "purge", "--damaged", "--yes"), "starts no work until the loss is accepted: onceward restore ")
+
+	store := f.serve()
+	_, _, err := store.Reserve(t.Context(), keyed("acme", "new"))
+	require.ErrorIs(t, err, onceward.ErrGap)
+	assert.Contains(t, f.run(0, "restore", f.path, "--yes"), "work of any age")
+	_, _, err = store.Reserve(t.Context(), keyed("acme", "new"))
+	require.NoError(t, err)
+}
