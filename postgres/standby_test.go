@@ -50,6 +50,14 @@ func (d *database) requireStandby() {
 	d.exec(`CREATE TABLE nudges ()`)
 	d.exec(`ALTER SYSTEM SET synchronous_standby_names = '*'`)
 	d.exec(`SELECT pg_reload_conf()`)
+	// The replicas' last commits must not wait for a standby that has gone.
+	own := d.pool(d.url)
+	d.t.Cleanup(func() {
+		for _, sql := range []string{`ALTER SYSTEM RESET synchronous_standby_names`, `SELECT pg_reload_conf()`} {
+			_, err := own.Exec(context.Background(), sql)
+			d.NoError(err)
+		}
+	})
 	cancelled, stop := d.cancelWaits()
 	defer stop()
 	for cancelled.Load() == 0 {
@@ -152,9 +160,6 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 	d.is(patient, "driver tx", onceward.StateCompleted)
 	patient.crowd()
 	d.is(patient, "later", onceward.StateCompleted)
-	// The standby goes first, and the replicas' last commits must not wait for it.
-	d.exec(`ALTER SYSTEM RESET synchronous_standby_names`)
-	d.exec(`SELECT pg_reload_conf()`)
 }
 
 func TestAStandbyIsRefusedAndASettlementThatItsPromotionForgetsBecomesUnknown(t *testing.T) {
