@@ -119,7 +119,10 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 			func() {
 				ctx, cancel := context.WithTimeout(d.ctx, time.Second)
 				defer cancel()
-				check.Error(settling.backend.takeLease(ctx))
+				started, err := Open(ctx, settling.backend.pool, still(Options{}))
+				if !check.Error(err, "a replica started under a lease that a failover would forget") {
+					go started.Close() //nolint:errcheck // it waits for the standby
+				}
 			},
 		}
 	}
