@@ -20,6 +20,8 @@ type Damage struct {
 	What string
 	// Lost means that [Store.Repair] cannot bring back what this names.
 	Lost bool
+	// Irreparable means that Repair refuses the file because of this. Only a backup helps.
+	Irreparable bool
 }
 
 // String is safe to print.

@@ -60,7 +60,7 @@ func (g *gapGuard) err() error {
 		return nil
 	}
 	return fmt.Errorf("%w: %v; to accept that retries of that work run again, "+
-		"stop the service and run 'onceward restore FILE --db FILE --yes', or call Store.AcceptGap", ErrGap, gap)
+		"run 'onceward restore FILE --db FILE --yes', or call Store.AcceptGap", ErrGap, gap)
 }
 
 // set takes the zero Gap for none.

@@ -106,19 +106,35 @@ func both(first, second func(*testing.T, string)) func(*testing.T, string) {
 	}
 }
 
+// spoilRunning changes the last byte of a running record, and leaves its key alone.
+func spoilRunning(t *testing.T, path string) {
+	editBolt(t, path, func(tx *bbolt.Tx) error {
+		key, value := tx.Bucket([]byte("running")).Cursor().Last()
+		value = slices.Clone(value)
+		value[len(value)-1] ^= 1
+		return tx.Bucket([]byte("running")).Put(key, value)
+	})
+}
+
 // misname gives the row of order 40 the name of order 41, and spoils its key in the index.
 var misname = both(flipText("acme#order-0040", 14), flipText("\x01order-0040", 12))
 
 func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 	needsReplace(t)
 	original, truth := stockedFile(t)
+	// These leave no checksum that vouches for the lost record's key.
+	unsure := []string{
+		"a running record's key", "a missing running one",
+		"a record whose key in the index has become another's", "a record that has taken another's name",
+	}
 	for name, c := range map[string]struct {
 		harm func(*testing.T, string)
 		says string
 		lost int
 	}{
 		"a response":              {flipText("receipt 0042", 9), `key "order-0042`, 1},
-		"a running record":        {flipText("order-0039", 20), `key "order-0039`, 1},
+		"a running record":        {spoilRunning, "the record is missing", 1},
+		"a running record's key":  {flipText("order-0039", 20), `key "order-0039`, 1},
 		"a missing record":        {dropEntry(3, "settled"), "the record is missing", 1},
 		"a missing running one":   {dropEntry(3, "running"), "1 records are missing", 1},
 		"a key in the index":      {flipText("\x01order-0042", 12), `key "order-0042-kk`, 0},
@@ -169,7 +185,7 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 			s = openAt(t, path, onceward.Options{})
 			requireNothingRunsAgain(t, s, truth, false)
 			_, held := s.Gap()
-			require.Equal(t, strings.Contains(c.says, "records are missing") || strings.Contains(c.says, "name for it"), held)
+			require.Equal(t, slices.Contains(unsure, name), held)
 			got := survivors(t, s, stockSize)
 			require.Subset(t, truth, got)
 			require.Len(t, got, len(truth)-c.lost)
@@ -327,7 +343,9 @@ func TestRepairDoesNotGuessAtApplicationData(t *testing.T) {
 	_, _, err := s.Reserve(t.Context(), benchRequest("new"))
 	require.ErrorIs(t, err, onceward.ErrDamaged)
 	require.ErrorIs(t, s.Health(t.Context()), onceward.ErrDamaged)
-	require.Contains(t, findDamage(t, s)[0].What, "application's data")
+	found := findDamage(t, s)[0]
+	require.Contains(t, found.What, "application's data")
+	require.True(t, found.Irreparable)
 	_, err = s.Repair(t.Context(), nil)
 	require.ErrorIs(t, err, onceward.ErrDamaged)
 	require.NoError(t, s.Close())

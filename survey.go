@@ -187,8 +187,10 @@ func (sv *survey) lose(format string, args ...any) {
 }
 
 func (sv *survey) despair(format string, args ...any) {
-	if sv.lose(format, args...); sv.hopeless == nil {
-		sv.hopeless = new(sv.found[len(sv.found)-1])
+	d := Damage{What: fmt.Sprintf(format, args...), Lost: true, Irreparable: true}
+	sv.found = append(sv.found, d)
+	if sv.hopeless == nil {
+		sv.hopeless = &d
 	}
 }
 

@@ -76,7 +76,7 @@ func (sv *survey) running(key, payload []byte, linked bool) {
 		case len(payload) == 0: // left by a checkpoint that could not index the row
 			sv.found = append(sv.found, hiddenRecord(id))
 			return
-		case linked || id.Key != "" && row.ID == id:
+		case linked:
 			sv.loseRecord(id)
 		default:
 			sv.suspect(id)
@@ -181,6 +181,9 @@ func (sv *survey) name(odd map[place]int) {
 		}
 		if !lost[at.id] {
 			sv.loseRecord(at.id)
+		}
+		if sv.unlinked[at] {
+			sv.doubtful[at.id] = true // the row agrees, but no checksum does
 		}
 		lost[at.id], explained[at.slot()], strayed[at.id] = true, true, strayed[at.id] || !unsound
 	}
