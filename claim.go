@@ -164,11 +164,31 @@ func (c *Claim) settle(ctx context.Context, closes bool, to func(record, storage
 	}
 	defer c.unlock()
 	var from record
-	err := c.change(context.WithoutCancel(ctx), func(rec record, now storage.Time) (record, error) {
-		from = rec
-		return to(rec, now), nil
-	})
+	write := func() error {
+		return c.change(context.WithoutCancel(ctx), func(rec record, now storage.Time) (record, error) {
+			from = rec
+			return to(rec, now), nil
+		})
+	}
+	err := write()
+	if lacksRoom(err) {
+		err = c.withoutResponse(write)
+	}
 	return c.conclude(&from, closes, err)
+}
+
+// withoutResponse settles again after the disk had no room: an outcome with only its
+// reference is better than none. The caller holds c.mu.
+func (c *Claim) withoutResponse(write func() error) error {
+	omitted := c.referenceOnly.Swap(true)
+	if err := write(); err != nil {
+		c.referenceOnly.Store(omitted)
+		return err
+	}
+	if c.rec.gone && !omitted {
+		c.store.opts.Logger.Warn("onceward: the disk has no room for a response, so only its reference is kept", c.rec.attrs()...)
+	}
+	return nil
 }
 
 // lock readies a write of the record, and takes c.turn and c.mu unless it fails.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -23,8 +24,6 @@ const (
 	// A group holds at most maxGroupBytes, where a swap weighs its data and the
 	// page that it dirties.
 	maxGroupBytes = 32 << 20
-	// probeBytes is the room that Health asks for after the disk was full.
-	probeBytes = 256 << 10
 
 	indexBroken = "onceward: the index is broken, so some keys are refused until a repair; run check"
 )
@@ -42,7 +41,7 @@ type file struct {
 	logger  *slog.Logger
 	queue   commit.Queue[[]*storage.Swap]
 	head    atomic.Pointer[head] // as of the last durable commit
-	noRoom  atomic.Bool          // the last commit found the disk full
+	room    room
 	// journal stands in front of the file, unless it is nil. It is set only by openFile.
 	journal *journal.Journal
 	// roster is put in place only while the writer's lock is held. misses counts the journal's
@@ -68,6 +67,7 @@ func openFile(path string, opts Options, source clock.Source) (*file, error) {
 		Salvage:   opts.Salvage,
 		Init:      createLayout,
 		Verify:    verifyLayout,
+		Created:   func(path string) { opts.Logger.Info("onceward: created a new file, with no records", "path", path) },
 	})
 	if err != nil {
 		return nil, err
@@ -162,13 +162,16 @@ func (f *file) writing(change func(recent.Write) error) error {
 
 // transact is update as part of a write. Every write to the file goes through here.
 func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table) error) error {
-	if boltfile.RemapsOften {
+	if f.db.RemapsOften() {
 		f.readers.Pause()
 		defer f.readers.Resume()
 	} else {
 		f.readers.Release()
 	}
-	var t *table
+	var (
+		t          *table
+		committing bool
+	)
 	err := f.db.Update(ctx, func(tx *bbolt.Tx) (err error) {
 		if t, err = writeTable(tx); err != nil {
 			return err
@@ -178,7 +181,11 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 			return err
 		}
 		t.head.Clock = f.Mark()
-		return errors.Join(t.save(), putGaps(tx, f.Gaps()), raiseVersion(tx))
+		if err := errors.Join(t.save(), putGaps(tx, f.Gaps()), raiseVersion(tx)); err != nil {
+			return err
+		}
+		committing = true
+		return f.reserve(t)
 	}, func() {
 		if f.head.Store(&t.head); t.barred > 0 {
 			f.roster.Store(nil)
@@ -187,8 +194,11 @@ func (f *file) transact(ctx context.Context, write recent.Write, fn func(*table)
 	if err == nil && t.barred > 0 {
 		f.logger.Error(indexBroken, "keys", t.barred)
 	}
-	if full := errors.Is(err, boltfile.ErrFull); full || err == nil {
-		f.noRoom.Store(full)
+	if committing || errors.Is(err, ErrDamaged) {
+		f.room.suspect.Store(err != nil)
+	}
+	if err == nil {
+		f.committed(t)
 	}
 	return err
 }
@@ -240,7 +250,12 @@ func (f *file) flush(group [][]*storage.Swap) {
 // halves them until it has the ones at fault, so that a damaged record or a
 // response too large for the disk costs nobody else their write.
 func (f *file) commit(swaps []*storage.Swap) {
+	var urgency priority
 	err := f.update(context.Background(), func(t *table) error {
+		if len(swaps) > 1 {
+			t.lower(ordinary) // the last of the room goes to one at a time
+		}
+		t.admits = sync.OnceValue(f.displaced)
 		changed := false
 		for _, s := range swaps {
 			if err := t.swap(s); err != nil {
@@ -251,6 +266,7 @@ func (f *file) commit(swaps []*storage.Swap) {
 		if !changed {
 			return errNothing
 		}
+		urgency = t.priority
 		return nil
 	})
 	switch {
@@ -259,6 +275,9 @@ func (f *file) commit(swaps []*storage.Swap) {
 		f.commit(swaps[:len(swaps)/2])
 		f.commit(swaps[len(swaps)/2:])
 	default:
+		if urgency == newWork {
+			f.refusedWork(err)
+		}
 		storage.Fail(swaps, err)
 	}
 }
@@ -284,20 +303,6 @@ func (f *file) Census(context.Context) (c storage.Census, err error) {
 		return nil
 	})
 	return c, err
-}
-
-// Health tries a write if the last one found no room, since a service that is
-// reported unhealthy may be sent no more.
-func (f *file) Health(ctx context.Context) error {
-	if err := f.db.Health(); err != nil || !f.noRoom.Load() {
-		return err
-	}
-	probe := []byte("probe")
-	err := f.update(ctx, func(t *table) error { return t.tx.Bucket(headerBucket).Put(probe, make([]byte, probeBytes)) })
-	if err != nil {
-		return err
-	}
-	return f.update(ctx, func(t *table) error { return t.tx.Bucket(headerBucket).Delete(probe) })
 }
 
 func (f *file) Close() error {

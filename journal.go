@@ -210,6 +210,9 @@ func (t *table) apply(s *journal.Step) error {
 	if s == nil {
 		return nil
 	}
+	if s.Rows() > 1 {
+		t.lower(ordinary) // the journal halves a step that does not fit
+	}
 	for i, v := range s.Drop {
 		giveWay(i)
 		if err := t.byDue(v.State).Delete(appendSlot(nil, v.Due, v.Revision)); err != nil {

@@ -184,7 +184,7 @@ func TestAStoreWhoseFilesWereMovedLeavesItsSuccessorsJournalAlone(t *testing.T) 
 		"when it closes": func(*testing.T, journaled) {},
 		"when it would start a new log": func(t *testing.T, old journaled) {
 			require.Error(t, old.Compact(t.Context(), nil))
-			require.NoError(t, pair(old.Store, "late"))
+			require.ErrorIs(t, pair(old.Store, "late"), onceward.ErrUnavailable)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

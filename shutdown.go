@@ -113,6 +113,9 @@ func (s *Store) start() {
 	if !s.opts.ReadOnly && !s.opts.still {
 		s.life.every(s.tend)
 		s.life.every(s.sweepInBackground)
+		if s.file != nil {
+			s.life.every(s.watchFile)
+		}
 		if s.file != nil && s.file.journal != nil {
 			s.life.every(s.file.keepRoster)
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/journal"
 	"github.com/onceward/onceward/internal/recent"
 	"github.com/onceward/onceward/internal/storage"
 	"github.com/onceward/onceward/internal/tray"
@@ -28,6 +29,11 @@ type table struct {
 	roster *roster
 	// barred counts the keys that a checkpoint could not file.
 	barred int
+	// priority and largestRow describe the changes so far, for the room that they may use.
+	priority   priority
+	largestRow int64
+	// admits, if set, may refuse a swap that starts work.
+	admits func() error
 	// kept has what look-ups use again and again. The scope is the last one asked for.
 	kept struct {
 		running, scope *chain.Chain
@@ -205,10 +211,16 @@ func (t *table) swap(s *storage.Swap) error {
 		s.Err = storage.ErrConflict
 		return nil
 	}
+	if t.admits != nil && journal.Starts(at.state, s.Row.State) {
+		if s.Err = t.admits(); s.Err != nil {
+			return nil //nolint:nilerr // as above
+		}
+	}
 	if s.Row.Revision = 0; s.Row.State != storage.Absent {
 		t.head.Revision++
 		s.Row.Revision = t.head.Revision
 	}
+	t.weigh(at, &s.Row)
 	return damageOf(s.Row.ID, t.replace(at, &s.Row))
 }
 

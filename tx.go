@@ -121,6 +121,9 @@ func (s *Store) checkTx(ctx context.Context) error {
 
 // enterTx admits a write transaction like any attempt, and waits for its turn.
 func (s *Store) enterTx(ctx context.Context) (leave func(), err error) {
+	if err := s.file.displaced(); err != nil {
+		return nil, err
+	}
 	place := &Claim{store: s}
 	if err := s.admit(place); err != nil {
 		return nil, err
@@ -160,6 +163,11 @@ var errAborted = errors.New("the function did not return")
 func (r *txRun) write(ctx context.Context, steps func(*table) error) error {
 	s := r.tx.store
 	err := s.update(ctx, func(t *table) error {
+		if r.settles {
+			t.lower(ordinary)
+		} else {
+			t.lower(application)
+		}
 		err := steps(t)
 		r.committing = err == nil
 		return err

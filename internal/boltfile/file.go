@@ -7,6 +7,8 @@
 //   - After a failed flush nobody knows what the disk holds, so every later write
 //     is refused until the file is opened again. A full disk leaves the last
 //     commit standing, and writes work again once there is room.
+//   - Room is held ahead of use, and a commit can be made to leave some to others.
+//   - A file that was overwritten while it was open is neither read nor written again.
 //   - A damaged page gives an error, where bbolt would panic or fault. Open looks
 //     for the damage that bbolt would not survive, or would spread.
 //   - Replace puts a new file in the old one's place, and one of the two is locked
@@ -19,6 +21,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -26,6 +29,7 @@ import (
 	"time"
 
 	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
 
 	"github.com/onceward/onceward/internal/storage"
 )
@@ -53,6 +57,7 @@ type File struct {
 
 	writer       chan struct{} // held for the length of a write
 	writingSince atomic.Pointer[time.Time]
+	closed       bool // belongs to the writer
 
 	mu      sync.Mutex
 	flushed sync.Cond // signalled when durable or failure changes
@@ -121,11 +126,14 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 		return f.conclude(v, err)
 	}
 
-	// Each growth costs a flush, and space that a small store would never use.
-	v.db.AllocSize = int(min(max(v.extent.Load()/8, 128<<10), 16<<20))
+	// Reserve grows the file, and may limit this commit.
+	v.db.AllocSize, v.db.MaxSize, v.nextLargest = 0, 0, v.largest.Load()
 	committing := false
 	_, err = v.transact(true, func(tx *bbolt.Tx) error {
 		if err := fn(tx); err != nil {
+			return err
+		}
+		if err := f.verify(v); err != nil { // fn may have taken long
 			return err
 		}
 		err := cmp.Or(stamp(tx), v.vetRewrites(tx.Cursor().Bucket()))
@@ -150,12 +158,26 @@ func (f *File) beginWrite(ctx context.Context) (*volume, error) {
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if err := f.Failed(); err != nil {
+	if err := f.refusal(); err != nil {
 		<-f.writer
 		return nil, err
 	}
 	f.writingSince.Store(new(time.Now()))
 	return f.current.Load(), nil
+}
+
+// refusal returns why no write may begin. The caller holds writer.
+func (f *File) refusal() error {
+	if err := f.Failed(); err != nil {
+		return err
+	}
+	if f.closed {
+		return storage.ErrClosed
+	}
+	if f.wreck != nil {
+		return nil // it is only ever replaced
+	}
+	return f.verify(f.current.Load())
 }
 
 func (f *File) endWrite() {
@@ -168,10 +190,16 @@ func (f *File) Sync() error { return f.current.Load().db.Sync() }
 
 // conclude publishes the result of a commit.
 func (f *File) conclude(v *volume, err error) error {
+	if err == nil {
+		if err := v.noteCommit(); err != nil {
+			return f.fail(err)
+		}
+	}
 	var visible int64
 	unseen := f.Peek(func(tx *bbolt.Tx) error {
 		visible = int64(tx.ID())
 		grew := tx.Size() - v.extent.Swap(tx.Size())
+		v.held.Store(max(v.held.Load(), tx.Size()))
 		// Only the commit just made says where the pages in use end. A large one gains nothing.
 		if err == nil && visible == v.durable.Load()+1 && grew > 0 && grew <= smallGrowth {
 			v.pave(tx.Size())
@@ -185,14 +213,36 @@ func (f *File) conclude(v *volume, err error) error {
 	switch {
 	case err == nil:
 		v.durable.Add(1)
+		v.largest.Store(v.nextLargest)
 		return nil
 	case traceless && errors.Is(err, storage.ErrDamaged):
 		return err
 	case traceless && noRoom(err):
-		return fmt.Errorf("%w: %w", ErrFull, err)
+		return fmt.Errorf("%w: %w; %s", ErrFull, err, fullAdvice)
+	case traceless && errors.Is(err, bolterrors.ErrMaxSizeReached):
+		return fmt.Errorf("%w; %s", ErrFull, fullAdvice)
 	}
 	f.failure = fmt.Errorf("%w: %w", ErrFailed, err)
 	return f.failure
+}
+
+// fail refuses every write from now on.
+func (f *File) fail(cause error) error {
+	if errors.Is(cause, errOverwritten) {
+		f.current.Load().overwritten.Store(true)
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.failure = fmt.Errorf("%w: %w", ErrFailed, cause)
+	f.flushed.Broadcast()
+	return f.failure
+}
+
+var noRoomErrors = []error{syscall.ENOSPC, syscall.EDQUOT, syscall.EFBIG}
+
+// IsNoRoom reports whether the system refused a call for lack of space, or for a quota or limit.
+func IsNoRoom(err error) bool {
+	return slices.ContainsFunc(noRoomErrors, func(errno error) bool { return errors.Is(err, errno) })
 }
 
 // noRoom reports whether writing or extending the file was refused for lack of
@@ -202,7 +252,7 @@ func noRoom(err error) bool {
 	var write *fs.PathError
 	writing := errors.As(err, &write) && write.Op == "write"
 	extending := strings.HasPrefix(err.Error(), "file resize error")
-	for _, errno := range []syscall.Errno{syscall.ENOSPC, syscall.EDQUOT, syscall.EFBIG} {
+	for _, errno := range noRoomErrors {
 		if writing && errors.Is(err, errno) || extending && strings.HasSuffix(err.Error(), errno.Error()) {
 			return true
 		}
@@ -223,13 +273,25 @@ func (f *File) Health() error {
 	if f.readOnly {
 		return storage.ErrReadOnly
 	}
-	if err := cmp.Or(f.wreck, f.Failed()); err != nil {
+	if err := cmp.Or(f.wreck, f.Intact()); err != nil {
+		return err
+	}
+	if err := f.Peek(func(*bbolt.Tx) error { return nil }); err != nil {
 		return err
 	}
 	if since := f.writingSince.Load(); since != nil && time.Since(*since) > stuckAfter {
 		return fmt.Errorf("one write has taken %s so far", time.Since(*since).Round(time.Second))
 	}
 	return f.named(f.path)
+}
+
+// Displaced returns an error if the next Open would not find this file. A name that
+// cannot be looked up, as after a change of user, is no proof of that.
+func (f *File) Displaced() error {
+	if err := f.named(f.path); errors.Is(err, errReplaced) {
+		return err
+	}
+	return nil
 }
 
 // Named returns an error unless Path still names the file.
@@ -266,5 +328,6 @@ func (f *File) Used() int64 {
 func (f *File) Close() error {
 	f.writer <- struct{}{}
 	defer func() { <-f.writer }()
+	f.closed = true
 	return f.current.Load().close()
 }

@@ -7,8 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
-	"strconv"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -29,12 +27,14 @@ type Options struct {
 	Salvage bool
 	// Init fills a new file, before the file gets its name.
 	Init func(*bbolt.Tx) error
+	// Created, if set, is called if it was this Open that made the file.
+	Created func(path string)
 	// Verify refuses a file, before anything is written to it.
 	Verify func(*bbolt.Tx) error
 }
 
 // errReplaced means that the path names another file than the one locked.
-var errReplaced = errors.New("the file was replaced or removed")
+var errReplaced = errors.New("the file was removed, renamed or replaced while it was open; put it back, or start again")
 
 // Open opens and locks the file at path. A file that it refuses is left as it was.
 func Open(path string, opts Options) (*File, error) {
@@ -47,7 +47,7 @@ func Open(path string, opts Options) (*File, error) {
 		path = folder + string(filepath.Separator) + path // Join would undo "link/.."
 	}
 	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && !opts.ReadOnly && !opts.MustExist {
-		if err := create(path, opts.Init); err != nil {
+		if err := createAndReport(path, opts); err != nil {
 			return nil, fmt.Errorf("creating the file: %w", err)
 		}
 	}
@@ -58,6 +58,25 @@ func Open(path string, opts Options) (*File, error) {
 			return f, err
 		}
 	}
+}
+
+// createAndReport tells the winner among several creators by its draft, which became the file.
+func createAndReport(path string, opts Options) error {
+	var draft fs.FileInfo
+	err := create(path, func(tx *bbolt.Tx) (err error) {
+		if draft, err = os.Stat(tx.DB().Path()); err != nil {
+			return err
+		}
+		os.SameFile(draft, draft) // Windows reads a file's identity on first use, by its name
+		return opts.Init(tx)
+	})
+	if err != nil || opts.Created == nil {
+		return err
+	}
+	if file, err := os.Stat(path); err == nil && os.SameFile(draft, file) {
+		opts.Created(path)
+	}
+	return nil
 }
 
 func open(path string, opts Options, wait time.Duration) (*File, error) {
@@ -108,13 +127,14 @@ func open(path string, opts Options, wait time.Duration) (*File, error) {
 
 // lock opens the file that path names once the lock is held.
 func lock(path string, readOnly bool, wait time.Duration) (*volume, error) {
-	v := &volume{}
+	mapping := firstMapping(readOnly)
+	v := &volume{smallMapping: mapping < mappingStep}
 	opened := false
 	err := guard(func() (err error) {
 		v.db, err = bbolt.Open(path, 0o600, &bbolt.Options{
 			ReadOnly:        readOnly,
 			Timeout:         max(wait, 1), // zero would wait for ever
-			InitialMmapSize: firstMapping(readOnly),
+			InitialMmapSize: int(mapping),
 			OpenFile:        v.openExisting,
 		})
 		opened = true
@@ -127,26 +147,20 @@ func lock(path string, readOnly bool, wait time.Duration) (*volume, error) {
 		return nil, explain(err)
 	}
 	if err = v.named(path); err == nil {
-		_, err = v.transact(false, func(tx *bbolt.Tx) error {
+		_, err = v.transact(false, func(tx *bbolt.Tx) (err error) {
 			v.durable.Store(int64(tx.ID()))
 			v.extent.Store(tx.Size())
+			v.held.Store(tx.Size())
+			v.mapping = mappingFor(max(mapping, tx.Size()))
 			v.opened = metaOf(tx)
-			return nil
+			v.header, err = v.readHeader(int64(tx.ID()))
+			return err
 		})
 	}
 	if err != nil {
 		return nil, errors.Join(err, v.close())
 	}
 	return v, nil
-}
-
-// firstMapping is large where address space is free, because a remap waits for
-// every reader. On Windows it would size the file.
-func firstMapping(readOnly bool) int {
-	if readOnly || runtime.GOOS == "windows" {
-		return 0
-	}
-	return max(1<<30*(strconv.IntSize/64*16), 32<<20)
 }
 
 // openExisting keeps bbolt from creating the file, or making a database of an empty one.

@@ -5,6 +5,7 @@ package boltfile
 import (
 	"errors"
 	"io/fs"
+	"math"
 	"os"
 	"syscall"
 
@@ -38,4 +39,22 @@ func copyAccess(file *os.File, like fs.FileInfo) error {
 		return nil
 	}
 	return file.Chmod(like.Mode())
+}
+
+// fileSizeLimit returns the offset past which this process may not write.
+func fileSizeLimit() int64 {
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &limit) != nil {
+		return math.MaxInt64
+	}
+	return int64(min(limit.Cur, math.MaxInt64))
+}
+
+// canMap reports whether the process has so much address space left, by taking it for a moment.
+func canMap(bytes int64) bool {
+	if bytes > math.MaxInt {
+		return false
+	}
+	space, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON)
+	return err == nil && unix.Munmap(space) == nil
 }

@@ -29,3 +29,7 @@ func renameNew(from, to string) error {
 	}
 	return os.NewSyscallError("rename", windows.MoveFileEx(source, target, windows.MOVEFILE_WRITE_THROUGH))
 }
+
+// Windows limits neither the size of a process's files nor its address space.
+func fileSizeLimit() int64 { return math.MaxInt64 }
+func canMap(int64) bool    { return true }

@@ -14,9 +14,6 @@ const (
 	maxIdleReaders = 16
 )
 
-// RemapsOften means that the first mapping is small, so that any commit may wait for every reader.
-var RemapsOften = firstMapping(false) < 1<<30
-
 // Readers lends out read transactions, each with what Prepare made of it, and keeps them
 // for the next look-up. Beginning one and opening its buckets costs as much as a search.
 // Set the fields before the first Peek.
@@ -80,7 +77,7 @@ func (p *Readers[T]) take() (*reader[T], error) {
 		return nil, f.wreck
 	}
 	for r := p.pop(); r != nil; r = p.pop() {
-		if v := f.current.Load(); r.volume == v && int64(r.tx.ID()) >= max(v.durable.Load(), v.lent.Load()) && !v.wedged.Load() {
+		if v := f.current.Load(); r.volume == v && int64(r.tx.ID()) >= max(v.durable.Load(), v.lent.Load()) && v.usable() == nil {
 			return r, nil
 		}
 		r.end()

@@ -30,9 +30,20 @@ type volume struct {
 	// wedged means that bbolt panicked while it held a lock of its own, so that any
 	// further call of it would wait for ever.
 	wedged atomic.Bool
-	// anchored and paved belong to the writer.
-	anchored bool
-	paved    int64 // the end of the zeros that pave wrote
+	// overwritten means that the content is no longer this store's, and must not be read.
+	overwritten atomic.Bool
+
+	held         atomic.Int64 // the end of the blocks that are known to be allocated
+	largest      atomic.Int64 // the longest row of pages that a commit has written
+	smallMapping bool
+
+	// The rest belongs to the writer.
+	header      header // of the last durable commit
+	nextLargest int64  // what largest will be if the commit under way succeeds
+	grown       bool   // the file's length has changed since the last flush
+	mapping     int64  // the address space that the file is known to be able to take
+	anchored    bool
+	paved       int64 // the end of the zeros that pave wrote
 }
 
 // anchor makes the commit that the file was opened at durable, before the first write
@@ -61,6 +72,17 @@ var (
 	errWentBack = storage.Damaged(storage.ID{}, "the file's newest header was lost while it was open")
 )
 
+// usable returns an error if no transaction may begin.
+func (v *volume) usable() error {
+	switch {
+	case v.overwritten.Load():
+		return errOverwritten
+	case v.wedged.Load():
+		return errWedged
+	}
+	return nil
+}
+
 // guard turns a panic or a memory fault in fn into ErrDamaged.
 func guard(fn func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
@@ -87,8 +109,8 @@ var misfits = []error{
 
 // transact runs fn in a transaction, and reports whether that began.
 func (v *volume) transact(writable bool, fn func(*bbolt.Tx) error) (began bool, err error) {
-	if v.wedged.Load() {
-		return false, errWedged
+	if err := v.usable(); err != nil {
+		return false, err
 	}
 	var (
 		tx       *bbolt.Tx
@@ -119,8 +141,8 @@ func (v *volume) transact(writable bool, fn func(*bbolt.Tx) error) (began bool, 
 
 // beginRead is transact for a reader that ends with endRead.
 func (v *volume) beginRead() (tx *bbolt.Tx, err error) {
-	if v.wedged.Load() {
-		return nil, errWedged
+	if err := v.usable(); err != nil {
+		return nil, err
 	}
 	oldest, returned := v.durable.Load(), false
 	err = guard(func() (err error) {

@@ -3,7 +3,10 @@ package journal
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
+
+	"github.com/onceward/onceward/internal/boltfile"
 )
 
 // Limits bounds a generation, and a step.
@@ -99,6 +102,10 @@ func (j *Journal) apply(ctx context.Context, s *Step) error {
 		return err
 	}
 	err := j.base.Apply(s)
+	for errors.Is(err, boltfile.ErrFull) && s.Rows() > 1 {
+		s = j.splitNext()
+		err = j.base.Apply(s)
+	}
 	j.stepped(err)
 	return err
 }

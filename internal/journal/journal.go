@@ -23,7 +23,9 @@
 //     base's own: once the base is moved away, what lies there is left alone.
 //  8. After a failed flush of either file, every write is refused until the next
 //     Open. Lack of room leaves no trace, and writes work again once there is some.
-//  9. The overlay is at most two generations of bounded size. While one is being
+//  9. A frame is written only once the base holds room for it. Otherwise the log is
+//     retired, which gives its space back, and the base decides which writes still fit.
+//  10. The overlay is at most two generations of bounded size. While one is being
 //     moved, the other may fill only as fast as that goes.
 //
 // Locks are taken in this order: sequencer, applying, mu.
@@ -58,6 +60,11 @@ type Base interface {
 	Failed() error
 	// Named returns an error if the base no longer lies beside the log's path.
 	Named() error
+	// Admits returns an error if work that starts now could not be protected by the base.
+	Admits() error
+	// Hold makes sure that the base has room for so many bytes of rows, and after them
+	// for the outcomes of so many running rows. It returns boltfile.ErrFull if not.
+	Hold(bytes, largestRow, running int64) error
 	// Recent is told of each write to the overlay, and the base tells it of its own.
 	// A checkpoint changes no row for a reader, and so tells it nothing.
 	Recent() *recent.Cache
@@ -184,6 +191,12 @@ func (j *Journal) renew() error {
 	if err := j.base.Named(); err != nil {
 		return err
 	}
+	j.mu.RLock()
+	running := j.head.Rows[storage.Running]
+	j.mu.RUnlock()
+	if err := j.base.Hold(spareForLog, 0, running); err != nil {
+		return err
+	}
 	l, err := createLog(j.opts.Path)
 	if err != nil {
 		return fmt.Errorf("creating the journal: %w", err)
@@ -280,6 +293,21 @@ func (j *Journal) refuse(err error) {
 // stuckAfter is how long one write may take before Health reports it.
 const stuckAfter = 30 * time.Second
 
+// Displaced returns an error if the next Open would not find the log. A name that cannot
+// be looked up, as after a change of user, is no proof of that.
+func (j *Journal) Displaced() error {
+	l := j.log.Load()
+	if l == nil {
+		return nil
+	}
+	info, err := os.Stat(j.opts.Path)
+	gone := errors.Is(err, fs.ErrNotExist) || err == nil && !os.SameFile(info, l.info)
+	if !gone || j.log.Load() != l { // it may have been retired meanwhile
+		return nil
+	}
+	return fmt.Errorf("the journal %q was replaced or removed; shut down cleanly, which loses nothing, and start again", j.opts.Path)
+}
+
 // Health also returns an error if what is written would not be found by the next Open.
 func (j *Journal) Health(ctx context.Context) error {
 	if err := j.refusal(); err != nil {
@@ -288,10 +316,8 @@ func (j *Journal) Health(ctx context.Context) error {
 	if since := j.writingSince.Load(); since != nil && time.Since(*since) > stuckAfter {
 		return fmt.Errorf("one write has taken %s so far", time.Since(*since).Round(time.Second))
 	}
-	if l := j.log.Load(); l != nil {
-		if info, err := os.Stat(j.opts.Path); err != nil || !os.SameFile(info, l.info) {
-			return fmt.Errorf("the journal %q was replaced or removed; shut down cleanly, which loses nothing, and start again", j.opts.Path)
-		}
+	if err := j.Displaced(); err != nil {
+		return err
 	}
 	if err := j.unstall(ctx); err != nil {
 		return err

@@ -30,6 +30,8 @@ type sink struct {
 func (sink) Mark() clock.Mark                   { return clock.Mark{} }
 func (sink) Failed() error                      { return nil }
 func (sink) Recent() *recent.Cache              { return recent.New() }
+func (sink) Admits() error                      { return nil }
+func (sink) Hold(_, _, _ int64) error           { return nil }
 func (sink) Named() error                       { return nil }
 func (sink) Locate(storage.ID) (Version, error) { return Version{}, nil }
 func (sink) Bind(Binding) error                 { return nil }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"syscall"
 
 	"github.com/onceward/onceward/internal/boltfile"
 )
@@ -62,7 +61,7 @@ func createLog(path string) (_ *log, err error) {
 		if err != nil {
 			_ = os.Remove(draft) // the next writable Open tries again
 		}
-		if noRoom(err) {
+		if boltfile.IsNoRoom(err) {
 			err = fmt.Errorf("%w: %w", boltfile.ErrFull, err)
 		}
 	}()
@@ -100,10 +99,6 @@ func lengthBlock(length int64) []byte {
 	return block
 }
 
-func noRoom(err error) bool {
-	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) || errors.Is(err, syscall.EFBIG)
-}
-
 // append makes a frame durable, over frames before applied if need be, and returns
 // the space that it took. After an error other than errNoPlace, nobody knows what
 // the disk holds.
@@ -133,7 +128,7 @@ func (l *log) append(f *frame, applied uint64) (size int64, err error) {
 // flush is a failure: the kernel may have dropped the pages.
 func (l *log) write(b []byte, at int64) error {
 	_, err := l.device.WriteAt(b, at)
-	if noRoom(err) {
+	if boltfile.IsNoRoom(err) {
 		return errNoPlace
 	}
 	return err

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 
+	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/storage"
 )
 
@@ -163,11 +164,11 @@ func (r *Replay) secure(path string) (err error) {
 	b := r.last.encode(nil)
 	for _, at := range []int64{roundUp(end, blockSize), r.last.at} {
 		h := header{at: at, seq: r.last.seq, length: int64(len(b) - headerSize)}
-		if _, err = file.WriteAt(finish(b, r.binding.ID, h), at); !noRoom(err) {
+		if _, err = file.WriteAt(finish(b, r.binding.ID, h), at); !boltfile.IsNoRoom(err) {
 			break
 		}
 	}
-	if err != nil && !noRoom(err) {
+	if err != nil && !boltfile.IsNoRoom(err) {
 		return err
 	}
 	return disk{file}.Flush()

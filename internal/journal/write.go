@@ -77,6 +77,19 @@ func (j *Journal) commit(calls [][]*storage.Swap) error {
 		j.attachAt = time.Now().Add(attachEvery)
 		_ = j.renew() // the base takes the write meanwhile, or says why it cannot
 	}
+	if j.Displaced() != nil {
+		return j.bypass(slices.Concat(calls...))
+	}
+	if j.log.Load() != nil && stall == nil {
+		if err := j.holdRoom(calls); errors.Is(err, boltfile.ErrFull) {
+			stall = j.giveUpLog(context.Background())
+		} else if err != nil {
+			return err
+		}
+	}
+	if err := j.refusal(); err != nil {
+		return err
+	}
 	l := j.log.Load()
 	if l == nil {
 		return j.bypass(slices.Concat(calls...))
@@ -94,11 +107,16 @@ func (j *Journal) commit(calls [][]*storage.Swap) error {
 	g.seq, g.head = j.active.seq+1, j.head
 	applied := j.applied
 	j.mu.RUnlock()
+	barred := stall
+	if barred == nil {
+		barred = j.base.Admits()
+	}
+	if errors.Is(barred, boltfile.ErrFailed) {
+		return barred
+	}
 	for _, swaps := range calls {
 		for _, s := range swaps {
-			if s.Err = stall; stall == nil || s.From != 0 {
-				s.Err = j.stage(s)
-			}
+			s.Err = j.stage(s, barred)
 		}
 	}
 	if len(g.changes) == 0 {
@@ -131,14 +149,24 @@ func (j *Journal) commit(calls [][]*storage.Swap) error {
 	return nil
 }
 
-// stage adds a swap to the group, unless it is stale.
-func (j *Journal) stage(s *storage.Swap) error {
+// Starts reports whether a change of state adds a key or starts an attempt. Such a change
+// is refused sooner than one that follows up on work which has begun.
+func Starts(from, to storage.State) bool {
+	return from != to && (from == storage.Absent || to == storage.Running)
+}
+
+// stage adds a swap to the group, unless it is stale. If barred is not nil, it is the
+// answer to a swap that starts work.
+func (j *Journal) stage(s *storage.Swap, barred error) error {
 	was, err := j.current(s.Row.ID)
 	if err != nil {
 		return err
 	}
 	if was.Revision != s.From {
 		return storage.ErrConflict
+	}
+	if barred != nil && Starts(was.State, s.Row.State) {
+		return barred
 	}
 	g := &j.group
 	c := &Change{Row: storage.Row{ID: s.Row.ID}, Was: was}
@@ -216,6 +244,12 @@ func (j *Journal) Direct(ctx context.Context, commit func(rest *Step) error) err
 			return err
 		}
 		defer j.applying.release()
+		if err := j.holdRoom(nil); errors.Is(err, boltfile.ErrFull) {
+			// A step can be halved until it fits only in a commit of its own.
+			if err := j.applyUpTo(ctx, j.lastFrame()); err != nil {
+				return err
+			}
+		}
 		rest, err := j.applyAllButLast(ctx)
 		if err != nil {
 			return err
@@ -238,10 +272,7 @@ func (j *Journal) Direct(ctx context.Context, commit func(rest *Step) error) err
 // self-contained meanwhile. The log is made anew, so what it held is gone from it.
 func (j *Journal) Rewrite(ctx context.Context, fn func() error) error {
 	return j.exclusively(ctx, func() error {
-		if err := j.checkpoint(ctx); err != nil {
-			return err
-		}
-		if err := errors.Join(j.closeLog(), j.retire()); err != nil {
+		if err := j.giveUpLog(ctx); err != nil {
 			return err
 		}
 		err := fn()

@@ -81,6 +81,13 @@ func onFaultyDisk(t *testing.T, m mode, fault string) *faultyDisk {
 
 func (d *faultyDisk) path() string { return filepath.Join(d.healthy, storeName) }
 
-func (d *faultyDisk) fail() { require.NoError(d.t, os.Rename(d.healthy, d.failing)) }
+// fail leaves a link behind, since a store refuses work once its file has lost its name.
+func (d *faultyDisk) fail() {
+	require.NoError(d.t, os.Rename(d.healthy, d.failing))
+	require.NoError(d.t, os.Symlink(d.failing, d.healthy))
+}
 
-func (d *faultyDisk) heal() { require.NoError(d.t, os.Rename(d.failing, d.healthy)) }
+func (d *faultyDisk) heal() {
+	require.NoError(d.t, os.Remove(d.healthy))
+	require.NoError(d.t, os.Rename(d.failing, d.healthy))
+}

@@ -167,8 +167,8 @@ func TestStoreRecoversFromAFullDiskWithoutARestart(t *testing.T) {
 		var served []string
 		for round := range 3 {
 			// The limit falls inside a page, so that the last write is cut short.
-			room := limitFiles(t, uint64(round+1)<<19+1000)
-			for full := false; !full; {
+			room := limitFiles(t, uint64(round+1)<<20+1000)
+			for {
 				require.Less(t, len(served), 5000, "the disk never filled")
 				key := fmt.Sprint("key-", len(served))
 				status, body, runs := s.post(key)
@@ -178,14 +178,12 @@ func TestStoreRecoversFromAFullDiskWithoutARestart(t *testing.T) {
 					break
 				}
 				served = append(served, key)
-				full = len(s.unknown()) > 0
 			}
+			require.Empty(t, s.unknown())
+			require.Error(t, s.store.Health(t.Context()))
 			s.serves(served[0], 0)
 			room()
 			require.NoError(t, s.store.Health(t.Context()))
-			for _, key := range s.unknown() {
-				s.resolves(key)
-			}
 		}
 		s.serves("after", 1)
 		require.NoError(t, s.store.Shutdown(t.Context()))

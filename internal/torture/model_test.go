@@ -193,7 +193,7 @@ func (e entry) stepByOwner(op operation) (entry, answer) {
 	case fail:
 		e = e.become(onceward.StateFailed, op.ID, op.Now)
 	case discard, release:
-		if op.Verb == discard && !e.doubted {
+		if op.Verb == discard && !e.doubted && e.Run.Attempt == 1 {
 			return entry{}, answer{}
 		}
 		e.holder = ""

@@ -1,0 +1,94 @@
+package boltfile
+
+// bbolt tells neither what a commit is about to write nor where its free pages lie, so
+// both are read by reflection, as in rewrite.go. A test fails on a release with other fields.
+
+import (
+	"reflect"
+
+	"go.etcd.io/bbolt"
+)
+
+const (
+	// fixedCost is for the pages that lead to the changed buckets, and for the free list.
+	fixedCost = 8 * PageSize
+	// leafEntryBytes is what an entry takes beside its key and value.
+	leafEntryBytes = 16
+	// maxUnsplit is the most entries that bbolt leaves together, however large they are.
+	maxUnsplit = 4
+)
+
+// cost is a generous estimate of the bytes that a commit writes.
+type cost struct {
+	// large is for entries that need several pages in a row, and small for all else.
+	small, large int64
+	// largest is the longest such row of pages.
+	largest int64
+	deletes bool
+}
+
+var (
+	nodesField, _  = reflect.TypeFor[bbolt.Bucket]().FieldByName("nodes")
+	isLeafField, _ = nodesField.Type.Elem().Elem().FieldByName("isLeaf")
+)
+
+func costOf(tx *bbolt.Tx) cost {
+	c := cost{small: fixedCost}
+	if cacheKnown {
+		c.addBucket(reflect.ValueOf(tx.Cursor().Bucket()).Elem())
+	}
+	return c
+}
+
+func (c *cost) addBucket(b reflect.Value) {
+	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); {
+		c.addNode(node{nodes.Value().Elem()})
+	}
+	for buckets := b.Field(cache.buckets).MapRange(); buckets.Next(); {
+		c.addBucket(buckets.Value().Elem())
+	}
+}
+
+func (c *cost) addNode(n node) {
+	if !n.FieldByIndex(isLeafField.Index).Bool() {
+		c.small += 2 * PageSize
+		return
+	}
+	c.deletes = c.deletes || n.Field(cache.unbalanced).Bool()
+	var small, large, widest int64
+	entries := n.Field(cache.held)
+	for i := range entries.Len() {
+		entry := entries.Index(i)
+		size := int64(leafEntryBytes + entry.Field(cache.key).Len() + entry.Field(cache.value).Len())
+		widest = max(widest, size)
+		if size > PageSize/maxUnsplit {
+			large += size + min(size, PageSize)
+		} else {
+			small += 2 * size // a split leaves pages half full
+		}
+	}
+	c.small += max(small, PageSize)
+	c.large += large
+	c.largest = max(c.largest, min(large, maxUnsplit*widest))
+}
+
+// hasFreePages reports whether the free pages add up to bytes, and to inRuns if only whole
+// runs of runPages are counted. The caller is in a write transaction.
+func hasFreePages(db *bbolt.DB, bytes, inRuns, runPages int64) bool {
+	ids := reflect.ValueOf(db).Elem().FieldByName("freelist").Elem().Elem().FieldByName("ids")
+	if int64(ids.Len())*PageSize < bytes {
+		return false
+	}
+	var run int64
+	for i := 0; i < ids.Len() && inRuns > 0; i++ {
+		if i > 0 && ids.Index(i).Uint() != ids.Index(i-1).Uint()+1 {
+			run = 0
+		}
+		run++
+		if run == runPages {
+			inRuns -= runPages * PageSize
+			run = 0
+		}
+	}
+	return inRuns <= 0
+}
