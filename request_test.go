@@ -97,7 +97,7 @@ func TestSecretsReachNeitherTheDiskNorTheLog(t *testing.T) {
 
 	require.False(t, bytes.Contains(folderBytes(t, path), []byte(card)))
 	require.NotContains(t, log.String(), card)
-	require.Regexp(t, `^[ -~]+outcome unknown[ -~]+\n$`, log.String(), "a key stays text, on one line")
+	require.Regexp(t, `^[ -~]+created a new file[ -~]+\n[ -~]+outcome unknown[ -~]+\n$`, log.String(), "a key stays text, on one line")
 }
 
 func TestTheRootPackageLinksOnlyItsFourLibraries(t *testing.T) {

@@ -48,11 +48,13 @@ func fillStore(t *testing.T, s *onceward.Store, prefix string, size int) (ran []
 			mu.Unlock()
 		}
 	}
-	for range 64 {
-		callers.Go(call)
+	// Each round takes the room that was held for the work of the one before.
+	for _, n := range []int{64, 24, 8, 1} {
+		for range n {
+			callers.Go(call)
+		}
+		callers.Wait()
 	}
-	callers.Wait()
-	call() // takes the room that was held for the others' work
 	if t.Failed() {
 		t.FailNow()
 	}
@@ -76,7 +78,7 @@ func claimKey(t *testing.T, s *onceward.Store, key string) *onceward.Claim {
 }
 
 func TestStoreThatFillsItsDiskRefusesKeysAndLosesNoOutcome(t *testing.T) {
-	size := int64(scale(8, 48)) << 20
+	size := int64(scale(6, 48)) << 20
 	onSmallVolumes(t, size, func(t *testing.T, m mode, v *volume) {
 		s := open(t, v.path(), m.options())
 		ran := fillStore(t, s, "key", 4096)
@@ -172,7 +174,7 @@ func TestRunningWorkSettlesOnceAQuotaIsReached(t *testing.T) {
 }
 
 func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
-	onSmallVolumes(t, int64(scale(3, 16))<<20, func(t *testing.T, m mode, v *volume) {
+	onSmallVolumes(t, int64(scale(2, 16))<<20, func(t *testing.T, m mode, v *volume) {
 		ctx, c, opts := t.Context(), newClocks(), m.options()
 		rig.Still(&opts)
 		start := func() *onceward.Store {
