@@ -1,7 +1,9 @@
 package onceward
 
 import (
+	"bytes"
 	"crypto/sha256"
+	"fmt"
 	"strings"
 	"testing"
 )
@@ -31,10 +33,17 @@ func BenchmarkFingerprintJSON(b *testing.B) {
 	order := func(items int) string {
 		return `{"currency":"usd","amount":1990,"items":[` + strings.Repeat(item+",", items-1) + item + `]}`
 	}
-	// The last two cost the same per byte only if nothing in them is quadratic.
+	var tiny strings.Builder
+	for i := 0; tiny.Len() < 10<<20; i++ {
+		fmt.Fprintf(&tiny, `"%x":1,`, i)
+	}
+	// The two of 10 MB take the most memory for their size. The last two cost the same
+	// per byte only if nothing in them is quadratic.
 	for _, c := range [][2]string{
 		{"500B", order(5)},
 		{"1MB", order(11_000)},
+		{"10MB of members", "{" + tiny.String() + `"":1}`},
+		{"10MB of numbers", "[" + strings.Repeat("10,", 10<<20/3) + "10]"},
 		{"deep", strings.Repeat(`{"z":`, 999) + `"` + strings.Repeat("x", 1<<20) + `"` + strings.Repeat(`,"a":1}`, 999)},
 		{"exponent", "10e" + strings.Repeat("9", 1<<20)},
 	} {
@@ -50,6 +59,18 @@ func BenchmarkFingerprintMultipart(b *testing.B) {
 	const boundary = "8d1f0c7a5be24f6e"
 	benchBesideSHA256(b, "multipart/form-data; boundary="+boundary,
 		multipartBody(boundary, formPart("title", "receipt"), formPart("file", strings.Repeat("a line of text\n", 4096))))
+}
+
+// BenchmarkFingerprintReader shows, in B/op, that an upload is not taken into memory.
+func BenchmarkFingerprintReader(b *testing.B) {
+	body := bytes.NewReader([]byte(multipartBody("B", formPart("file", strings.Repeat("a line of text\n", 4<<20)))))
+	b.SetBytes(body.Size())
+	b.ReportAllocs()
+	for b.Loop() {
+		if _, err := FingerprintReader("multipart/form-data; boundary=B", body, body.Size(), JSONRules{}); err != nil {
+			b.Fatal(err)
+		}
+	}
 }
 
 func BenchmarkFingerprintParts(b *testing.B) {

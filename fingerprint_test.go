@@ -108,6 +108,31 @@ func TestFingerprintFormCountsTheOrderOfValuesButNotOfNames(t *testing.T) {
 	}
 }
 
+func TestFingerprintCountsTheOrderOfFieldsThatWriteToOneValue(t *testing.T) {
+	groups := [][]string{
+		{"i[][sku]=a&i[][qty]=5&i[][sku]=b&n=1", "n=1&i[][sku]=a&i[][qty]=5&i[][sku]=b", "i[][sku]=a&n=1&i[][qty]=5&i[][sku]=b"},
+		{"i[][sku]=a&i[][sku]=b&i[][qty]=5&n=1"},
+		{"o[i][][a]=1&o[i][][b]=2&o[id]=3", "o[id]=3&o[i][][a]=1&o[i][][b]=2"}, {"o[i][][b]=2&o[i][][a]=1&o[id]=3"},
+		{"a[]=x&a[0]=y"}, {"a[0]=y&a[]=x"},
+		{"a[ ]=x&a[0]=y"}, {"a[0]=y&a[ ]=x"},
+		{"a=1&a[b]=2&ab=3", "ab=3&a=1&a[b]=2"}, {"a[b]=2&a=1&ab=3"},
+		{"a[b]x=1&a[b]y=2"}, {"a[b]y=2&a[b]x=1"},
+		{"a.b=1&a_b=2"}, {"a_b=2&a.b=1"},
+		{"[a]=1&a=2"}, {"a=2&[a]=1"},
+		{"m[a]=1&m[b]=2&m[tags][]=x&m[tags][]=y&e[]=z", "e[]=z&m[tags][]=x&m[b]=2&m[tags][]=y&m[a]=1"},
+		{"i[0][sku]=a&i[0][qty]=5&i[1][sku]=b", "i[1][sku]=b&i[0][qty]=5&i[0][sku]=a"},
+	}
+	assertPrintGroups(t, FingerprintForm, groups)
+	assertPrintGroups(t, func(form string) Fingerprint {
+		var parts []string
+		for pair := range strings.SplitSeq(form, "&") {
+			name, value, _ := strings.Cut(pair, "=")
+			parts = append(parts, formPart(name, value))
+		}
+		return multipartPrint("B", multipartBody("B", parts...))
+	}, groups)
+}
+
 func TestFingerprintMultipartCountsPartsButNotTheBoundary(t *testing.T) {
 	a, a2, b := formPart("a", "1"), formPart("a", "2"), formPart("b", "2")
 	body := multipartBody("X", a, b)

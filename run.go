@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 
 	"github.com/onceward/onceward/internal/value"
 )
@@ -26,7 +27,8 @@ import (
 // all get the same. A type that would lose data, such as a struct with unexported
 // fields, is refused before the work runs. If a value cannot be stored, this caller
 // still gets it, and retries get [ErrResponseGone], or [ErrOutcomeUnknown] if the
-// store itself failed.
+// store itself failed. The same goes for a value that has set a field tagged `json:"-"`,
+// which is never stored, unless that field is also tagged `onceward:"-"`.
 func Do[T any](ctx context.Context, s *Store, req Request, work func(context.Context, *Claim) (T, error)) (v T, replayed bool, err error) {
 	if err := checkResult[T](); err != nil {
 		return v, false, err
@@ -37,8 +39,9 @@ func Do[T any](ctx context.Context, s *Store, req Request, work func(context.Con
 		if err != nil {
 			return Response{}, err
 		}
-		body, decoded, err := roundTrip(first)
-		if v = decoded; err != nil {
+		body, decoded, err := encodeResult(s.opts.Logger, first)
+		v = decoded
+		if err != nil {
 			s.opts.Logger.Error("onceward: a value cannot be stored, so retries will not get it",
 				"scope", req.Scope, "key", req.Key, "kind", req.Kind, "error", err.Error())
 			c.OmitResponse()
@@ -59,17 +62,29 @@ func checkResult[T any]() error {
 	return nil
 }
 
-// roundTrip returns v's encoding and what that decodes to, or v itself with an error.
-func roundTrip[T any](v T) ([]byte, T, error) {
-	body, err := value.Encode(v)
-	if err != nil {
-		return nil, v, err
+// encodeResult returns what to store for the work's value, and what its caller gets.
+// A value that has set a field tagged `json:"-"` is stored without it, and goes to this
+// caller whole. Retries get the rest only once the type says that it is enough.
+func encodeResult[T any](log *slog.Logger, v T) ([]byte, T, error) {
+	body, decoded, err := roundTrip(v)
+	if errors.Is(err, value.ErrIncomplete) {
+		log.Error("onceward: part of a value is not stored, so retries will not get the value", "error", err.Error())
+		return body, v, nil
 	}
-	decoded, err := value.Decode[T](body)
 	if err != nil {
 		return nil, v, err
 	}
 	return body, decoded, nil
+}
+
+// roundTrip returns v's encoding, if it has one, and what that decodes to.
+func roundTrip[T any](v T) (body []byte, decoded T, err error) {
+	body, err = value.Encode(v)
+	if err != nil {
+		return nil, decoded, err
+	}
+	decoded, err = value.Decode[T](body)
+	return body, decoded, err
 }
 
 func replay[T any](resp Response) (v T, err error) {

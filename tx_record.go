@@ -27,7 +27,7 @@ func DoTx[T any](ctx context.Context, s *Store, req Request, work func(context.C
 		return v, false, err
 	}
 	var first T
-	op := txOperation{store: s, req: &req, work: encoding(work, &first)}
+	op := txOperation{store: s, req: &req, work: encoding(s, work, &first)}
 	rec, err := s.arbitrate(ctx, &req, func(stored, rec record, arrived storage.Time) error {
 		return op.start(ctx, stored, rec, arrived)
 	})
@@ -41,15 +41,15 @@ func DoTx[T any](ctx context.Context, s *Store, req Request, work func(context.C
 	return v, err == nil, err
 }
 
-// encoding makes work yield its value as Do stores it, and leaves in decoded what a
-// replay will get.
-func encoding[T any](work func(context.Context, *Tx) (T, error), decoded *T) func(context.Context, *Tx) (Response, error) {
+// encoding makes work yield its value as Do stores it, and leaves in decoded what its
+// caller gets.
+func encoding[T any](s *Store, work func(context.Context, *Tx) (T, error), decoded *T) func(context.Context, *Tx) (Response, error) {
 	return func(ctx context.Context, tx *Tx) (resp Response, err error) {
 		v, err := work(ctx, tx)
 		if err != nil {
 			return resp, err
 		}
-		if resp.Body, *decoded, err = roundTrip(v); err != nil {
+		if resp.Body, *decoded, err = encodeResult(s.opts.Logger, v); err != nil {
 			return resp, fmt.Errorf("%w: the work's value cannot be stored, so its writes are rolled back: %w", ErrInvalid, err)
 		}
 		return resp, nil
@@ -175,7 +175,7 @@ func CompleteTx[T any](ctx context.Context, c *Claim, finish func(context.Contex
 		return v, err
 	}
 	var decoded T
-	if err := c.CompleteTx(ctx, encoding(finish, &decoded)); err != nil {
+	if err := c.CompleteTx(ctx, encoding(c.store, finish, &decoded)); err != nil {
 		return v, err
 	}
 	return decoded, nil

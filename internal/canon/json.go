@@ -75,7 +75,12 @@ func (p *jsonParser) reset(text []byte) {
 	p.text, p.in = text, *bytes.NewBuffer(text)
 	// Duplicates show for free once the members are sorted.
 	p.dec.Reset(&p.in, jsontext.AllowDuplicateNames(true))
-	p.out, p.members = slices.Grow(p.out[:0], len(text)), p.members[:0]
+	size := len(text)
+	if size > maxPooled {
+		// Growing would copy all of out. Only short numbers get longer: "10," takes five bytes.
+		size += min(2*bytes.Count(text, []byte(",")), size*2/3) + maxInline
+	}
+	p.out, p.members = slices.Grow(p.out[:0], size), p.members[:0]
 }
 
 // parse leaves the canonical form of text in p.out.

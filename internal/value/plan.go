@@ -128,7 +128,7 @@ func (pl planner) plan(t reflect.Type) (p *plan, err error) {
 
 func (pl planner) mapKey(t reflect.Type) (*plan, error) {
 	plain := (t.Kind() == reflect.String || isInteger(t.Kind())) && !has(t, jsonMarshalers)
-	if !plain && !has(t, textMarshalers) {
+	if !plain && !has(t, textMarshalers) && t != reflect.TypeFor[stdjson.Number]() {
 		return nil, fmt.Errorf("a map key of type %v has no JSON form; use a string, an integer or a type with MarshalText", t)
 	}
 	return pl.plan(t)
