@@ -140,6 +140,7 @@ func (r *record) row() storage.Row {
 	e.time(r.resolvedAt, r.since)
 	e.int(int64(r.timeLimit))
 	e.string(r.shape)
+	e.int(r.destination)
 
 	data := e.buf.Bytes()[:e.end]
 	if e.buf.Cap() <= 64<<10 {
@@ -294,6 +295,7 @@ func (r *record) decode(row *storage.Row) error {
 	r.resolvedAt = d.time(r.since)
 	r.timeLimit = time.Duration(d.int())
 	r.shape = d.string()
+	r.destination = d.int()
 	r.recovered, r.lost = flags&flagRecovered != 0, flags&flagLost != 0
 	if flags&flagFormat2 == 0 {
 		r.upgradeFormat1()

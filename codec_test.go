@@ -16,7 +16,7 @@ func fullRecord() record {
 	return record{
 		id: storage.ID{Scope: "acme", Key: "k"}, revision: 9, state: StateFailed, since: 5000, created: 1000,
 		kind: "charge", fingerprint: FingerprintBytes([]byte("pay 10")), operationID: "0b0e7a2c-52c5-4d0e-9a3b-6f1d2c3e4f50",
-		attempt: 2, notes: map[string]string{"charge": "ch_\xff"},
+		destination: (&Request{Destination: "north"}).destinationDigest(), attempt: 2, notes: map[string]string{"charge": "ch_\xff"},
 		response: Response{
 			Status: 402, Header: map[string][]string{"Link": {"a", "b"}},
 			Body: []byte("no"), Trailer: map[string][]string{"Sum": {"1"}},

@@ -79,7 +79,7 @@ var errHeld = fmt.Errorf("%w; the key is held until a reconciler or 'onceward re
 
 // MismatchError is an [ErrMismatch] that names what differs.
 type MismatchError struct {
-	// Part is "kind", the name of a fingerprint's [Part], or empty if it cannot be told.
+	// Part is "kind", "destination", the name of a fingerprint's [Part], or empty if it cannot be told.
 	Part string
 }
 

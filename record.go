@@ -106,6 +106,7 @@ type record struct {
 
 	kind        string
 	fingerprint Fingerprint
+	destination int64 // a digest, or zero if no request has named one
 	operationID string
 	attempt     int
 	notes       map[string]string
@@ -221,6 +222,9 @@ func (r *record) answer(req *Request) (run bool, err error) {
 	if r.absent() {
 		return true, nil
 	}
+	if r.destination != 0 && req.Destination != "" && r.destination != req.destinationDigest() {
+		return false, &MismatchError{Part: "destination"}
+	}
 	if !req.IgnoreMismatch && !r.lost {
 		if req.Kind != r.kind && !r.adoptedBy(req) {
 			return false, &MismatchError{Part: "kind"}
@@ -280,6 +284,9 @@ func (r record) begin(req *Request, leased bool, now storage.Time) record {
 	}
 	// These differ only if mismatches are ignored, and the response will be this request's.
 	r.kind, r.fingerprint = req.Kind, req.Fingerprint
+	if r.destination == 0 {
+		r.destination = req.destinationDigest()
+	}
 	if len(req.Notes) > 0 {
 		// An earlier attempt's notes win: they say how far it got.
 		notes := maps.Clone(req.Notes)

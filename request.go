@@ -2,6 +2,8 @@ package onceward
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
 	"math"
 	"net/url"
 	"strings"
@@ -38,6 +40,10 @@ type Request struct {
 	// Fingerprint stands for what was asked. It is required: use [NoFingerprint]
 	// to go without.
 	Fingerprint Fingerprint
+	// Destination is where the request was sent, such as a host's name, if that is known.
+	// Two requests that name different ones are a mismatch, even under IgnoreMismatch; one
+	// that names none matches any. Only a digest is stored.
+	Destination string
 
 	// TTL is how long the outcome is kept once it is known. Only the first
 	// request's retentions count. The default is Options.TTL.
@@ -83,6 +89,15 @@ type Request struct {
 }
 
 func (r *Request) id() storage.ID { return storage.ID{Scope: r.Scope, Key: r.Key} }
+
+// destinationDigest returns a positive number, or zero if the request names no destination.
+func (r *Request) destinationDigest() int64 {
+	if r.Destination == "" {
+		return 0
+	}
+	sum := sha256.Sum256([]byte(r.Destination))
+	return int64(binary.BigEndian.Uint64(sum[:])>>1 | 1)
+}
 
 // prepare checks the request and fills in its defaults.
 func (r *Request) prepare(opts *Options) error {

@@ -185,6 +185,26 @@ func TestABodyThatCouldHideTheKeyIsRefused(t *testing.T) {
 	}
 }
 
+func TestAnotherHostGetsNeitherTheAnswerNorARun(t *testing.T) {
+	onEveryProfile(t, func(t *testing.T, _ oncehttp.Profile, s *site) {
+		req := post(format1Path, "{}", keyK)
+		first := s.sendTo("north.example", req)
+		got := s.sendTo("south.example", req)
+		assert.GreaterOrEqual(t, got.status, 400)
+		assert.Contains(t, got.body, "its destination")
+		for _, same := range []string{"NORTH.example:8443", "north.example.", "10.0.0.1", "[::1]:80", "localhost:80"} {
+			assert.Equal(t, first.body, s.sendTo(same, req).body, same)
+		}
+		s.ran(1)
+	})
+}
+
+func TestHostNamesCanBeOneService(t *testing.T) {
+	t.Parallel()
+	s := serve(t, setup{Options: oncehttp.Options{IgnoreHost: true}})
+	assertReplay(t, s.sendTo("pod-0.example", payment), s.sendTo("pod-1.example", payment))
+}
+
 func TestStripeAccountsHaveKeysOfTheirOwn(t *testing.T) {
 	t.Parallel()
 	s := serve(t, setup{Options: oncehttp.Options{Profile: oncehttp.Stripe()}})

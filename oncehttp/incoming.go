@@ -99,6 +99,10 @@ func (in *incoming) storeRequest() (onceward.Request, *problem) {
 	if in.key == "" {
 		req.Key, req.DerivedKey = req.Fingerprint.String(), true
 	}
+	if !in.IgnoreHost {
+		// Another host is a mismatch. As another scope, it would run a retry again.
+		req.Destination = hostName(r)
+	}
 	if refused = in.adoptEarlierRecord(&req); refused != nil {
 		return req, refused
 	}

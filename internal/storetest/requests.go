@@ -127,6 +127,23 @@ var requests = []behaviour{
 		s.Equal(2, s.reserve(other("retryable")).Attempt())
 	}},
 
+	{"another destination is a mismatch in every state, and none matches any", func(s *suite) {
+		to := func(key, destination string) onceward.Request {
+			req := request(key)
+			req.Destination, req.IgnoreMismatch = destination, true
+			return req
+		}
+		for _, state := range states {
+			s.put(to(state.String(), "north "+state.String()), state)
+			_, err := s.ask(to(state.String(), "south"))
+			s.Equal(&onceward.MismatchError{Part: "destination"}, err)
+		}
+		s.replays(to("completed", "north completed"), response)
+		s.replays(to("completed", ""), response)
+		s.put(to("nowhere", ""), onceward.StateCompleted)
+		s.replays(to("nowhere", "south"), response)
+	}},
+
 	{"a bad request is refused by name, and writes nothing", func(s *suite) {
 		tooMany := map[string]string{}
 		for i := range 65 {
