@@ -27,18 +27,18 @@ import (
 // A proxyProcess is a running `onceward proxy`.
 type proxyProcess struct {
 	*exec.Cmd
-	t             *testing.T
+	t             testing.TB
 	addr, monitor string
 	log           *bufio.Scanner
 }
 
-func startProxy(t *testing.T, db, upstream string, flags ...string) *proxyProcess {
+func startProxy(t testing.TB, db, upstream string, flags ...string) *proxyProcess {
 	args := append([]string{"proxy", "--db", db, "--listen", "127.0.0.1:0", "--upstream", upstream, "--scope-header", "Account"}, flags...)
 	return awaitProxy(t, exec.Command("onceward", args...))
 }
 
 // awaitProxy starts cmd, and returns once it has logged its addresses.
-func awaitProxy(t *testing.T, cmd *exec.Cmd) *proxyProcess {
+func awaitProxy(t testing.TB, cmd *exec.Cmd) *proxyProcess {
 	t.Helper()
 	stderr, err := cmd.StderrPipe()
 	require.NoError(t, err)
@@ -49,7 +49,7 @@ func awaitProxy(t *testing.T, cmd *exec.Cmd) *proxyProcess {
 	return p
 }
 
-func startUntilCleanup(t *testing.T, cmd *exec.Cmd) {
+func startUntilCleanup(t testing.TB, cmd *exec.Cmd) {
 	require.NoError(t, cmd.Start())
 	t.Cleanup(func() {
 		_ = cmd.Process.Kill()
@@ -146,7 +146,7 @@ func newTill(t *testing.T) *till {
 	return s
 }
 
-func proxyDB(t *testing.T) string { return filepath.Join(t.TempDir(), "keys.db") }
+func proxyDB(t testing.TB) string { return filepath.Join(t.TempDir(), "keys.db") }
 
 // inspected returns a record as the inspect command shows it.
 func inspected(t *testing.T, db, key string) (rec struct{ State string }) {
@@ -245,6 +245,24 @@ func TestProxyFlagsTakeEffect(t *testing.T) {
 			assert.Equal(t, "201 receipt 1", p.pay("", "pay", "X-Delivery", "7"))
 			assert.Equal(t, "201 receipt 1", p.pay("", `{"id":7,"do":" pay "}`))
 			assert.Equal(t, "201 receipt 2", p.pay("", "pay", "webhook-id", "7"))
+		},
+		"--key-member /entry/0/id": func(t *testing.T, p *proxyProcess, _ *till) {
+			for range 2 {
+				assert.Equal(t, "201 receipt 1", ask(http.MethodPost, "http://"+p.addr, `{"entry":[{"id":"m1"}],"do":" pay "}`, "Content-Type", "application/json"))
+			}
+		},
+		"--key-member /MessageSid": func(t *testing.T, p *proxyProcess, _ *till) {
+			for range 2 {
+				assert.Equal(t, "201 receipt 1", ask(http.MethodPost, "http://"+p.addr, "MessageSid=SM1&Body= pay", "Content-Type", "application/x-www-form-urlencoded"))
+			}
+		},
+		"--max-store 1GiB": func(t *testing.T, p *proxyProcess, _ *till) {
+			assert.Equal(t, "201 receipt 1", p.pay("k", "pay"+strings.Repeat(" ", 12<<20)), "a large upload needs no flag")
+		},
+		"--max-body 5 --max-request 1MiB --max-temp 300KiB": func(t *testing.T, p *proxyProcess, _ *till) {
+			assert.Equal(t, "201 receipt 1", p.pay("k", "pay      "))
+			assert.Contains(t, p.pay("k", "pay      "), "response_gone")
+			assert.Regexp(t, "server_busy|request_too_large", p.pay("large", strings.Repeat(" ", 400<<10)))
 		},
 		"--require-key --max-body 0.5kb --match-header api-version --status-path /status": func(t *testing.T, p *proxyProcess, _ *till) {
 			assert.Contains(t, ask(http.MethodPost, "http://"+p.addr, "pay"), "key_missing")

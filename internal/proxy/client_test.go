@@ -3,12 +3,17 @@ package proxy
 import (
 	"fmt"
 	"io"
+	"net"
 	"net/http"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/oncehttp"
 )
 
 // unread answers at once, and closes the connection with the request's body unread.
@@ -73,4 +78,71 @@ func TestAnUploadIsCutOffOnlyIfItMakesNoProgress(t *testing.T) {
 			assert.Equal(t, want, g.head(from).StatusCode) //nolint:bodyclose // see head
 		})
 	}
+}
+
+func TestALargeUploadIsGuarded(t *testing.T) {
+	t.Parallel()
+	upstream, seen := watching(created)
+	g := start(t, setup{upstream: upstream})
+	body := strings.Repeat("0123456789abcdef", 12<<20/16)
+	send := func(body string) reply {
+		return g.do(g.request(http.MethodPost, "/upload", body, "Idempotency-Key", "k"))
+	}
+	assertAnswer(t, send(body), http.StatusCreated, "")
+	assert.True(t, (<-seen).body == body)
+	assert.True(t, send(body).replayed())
+	assertAnswer(t, send(body[:len(body)-1]+"!"), http.StatusUnprocessableEntity, "request_mismatch")
+}
+
+// stall sends a keyed request, and reads only the head of its response.
+func (g *rig) stall(key string) *http.Response {
+	conn, from := g.dial("POST /pay HTTP/1.1\nHost: " + g.addr + "\nIdempotency-Key: " + key + "\nContent-Length: 8\n\namount=5")
+	require.NoError(g.tb, conn.(*net.TCPConn).SetReadBuffer(64<<10))
+	return g.head(from)
+}
+
+func TestAClientThatStallsOnAStreamDoesNotDecideItsOutcome(t *testing.T) {
+	t.Parallel()
+	const rows = 100
+	row := strings.Repeat("a,b,c\n", 10_000)
+	g := start(t, setup{Config: Config{Guard: oncehttp.Options{Wait: patience / 4}}, upstream: func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "text/csv")
+		for range rows {
+			_, _ = io.WriteString(w, row)
+			_ = http.NewResponseController(w).Flush()
+		}
+	}})
+	stalled := g.stall("k") //nolint:bodyclose // see head
+	retry := g.pay("k")
+	assert.Equal(t, []any{200, true, rows * len(row)}, []any{retry.status, retry.replayed(), len(retry.body)})
+	late, err := io.Copy(io.Discard, stalled.Body)
+	require.NoError(t, err)
+	assert.EqualValues(t, rows*len(row), late)
+}
+
+func TestClientsThatStallOnAReplayKeepNobodyOut(t *testing.T) {
+	t.Parallel()
+	const size = 10 << 20
+	g := start(t, setup{Config: Config{Guard: oncehttp.Options{MaxBufferedBytes: 256 << 20}}, upstream: inTurn(
+		func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, size)) }, created,
+	)})
+	require.Equal(t, size, len(g.pay("large").body))
+	for range 26 {
+		require.Equal(t, http.StatusOK, g.stall("large").StatusCode) //nolint:bodyclose // see head
+	}
+	assertAnswer(t, g.pay("small"), http.StatusCreated, "")
+	assert.Equal(t, size, len(g.pay("large").body))
+}
+
+func TestAClientThatStopsReadingIsCutOff(t *testing.T) {
+	t.Parallel()
+	const limit = 300 * time.Millisecond
+	g := start(t, setup{Config: Config{SendTimeout: limit}, upstream: func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = w.Write(make([]byte, 10<<20))
+	}})
+	stalled := g.stall("k") //nolint:bodyclose // see head
+	assert.Eventually(t, func() bool { return g.record("k").State == onceward.StateCompleted }, patience, time.Millisecond)
+	time.Sleep(3 * limit)
+	_, err := io.Copy(io.Discard, stalled.Body)
+	assert.ErrorIs(t, err, io.ErrUnexpectedEOF)
 }

@@ -220,3 +220,22 @@ func TestAClientThatHangsUpLeavesTheResultForItsRetry(t *testing.T) {
 	assert.True(t, got.replayed())
 	assert.EqualValues(t, 1, g.calls.Load())
 }
+
+func TestALockOutlastsARequestThatMayStillBeRunning(t *testing.T) {
+	t.Parallel()
+	for name, upstream := range map[string]http.HandlerFunc{
+		"timed out": newGate().serve,
+		"dropped":   hangUp,
+		"cut off":   cutOff("HTTP/1.1 201 Created\r\nContent-Length: 99\r\n\r\npa"),
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			g := start(t, setup{Config: Config{Guard: oncehttp.Options{Profile: oncehttp.Midaz(), Timeout: 300 * time.Millisecond}}, upstream: upstream})
+			for g.calls.Load() == 0 { // on a slow machine, the time runs out before sending
+				g.do(g.request(http.MethodPost, "/transactions/1/commit", "{}"))
+			}
+			assert.GreaterOrEqual(t, g.do(g.request(http.MethodPost, "/transactions/1/cancel", "{}")).status, http.StatusConflict)
+			assert.EqualValues(t, 1, g.calls.Load(), "the cancel did not run beside the commit")
+		})
+	}
+}
