@@ -123,6 +123,9 @@ func declareKeying(ctx context.Context, store *onceward.Store, keying proxy.Keyi
 		return err
 	}
 	advice := "keep the earlier flags, or, if no retry of those requests is due, start once with --accept-reruns"
+	if keying.Source == proxy.FromAuthURL || keying.Source == proxy.FromHeader {
+		advice += "; records of --scope-credential NAME are still found with --former-scope-credential NAME"
+	}
 	if keying.SharedStore {
 		advice += "; if they are another service's, give this one a --kind of its own as well"
 	}

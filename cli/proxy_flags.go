@@ -29,6 +29,7 @@ type proxyFlags struct {
 
 	listen, monitor, upstream, reconcileURL string
 	authURL, scopeHeader, scopeCredential   string
+	formerCredential                        string
 	profile, keyHeader, keyMember           string
 	sharedScope                             bool
 	wait, lease                             time.Duration
@@ -57,6 +58,8 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.scopeCredential, "scope-credential", "",
 		"the header `NAME` holds the caller's credential, of which only a digest is kept; a refreshed token is another scope, in which a retry is not replayed")
 	flags.BoolVar(&f.sharedScope, "shared-scope", false, "all callers share their keys, and can read each other's responses")
+	flags.StringVar(&f.formerCredential, "former-scope-credential", "",
+		"after a move from --scope-credential `NAME`, also find the records that it stored")
 	flags.BoolVar(&f.keying.Replace, "accept-reruns", false,
 		"start although live records were stored under other scope or key flags; their retries run again")
 
@@ -65,6 +68,7 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.StringVar(&f.keyMember, "key-member", "", "take the key from the JSON or form body at `POINTER`, such as /id")
 	flags.BoolVar(&f.Guard.RequireKey, "require-key", false, "refuse guarded requests that bring no key")
 	flags.StringSliceVar(&f.Guard.FingerprintHeaders, "match-header", nil, "a retry must also have the same header `NAME`; may be repeated")
+	flags.BoolVar(&f.Guard.IgnoreHost, "ignore-host", false, "take a retry to another host name for the same request, where several names are one service")
 	flags.Var(spanFlag{to: &f.Guard.TTL}, "ttl", "replay a response for `D`, such as 90m or 7d (default: the profile's)")
 	flags.Var(spanFlag{to: &f.Guard.ReferenceTTL}, "reference-ttl", "after --ttl, answer 410 rather than run again until `D` has passed")
 	flags.Var(spanFlag{to: &f.Guard.Timeout}, "timeout", "give the upstream `D` for a guarded request, after which its outcome is unknown")
@@ -106,7 +110,8 @@ func (f *proxyFlags) finish(cmd *cobra.Command, db string) (err error) {
 	given := cmd.Flags().Changed
 	// An unset shell variable must not turn a feature off, or pick a random port.
 	for _, name := range []string{
-		"listen", "monitor-listen", "auth-url", "scope-header", "scope-credential", "key-header", "key-member", "kind", "reconcile-url", "status-path", "temp-dir",
+		"listen", "monitor-listen", "auth-url", "scope-header", "scope-credential", "former-scope-credential",
+		"key-header", "key-member", "kind", "reconcile-url", "status-path", "temp-dir",
 	} {
 		value := cmd.Flag(name).Value.String()
 		if given(name) && strings.TrimSpace(value) == "" {
@@ -135,6 +140,9 @@ func (f *proxyFlags) finish(cmd *cobra.Command, db string) (err error) {
 	}
 	if err := f.chooseScope(); err != nil {
 		return usagef("the scope: %w", err)
+	}
+	if err := f.chooseFormerScope(); err != nil {
+		return usagef("--former-scope-credential: %w", err)
 	}
 	if err := f.chooseProfile(given("wait")); err != nil {
 		return err
@@ -190,6 +198,20 @@ func (f *proxyFlags) chooseScope() (err error) {
 		return err
 	}
 	f.keying.Header, err = proxy.HeaderName(cmp.Or(f.scopeHeader, f.scopeCredential))
+	return err
+}
+
+func (f *proxyFlags) chooseFormerScope() (err error) {
+	if f.formerCredential == "" {
+		return nil
+	}
+	if f.keying.Source != proxy.FromAuthURL && f.keying.Source != proxy.FromHeader {
+		return errors.New("it is for a move to --auth-url or --scope-header; give one of them")
+	}
+	if f.keying.FormerCredential, err = proxy.HeaderName(f.formerCredential); err != nil {
+		return err
+	}
+	f.Guard.FormerScope, err = proxy.CredentialScope(f.formerCredential)
 	return err
 }
 

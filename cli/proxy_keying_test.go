@@ -4,6 +4,8 @@ package cli_test
 
 import (
 	"context"
+	"errors"
+	"net/http"
 	"os/exec"
 	"strings"
 	"testing"
@@ -13,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/proxy"
 )
 
 // A deployment is a store and an upstream, whose proxy is restarted with one set of
@@ -130,6 +133,27 @@ func TestProxyKeepsItsRecordsWhenItIsGivenAKind(t *testing.T) {
 		assert.Equal(t, []string{"201 receipt 1", "201 receipt 2"}, []string{p.pay("k", "pay"), p.pay("lost", "pay crash")})
 	})
 	assert.Contains(t, d.refusal("--shared-scope --kind refunds"), "--kind payments")
+}
+
+func TestProxyMovesFromCredentialsToAnAuthEndpointWithNoRerun(t *testing.T) {
+	t.Parallel()
+	const moving = "--auth-url UPSTREAM/whoami --former-scope-credential account"
+	d := newDeployment(t)
+	assert.Equal(t, "201 receipt 1", d.pay("--scope-credential Account"))
+	assert.Contains(t, d.refusal("--auth-url UPSTREAM/whoami"), "--former-scope-credential NAME")
+	d.refusal("--auth-url UPSTREAM/whoami --former-scope-credential Authorization")
+	d.run(moving, func(p *proxyProcess) {
+		assert.Equal(t, []string{"201 receipt 1", "201 receipt 2"}, []string{p.pay("k", "pay"), p.pay("new", "pay")})
+	})
+	d.refusal("--auth-url UPSTREAM/whoami")
+
+	store, err := onceward.Open(d.db, onceward.Options{})
+	require.NoError(t, err)
+	digest, err := proxy.CredentialScope("Account")
+	require.NoError(t, err)
+	_, err = store.Purge(t.Context(), onceward.Filter{Scope: digest(&http.Request{Header: http.Header{"Account": {"acme"}}})})
+	require.NoError(t, errors.Join(err, store.Close()))
+	d.run("--auth-url UPSTREAM/whoami", func(p *proxyProcess) { assert.Equal(t, "201 receipt 2", p.pay("new", "pay")) })
 }
 
 func TestProxyRefusesARandomKeyFromAnotherCredential(t *testing.T) {

@@ -81,6 +81,7 @@ func ask(method, url, body string, headers ...string) string {
 	for i := 0; i < len(headers); i += 2 {
 		req.Header.Set(headers[i], headers[i+1])
 	}
+	req.Host = req.Header.Get("Host")
 	resp, err := http.DefaultClient.Do(req)
 	if err != nil {
 		return err.Error()
@@ -245,6 +246,11 @@ func TestProxyFlagsTakeEffect(t *testing.T) {
 			assert.Equal(t, "201 receipt 1", p.pay("", "pay", "X-Delivery", "7"))
 			assert.Equal(t, "201 receipt 1", p.pay("", `{"id":7,"do":" pay "}`))
 			assert.Equal(t, "201 receipt 2", p.pay("", "pay", "webhook-id", "7"))
+		},
+		"--ignore-host": func(t *testing.T, p *proxyProcess, _ *till) {
+			for _, host := range []string{"north.example", "south.example"} {
+				assert.Equal(t, "201 receipt 1", p.pay("k", "pay", "Host", host))
+			}
 		},
 		"--key-member /entry/0/id": func(t *testing.T, p *proxyProcess, _ *till) {
 			for range 2 {

@@ -32,13 +32,28 @@ type bank struct {
 
 // openBank serves a bank that calls work, if there is any, during each charge.
 func openBank(t *testing.T, profile oncehttp.Profile, work func()) *bank {
+	return openReconciledBank(t, profile, work, nil)
+}
+
+// openReconciledBank is openBank with a reconcile endpoint, unless that is nil.
+func openReconciledBank(t *testing.T, profile oncehttp.Profile, work func(), reconcile http.HandlerFunc) *bank {
 	b := new(bank)
 	upstream := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		n, amount := b.charges.Add(1), r.PostFormValue("amount")
+		w.Header().Set("Content-Type", "application/json")
+		if r.URL.Path == "/reconcile" {
+			reconcile(w, r)
+			return
+		}
+		amount := r.PostFormValue("amount")
+		if strings.HasPrefix(amount, "-") {
+			w.WriteHeader(http.StatusBadRequest)
+			fmt.Fprint(w, `{"error":{"type":"invalid_request_error","param":"amount"}}`)
+			return
+		}
+		n := b.charges.Add(1)
 		if work != nil {
 			work()
 		}
-		w.Header().Set("Content-Type", "application/json")
 		fmt.Fprintf(w, `{"id":"ch_%d","object":"charge","amount":%s}`, n, amount)
 	}))
 	t.Cleanup(upstream.Close)
@@ -46,7 +61,11 @@ func openBank(t *testing.T, profile oncehttp.Profile, work func()) *bank {
 	require.NoError(t, err)
 	scope, err := proxy.CredentialScope("Authorization")
 	require.NoError(t, err)
-	store, err := onceward.Open(filepath.Join(t.TempDir(), "keys.db"), onceward.Options{})
+	var opts onceward.Options
+	if reconcile != nil {
+		opts.Reconcilers = map[string]onceward.Reconciler{"": proxy.Reconciler(target.JoinPath("reconcile"))}
+	}
+	store, err := onceward.Open(filepath.Join(t.TempDir(), "keys.db"), opts)
 	require.NoError(t, err)
 	p, err := proxy.New(store, proxy.Config{
 		Upstream: target, Guard: oncehttp.Options{Scope: scope, Profile: profile, Timeout: time.Minute},
@@ -95,12 +114,20 @@ func (c deafConn) Read(p []byte) (int, error) {
 // charge uses the SDK with its default number of retries. An empty key leaves the
 // choice of one to the SDK.
 func (b *bank) charge(t *testing.T, client *http.Client, key string, amount int64) (*stripe.Charge, error) {
+	return b.chargeFor(t, client, "", key, amount)
+}
+
+// chargeFor is charge on behalf of a connected account, unless that is empty.
+func (b *bank) chargeFor(t *testing.T, client *http.Client, account, key string, amount int64) (*stripe.Charge, error) {
 	sdk := stripe.NewClient("sk_test_loopback", stripe.WithBackends(stripe.NewBackendsWithConfig(&stripe.BackendConfig{
 		URL: &b.url, HTTPClient: client, EnableTelemetry: new(false), LeveledLogger: &stripe.LeveledLogger{Level: stripe.LevelNull},
 	})))
 	params := &stripe.ChargeCreateParams{Amount: &amount, Currency: new("eur"), Metadata: map[string]string{"a": "1", "b": "2"}}
 	if key != "" {
 		params.SetIdempotencyKey(key)
+	}
+	if account != "" {
+		params.SetStripeAccount(account)
 	}
 	return sdk.V1Charges.Create(t.Context(), params)
 }
@@ -138,6 +165,57 @@ func TestStripeGoReportsAChangedAmountAsAnIdempotencyError(t *testing.T) {
 	require.ErrorAs(t, err, &refusal)
 	assert.Equal(t, stripe.ErrorTypeIdempotency, refusal.Type)
 	assert.Equal(t, http.StatusBadRequest, refusal.HTTPStatusCode)
+	assert.EqualValues(t, 1, b.charges.Load())
+}
+
+func TestStripeGoCanCorrectInvalidParametersUnderTheSameKey(t *testing.T) {
+	b, client := openBank(t, oncehttp.Stripe(), nil), new(wire).client(time.Minute)
+	_, err := b.charge(t, client, "order-1", -500)
+	var refusal *stripe.Error
+	require.ErrorAs(t, err, &refusal)
+	assert.Equal(t, "amount", refusal.Param)
+	charge, err := b.charge(t, client, "order-1", 500)
+	require.NoError(t, err)
+	assert.Equal(t, "ch_1", charge.ID)
+}
+
+func TestStripeGoHasItsOwnKeysForEachConnectedAccount(t *testing.T) {
+	b, client := openBank(t, oncehttp.Stripe(), nil), new(wire).client(time.Minute)
+	var ids []string
+	for _, account := range []string{"acct_north", "acct_south", "acct_north"} {
+		charge, err := b.chargeFor(t, client, account, "order-1", 500)
+		require.NoError(t, err)
+		ids = append(ids, charge.ID)
+	}
+	assert.Equal(t, []string{"ch_1", "ch_2", "ch_1"}, ids)
+}
+
+func crash() { panic(http.ErrAbortHandler) }
+
+func TestStripeGoRetriesWhileAReconcilerIsLooking(t *testing.T) {
+	// The first response is lost, and the second is outcome_unknown.
+	network := &wire{loseFirst: true}
+	b := openReconciledBank(t, oncehttp.Stripe(), crash, func(w http.ResponseWriter, _ *http.Request) {
+		if network.dials.Load() < 3 {
+			w.Header().Set("Onceward-Verdict", "unknown")
+			return
+		}
+		w.Header().Set("Onceward-Verdict", "completed")
+		fmt.Fprint(w, `{"id":"ch_1","object":"charge","amount":500}`)
+	})
+	charge, err := b.charge(t, network.client(time.Minute), "", 500)
+	require.NoError(t, err)
+	assert.Equal(t, "ch_1", charge.ID)
+	assert.EqualValues(t, 1, b.charges.Load())
+}
+
+func TestStripeGoGivesUpOnAnUnknownOutcomeThatNobodyLooksInto(t *testing.T) {
+	b, network := openBank(t, oncehttp.Stripe(), crash), &wire{loseFirst: true}
+	_, err := b.charge(t, network.client(time.Minute), "", 500)
+	var refusal *stripe.Error
+	require.ErrorAs(t, err, &refusal)
+	assert.EqualValues(t, "outcome_unknown", refusal.Code)
+	assert.EqualValues(t, 2, network.dials.Load())
 	assert.EqualValues(t, 1, b.charges.Load())
 }
 

@@ -21,6 +21,8 @@ const (
 	FromNothing    ScopeSource = "--shared-scope"
 )
 
+const formerFlag = "--former-scope-credential"
+
 // maxSampledRecords bounds the look at a store that has no declaration.
 const maxSampledRecords = 10_000
 
@@ -29,6 +31,9 @@ type Keying struct {
 	Source ScopeSource
 	// Header is the canonical name of the header that Source reads, if it reads one.
 	Header string
+	// FormerCredential is the header that FromCredential read before Source took its
+	// place, for as long as the records of that time are looked for too.
+	FormerCredential string
 	// Flags are the other settings, as they would be typed. They are stored, so the same
 	// settings must always be spelled the same.
 	Flags string
@@ -54,19 +59,58 @@ func (k Keying) Declare(ctx context.Context, store *onceward.Store) error {
 	if err != nil {
 		return err
 	}
-	if declared == "" && !k.Replace {
-		if err := k.checkScopes(ctx, store); err != nil {
+	if !k.Replace {
+		if declaration.Replace, err = k.findsRecordsOf(ctx, store, declared); err != nil {
 			return err
 		}
 	}
-	// Records that have no kind are adopted by the first one that is given.
-	kindless := k
-	kindless.Kind = ""
-	if declared == kindless.String() {
-		declaration.Replace = true
-	}
 	return store.DeclareKeying(ctx, declaration)
 }
+
+// findsRecordsOf reports whether k finds every live record that was stored under another
+// description. For a store with none, it returns the refusal itself.
+func (k Keying) findsRecordsOf(ctx context.Context, store *onceward.Store, declared string) (bool, error) {
+	if declared == "" {
+		return false, k.checkScopes(ctx, store)
+	}
+	kindless := k // records that have no kind are adopted by the first one that is given
+	kindless.Kind = ""
+	for _, same := range []Keying{k, kindless} {
+		if declared == same.String() {
+			return true, nil
+		}
+		before := same
+		before.Source, before.Header, before.FormerCredential = FromCredential, k.FormerCredential, ""
+		if k.FormerCredential != "" && declared == before.String() {
+			return true, nil
+		}
+		_, rest, moving := strings.Cut(declared, formerFlag+" ")
+		same.FormerCredential, _, _ = strings.Cut(rest, " ")
+		if moving && declared == same.String() {
+			live, err := k.hasCredentialRecord(ctx, store)
+			return !live, err
+		}
+	}
+	return false, nil
+}
+
+// hasCredentialRecord reports whether a record from before a move is still live. It takes
+// a damaged record for one.
+func (k Keying) hasCredentialRecord(ctx context.Context, store *onceward.Store) (bool, error) {
+	for rec, err := range store.List(ctx, onceward.Filter{}) {
+		switch {
+		case errors.Is(err, onceward.ErrDamaged):
+			return true, nil
+		case err != nil:
+			return false, err
+		case k.mayOwn(rec) && sourceOf(rec.Scope) == FromCredential:
+			return true, nil
+		}
+	}
+	return false, nil
+}
+
+func (k Keying) mayOwn(rec *onceward.Record) bool { return rec.Kind == "" || rec.Kind == k.Kind }
 
 // String is the description that is stored. In a store of the proxy's own the kind is
 // part of it, since retries under another kind would be refused as other requests.
@@ -74,6 +118,9 @@ func (k Keying) String() string {
 	words := []string{string(k.Source)}
 	if k.Header != "" {
 		words = append(words, k.Header)
+	}
+	if k.FormerCredential != "" {
+		words = append(words, formerFlag, k.FormerCredential)
 	}
 	words = append(words, k.Flags)
 	if k.Kind != "" && !k.SharedStore {
@@ -96,8 +143,8 @@ func (k Keying) checkScopes(ctx context.Context, store *onceward.Store) error {
 		case errors.Is(err, onceward.ErrDamaged):
 		case err != nil:
 			return err
-		case rec.Kind != "" && rec.Kind != k.Kind:
-		case sourceOf(rec.Scope) == k.Source:
+		case !k.mayOwn(rec):
+		case sourceOf(rec.Scope) == k.Source, sourceOf(rec.Scope) == FromCredential && k.FormerCredential != "":
 			return nil
 		default:
 			other = sourceOf(rec.Scope)
