@@ -243,9 +243,10 @@ func TestProxyFlagsTakeEffect(t *testing.T) {
 			assert.Contains(t, p.pay("k", "hold"), "idempotency_key_in_use")
 		},
 		"--profile webhook --key-header x-delivery --key-member /id": func(t *testing.T, p *proxyProcess, _ *till) {
-			assert.Equal(t, "201 receipt 1", p.pay("", "pay", "X-Delivery", "7"))
-			assert.Equal(t, "201 receipt 1", p.pay("", `{"id":7,"do":" pay "}`))
-			assert.Equal(t, "201 receipt 2", p.pay("", "pay", "webhook-id", "7"))
+			hook := "http://" + p.addr + "/hook"
+			assert.Equal(t, "201 receipt 1", ask(http.MethodPost, hook, "pay", "X-Delivery", "7"))
+			assert.Equal(t, "201 receipt 1", ask(http.MethodPost, hook, `{"id":7,"do":" pay "}`))
+			assert.Contains(t, ask(http.MethodPost, hook, "pay", "webhook-id", "7"), "key_missing")
 		},
 		"--ignore-host": func(t *testing.T, p *proxyProcess, _ *till) {
 			for _, host := range []string{"north.example", "south.example"} {

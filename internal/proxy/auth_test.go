@@ -142,6 +142,13 @@ func TestTheAuthEndpointIsAskedAboutEveryRequestThatHasARecord(t *testing.T) {
 	assert.EqualValues(t, 1, g.calls.Load())
 }
 
+func TestAStrangerIsRefusedBeforeItsBodyIsRead(t *testing.T) {
+	t.Parallel()
+	g := start(t, setup{Config: Config{AuthURL: authEndpoint(t, byToken)}})
+	_, from := g.dial("POST /upload HTTP/1.1\nHost: shop\nIdempotency-Key: k\nContent-Length: 99999999\n\n")
+	assert.Equal(t, http.StatusUnauthorized, g.head(from).StatusCode) //nolint:bodyclose // see head
+}
+
 func TestARefusalReachesTheClientWithoutOurHeadersOrAHugeBody(t *testing.T) {
 	t.Parallel()
 	auth := authEndpoint(t, func(w http.ResponseWriter, _ *http.Request) {

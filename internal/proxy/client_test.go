@@ -88,7 +88,7 @@ func TestALargeUploadIsGuarded(t *testing.T) {
 	send := func(body string) reply {
 		return g.do(g.request(http.MethodPost, "/upload", body, "Idempotency-Key", "k"))
 	}
-	assertAnswer(t, send(body), http.StatusCreated, "")
+	require.Equal(t, http.StatusCreated, send(body).status)
 	assert.True(t, (<-seen).body == body)
 	assert.True(t, send(body).replayed())
 	assertAnswer(t, send(body[:len(body)-1]+"!"), http.StatusUnprocessableEntity, "request_mismatch")

@@ -174,9 +174,9 @@ func TestWorkMayOutlastTheBodyTimeout(t *testing.T) {
 }
 
 func TestAFloodOfLargeBodiesGets503(t *testing.T) {
-	const size, room, flood = 256 << 10, 4, 12
+	const size, room, flood = 1 << 20, 4, 12
 	slow := newGate()
-	g := start(t, setup{Config: Config{Guard: oncehttp.Options{MaxBufferedBytes: room * size}}, upstream: slow.serve})
+	g := start(t, setup{Config: Config{Guard: oncehttp.Options{MaxTempBytes: room * size, MaxBufferedBytes: size}}, upstream: slow.serve})
 	body := strings.Repeat("x", size)
 	send := func(i int) reply {
 		return g.do(g.request(http.MethodPost, "/pay", body, "Idempotency-Key", strconv.Itoa(i)))
@@ -187,8 +187,7 @@ func TestAFloodOfLargeBodiesGets503(t *testing.T) {
 		<-slow.entered
 	}
 	for i := range flood {
-		_, from := g.dial(fmt.Sprintf("POST /pay HTTP/1.1\nHost: shop\nIdempotency-Key: flood%d\nContent-Length: %d\n\nx", i, 2*size))
-		assert.Equal(t, http.StatusServiceUnavailable, g.head(from).StatusCode) //nolint:bodyclose // see head
+		assertAnswer(t, send(room+i), http.StatusServiceUnavailable, "server_busy")
 	}
 	assert.EqualValues(t, room, g.calls.Load())
 	slow.open()
@@ -253,7 +252,7 @@ func TestAnUpstreamThatIsTheProxyItselfIsNoticed(t *testing.T) {
 
 func TestARefusalReachesAClientThatSendsItsWholeBodyFirst(t *testing.T) {
 	const size = 32 << 20 // more than the sockets' buffers hold
-	g := start(t, setup{upstream: created})
+	g := start(t, setup{Config: Config{Guard: oncehttp.Options{MaxRequestBytes: size - 1}}, upstream: created})
 	for _, connection := range []string{"keep-alive", "close"} {
 		conn, from := g.dial(fmt.Sprintf("POST /pay HTTP/1.1\nHost: shop\nIdempotency-Key: k\nConnection: %s\nContent-Length: %d\n\n", connection, size))
 		_, err := conn.Write(make([]byte, size))
@@ -264,7 +263,7 @@ func TestARefusalReachesAClientThatSendsItsWholeBodyFirst(t *testing.T) {
 
 func TestARefusalIsWholeBeforeTheBodyIsSent(t *testing.T) {
 	g := start(t, setup{upstream: created})
-	_, from := g.dial("POST /pay HTTP/1.1\nHost: shop\nIdempotency-Key: k\nExpect: 100-continue\nContent-Length: 99999999\n\n")
+	_, from := g.dial("POST /pay HTTP/1.1\nHost: shop\nIdempotency-Key: k\nExpect: 100-continue\nContent-Length: 1073741825\n\n")
 	body, err := io.ReadAll(g.head(from).Body) //nolint:bodyclose // see head
 	require.NoError(t, err)
 	assert.Contains(t, string(body), "request_too_large")
