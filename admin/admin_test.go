@@ -82,7 +82,7 @@ func TestTheClientAnswersAsTheStoreDoes(t *testing.T) {
 	got, err := client.Get(t.Context(), "acme", key)
 	require.NoError(t, err)
 	assert.True(t, want.ExpiresAt.Equal(got.ExpiresAt))
-	assert.Equal(t, want.Fingerprint.String(), got.Fingerprint.String())
+	assert.True(t, want.Fingerprint.Equal(got.Fingerprint))
 	assert.Equal(t, want.Notes, got.Notes)
 	assert.Equal(t, want.Response.Body, got.Response.Body)
 	_, err = client.Get(t.Context(), "acme", "other")
@@ -92,7 +92,9 @@ func TestTheClientAnswersAsTheStoreDoes(t *testing.T) {
 	assert.ErrorIs(t, client.Resolve(t.Context(), r), onceward.ErrInvalid)
 	r.Verdict.Reason = "declined"
 	assert.ErrorIs(t, client.Resolve(t.Context(), r), onceward.ErrChanged)
-	r.Revision = got.Revision
+	r.Revision, r.DryRun = got.Revision, true
+	require.NoError(t, client.Resolve(t.Context(), r))
+	r.DryRun = false
 	require.NoError(t, client.Resolve(t.Context(), r))
 	st, err := client.Stats(t.Context())
 	require.NoError(t, err)

@@ -99,6 +99,7 @@ func (a *app) printDamage(cmd *cobra.Command, need access, doing string, op oper
 	p := a.printer(cmd)
 	err = stream(a, cmd, need, doing, op, operator.None{}, func(d onceward.Damage) error {
 		found.count++
+		found.irreparable = found.irreparable || d.Irreparable
 		if d.Lost && d.Key != "" {
 			found.named++
 		}

@@ -2,6 +2,7 @@ package cli_test
 
 import (
 	"bytes"
+	"context"
 	"os"
 	"testing"
 
@@ -37,4 +38,21 @@ func TestARepairThatLosesKeysSaysHowWorkStartsAgain(t *testing.T) {
 	assert.Contains(t, f.run(0, "restore", f.path, "--yes"), "work of any age")
 	_, _, err = store.Reserve(t.Context(), keyed("acme", "new"))
 	require.NoError(t, err)
+}
+
+func TestCheckDoesNotAdviseARepairThatWouldBeRefused(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	store := f.open()
+	_, _, err := onceward.DoTx(t.Context(), store, keyed("acme", "k"), func(_ context.Context, tx *onceward.Tx) (int, error) {
+		return 1, tx.Data().Put([]byte("invoice-7"), make([]byte, os.Getpagesize()/2))
+	})
+	require.NoError(t, err)
+	require.NoError(t, store.Close())
+	f.wipePages("invoice-7")
+	for _, args := range [][]string{{"check"}, {"purge", "--damaged", "--dry-run"}} {
+		out := f.run(1, args...)
+		assert.Contains(t, out, "restore a backup")
+		assert.NotContains(t, out, "run purge --damaged")
+	}
 }

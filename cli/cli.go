@@ -18,7 +18,7 @@ type Options struct {
 	DB string
 	// Store is what the service gives to [onceward.Open], for when no service holds the
 	// file. Each command sets ReadOnly, MustExist, Salvage and LockWait itself, and only
-	// reconcile runs the Reconcilers.
+	// reconcile runs the Reconcilers, unless it is given a URL to ask.
 	Store onceward.Options
 }
 
