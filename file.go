@@ -215,9 +215,13 @@ func (f *file) keepClock(ctx context.Context) error {
 	return f.saveClock(ctx)
 }
 
-func (f *file) Get(_ context.Context, id storage.ID) (row storage.Row, err error) {
+func (f *file) Get(ctx context.Context, id storage.ID) (row storage.Row, err error) {
 	err = f.readers.Peek(func(t *table) (err error) {
 		if row, err = t.get(id); err != nil {
+			return err
+		}
+		if err := storage.CheckRowSize(ctx, len(row.Data)); err != nil {
+			row = storage.Row{}
 			return err
 		}
 		row.Data = bytes.Clone(row.Data)

@@ -69,6 +69,11 @@ const (
 	resolved
 )
 
+// HasReconciler reports whether the store asks a reconciler about unknown records of a kind.
+func (s *Store) HasReconciler(kind string) bool {
+	return s.opts.Reconcilers[kind] != nil && !s.opts.ReadOnly
+}
+
 // reconcilerFor returns the reconciler that may judge a record, or nil.
 func (s *Store) reconcilerFor(rec *record) Reconciler {
 	if rec.lost {

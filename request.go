@@ -2,6 +2,7 @@ package onceward
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"encoding/binary"
 	"math"
@@ -83,6 +84,15 @@ type Request struct {
 	// Notes are written with the reservation. An earlier attempt's notes of the
 	// same names stay as they are.
 	Notes map[string]string
+
+	// Replaces, if set, is the Revision of a completed or failed record under this key that
+	// is known to stand for no work, such as a redirect. The request is then a new one and
+	// takes its place. A record at any other revision answers as usual.
+	Replaces uint64
+	// AwaitMemory, if set, is called once before a record of over 64 KiB is read, with its
+	// size. It may block, so that a caller can bound how many are in memory together. Its
+	// error refuses the request.
+	AwaitMemory func(ctx context.Context, size int) error
 
 	// shape is set by Do: see record.shape.
 	shape string

@@ -117,13 +117,13 @@ func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, 
 	)
 	defer func() { wait.stop() }()
 	for conflicts < maxConflicts {
-		stored, err := s.load(ctx, req.id())
+		stored, err := s.loadFor(ctx, req)
 		if err != nil {
 			return nil, s.refuse(err)
 		}
 		now := s.backend.Now()
 		arrived = cmp.Or(arrived, now)
-		rec := stored.at(now)
+		rec := stored.at(now).seenBy(req)
 		run, answer := rec.answer(req)
 		switch {
 		case rec.yieldsTo(req, now):
@@ -301,6 +301,9 @@ func (s *Store) read(ctx context.Context, id storage.ID) (rec record, err error)
 // readInto is read for the path of a replay, where each copy of a record shows.
 func (s *Store) readInto(ctx context.Context, id storage.ID, rec *record) error {
 	row, err := s.backend.Get(ctx, id)
+	if err == nil {
+		err = storage.CheckRowSize(ctx, len(row.Data))
+	}
 	if err != nil {
 		row = storage.Row{ID: id, Damage: err}
 	}
