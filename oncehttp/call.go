@@ -3,16 +3,13 @@ package oncehttp
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 )
-
-// lockTTL is how long the record of a lock that a crash freed lies about.
-const lockTTL = time.Minute
 
 // A call is one guarded request.
 type call struct {
@@ -22,107 +19,190 @@ type call struct {
 	next     http.Handler
 	memory   share
 	lockOnly bool
+
+	// out has the handler's response. It is nil unless the handler was started.
+	out *recorder
+	// stored is set if the client is to get a response from the store instead.
+	stored *storedAnswer
+	// abandoned means that the handler's response left its outcome unknown.
+	abandoned bool
 }
 
-// serveLocked holds a record as a lock. The record declares a point of no
-// return that is never marked, so a crash or a panic frees it.
-func (c *call) serveLocked(key string) {
-	c.lockOnly = true
-	scope, refused := c.scope(c.r, c.r.Method, requestPath(c.r), true)
-	if refused == nil {
-		refused = c.run(onceward.Request{
-			Scope: scope, Key: key, Kind: c.Kind, Fingerprint: onceward.NoFingerprint,
-			TTL: lockTTL, Timeout: c.Timeout, IgnoreMismatch: true, MarksNoReturn: true,
-		})
-	}
-	if refused != nil {
-		c.Profile.refuse(c.w, refused)
-	}
+// An attempt is what became of a handler that was started.
+type attempt struct {
+	claim       *onceward.Claim
+	declared    Outcome // through SetOutcome
+	selfSettled bool
+	// gaveUp means that it wrote nothing, though it had not succeeded.
+	gaveUp bool
+	// answersLater means that it wrote nothing, and its framework answers for it.
+	answersLater bool
 }
 
+// run answers the request, or returns the refusal to answer it with.
 func (c *call) run(req onceward.Request) *problem {
-	client := c.r.Context()
-	if x := exchangeFrom(client); x != nil && x.store == c.store && x.scope == req.Scope && x.key == req.Key {
+	if x := exchangeFrom(c.r.Context()); x != nil && x.store == c.store && x.scope == req.Scope && x.key == req.Key {
 		// Guarded twice. Reserving again would find our own record in progress,
 		// and the outer guard would store that refusal as the answer.
 		c.callNext(c.w, c.r)
 		return nil
 	}
+	c.out, c.stored = nil, nil
+	decided := false
+	defer func() {
+		if c.out != nil {
+			// After a panic, a framework's recovery may answer through the handler's writer.
+			c.out.transparent = c.out.transparent || !decided && !c.out.started
+			c.out.close()
+		}
+	}()
 
+	// The client is waited for only after this, when nothing of the store's is held.
+	refused := c.decide(req)
+	decided = true
+	switch {
+	case refused != nil:
+		return refused
+	case c.stored != nil:
+		c.abortUnless(c.stored.send(c.w))
+	case !c.out.transparent:
+		c.abortUnless(c.out.finish())
+	}
+	return nil
+}
+
+// abortUnless breaks the connection after an error, so that part of a response does not
+// pass for the whole.
+func (c *call) abortUnless(err error) {
+	if err != nil {
+		c.logError("onceward: a response could not be sent whole", err)
+		panic(http.ErrAbortHandler)
+	}
+}
+
+// logError leaves out the secrets of any URL in err.
+func (c *call) logError(message string, err error, args ...any) {
+	c.Logger.Error(message, append(args, "error", redact.URLs(err.Error()))...)
+}
+
+// decide runs the handler if the store lets it, and records the outcome. Unless it
+// returns a refusal, it leaves the answer in c.stored or else in c.out.
+func (c *call) decide(req onceward.Request) *problem {
 	// A hang-up ends the wait for a duplicate, until detach is called.
+	client := c.r.Context()
 	ctx, cancel := context.WithCancel(context.WithoutCancel(client))
 	defer cancel()
 	detach := context.AfterFunc(client, cancel)
 	defer detach()
 
-	var out *recorder
-	var held *onceward.Claim
-	var interrupted, selfSettled bool
-	rec, err := c.store.Run(ctx, req, func(ctx context.Context, claim *onceward.Claim) error {
+	var permit readPermit
+	defer permit.release()
+	req.AwaitMemory = permit.await
+
+	var a attempt
+	rec, err := c.runPastRedirects(ctx, req, func(ctx context.Context, claim *onceward.Claim) error {
+		permit.release()
 		if !detach() {
 			return onceward.Retryable(fmt.Errorf("the client left before the handler started: %w", client.Err()))
 		}
-		out = newRecorder(c.w, c.MaxResponseBytes, &c.memory)
-		if held = claim; !c.lockOnly {
-			out.mark, out.withheld, out.claim = c.Profile.markFirst, c.Transactional, claim
-		}
-		x := &exchange{store: c.store, scope: req.Scope, key: req.Key, limit: c.MaxResponseBytes}
-		if len(c.w.Header()) > 0 {
-			x.outer = c.w.Header().Clone()
-		}
-		c.handle(ctx, claim, x, out)
-		if selfSettled = claim.Settled(); selfSettled {
-			return nil
-		}
-		outcome, cause := x.declared()
-		if err := c.uncommitted(claim, out.status, outcome); err != nil {
-			return err
-		}
-		// net/http would call this silence a 200, but the handler gave up.
-		if interrupted = out.status == 0 && ctx.Err() != nil && outcome == 0; interrupted {
-			return claim.Abandon(ctx, onceward.Response{}, cmp.Or(cause, context.Cause(ctx)))
-		}
-		return c.settle(ctx, claim, out, outcome, cause)
+		a.claim = claim
+		return c.work(ctx, req.Scope, req.Key, &a)
 	})
-	if out == nil {
+	if c.out == nil {
 		return c.answer(rec, err)
 	}
+	c.out.claim = nil // it has a copy of the response, which must not wait for the client
 	if err != nil {
 		// Work that has had its effect still sends its client the true result.
-		c.Logger.Error("onceward: a request's outcome was not recorded", "scope", req.Scope, "key", req.Key, "error", err)
+		c.logError("onceward: a request's outcome was not recorded", err, "scope", req.Scope, "key", req.Key)
 	}
-	progress := transactions.Progress(held)
+	return c.conclude(ctx, req, a, err == nil)
+}
+
+// work runs the handler, and settles the attempt's claim.
+func (c *call) work(ctx context.Context, scope, key string, a *attempt) error {
+	c.out = newRecorder(c.w, c.MaxResponseBytes, &c.memory, c.temp)
+	deadline, _ := ctx.Deadline() // Store.Run always sets one
+	c.out.patience = time.Now().Add(time.Until(deadline) / 2)
+	x := &exchange{store: c.store, scope: scope, key: key, limit: c.MaxResponseBytes}
+	if !c.lockOnly {
+		c.out.mark, c.out.withheld, c.out.claim = c.markFirst, c.Transactional, a.claim
+		x.claim = a.claim
+	}
+	if len(c.w.Header()) > 0 {
+		x.outer = c.w.Header().Clone()
+	}
+	c.handle(ctx, a.claim, x)
+	a.selfSettled = a.claim.Settled()
+	if a.selfSettled {
+		return nil
+	}
+	outcome, cause := x.declared()
+	a.declared = outcome
+	if err := c.uncommitted(a.claim, c.out.status, outcome); err != nil {
+		return err
+	}
+
+	// net/http would call silence a 200, but a handler that is out of time, or has named
+	// a cause, has given up.
+	silent := c.out.status == 0 && outcome == 0
+	a.gaveUp = silent && (ctx.Err() != nil || cause != nil && !c.lockOnly)
+	switch {
+	case a.gaveUp:
+		return a.claim.Abandon(ctx, onceward.Response{}, cmp.Or(cause, context.Cause(ctx)))
+	case c.out.status == 0:
+		hidden := hiddenResponse(c.w)
+		a.answersLater = hidden != nil
+		if a.answersLater && silent && !c.lockOnly {
+			c.logError("onceward: the guard cannot see a response, so its outcome is unknown", hidden, "scope", scope, "key", key)
+			return a.claim.Abandon(ctx, onceward.Response{}, hidden)
+		}
+	}
+	if c.lockOnly {
+		return settleLock(ctx, a.claim, c.out.status, outcome, cause)
+	}
+	return c.settle(ctx, a.claim, outcome, cause)
+}
+
+// conclude chooses what the client of an attempt gets: as a rule, what the handler wrote.
+func (c *call) conclude(ctx context.Context, req onceward.Request, a attempt, recorded bool) *problem {
+	out, progress := c.out, transactions.Progress(a.claim)
 	switch {
 	case out.started:
 		if progress.Committed != nil {
 			c.Logger.Error("onceward: a response was streamed before its commit, so it is cut off and only a retry gets the committed one; do not flush first",
 				"scope", req.Scope, "key", req.Key)
 		}
-		if progress.Committed != nil || progress.Uncommitted != nil && !selfSettled {
+		if progress.Committed != nil || progress.Uncommitted != nil && !a.selfSettled {
 			panic(http.ErrAbortHandler) // it is too late for another response, and this one must not seem whole
 		}
 	case progress.Committed != nil:
-		return c.answerCommitted(*progress.Committed)
-	case !selfSettled && (progress.Uncommitted != nil || out.withheld && err != nil):
+		return c.answerFirst(&onceward.Record{State: onceward.StateCompleted, Response: *progress.Committed}, c.w.Header())
+	case !a.selfSettled && (progress.Uncommitted != nil || out.withheld && !recorded):
 		return &problem{code: CodeStoreUnavailable, detail: "The request's result could not be recorded. Retry with the same key."}
+	case a.answersLater:
+		replaceHeader(c.w.Header(), out.header)
+		out.transparent = true
+	case c.abandoned && a.declared == Unknown && out.status >= http.StatusBadRequest && c.needsUnnested():
+		return c.outcomeUnknown(out.status)
 	case out.status != 0:
-	case interrupted && c.MarksNoReturn && !c.lockOnly && !progress.NoReturn && err == nil:
+	case a.gaveUp && c.MarksNoReturn && !c.lockOnly && !progress.NoReturn && recorded:
 		return &problem{code: CodeServerBusy, detail: "The request was stopped before it had any effect. Retry with the same key."}
-	case interrupted:
-		return &problem{code: CodeOutcomeUnknown, status: http.StatusServiceUnavailable}
-	case selfSettled:
-		return c.answerSettled(ctx, req, out)
+	case a.gaveUp:
+		return c.outcomeUnknown(http.StatusServiceUnavailable)
+	case a.selfSettled:
+		rec, err := c.store.Get(ctx, req.Scope, req.Key)
+		if err != nil || (rec.State != onceward.StateCompleted && rec.State != onceward.StateFailed) {
+			return &problem{code: CodeStoreUnavailable, detail: "The request ended without a result. Retry with the same key."}
+		}
+		return c.answerFirst(rec, out.header)
 	}
-	out.finish()
 	return nil
 }
 
 // handle runs the handler. A panic passes through to Store.Run, which leaves the
 // record unknown, and nothing that was held back reaches the client.
-func (c *call) handle(ctx context.Context, claim *onceward.Claim, x *exchange, out *recorder) {
-	if !c.lockOnly {
-		x.claim = claim
-	}
+func (c *call) handle(ctx context.Context, claim *onceward.Claim, x *exchange) {
 	returned := false
 	defer func() {
 		if _, cause := x.declared(); !returned && cause != nil && !claim.Settled() {
@@ -131,7 +211,11 @@ func (c *call) handle(ctx context.Context, claim *onceward.Claim, x *exchange, o
 			_ = claim.Abandon(ctx, onceward.Response{}, cause)
 		}
 	}()
-	c.callNext(out, c.r.WithContext(context.WithValue(ctx, exchangeKey{}, x)))
+	r := c.r.WithContext(context.WithValue(ctx, exchangeKey{}, x))
+	if !c.lockOnly {
+		r.Header = withDecodableCodings(r.Header)
+	}
+	c.callNext(c.out, r)
 	returned = true
 }
 
@@ -145,91 +229,4 @@ func (c *call) callNext(w http.ResponseWriter, r *http.Request) {
 		}
 	}()
 	c.next.ServeHTTP(w, r)
-}
-
-func (c *call) settle(ctx context.Context, claim *onceward.Claim, out *recorder, outcome Outcome, cause error) error {
-	if c.lockOnly {
-		return claim.Discard(ctx)
-	}
-	resp, whole := out.response()
-	if !whole {
-		claim.OmitResponse()
-	}
-	kept := resp
-	if outcome == Unknown {
-		kept = onceward.Response{}
-	}
-	if outcome == 0 && c.Policy != nil {
-		outcome = c.Policy(c.r, resp)
-	}
-	if outcome == 0 {
-		outcome = c.Profile.outcome(resp.Status)
-		// A status says that nothing happened only of a handler that has not said otherwise.
-		if (outcome == Release || outcome == Discard) && transactions.Progress(claim).NoReturn {
-			outcome = Unknown
-		}
-	}
-	if outcome == Complete {
-		return claim.Complete(ctx, kept)
-	}
-	if cause == nil {
-		cause = fmt.Errorf("the handler answered %d", resp.Status)
-	}
-	switch outcome {
-	case Fail:
-		return claim.Fail(ctx, kept, cause)
-	case Release:
-		return claim.Release(ctx, cause)
-	case Discard:
-		return claim.Discard(ctx)
-	default:
-		return claim.Abandon(ctx, kept, cause)
-	}
-}
-
-// answer responds to a request whose handler was not started.
-func (c *call) answer(rec *onceward.Record, err error) *problem {
-	p := &c.Profile
-	if mismatch, ok := errors.AsType[*onceward.MismatchError](err); ok && mismatch.Part != "" {
-		return &problem{code: CodeRequestMismatch, detail: fmt.Sprintf(
-			"This key was used for a request that differs in its %s. Repeat that request, or use a new key for a new one.", mismatch.Part)}
-	}
-	switch {
-	case errors.Is(err, onceward.ErrMismatch):
-		return &problem{code: CodeRequestMismatch}
-	case errors.Is(err, onceward.ErrInProgress):
-		return &problem{code: CodeInProgress}
-	case errors.Is(err, onceward.ErrOutcomeUnknown):
-		if !p.ReplayUnknown || rec == nil || rec.ResponseGone || !finalStatus(rec.Response.Status) {
-			return &problem{code: CodeOutcomeUnknown}
-		}
-		c.replay(rec.Response, p.ReplayUnknownHeader)
-		return nil
-	case rec != nil && (rec.State == onceward.StateCompleted || rec.State == onceward.StateFailed):
-		resp, refused := p.settledResponse(rec)
-		if refused == nil {
-			c.replay(resp, nil)
-		}
-		return refused
-	case c.r.Context().Err() == nil:
-		c.Logger.Error("onceward: a request was refused because it could not be reserved", "error", err)
-	}
-	return &problem{code: CodeStoreUnavailable}
-}
-
-// answerSettled responds for a handler that settled its claim and wrote nothing.
-func (c *call) answerSettled(ctx context.Context, req onceward.Request, out *recorder) *problem {
-	rec, err := c.store.Get(ctx, req.Scope, req.Key)
-	if err != nil || (rec.State != onceward.StateCompleted && rec.State != onceward.StateFailed) {
-		return &problem{code: CodeStoreUnavailable, detail: "The request ended without a result. Retry with the same key."}
-	}
-	resp, refused := c.Profile.settledResponse(rec)
-	if refused == nil {
-		h := c.w.Header()
-		replaceHeader(h, out.header)
-		restoreHeader(h, resp)
-		c.Profile.markFirst(h)
-		send(c.w, resp)
-	}
-	return refused
 }

@@ -22,7 +22,8 @@ var errRefused = errors.New("the response is a refusal")
 // Commit runs fn once, in one of store's transactions, and commits its writes together
 // with the response that it writes. The client is sent exactly that response, once it is
 // durable, or 503 if the store fails; what the handler writes afterwards is dropped. Like
-// any stored response it has no Set-Cookie. See [onceward.Tx] for what fn may do, and
+// any stored response it has no Set-Cookie or other header that carries a credential.
+// See [onceward.Tx] for what fn may do, and
 // [Options.Transactional] for a route that does nothing else.
 //
 // If fn answers 400 or above, its writes are rolled back, and the response is written to w
@@ -40,8 +41,8 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 		return invalid("Commit needs the store that guards the request, since a record and its writes share one file")
 	}
 
-	out := newRecorder(noClient(x.outer), math.MaxInt, &share{budget: &budget{}})
-	out.withheld, out.header = true, w.Header().Clone()
+	out := newMemoryRecorder(x.outer)
+	out.header = w.Header().Clone()
 	// A compressor between the guard and w never sees the committed bytes.
 	if delete(out.header, "Content-Encoding"); x.outer["Content-Encoding"] != nil {
 		out.header["Content-Encoding"] = x.outer["Content-Encoding"]
@@ -50,11 +51,14 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 		if err := fn(txWriter{out}, r.WithContext(ctx), tx); err != nil {
 			return onceward.Response{}, err
 		}
-		resp, whole := out.response()
+		resp, err := out.response()
+		status, _ := rpcMeaning(resp)
 		switch {
-		case resp.Status >= http.StatusBadRequest:
+		case err != nil:
+			return resp, err
+		case status >= http.StatusBadRequest:
 			return resp, errRefused
-		case !whole:
+		case !out.whole():
 			return resp, invalid("the response is not as long as its Content-Length, so its transaction is rolled back")
 		case len(resp.Body) > x.limit:
 			x.claim.OmitResponse()
@@ -77,7 +81,11 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 	}
 	// Under a guard this copy is only for middleware in between, such as an access log.
 	maps.Copy(w.Header(), out.frozen)
-	send(w, onceward.Response{Status: out.status, Body: out.body, Trailer: out.trailer()})
+	trailer := out.trailer()
+	writeHeader(w, out.status, trailer)
+	out.body.w = w
+	_ = out.body.sendRest() // a body in memory cannot be lost
+	setTrailer(w, trailer)
 	return nil
 }
 
@@ -114,15 +122,4 @@ func (c *call) uncommitted(claim *onceward.Claim, status int, declared Outcome) 
 		return errors.New("the handler answered with success after its transaction was rolled back; answer an error, or call SetOutcome")
 	}
 	return progress.Uncommitted
-}
-
-// answerCommitted sends what a transaction committed, as a replay of it would.
-func (c *call) answerCommitted(committed onceward.Response) *problem {
-	resp, refused := c.Profile.settledResponse(&onceward.Record{State: onceward.StateCompleted, Response: committed})
-	if refused == nil {
-		restoreHeader(c.w.Header(), resp)
-		c.Profile.markFirst(c.w.Header())
-		send(c.w, resp)
-	}
-	return refused
 }

@@ -122,7 +122,7 @@ func serve(t *testing.T, cfg setup) *site {
 var serial atomic.Int64
 
 // echoStatus answers with the status in the Answer header, or 201, and a body
-// that differs on every run.
+// that differs on every run. A request's header Answer-X becomes the response's X.
 func echoStatus(w http.ResponseWriter, r *http.Request) {
 	status, err := strconv.Atoi(r.Header.Get("Answer"))
 	if err != nil {
@@ -130,6 +130,11 @@ func echoStatus(w http.ResponseWriter, r *http.Request) {
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Location", "/payments/1")
+	for name, values := range r.Header {
+		if name, ok := strings.CutPrefix(name, "Answer-"); ok {
+			w.Header()[name] = values
+		}
+	}
 	w.WriteHeader(status)
 	fmt.Fprintf(w, `{"serial":%d}`, serial.Add(1))
 }

@@ -69,7 +69,8 @@ func ClaimFrom(ctx context.Context) *onceward.Claim {
 // SetOutcome overrules the policy and the profile for the request that ctx
 // belongs to. The last call counts, unless the handler then panics. With
 // [Unknown] the response is sent but not kept, so that no profile replays it.
-// On an unguarded or lock-only request it does nothing.
+// On a lock-only route, Unknown holds the lock and any other outcome frees it.
+// On an unguarded request it does nothing.
 func SetOutcome(ctx context.Context, outcome Outcome) {
 	if x := exchangeFrom(ctx); x != nil {
 		x.mu.Lock()
@@ -80,6 +81,7 @@ func SetOutcome(ctx context.Context, outcome Outcome) {
 
 // SetCause records why the request that ctx belongs to did not succeed. The
 // text is stored for operators and reconcilers, and never sent to the client.
+// A handler that names a cause and writes nothing leaves the outcome unknown.
 // On an unguarded request it does nothing.
 func SetCause(ctx context.Context, cause error) {
 	if x := exchangeFrom(ctx); x != nil {

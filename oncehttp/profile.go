@@ -32,12 +32,13 @@ type Profile struct {
 	Routes []Route
 
 	// KeyHeaders are the request headers that carry the key; the first one
-	// present wins. A profile needs KeyHeaders, KeyMember or DeriveKey.
+	// present wins. If none is, the usual ones count, such as Idempotency-Key and
+	// X-Idempotency-Key. A profile needs KeyHeaders, KeyMember or DeriveKey.
 	KeyHeaders []string
 	// KeyMember is a JSON Pointer, such as "/requestId", to the string or number
 	// in the body that is the key when no header gave one. It leads through
-	// objects only, and finds a name in another letter case if there is none as
-	// written. Default: none.
+	// objects and arrays, or names a form's field, and finds a name in another letter
+	// case if there is none as written. Default: none.
 	KeyMember string
 	// DeriveKey makes the request's fingerprint the key when it brings none.
 	// That also swallows a second, intended, identical request. Default: off.
@@ -78,7 +79,8 @@ type Profile struct {
 	// Default: another request is refused.
 	IgnoreMismatch bool
 	// Outcomes says what each status does to the record. The first match wins,
-	// and a status with none is [Unknown]. Default: those of [DefaultProfile].
+	// and a status with none is [Unknown]. A 4xx that would [Fail] is released if it
+	// has Retry-After. Default: those of [DefaultProfile].
 	Outcomes []StatusRule
 
 	// ReplayHeader is set to "true" on a replay. Default: no marker.
@@ -95,11 +97,24 @@ type Profile struct {
 	ReplayUnknown bool
 	// ReplayUnknownHeader is added to those replays. Default: nothing.
 	ReplayUnknownHeader http.Header
+	// ReconcilingHeader is set last on every answer about an unknown record, if the
+	// store has a reconciler that may soon know more. Default: nothing.
+	ReconcilingHeader http.Header
+	// UnnestedAgent is part of the User-Agent of a client that retries no error in
+	// [FormatNested]. While a reconciler may know more, it gets [CodeOutcomeUnknown]
+	// without the outer "error" member. Default: no such client.
+	UnnestedAgent string
+	// AcknowledgeGone answers a completed record whose response is not kept with an
+	// empty 2xx, and a failed one with [CodeRequestFailed]. Default: [CodeResponseGone].
+	AcknowledgeGone bool
 
 	// Format is the shape of a refusal's body. Default: [FormatProblem].
 	Format Format
 	// Refusals respells refusals. Default: each has its [Code] and usual status.
 	Refusals map[Code]Refusal
+	// LockedCode is the code in the body when a lock-only route is taken. Default:
+	// that of [CodeInProgress].
+	LockedCode string
 }
 
 // A Route is a kind of path that a [Profile] guards.
@@ -110,6 +125,8 @@ type Route struct {
 	// Lock, if set, makes the route lock-only: one request at a time runs for
 	// each scope and value of the wildcards, in any letter case. The rest are refused
 	// as in progress, and nothing is kept. Routes with the same Lock exclude each other.
+	// If the work may outlive its request, as after a timeout or a crash, the lock holds
+	// for five more minutes.
 	Lock string
 }
 
@@ -183,7 +200,7 @@ func (p Profile) checked() (Profile, error) {
 
 	p.Methods, p.Routes, p.Outcomes = slices.Clone(p.Methods), slices.Clone(p.Routes), slices.Clone(p.Outcomes)
 	p.ReplayStatus, p.Refusals = maps.Clone(p.ReplayStatus), maps.Clone(p.Refusals)
-	p.ReplayUnknownHeader = p.ReplayUnknownHeader.Clone()
+	p.ReplayUnknownHeader, p.ReconcilingHeader = p.ReplayUnknownHeader.Clone(), p.ReconcilingHeader.Clone()
 	for i, method := range p.Methods {
 		if !token.MatchString(method) {
 			return p, invalid("Profile.Methods: %q is not a method", method)

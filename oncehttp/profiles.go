@@ -42,7 +42,9 @@ func DefaultProfile() Profile {
 			{200, 399, Complete},
 			{401, 401, Discard},
 			{403, 403, Discard},
+			{407, 407, Discard},
 			{408, 408, Release},
+			{421, 421, Release},
 			{425, 425, Release},
 			{429, 429, Release},
 			{400, 499, Fail},
@@ -62,6 +64,10 @@ func Stripe() Profile {
 	p.ScopeHeaders = []string{"Stripe-Account", "Stripe-Context"}
 	p.Wait = 30 * time.Second
 	p.ReplayUnknown, p.ReplayUnknownHeader = true, retry("false")
+	p.ReconcilingHeader = retry("true")
+	p.UnnestedAgent = "GoBindings" // stripe-go ignores that header on any error that it can parse
+	// Stripe keeps no result for parameters that fail validation.
+	p.Outcomes = append([]StatusRule{{400, 400, Discard}}, p.Outcomes...)
 	p.Format = FormatNested
 	p.Refusals = map[Code]Refusal{
 		CodeKeyMissing:       {Type: badRequest},
@@ -108,6 +114,9 @@ func Midaz() Profile {
 	p.ReplayHeader, p.AlwaysMark = lerianReplayHeader, true
 	p.Format = FormatFlat
 	p.Refusals[CodeInProgress] = Refusal{Code: "0084"}
+	p.LockedCode = "0486"
+	// Midaz's Go SDK takes every 409 to mean that the transaction exists.
+	p.Refusals[CodeOutcomeUnknown] = Refusal{Status: http.StatusServiceUnavailable}
 	return p
 }
 
@@ -163,7 +172,8 @@ func Tracer() Profile {
 // Webhook deduplicates deliveries by their Standard Webhooks ID. For another
 // sender, set KeyHeaders or KeyMember. Choosing it states that a handler which
 // answers anything but 2xx has stopped and may run again, so check signatures
-// and apply timeouts outside the middleware.
+// and apply timeouts outside the middleware. A gateway's 502 or 504 says no such
+// thing, and leaves the delivery unknown.
 func Webhook() Profile {
 	p := DefaultProfile()
 	p.Name = "webhook"
@@ -171,7 +181,12 @@ func Webhook() Profile {
 	p.ScopePath = true
 	p.TTL = 7 * day
 	p.IgnoreMismatch = true
-	p.Outcomes = []StatusRule{{200, 299, Complete}, {300, 999, Release}}
+	p.Outcomes = []StatusRule{{200, 299, Complete}}
+	for _, status := range gatewayStatuses {
+		p.Outcomes = append(p.Outcomes, StatusRule{status, status, Unknown})
+	}
+	p.Outcomes = append(p.Outcomes, StatusRule{300, 999, Release})
+	p.AcknowledgeGone = true // a sender disables an endpoint that answers 410
 	return p
 }
 

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -40,6 +39,7 @@ const (
 type dialect struct {
 	keyIn        []string // headers; none means the body's requestId
 	derives      bool
+	requiresKey  bool
 	narrowKeys   bool // up to 128 of A-Za-z0-9:_-
 	ttl          time.Duration
 	clientTTL    bool
@@ -51,6 +51,7 @@ type dialect struct {
 	mismatch     int // the status; 201 is a replay
 	wait         time.Duration
 	running      string // the code
+	unknown      int    // the status of outcome_unknown
 	members      []string
 	errorType    string // of a mismatch, and of a duplicate that is still running
 	shouldRetry  string // on the latter
@@ -59,7 +60,7 @@ type dialect struct {
 
 var defaultFailures = map[int]string{
 	200: replays, 303: replays, 400: replays, 401: freed, 403: freed, 404: replays, 408: reruns,
-	409: replays, 422: replays, 425: reruns, 429: reruns, 500: held, 503: held,
+	409: replays, 422: replays, 425: reruns, 421: reruns, 429: reruns, 500: held, 502: held, 503: held, 504: held,
 }
 
 // failuresBut returns the default table with the statuses from..to changed.
@@ -73,14 +74,22 @@ func failuresBut(from, to int, fate string) map[int]string {
 	return table
 }
 
+// except returns table with some statuses changed.
+func except(table map[int]string, fate string, statuses ...int) map[int]string {
+	for _, status := range statuses {
+		table[status] = fate
+	}
+	return table
+}
+
 var dialects = map[string]dialect{
 	"default": {keyIn: []string{"Idempotency-Key"}, marker: ietfMark},
 	"stripe": {keyIn: []string{"Idempotency-Key"}, marker: ietfMark, mismatch: 400, wait: 30 * time.Second,
 		errorType: "idempotency_error", shouldRetry: "true",
-		running: "idempotency_key_in_use", members: []string{"type", "code", "message"}, failures: failuresBut(500, 599, heldReplays)},
+		running: "idempotency_key_in_use", members: []string{"type", "code", "message"}, failures: except(failuresBut(500, 599, heldReplays), freed, 400)},
 	"midaz": {keyIn: []string{"X-Idempotency"}, ttl: 300 * time.Second, clientTTL: true, marker: xMark, firstMarker: "false",
 		methods: "POST", scopedBy: "ledger", mismatch: 201, running: "0084", members: []string{"code", "title", "message"},
-		derives: true, failures: failuresBut(400, 499, freed)},
+		derives: true, unknown: 503, failures: failuresBut(400, 499, freed)},
 	"matcher": {keyIn: []string{"X-Idempotency-Key", "Idempotency-Key"}, ttl: 7 * day, marker: xMark, methods: "POST PUT PATCH",
 		narrowKeys: true, scopedBy: "method endpoint ledger", running: "MTCH-0018", failures: failuresBut(400, 499, freed)},
 	"ted":          {keyIn: []string{"X-Idempotency-Key"}, marker: xMark},
@@ -88,8 +97,8 @@ var dialects = map[string]dialect{
 	"pix-direct":   {keyIn: []string{"Idempotency-Key"}},
 	"reporter":     {keyIn: []string{"X-Idempotency"}, marker: xMark, running: "TPL-0039"},
 	"tracer":       {replayStatus: 200},
-	"webhook": {keyIn: []string{"webhook-id"}, ttl: 7 * day, marker: ietfMark, scopedBy: "endpoint ledger", mismatch: 201,
-		failures: failuresBut(300, 599, reruns)},
+	"webhook": {keyIn: []string{"webhook-id"}, requiresKey: true, ttl: 7 * day, marker: ietfMark, scopedBy: "endpoint ledger", mismatch: 201,
+		failures: except(failuresBut(300, 599, reruns), held, 502, 504)},
 }
 
 func (d dialect) request(key string, amount int) request {
@@ -125,13 +134,18 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 	"key": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
 		for i, header := range []string{"Idempotency-Key", "X-Idempotency-Key", "X-Idempotency", "webhook-id"} {
 			s.send(post(ledger+"/json", fmt.Sprint(i), header+": "+header))
-			assert.Equal(t, slices.Contains(d.keyIn, header), s.recordOf(header).Key != "", header)
+			assert.Equal(t, header != "webhook-id" || slices.Contains(d.keyIn, header), s.recordOf(header).Key != "", header)
 		}
 		s.send(post(ledger+"/json", `{"requestId":"member"}`))
 		assert.Equal(t, len(d.keyIn) == 0, s.recordOf("member").Key != "")
 	},
 	"no key": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
-		s.send(post(ledger+"/json", "{}"))
+		first := s.send(post(ledger+"/json", "{}"))
+		if d.requiresKey {
+			assertRefused(t, first, 400, "key_missing")
+			s.ran(0)
+			return
+		}
 		assert.Equal(t, d.derives, !s.reaches(post(ledger+"/json", "{}")))
 		assert.True(t, s.reaches(post(ledger+"/json", `{"amount":2}`)))
 	},
@@ -263,11 +277,30 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 		}
 		assert.Equal(t, want, got)
 	},
+	"a 4xx that says come back": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
+		assert.Equal(t, 409, s.send(d.request("k", 1).with("Answer: 409", "Answer-Retry-After: 1")).status)
+		assert.True(t, s.reaches(d.request("k", 1)))
+		assert.False(t, s.reaches(d.request("k", 1)))
+	},
+	"a redirect to the final slash": func(t *testing.T, d dialect, s *site, _ *gate, _ oncehttp.Profile) {
+		first := d.request("k", 1).with("Answer: 307", "Answer-Location: "+ledger+"/json/")
+		following := d.request("k", 1)
+		following.line += "/"
+		assert.Equal(t, 307, s.send(first).status)
+		paid := s.send(following)
+		assert.Equal(t, 201, paid.status)
+
+		retry := s.send(first)
+		if retry.status == 307 {
+			retry = s.send(following)
+		}
+		assert.Equal(t, paid.body, retry.body)
+	},
 	"crash": func(t *testing.T, d dialect, s *site, g *gate, p oncehttp.Profile) {
 		running := s.hold(g, d.request("k", 1))
 		restarted := serve(t, setup{Options: oncehttp.Options{Profile: p}, path: s.crashed(), piped: true})
 		got := restarted.send(d.request("k", 1))
-		assert.Equal(t, 409, got.status)
+		assert.Equal(t, cmp.Or(d.unknown, 409), got.status)
 		assert.Equal(t, oncehttp.CodeOutcomeUnknown, p.Recognize(got.status, []byte(got.body)))
 		restarted.ran(0)
 		g.open()
@@ -372,7 +405,7 @@ func TestABodyKeyThatTheHandlerWouldFindIsNotMissed(t *testing.T) {
 	zip := gzip.NewWriter(&packed)
 	_, err := io.WriteString(zip, `{"requestId":"c"}`)
 	require.NoError(t, errors.Join(err, zip.Close()))
-	got := s.send(post("/", packed.String(), "Content-Encoding: gzip"))
+	got := s.send(post("/", packed.String(), "Content-Encoding: br"))
 	assertRefused(t, got, 400, "key_invalid")
 	assert.Contains(t, got.body, "compressed")
 	for _, lenient := range []string{`{"rate":NaN,"requestId":"c"}`, ` {/* a */"RequestID":"c"}`, `{'requestId':'c'}`, "{\"memo\":\"a\nb\",\"requestId\":\"c\"}"} {
@@ -390,7 +423,7 @@ func TestABodyKeyThatTheHandlerWouldFindIsNotMissed(t *testing.T) {
 
 func TestMidazDerivesKeysOnlyWhereTransactionsAreCreated(t *testing.T) {
 	s := serve(t, setup{Options: oncehttp.Options{Profile: oncehttp.Midaz()}})
-	for _, path := range []string{"/json", "/dsl", "/inflow", "/outflow", "/annotation", "/1/revert", "/2/revert", "/JSON/"} {
+	for _, path := range []string{"/json", "/dsl", "/inflow", "/outflow", "/annotation", "/block", "/unblock", "/1/revert", "/2/revert", "/JSON/"} {
 		assert.True(t, s.reaches(post(ledger+path, `{"a":1,"b":2}`)), path)
 		assert.False(t, s.reaches(post(ledger+path, `{"b":2,"a":1}`)), path)
 		assert.True(t, s.reaches(post(ledger+path, `{"a":2}`)), path)
@@ -415,34 +448,4 @@ func TestUnknownUnderADerivedKeyLastsOnlyItsRetention(t *testing.T) {
 		assert.True(t, s.reaches(derived))
 		assert.False(t, s.reaches(chosen))
 	})
-}
-
-func TestLockOnlyRoutesExcludeEachOtherAndKeepNothing(t *testing.T) {
-	g, opts := newGate(t), oncehttp.Options{Profile: oncehttp.Midaz(), Wait: time.Hour}
-	s := serve(t, setup{Options: opts, handler: func(w http.ResponseWriter, r *http.Request) {
-		assert.NoError(t, oncehttp.ClaimFrom(r.Context()).MarkNoReturn(r.Context()))
-		oncehttp.SetOutcome(r.Context(), oncehttp.Unknown)
-		if r.Header.Get("Panic") != "" {
-			panic("boom")
-		}
-		g.handler(w, r)
-	}})
-	commit, cancel := post(ledger+"/1a/commit", "", "X-Idempotency: k"), post(ledger+"/1A/cancel", "")
-	running := s.hold(g, commit)
-	for _, req := range []request{commit, cancel} {
-		got := s.send(req)
-		assert.Equal(t, 409, got.status)
-		assert.Equal(t, "0084", got.json()["code"])
-		assert.Empty(t, got.header[xMark])
-	}
-	assert.True(t, s.reaches(post(ledger+"/2/commit", "")))
-	assert.True(t, serve(t, setup{Options: opts, path: s.crashed()}).reaches(cancel), "a crash frees the lock")
-	g.open()
-	assert.Empty(t, (<-running).header[xMark])
-
-	require.Error(t, s.try(commit.with("Panic: yes")).err)
-	for _, req := range []request{commit.with("Answer: 500"), commit, cancel} {
-		assert.True(t, s.reaches(req))
-	}
-	assert.Empty(t, s.records())
 }

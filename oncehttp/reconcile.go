@@ -3,7 +3,6 @@ package oncehttp
 import (
 	"context"
 	"errors"
-	"math"
 	"net/http"
 
 	"github.com/onceward/onceward"
@@ -15,25 +14,24 @@ import (
 // lookUp finds out what became of rec, by its operation ID or notes. If it
 // writes to w, as the handler would have, that becomes the verdict's response
 // and is what retries get. A completed verdict with no response answers 410.
+// Headers that carry credentials are not stored.
 func Reconciler(lookUp func(ctx context.Context, w http.ResponseWriter, rec *onceward.Record) (onceward.Verdict, error)) onceward.Reconciler {
 	return func(ctx context.Context, rec *onceward.Record) (onceward.Verdict, error) {
 		// The store applies its own limit to a verdict's response.
-		out := newRecorder(noClient{}, math.MaxInt, &share{budget: &budget{}})
+		out := newMemoryRecorder(nil)
 		verdict, err := lookUp(ctx, out, rec)
-		if err != nil || out.status == 0 {
+		if err != nil {
 			return verdict, err
 		}
-		var whole bool
-		if verdict.Response, whole = out.response(); !whole {
+		if out.status == 0 {
+			verdict.Response.Header = storedHeader(verdict.Response.Header, nil)
+			verdict.Response.Trailer = storedHeader(verdict.Response.Trailer, nil)
+			return verdict, nil
+		}
+		if !out.whole() {
 			return onceward.Verdict{}, errors.New("the reconciler's response is not as long as its Content-Length")
 		}
-		return verdict, nil
+		verdict.Response, err = out.response()
+		return verdict, err
 	}
 }
-
-// noClient is the far end of a response that is only recorded.
-type noClient http.Header
-
-func (n noClient) Header() http.Header       { return http.Header(n) }
-func (noClient) WriteHeader(int)             {}
-func (noClient) Write(p []byte) (int, error) { return len(p), nil }

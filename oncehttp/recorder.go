@@ -1,8 +1,11 @@
 package oncehttp
 
 import (
+	"errors"
 	"fmt"
+	"math"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -10,9 +13,17 @@ import (
 	"github.com/onceward/onceward"
 )
 
-// heldTail is how much of an oversized body waits for the outcome. One byte
-// would do for HTTP, but a JSON decoder stops before a final newline.
-const heldTail = 512
+const (
+	// heldTail is how much of an oversized body waits for the outcome. One byte
+	// would do for HTTP, but a JSON decoder stops before a final newline.
+	heldTail = 512
+	// typeSniffBytes is how much of a body http.DetectContentType looks at.
+	typeSniffBytes = 512
+	// maxAppendBytes splits a large write, so that sending can begin before all is buffered.
+	maxAppendBytes = 1 << 20
+)
+
+var errWriteAfterReturn = errors.New("onceward: the response was written after its handler had returned")
 
 // A recorder is the ResponseWriter of a guarded handler. It keeps the response
 // for the store, and keeps its end from the client until finish.
@@ -20,13 +31,14 @@ const heldTail = 512
 // It has no Unwrap and no Hijack, since either would let bytes reach the client
 // unrecorded, and no CloseNotify, since a hang-up must not stop the handler.
 type recorder struct {
-	w      http.ResponseWriter
-	limit  int
-	memory *share
-	mark   func(http.Header) // last edit of the header before it is sent; may be nil
+	w     http.ResponseWriter
+	limit int64             // of a body that can be stored
+	mark  func(http.Header) // last edit of the header before it is sent; may be nil
 	// withheld means that nothing is sent before finish, because it may yet be replaced.
 	withheld bool
 	claim    *onceward.Claim // whose commit replaces the response; may be nil
+	// patience is until when a write may wait for the client, if nothing more can be buffered.
+	patience time.Time
 
 	header http.Header // the handler's map, which starts as a copy of w's
 	status int         // zero until the handler has chosen one
@@ -36,21 +48,48 @@ type recorder struct {
 	length  int64 // the declared Content-Length, or -1
 	written int64 // what the handler tried to write, as net/http counts it
 
-	body      []byte // all of the body, or its unsent tail once oversized
-	sent      int    // how much of body the client has
-	started   bool   // the client has the header
-	oversized bool
+	body    responseBody
+	started bool // the client has the header
+	closed  bool
+	// transparent means that the guard has returned without answering, so that what a
+	// framework then writes here, such as its error page, goes straight to w.
+	transparent bool
 }
 
-func newRecorder(w http.ResponseWriter, limit int, memory *share) *recorder {
-	return &recorder{w: w, limit: limit, memory: memory, header: w.Header().Clone(), length: -1}
+func newRecorder(w http.ResponseWriter, limit int, memory *share, temp *tempDir) *recorder {
+	return &recorder{
+		w: w, limit: int64(limit), header: w.Header().Clone(), length: -1,
+		body: responseBody{w: w, memory: memory, temp: temp},
+	}
 }
 
-func (r *recorder) Header() http.Header { return r.header }
+// newMemoryRecorder returns a recorder with no client and no limit. The header outer
+// stands for what was set outside the guard.
+func newMemoryRecorder(outer http.Header) *recorder {
+	r := newRecorder(noClient(outer), math.MaxInt, &share{budget: &budget{}}, nil)
+	r.withheld, r.header = true, http.Header{}
+	return r
+}
+
+// noClient is the far end of a response that is only recorded.
+type noClient http.Header
+
+func (n noClient) Header() http.Header       { return http.Header(n) }
+func (noClient) WriteHeader(int)             {}
+func (noClient) Write(p []byte) (int, error) { return len(p), nil }
+
+func (r *recorder) Header() http.Header {
+	if r.transparent {
+		return r.w.Header()
+	}
+	return r.header
+}
 
 func (r *recorder) WriteHeader(status int) {
 	switch {
-	case r.status != 0:
+	case r.transparent:
+		r.w.WriteHeader(status)
+	case r.status != 0 || r.closed:
 	case status < 100 || status > 999:
 		// As net/http does, but before there is a record that nobody can replay.
 		panic(fmt.Sprintf("invalid WriteHeader code %d", status))
@@ -74,6 +113,12 @@ func (r *recorder) WriteHeader(status int) {
 // Write never reports that the client has gone: the handler must finish, so
 // that the retry has a response.
 func (r *recorder) Write(p []byte) (int, error) {
+	if r.transparent {
+		return r.w.Write(p)
+	}
+	if r.closed {
+		return 0, errWriteAfterReturn
+	}
 	r.WriteHeader(http.StatusOK)
 	if len(p) == 0 {
 		return 0, nil
@@ -81,57 +126,82 @@ func (r *recorder) Write(p []byte) (int, error) {
 	if !bodyAllowed(r.status) {
 		return 0, http.ErrBodyNotAllowed
 	}
-	r.written += int64(len(p))
-	if r.length >= 0 && r.written > r.length {
+	if r.length >= 0 && r.written+int64(len(p)) > r.length {
+		r.written += int64(len(p))
 		return 0, http.ErrContentLength
 	}
-	before := cap(r.body)
-	if r.oversized || len(p) > r.limit-len(r.body) && !r.withholds() {
-		r.spill(p)
-	} else {
-		r.body = append(r.body, p...)
+	for piece := range slices.Chunk(p, maxAppendBytes) {
+		r.append(piece)
 	}
-	r.memory.add(cap(r.body) - before)
 	return len(p), nil
 }
+
+// append buffers p. A body that can still be stored is never dropped, because its
+// work has run. One that cannot is passed on, but for its tail.
+func (r *recorder) append(p []byte) {
+	r.written += int64(len(p))
+	if !r.oversized() {
+		_ = r.body.append(p, true) // forced, it cannot fail
+		return
+	}
+	if r.withholds() {
+		r.appendWithheld(p)
+		return
+	}
+	// The write that starts the response is forced, so that there is a type to sniff.
+	err := r.body.append(p, !r.started)
+	r.start()
+	r.body.passOn()
+	if err != nil {
+		r.appendWhenClientHasRead(p, err)
+	}
+	r.body.release(heldTail)
+}
+
+// appendWithheld is for an oversized body that cannot be passed on yet. If it does not
+// fit, its client gets a broken response.
+func (r *recorder) appendWithheld(p []byte) {
+	if err := r.body.append(p, false); err != nil {
+		r.seal(false)
+		r.body.passOn()
+		r.body.giveUp(err)
+	}
+}
+
+// appendWhenClientHasRead is for a body that has filled all the room there is. A client
+// that is too slow is cut off, so that the handler still has the time to finish.
+func (r *recorder) appendWhenClientHasRead(p []byte, noRoom error) {
+	r.body.release(heldTail)
+	timeout := time.NewTimer(time.Until(r.patience))
+	defer timeout.Stop()
+	if !r.body.awaitClient(timeout.C) {
+		r.body.giveUp(noRoom)
+		return
+	}
+	_ = r.body.append(p, true) // forced, it cannot fail; at most a segment is left
+}
+
+func (r *recorder) oversized() bool { return r.written > r.limit }
 
 // withholds reports whether another response may be sent in this one's place.
 func (r *recorder) withholds() bool {
 	return r.withheld || !r.started && r.claim != nil && transactions.Progress(r.claim).Committed != nil
 }
 
-// spill gives up on storing the body, and passes on all but its tail.
-func (r *recorder) spill(p []byte) {
-	if !r.started {
-		n := min(len(p), heldTail) // enough to sniff a type from
-		r.body, p = append(r.body, p[:n]...), p[n:]
-		r.start()
-	}
-	unsent := r.body[r.sent:]
-	excess := max(len(unsent)+len(p)-heldTail, 0)
-	fromBody := min(excess, len(unsent))
-	sendEnd(r.w, unsent[:fromBody], nil)
-	sendEnd(r.w, p[:excess-fromBody], nil)
-	tail := r.body[:0]
-	if !r.oversized {
-		tail = make([]byte, 0, heldTail)
-	}
-	r.body = append(append(tail, unsent[fromBody:]...), p[excess-fromBody:]...)
-	r.sent, r.oversized = 0, true
-}
-
-// Flush sends what has been written, unless the client could tell from it that
-// the response is over: by its length, its status, or a JSON value's last brace.
+// Flush has what was written sent, unless the client could tell from it that the
+// response is over: by its length, its status, or a JSON value's last brace. It does
+// not wait for the client.
 func (r *recorder) Flush() {
+	if r.closed {
+		return
+	}
 	r.WriteHeader(http.StatusOK)
 	mediaType := mediaTypeOf(r.frozen.Get("Content-Type"))
 	if r.withholds() || r.length >= 0 || !bodyAllowed(r.status) || mediaType == "application/json" || strings.HasSuffix(mediaType, "+json") {
 		return
 	}
 	r.start()
-	sendEnd(r.w, r.body[r.sent:], nil)
-	r.sent = len(r.body)
-	_ = http.NewResponseController(r.w).Flush() // see Write
+	r.body.release(0)
 }
 
 // SetReadDeadline, SetWriteDeadline and EnableFullDuplex serve
@@ -159,8 +229,8 @@ func (r *recorder) seal(streaming bool) {
 	// Sniff as net/http would, but once: a replay sees more of the body than a
 	// first flush did, and could come to another answer.
 	if _, set := r.frozen["Content-Type"]; !set && r.frozen.Get("Content-Encoding") == "" {
-		if len(r.body) > 0 {
-			r.frozen.Set("Content-Type", http.DetectContentType(r.body))
+		if head, err := r.body.head(typeSniffBytes); err == nil && len(head) > 0 {
+			r.frozen.Set("Content-Type", http.DetectContentType(head))
 		} else if streaming {
 			r.frozen["Content-Type"] = nil
 		}
@@ -206,31 +276,52 @@ func (r *recorder) trailer() http.Header {
 	return trailer
 }
 
-// response returns what to store once the handler has returned. If the body is
-// oversized, or is not the length that was declared, whole is false and the
-// body is left out.
-func (r *recorder) response() (resp onceward.Response, whole bool) {
+// whole reports whether the body can be stored: it is within the limit, and has the
+// length that was declared.
+func (r *recorder) whole() bool {
+	return !r.oversized() && (r.length < 0 || r.written == r.length)
+}
+
+// response returns what to store once the handler has returned. It reads the body
+// into memory, or leaves it out if it is not whole.
+func (r *recorder) response() (resp onceward.Response, err error) {
 	r.seal(false)
 	resp = onceward.Response{Status: r.status, Header: r.stored}
-	if r.oversized || len(r.body) > r.limit || (r.length >= 0 && r.written != r.length) {
-		return resp, false
-	}
-	resp.Body = r.body
 	if trailer := r.trailer(); trailer != nil {
 		resp.Trailer = storedHeader(trailer, nil)
 	}
-	return resp, true
+	if !r.whole() {
+		return resp, nil
+	}
+	body, err := r.body.head(r.written)
+	if err != nil {
+		return resp, fmt.Errorf("reading the response from its temporary file: %w", err)
+	}
+	resp.Body = body
+	return resp, nil
 }
 
-// finish sends whatever the client does not have yet.
-func (r *recorder) finish() {
+// finish sends whatever the client does not have yet. After an error the response is
+// incomplete, and must be aborted.
+func (r *recorder) finish() error {
 	r.seal(false)
-	if r.started {
-		sendEnd(r.w, r.body[r.sent:], r.trailer())
-		return
+	trailer := r.trailer()
+	if !r.started {
+		r.copyHeader()
+		writeHeader(r.w, r.status, trailer)
+		r.started = true
 	}
-	r.copyHeader()
-	send(r.w, onceward.Response{Status: r.status, Body: r.body, Trailer: r.trailer()})
+	if err := r.body.sendRest(); err != nil {
+		return err
+	}
+	setTrailer(r.w, trailer)
+	return nil
+}
+
+// close gives back the body's room, once the client has what was flushed.
+func (r *recorder) close() {
+	r.closed = true
+	r.body.close()
 }
 
 func mediaTypeOf(contentType string) string {

@@ -76,6 +76,11 @@ type problem struct {
 	code   Code
 	status int
 	detail string
+	// spelled replaces the code in the body, and header is set after the profile's.
+	spelled string
+	header  http.Header
+	// unnested leaves out the outer member of FormatNested.
+	unnested bool
 
 	// What is left of a response that is gone.
 	firstStatus int
@@ -114,12 +119,14 @@ func (p Profile) Refuse(w http.ResponseWriter, code Code, status int, detail str
 func (p *Profile) refuse(w http.ResponseWriter, pr *problem) {
 	spelling, usual := p.spelling(pr.code), usualRefusals[pr.code]
 	status, detail := cmp.Or(pr.status, spelling.Status), cmp.Or(pr.detail, usual.detail)
-	body := &refusalBody{Code: spelling.Code, FirstStatus: pr.firstStatus, Location: pr.location}
+	body := &refusalBody{Code: cmp.Or(pr.spelled, spelling.Code), FirstStatus: pr.firstStatus, Location: pr.location}
 	contentType := "application/json"
 	switch p.Format {
 	case FormatNested:
 		body.Type, body.Message = spelling.Type, detail
-		body = &refusalBody{Error: body}
+		if !pr.unnested {
+			body = &refusalBody{Error: body}
+		}
 	case FormatFlat:
 		body.Title, body.Message = http.StatusText(status), detail
 	default:
@@ -142,6 +149,7 @@ func (p *Profile) refuse(w http.ResponseWriter, pr *problem) {
 		h.Set("Location", pr.location)
 	}
 	setHeaders(h, spelling.Header)
+	setHeaders(h, pr.header)
 	w.WriteHeader(status)
 	_, _ = w.Write(text) // fails only if the client has gone
 }
@@ -162,6 +170,9 @@ func (p *Profile) recognize(status int, body []byte) Code {
 		if got.Code == p.spelling(code).Code {
 			return code
 		}
+	}
+	if p.LockedCode != "" && got.Code == p.LockedCode {
+		return CodeInProgress
 	}
 	// Servers that nest their errors may tell a mismatch by its type alone.
 	if mismatch := p.Refusals[CodeRequestMismatch]; mismatch.Type != "" && got.Type == mismatch.Type && status == mismatch.Status {

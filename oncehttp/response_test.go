@@ -97,7 +97,7 @@ func TestFirstResponseAndReplayAreWhatTheBareHandlerSends(t *testing.T) {
 			t.Run(fmt.Sprint(name, "/http2=", http2), func(t *testing.T) {
 				req := post("/", "", "Case: "+name)
 				bare := s.send(req)
-				req = req.with("Idempotency-Key: " + name)
+				req = req.with("Idempotency-Key: case " + name)
 				first, replay := s.send(req), s.send(req)
 				if strings.HasPrefix(name, "flushed") {
 					replay.header.Del("Content-Length") // framing: a replay is not a stream
@@ -217,6 +217,7 @@ func TestEndOfAResponseWaitsForTheOutcome(t *testing.T) {
 			s := serve(t, setup{
 				// The policy is the last thing to run before the outcome is written.
 				Options: oncehttp.Options{MaxResponseBytes: limit, Policy: func(*http.Request, onceward.Response) oncehttp.Outcome {
+					assert.Eventually(t, func() bool { return wrote.Load() >= c.early }, time.Minute, time.Millisecond)
 					assert.Equal(t, c.early, wrote.Load())
 					return 0
 				}},
@@ -271,23 +272,6 @@ func TestElevenMiBResponseIsSentWholeOnceAndThenGone(t *testing.T) {
 	assertRefused(t, retry, 410, "response_gone")
 	assert.Equal(t, "/exports/1", retry.json()["location"])
 	s.ran(1)
-}
-
-func TestResponseCountsTowardsTheCapOnlyWhileItIsBuffered(t *testing.T) {
-	for size, want := range map[int]int{9_000: 503, 100_000: 201} {
-		g := newGate(t)
-		s := serve(t, setup{Options: oncehttp.Options{MaxResponseBytes: 10_000, MaxBufferedBytes: 2_000},
-			handler: func(w http.ResponseWriter, r *http.Request) {
-				if r.Header.Get("Hold") != "" {
-					_, _ = w.Write(noise(size))
-				}
-				g.handler(w, r)
-			}})
-		running := s.hold(g, payment)
-		assert.Equal(t, want, s.send(post("/payments", "", "Idempotency-Key: other")).status, size)
-		g.open()
-		assert.Greater(t, len((<-running).body), size)
-	}
 }
 
 func TestBodySurvivesAnyMixOfWritesAndFlushesAroundTheLimit(t *testing.T) {

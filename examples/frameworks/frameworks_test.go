@@ -15,6 +15,7 @@ import (
 	"github.com/gin-gonic/gin"
 	"github.com/go-chi/chi/v5"
 	"github.com/labstack/echo/v5"
+	"github.com/labstack/echo/v5/middleware"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -235,4 +236,66 @@ func open(t *testing.T) *onceward.Store {
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, store.Close()) })
 	return store
+}
+
+func TestEchoWrapMiddlewareNeverStoresAnErrorAsASuccess(t *testing.T) {
+	store := open(t)
+	guard, err := oncehttp.Middleware(store, oncehttp.Options{Scope: oncehttp.SharedScope})
+	require.NoError(t, err)
+	s := &shop{t: t}
+	e := echo.New()
+	e.Use(middleware.Recover())
+	e.POST("/shops/:shop/orders", func(c *echo.Context) error {
+		s.runs.Add(1)
+		switch c.Request().Header.Get("Idempotency-Key") {
+		case "decline":
+			return echo.NewHTTPError(http.StatusPaymentRequired, "declined")
+		case "fail":
+			return errBank
+		case "panic":
+			panic(errBank)
+		}
+		return c.NoContent(http.StatusCreated)
+	}, echo.WrapMiddleware(guard))
+	s.server = httptest.NewServer(e)
+	defer s.server.Close()
+
+	for key, status := range map[string]int{"decline": 402, "fail": 500, "panic": 500} {
+		assert.Equal(t, status, s.post(key, "", "me").status, key)
+		assert.Contains(t, s.post(key, "", "me").body, "outcome_unknown", key)
+	}
+	s.post("create", "", "me")
+	assert.Equal(t, reply{status: 201, replayed: true}, s.post("create", "", "me"))
+	assert.EqualValues(t, 4, s.runs.Load())
+}
+
+func TestSilenceIsASuccessBehindOtherMiddlewareThatEchoWraps(t *testing.T) {
+	guard, err := oncehttp.Middleware(open(t), oncehttp.Options{Scope: oncehttp.SharedScope})
+	require.NoError(t, err)
+	other := echo.WrapMiddleware(func(next http.Handler) http.Handler { return next })
+	adapted, plain := echo.New(), echo.New()
+	adapted.POST("/*", func(*echo.Context) error { return nil }, other, echoguard.Guard(guard))
+	plain.POST("/*", echo.WrapHandler(guard(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))), other)
+	for key, router := range map[string]http.Handler{"adapted": adapted, "plain": plain} {
+		s := &shop{t: t, server: httptest.NewServer(router)}
+		s.post(key, "", "me")
+		assert.Equal(t, reply{status: 200, replayed: true}, s.post(key, "", "me"), key)
+		s.server.Close()
+	}
+}
+
+func TestGinResponseWrittenAroundTheGuardIsNotStoredAsAnEmptySuccess(t *testing.T) {
+	guard, err := oncehttp.Middleware(open(t), oncehttp.Options{Scope: oncehttp.SharedScope})
+	require.NoError(t, err)
+	gin.SetMode(gin.TestMode)
+	router := gin.New()
+	withoutWriter := func(c *gin.Context) {
+		guard(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { c.Next() })).ServeHTTP(c.Writer, c.Request)
+		c.Abort()
+	}
+	router.POST("/shops/:shop/orders", withoutWriter, func(c *gin.Context) { c.String(http.StatusPaymentRequired, "declined") })
+	s := &shop{t: t, server: httptest.NewServer(router)}
+	defer s.server.Close()
+	assert.Equal(t, 402, s.post("k", "", "me").status)
+	assert.Contains(t, s.post("k", "", "me").body, "outcome_unknown")
 }

@@ -1,0 +1,144 @@
+package oncehttp
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"sync"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/storage"
+)
+
+// A store copies a body about four times while it writes it, and twice while it reads it.
+// These bound the large bodies that are inside any store of the process at once. They are
+// apart from each other and from the budget, so that an outcome never waits for a replay
+// or for a client, and a small request waits for neither.
+var (
+	largeWrites = semaphore.NewWeighted(maxBytesInStore)
+	largeReads  = semaphore.NewWeighted(maxBytesInStore)
+)
+
+const maxBytesInStore = 24 << 20
+
+// awaitWrite returns when a body of that size may be read into memory and stored.
+func awaitWrite(size int64) (done func()) {
+	if size <= storage.LargeRowBytes {
+		return func() {}
+	}
+	weight := min(size, maxBytesInStore)
+	_ = largeWrites.Acquire(context.Background(), weight) // fails only when its context ends
+	return func() { largeWrites.Release(weight) }
+}
+
+// A readPermit lets one request have a large record in memory.
+type readPermit struct{ weight int64 }
+
+// await is a [onceward.Request.AwaitMemory].
+func (p *readPermit) await(ctx context.Context, size int) error {
+	p.release()
+	ctx, cancel := context.WithTimeout(ctx, maxMemoryWait)
+	defer cancel()
+	weight := min(int64(size), maxBytesInStore)
+	if err := largeReads.Acquire(ctx, weight); err != nil {
+		return fmt.Errorf("%w: too many large responses are being replayed: %w", errNoRoom, err)
+	}
+	p.weight = weight
+	return nil
+}
+
+func (p *readPermit) release() {
+	if p.weight > 0 {
+		largeReads.Release(p.weight)
+		p.weight = 0
+	}
+}
+
+// A replayID names one stored response. A store never uses a revision twice.
+type replayID struct {
+	store    *onceward.Store
+	revision uint64
+}
+
+// A replayFile is a large stored body that waits for clients, all of whom share it.
+type replayFile struct {
+	readers int // guarded by replayFiles.mu
+
+	fill sync.Once
+	body *buffer
+	err  error
+}
+
+var replayFiles = struct {
+	mu   sync.Mutex
+	byID map[replayID]*replayFile
+}{byID: map[replayID]*replayFile{}}
+
+// A heldBody is a stored body on its way to one client.
+type heldBody struct {
+	*io.SectionReader
+	release func()
+}
+
+// holdInMemory counts body against the budget, whether or not it fits.
+func (c *call) holdInMemory(body []byte) heldBody {
+	c.memory.add(len(body))
+	return heldBody{io.NewSectionReader(bytes.NewReader(body), 0, int64(len(body))), func() {}}
+}
+
+// holdForReplay keeps the body that a record had at a revision for as long as a client
+// takes to read it. A large one moves out of memory, or fails with errNoRoom.
+func (c *call) holdForReplay(body []byte, revision uint64) (heldBody, error) {
+	if len(body) <= smallShare {
+		return c.holdInMemory(body), nil
+	}
+	id := replayID{c.store, revision}
+	file := joinReplay(id)
+	file.fill.Do(func() {
+		file.body = newBuffer(&share{budget: c.budget}, c.temp)
+		_, file.err = file.body.Write(body)
+	})
+	if file.err != nil {
+		leaveReplay(id)
+		return heldBody{}, file.err
+	}
+	return heldBody{file.body.Reader(), func() { leaveReplay(id) }}, nil
+}
+
+// holdForFirstAnswer is holdForReplay for work that has just run, which is never refused.
+func (c *call) holdForFirstAnswer(body []byte) heldBody {
+	if len(body) > smallShare {
+		file := newBuffer(&c.memory, c.temp)
+		if _, err := file.Write(body); err == nil {
+			return heldBody{file.Reader(), file.Close}
+		}
+		file.Close()
+	}
+	return c.holdInMemory(body)
+}
+
+func joinReplay(id replayID) *replayFile {
+	replayFiles.mu.Lock()
+	defer replayFiles.mu.Unlock()
+	file := replayFiles.byID[id]
+	if file == nil {
+		file = &replayFile{}
+		replayFiles.byID[id] = file
+	}
+	file.readers++
+	return file
+}
+
+func leaveReplay(id replayID) {
+	replayFiles.mu.Lock()
+	defer replayFiles.mu.Unlock()
+	file := replayFiles.byID[id]
+	file.readers--
+	if file.readers == 0 {
+		delete(replayFiles.byID, id)
+		file.body.Close()
+	}
+}

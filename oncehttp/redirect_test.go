@@ -1,0 +1,77 @@
+package oncehttp_test
+
+import (
+	"net/http"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestRequestThatFollowsRedirectsRunsOnceFromWhereverItIsRetried(t *testing.T) {
+	t.Parallel()
+	var paid, redirected atomic.Int32
+	mux := http.NewServeMux()
+	mux.HandleFunc("POST /old", func(w http.ResponseWriter, r *http.Request) {
+		redirected.Add(1)
+		http.Redirect(w, r, "http://"+r.Host+"/payments?v=2", http.StatusPermanentRedirect)
+	})
+	mux.HandleFunc("POST /payments/", func(w http.ResponseWriter, r *http.Request) {
+		paid.Add(1)
+		echoStatus(w, r)
+	})
+	s := serve(t, setup{handler: mux.ServeHTTP})
+	s.client.CheckRedirect = nil
+
+	first := s.send(post("/old", "10", keyK))
+	assert.Equal(t, 201, first.status)
+	for _, target := range []string{"/old", "/payments?v=2", "/payments/?v=2"} {
+		assertReplay(t, first, s.send(post(target, "10", keyK)))
+		assertRefused(t, s.send(post(target, "999", keyK)), 422, "request_mismatch")
+	}
+	assert.Equal(t, []int32{1, 1}, []int32{paid.Load(), redirected.Load()})
+	assert.Equal(t, 201, s.record().Response.Status)
+}
+
+func TestOnlyTheRedirectsOwnTargetTakesOverItsKey(t *testing.T) {
+	t.Parallel()
+	for i, c := range []struct {
+		status           int
+		location, target string
+		runs             bool
+	}{
+		{307, "/b", "/b", true},
+		{308, "/%62?y=2&x=1", "/b?x=1&y=2", true},
+		{301, "/a/", "/a/", true},
+		{307, "a/", "/a/", true},
+		{307, "https://127.0.0.1/a", "/a", true}, // only the scheme changes
+		{307, "/b", "/a", false},                 // a retry: the handler may have worked
+		{307, "/b", "/c", false},
+		{307, "/b?x=1", "/b", false},
+		{307, "https://elsewhere.example/a", "/a", false},
+		{301, "/a", "/a", false},
+		{302, "/b", "/b", false},
+		{303, "/b", "/b", false},
+		{201, "/b", "/b", false},
+	} {
+		s := serve(t, setup{})
+		s.send(post("/a", "", keyK, "Answer: "+strconv.Itoa(c.status), "Answer-Location: "+c.location))
+		assert.Equal(t, c.runs, s.reaches(post(c.target, "", keyK)), i)
+		assert.False(t, s.reaches(post(c.target, "", keyK)), i)
+		assert.False(t, s.reaches(post("/a", "", keyK)), i)
+	}
+}
+
+func TestDuplicatesThatFollowOneRedirectRunOnce(t *testing.T) {
+	t.Parallel()
+	s := serve(t, setup{})
+	s.send(post("/a", "", keyK, "Answer: 307", "Answer-Location: /b"))
+	var clients sync.WaitGroup
+	for range 16 {
+		clients.Go(func() { assert.Contains(t, []int{201, 409}, s.try(post("/b", "", keyK)).status) })
+	}
+	clients.Wait()
+	s.ran(2)
+}
