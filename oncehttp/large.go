@@ -3,6 +3,7 @@ package oncehttp
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"sync"
@@ -55,6 +56,25 @@ func (p *readPermit) release() {
 		largeReads.Release(p.weight)
 		p.weight = 0
 	}
+}
+
+// get is Store.Get for a caller that has no use for the response's body, which it leaves
+// out. A large record waits for its turn as a replay does.
+func (g *guard) get(ctx context.Context, scope, key string) (*onceward.Record, error) {
+	rec, err := g.store.Get(storage.SmallRowsOnly(ctx), scope, key)
+	if large, ok := errors.AsType[*storage.LargeRowError](err); ok {
+		var permit readPermit
+		if err := permit.await(ctx, large.Size); err != nil {
+			return nil, err
+		}
+		defer permit.release()
+		rec, err = g.store.Get(ctx, scope, key)
+	}
+	if err != nil {
+		return nil, err
+	}
+	rec.Response.Body = nil
+	return rec, nil
 }
 
 // A replayID names one stored response. A store never uses a revision twice.
