@@ -25,12 +25,15 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 	assert.Contains(t, out, "has no store")
 
 	put(t, open(t, db), request("k"), onceward.StateUnknown, "a")
+	status, out = command("reconcile", "--db", db)
+	assert.Equal(t, 1, status, "it had nobody to ask")
+	assert.Contains(t, out, "1 not asked about")
+
 	_, rest, _ := strings.Cut(db, "://")
 	for _, step := range [][2]string{
 		{"stats --json", `"unknown":1`},
 		{"scopes", "acme"},
 		{"inspect k", "resolve"},
-		{"reconcile", "1 not asked about"},
 		{"resolve --scope acme k --as completed --status 204 --reason asked", "completed"},
 		{"list --state completed --json", `"key":"k"`},
 		{"check", "sound"},
