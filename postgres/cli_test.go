@@ -60,10 +60,10 @@ func TestDamageInADatabaseGetsAdviceThatWorksThere(t *testing.T) {
 	pool := newPool(t, db)
 	_, err := pool.Exec(t.Context(), `UPDATE onceward.records SET state = 4`)
 	require.NoError(t, err)
-	for _, name := range []string{"check", "purge --all --yes"} {
+	for name, advice := range map[string]string{"check": "delete those rows in SQL", "purge --all --yes": "check says how"} {
 		status, out := command(append(strings.Fields(name), "--db", db)...)
 		assert.Equal(t, 1, status, out)
-		assert.Contains(t, out, "delete those rows in SQL")
+		assert.Contains(t, out, advice)
 		assert.NotContains(t, out, "purge --damaged")
 	}
 

@@ -121,7 +121,7 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 				defer cancel()
 				started, err := Open(ctx, settling.backend.pool, still(Options{}))
 				if !check.Error(err, "a replica started under a lease that a failover would forget") {
-					go started.Close() //nolint:errcheck // it waits for the standby
+					go started.Close() // it waits for the standby
 				}
 			},
 		}
