@@ -118,6 +118,7 @@ func TestFingerprintCountsTheOrderOfFieldsThatWriteToOneValue(t *testing.T) {
 		{"a=1&a[b]=2&ab=3", "ab=3&a=1&a[b]=2"}, {"a[b]=2&a=1&ab=3"},
 		{"a[b]x=1&a[b]y=2"}, {"a[b]y=2&a[b]x=1"},
 		{"a.b=1&a_b=2"}, {"a_b=2&a.b=1"},
+		{"a[b=1&a_b=2"}, {"a_b=2&a[b=1"},
 		{"[a]=1&a=2"}, {"a=2&[a]=1"},
 		{"m[a]=1&m[b]=2&m[tags][]=x&m[tags][]=y&e[]=z", "e[]=z&m[tags][]=x&m[b]=2&m[tags][]=y&m[a]=1"},
 		{"i[0][sku]=a&i[0][qty]=5&i[1][sku]=b", "i[1][sku]=b&i[0][qty]=5&i[0][sku]=a"},

@@ -66,6 +66,11 @@ var phpName = strings.NewReplacer(".", "_", " ", "_")
 // followed by "[". It stops at a list, and at anything that parsers may disagree on:
 // both "a[b][][c]" and "a[b]c" give "a[b[".
 func fieldPath(name string) string {
+	// With a bracket that never closes, PHP reads "a[b" as "a_b", and Rack 2 as "a[b]".
+	// The empty path lies above all others, so the whole form keeps its order.
+	if _, after, opened := strings.Cut(name, "["); opened && !strings.Contains(after, "]") {
+		return ""
+	}
 	// PHP skips leading spaces, and Rack before version 3 leading brackets.
 	name = strings.TrimLeft(name, " []")
 	rootEnd := strings.IndexAny(name, "[]")
