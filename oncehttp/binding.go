@@ -24,6 +24,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 const (
@@ -75,7 +76,7 @@ func (b *binding) refusal(err error) *problem {
 	case errors.Is(err, onceward.ErrInProgress):
 		return &problem{code: CodeInProgress}
 	}
-	b.Logger.Error("onceward: a request was refused because its key could not be bound to its scope", "scope", b.scope, "key", b.key, "error", err)
+	b.Logger.Error("onceward: a request was refused because its key could not be bound to its scope", "scope", b.scope, "key", b.key, "error", redact.URLs(err.Error()))
 	return &problem{code: CodeStoreUnavailable}
 }
 

@@ -121,3 +121,18 @@ func TestABindingKeepsConnectedAccountsApart(t *testing.T) {
 	assert.Equal(t, http.StatusBadRequest, s.send(paymentBy("new", randomKey).with("Stripe-Account: a")).status)
 	s.ran(2)
 }
+
+func TestARequestThatIsGuardedTwiceRunsOnce(t *testing.T) {
+	t.Parallel()
+	opts := bound
+	opts.Scope = oncehttp.SharedScope
+	var inner http.Handler
+	s := serve(t, setup{Options: opts, handler: func(w http.ResponseWriter, r *http.Request) { inner.ServeHTTP(w, r) }})
+	guard, err := oncehttp.Middleware(s.store, opts)
+	require.NoError(t, err)
+	inner = guard(http.HandlerFunc(echoStatus))
+	req := post("/", "", "Idempotency-Key: "+randomKey)
+	first := s.sendChunked(req)
+	assert.Equal(t, 201, first.status)
+	assertReplay(t, first, s.sendChunked(req))
+}

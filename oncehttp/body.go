@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 const (
@@ -154,11 +155,15 @@ func (in *incoming) claimForParsing(size int64) (*share, *problem) {
 // withBody returns a copy of r that reads body. It sets no GetBody, which would
 // let an http.Transport resend a forwarded request by itself.
 func withBody(r *http.Request, body *buffer) *http.Request {
-	if body.Len() == 0 {
+	if body.Len() == 0 && r.ContentLength >= 0 {
 		return r
 	}
 	clone := *r
 	clone.Body = io.NopCloser(body.Reader())
+	if body.Len() == 0 {
+		// A second guard would take a chunked body that we found empty for a consumed one.
+		clone.Body, clone.ContentLength, clone.TransferEncoding = http.NoBody, 0, nil
+	}
 	return &clone
 }
 
@@ -168,7 +173,7 @@ func tooLarge(limit int64) *problem {
 
 // bufferFailed tells the operator why a body could not be kept, and the client to retry.
 func (g *guard) bufferFailed(err error) *problem {
-	g.Logger.Warn("onceward: a request was refused because its body could not be buffered", "error", err)
+	g.Logger.Warn("onceward: a request was refused because its body could not be buffered", "error", redact.URLs(err.Error()))
 	return &problem{code: CodeServerBusy}
 }
 

@@ -26,12 +26,13 @@ func storedInFormat1(rec *onceward.Record) bool {
 	return rec != nil && rec.Fingerprint == rec.Fingerprint.Former()
 }
 
-// find returns nil if there is no such record, as when the scope or the key is empty.
+// find returns a record without its response's body. It returns nil if there is none,
+// as when the scope or the key is empty.
 func (g *guard) find(ctx context.Context, scope, key string) (*onceward.Record, error) {
 	if scope == "" || key == "" {
 		return nil, nil
 	}
-	rec, err := g.store.Get(ctx, scope, key)
+	rec, err := g.get(ctx, scope, key)
 	if errors.Is(err, onceward.ErrNotFound) {
 		return nil, nil
 	}
@@ -153,7 +154,7 @@ func (g *guard) findForStatus(ctx context.Context, s scopes, key, oldKey string)
 
 func (in *incoming) lookUpFailed(err error) *problem {
 	if in.original.Context().Err() == nil {
-		in.Logger.Error("onceward: a request was refused because the store could not be read", "error", err)
+		in.logError("onceward: a request was refused because the store could not be read", err)
 	}
 	return &problem{code: CodeStoreUnavailable}
 }

@@ -129,7 +129,7 @@ func (in *incoming) notes() (map[string]string, *problem) {
 	}
 	notes := in.Notes(withBody(in.original, in.sent), body)
 	if err := checks.Notes(notes); err != nil {
-		in.Logger.Error("onceward: a request was refused for what Options.Notes returned", "error", err)
+		in.logError("onceward: a request was refused for what Options.Notes returned", err)
 		return nil, &problem{code: CodeRequestTooLarge, detail: fmt.Sprintf("The server cannot store its notes on this request (%v).", err)}
 	}
 	return notes, nil
