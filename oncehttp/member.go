@@ -296,7 +296,7 @@ func (p *Profile) multipartKey(contentType string, body io.Reader) (string, erro
 	parts := multipart.NewReader(body, params["boundary"])
 	for {
 		part, err := parts.NextPart()
-		if err == io.EOF { //nolint:errorlint // a wrapped EOF is a body that was cut short
+		if err == io.EOF { // a wrapped EOF is a body that was cut short
 			return finder.result(nil)
 		}
 		if err != nil {
