@@ -141,7 +141,7 @@ func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
 	if opts.Profile.KeyMember != "" {
 		opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultMaxKeyedBody)
 	}
-	opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultMaxUpload)
+	opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultMaxRequestBytes)
 	opts.MaxBackoff = cmp.Or(opts.MaxBackoff, max(opts.MinBackoff, 10*time.Second))
 	opts.MinBackoff = cmp.Or(opts.MinBackoff, min(opts.MaxBackoff, 200*time.Millisecond))
 	if opts.MinBackoff > opts.MaxBackoff {

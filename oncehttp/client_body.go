@@ -10,12 +10,8 @@ import (
 	"github.com/onceward/onceward"
 )
 
-const (
-	// defaultMaxUpload is the default of ClientOptions.MaxRequestBytes.
-	defaultMaxUpload = 1 << 30
-	// defaultMaxKeyedBody replaces it for a body that holds the key, which is read in memory.
-	defaultMaxKeyedBody = 10 << 20
-)
+// defaultMaxKeyedBody is the default limit of a body that holds the key, and so is read in memory.
+const defaultMaxKeyedBody = 10 << 20
 
 // bufferBody copies the body of an outgoing request to s.body, and closes it.
 func (s *sending) bufferBody(r *http.Request) error {
