@@ -18,9 +18,29 @@ import (
 	"github.com/onceward/onceward"
 )
 
-// redirectNote begins the name of a note, which ends in the fingerprint of the request that
-// was redirected. Its value is the status, a space and the location. It is part of the file format.
-const redirectNote = "redirect of "
+// These notes are part of the file format.
+const (
+	// redirectNote begins the name of a note, which ends in the fingerprint of the request that
+	// was redirected. Its value is the status, that request's host name, which may be empty, and
+	// the location, with a space between each two.
+	redirectNote = "redirect of "
+	// redirectHostNote is the host name of the request whose response is a redirect.
+	redirectHostNote = "redirect at"
+)
+
+// keepsMethod reports whether a client may follow a redirect with the same request. Many
+// keep PUT and DELETE after a 301.
+func keepsMethod(status int) bool {
+	return status == http.StatusTemporaryRedirect || status == http.StatusPermanentRedirect || status == http.StatusMovedPermanently
+}
+
+// noteRedirectHost comes before a response is stored. A record has only a digest of its
+// host's name, and the request that replaces it may go to another.
+func (c *call) noteRedirectHost(ctx context.Context, claim *onceward.Claim, status int) {
+	if host := hostName(c.r); host != "" && keepsMethod(status) {
+		_ = claim.Note(ctx, redirectHostNote, host) // without it, the redirect is replayed to any host
+	}
+}
 
 // runPastRedirects is Store.Run for a key whose record may be a redirect, or have replaced one.
 func (c *call) runPastRedirects(ctx context.Context, req onceward.Request, work func(context.Context, *onceward.Claim) error) (*onceward.Record, error) {
@@ -28,40 +48,46 @@ func (c *call) runPastRedirects(ctx context.Context, req onceward.Request, work 
 	if c.out != nil {
 		return nil, err
 	}
-	holder, mismatch := rec, errors.Is(err, onceward.ErrMismatch)
-	if mismatch {
+	holder := rec
+	mismatch, _ := errors.AsType[*onceward.MismatchError](err)
+	if mismatch != nil {
 		holder, _ = c.store.Get(ctx, req.Scope, req.Key) // without it, the mismatch stands
 	}
 	switch {
 	case holder == nil:
+		return rec, err
 	case c.followsRedirect(holder, mismatch):
 		return c.store.Run(ctx, replacing(req, holder), work)
-	case !mismatch:
-	case holder.Kind == req.Kind && holder.Fingerprint.Equal(req.Fingerprint):
-		return c.store.Run(ctx, req, work) // a duplicate has just replaced the redirect
-	default:
-		if redirect := notedRedirect(holder, req.Fingerprint); redirect != nil {
-			return redirect, nil
-		}
+	case mismatch == nil:
+		return rec, err
+	}
+	if redirect := notedRedirect(holder, req); redirect != nil {
+		return redirect, nil
+	}
+	if holder.Kind == req.Kind && holder.Fingerprint.Equal(req.Fingerprint) {
+		return c.store.Run(ctx, req, work) // a duplicate may just have replaced a redirect
 	}
 	return rec, err
 }
 
-// followsRedirect reports whether rec holds a redirect to the URL of this request.
-func (c *call) followsRedirect(rec *onceward.Record, mismatch bool) bool {
+// followsRedirect reports whether rec holds a redirect to the URL of this request. The
+// mismatch is nil if the store took the request for a retry.
+func (c *call) followsRedirect(rec *onceward.Record, mismatch *onceward.MismatchError) bool {
 	status := rec.Response.Status
-	keepsMethod := status == http.StatusTemporaryRedirect || status == http.StatusPermanentRedirect
-	// Many clients keep PUT and DELETE after a 301. But one that leads back to the same
-	// request is a form's way to a GET, and a retry must not pass for following it.
-	follows := keepsMethod || status == http.StatusMovedPermanently && mismatch
-	if rec.State != onceward.StateCompleted || !follows {
+	if rec.State != onceward.StateCompleted || !keepsMethod(status) {
 		return false
+	}
+	if status == http.StatusMovedPermanently && mismatch == nil {
+		return false // it leads back to a form, for a GET
 	}
 	target, err := url.Parse(fieldValue(rec.Response.Header, "Location"))
 	if err != nil || *target == (url.URL{}) || target.Query().Encode() != c.r.URL.Query().Encode() {
 		return false
 	}
 	if target.Host != "" && !sentTo(c.r, target.Hostname()) {
+		return false
+	}
+	if target.Host == "" && mismatch != nil && mismatch.Part == "destination" {
 		return false
 	}
 	targetPath := normalPath(target.EscapedPath())
@@ -72,7 +98,7 @@ func (c *call) followsRedirect(rec *onceward.Record, mismatch bool) bool {
 		return targetPath == "" && requestPath(c.r) == "/"
 	}
 	// The record does not have the URL that a relative location starts from.
-	return mismatch && strings.HasSuffix(requestPath(c.r), strings.TrimLeft(targetPath, "./"))
+	return mismatch != nil && strings.HasSuffix(requestPath(c.r), strings.TrimLeft(targetPath, "./"))
 }
 
 // sentTo reports whether r's client asked for a host of this name.
@@ -91,7 +117,8 @@ func replacing(req onceward.Request, redirect *onceward.Record) onceward.Request
 	maps.Copy(notes, redirect.Notes)
 	maps.Copy(notes, req.Notes)
 	name := redirectNote + redirect.Fingerprint.String()
-	notes[name] = fmt.Sprintf("%d %s", redirect.Response.Status, fieldValue(redirect.Response.Header, "Location"))
+	notes[name] = fmt.Sprintf("%d %s %s", redirect.Response.Status, notes[redirectHostNote], fieldValue(redirect.Response.Header, "Location"))
+	delete(notes, redirectHostNote)
 	if checks.Notes(notes) != nil {
 		notes = req.Notes // a retry at the first URL is then refused as a mismatch
 	}
@@ -99,12 +126,14 @@ func replacing(req onceward.Request, redirect *onceward.Record) onceward.Request
 	return req
 }
 
-// notedRedirect returns, as a record to replay, the redirect that a request with this
-// fingerprint got before rec replaced it. It returns nil if there was none.
-func notedRedirect(rec *onceward.Record, fingerprint onceward.Fingerprint) *onceward.Record {
-	for _, digest := range []string{fingerprint.String(), fingerprint.Former().String()} {
-		code, location, _ := strings.Cut(rec.Notes[redirectNote+digest], " ")
-		if status, err := strconv.Atoi(code); err == nil {
+// notedRedirect returns, as a record to replay, the redirect that req got before rec
+// replaced it. It returns nil if there was none.
+func notedRedirect(rec *onceward.Record, req onceward.Request) *onceward.Record {
+	for _, digest := range []string{req.Fingerprint.String(), req.Fingerprint.Former().String()} {
+		code, rest, _ := strings.Cut(rec.Notes[redirectNote+digest], " ")
+		host, location, _ := strings.Cut(rest, " ")
+		status, err := strconv.Atoi(code)
+		if err == nil && (host == "" || req.Destination == "" || host == req.Destination) {
 			resp := onceward.Response{Status: status, Header: http.Header{"Location": {location}}}
 			return &onceward.Record{State: onceward.StateCompleted, Response: resp}
 		}

@@ -75,3 +75,26 @@ func TestDuplicatesThatFollowOneRedirectRunOnce(t *testing.T) {
 	clients.Wait()
 	s.ran(2)
 }
+
+func TestRedirectToAnotherHostLeadsOnlyItsOwnRequestThere(t *testing.T) {
+	t.Parallel()
+	s := serve(t, setup{})
+	sendTo := func(host string, r request) reply {
+		req := s.build(t.Context(), r)
+		req.Host = host
+		return s.do(req)
+	}
+	const location = "https://www.north.example/payments"
+	sendTo("north.example", payment.with("Answer: 308", "Answer-Location: "+location))
+	assertRefused(t, sendTo("south.example", payment), 422, "request_mismatch")
+	first := sendTo("www.north.example", payment)
+	assert.Equal(t, 201, first.status)
+
+	assert.Equal(t, location, sendTo("north.example", payment).header.Get("Location"))
+	assertReplay(t, first, sendTo("www.north.example", payment))
+	assertRefused(t, sendTo("south.example", payment), 422, "request_mismatch")
+
+	sendTo("north.example", post("/a", "", "Idempotency-Key: slash", "Answer: 307", "Answer-Location: /a/"))
+	assertRefused(t, sendTo("south.example", post("/a/", "", "Idempotency-Key: slash")), 422, "request_mismatch")
+	s.ran(3)
+}

@@ -40,6 +40,7 @@ func (c *call) settle(ctx context.Context, claim *onceward.Claim, outcome Outcom
 		outcome = c.Profile.judge(status, resp, transactions.Progress(claim).NoReturn)
 	}
 	if outcome == Complete {
+		c.noteRedirectHost(ctx, claim, resp.Status)
 		return claim.Complete(ctx, kept)
 	}
 	if cause == nil {
