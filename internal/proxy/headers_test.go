@@ -229,7 +229,7 @@ func TestBadSettingsAreRefusedWithoutRepeatingASecret(t *testing.T) {
 			assert.NotContains(t, err.Error(), "hunter2")
 		}
 	}
-	for _, text := range []string{"localhost:3000", "ftp://hunter2", "http://", "http://me:hunter2@localhost", "http://localhost/?t=hunter2", "http://me:hunter2@[::"} {
+	for _, text := range []string{"localhost:3000", "ftp://hunter2", "http://", "http://localhost:/hunter2", "http://me:hunter2@localhost", "http://localhost/?t=hunter2", "http://me:hunter2@[::"} {
 		_, err := ParseUpstream(text)
 		require.Error(t, err, text)
 		assert.NotContains(t, err.Error(), "hunter2")

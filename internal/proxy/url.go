@@ -16,6 +16,9 @@ func ParseURL(text string) (*url.URL, error) {
 	if err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Hostname() == "" {
 		return nil, errors.New("it is not a URL such as http://127.0.0.1:3000")
 	}
+	if strings.HasSuffix(u.Host, ":") { // an unset shell variable must not mean port 80
+		return nil, errors.New("it has a colon and no port")
+	}
 	if port, err := strconv.ParseUint(cmp.Or(u.Port(), "80"), 10, 16); err != nil || port == 0 {
 		return nil, errors.New("its port is not between 1 and 65535")
 	}
