@@ -58,15 +58,18 @@ func TestAProxysReconcilerJudgesOnlyItsOwnService(t *testing.T) {
 		}
 	}
 	mail := start("--kind mail --rerun-unknown")
-	require.Equal(t, http.StatusBadGateway, send(mail, "mail"))
 	store := open(t, db)
-	require.Eventually(t, func() bool {
-		rec, err := store.Get(t.Context(), "acme", "mail")
-		return err == nil && rec.State == onceward.StateRetryable
-	}, patience, poll, "a pass in the background has met every unknown record")
+	// When the second is released, a whole pass in the background has met every record.
+	for _, key := range []string{"mail 1", "mail 2"} {
+		require.Equal(t, http.StatusBadGateway, send(mail, key))
+		require.Eventually(t, func() bool {
+			rec, err := store.Get(t.Context(), "acme", key)
+			return err == nil && rec.State == onceward.StateRetryable
+		}, patience, poll)
+	}
 
 	assert.Equal(t, http.StatusConflict, send(charges, "charge"))
 	assert.Equal(t, http.StatusConflict, send(charges, "old charge"))
-	assert.EqualValues(t, 4, payments.Load())
+	assert.EqualValues(t, 5, payments.Load())
 	assert.Equal(t, http.StatusCreated, send(mail, "old mail"), "its own retry shows whose record it is")
 }

@@ -91,7 +91,8 @@ func TestAnAuthEndpointThatNamesNobodyFailsClosed(t *testing.T) {
 			assert.Zero(t, g.calls.Load())
 			assert.Empty(t, g.records())
 			assert.Contains(t, g.log.String(), "--auth-url did not name its caller")
-			assert.NotContains(t, g.log.String(), "hunter2")
+			assert.NotContains(t, g.everythingKept(), "hunter2")
+			assert.NotContains(t, g.log.String(), "superfluous", "the middleware's own refusal is dropped")
 		})
 	}
 }

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"net"
@@ -63,7 +64,7 @@ func TestAnUnclearOutcomeHoldsTheKeyOnEveryProfile(t *testing.T) {
 				} else {
 					assertAnswer(t, first, http.StatusBadGateway, string(failure.code))
 				}
-				assertAnswer(t, send(), http.StatusConflict, "outcome_unknown")
+				assertAnswer(t, send(), cmp.Or(profile.Refusals[oncehttp.CodeOutcomeUnknown].Status, http.StatusConflict), "outcome_unknown")
 			}
 			assert.EqualValues(t, len(failures), g.calls.Load())
 			for _, rec := range g.records() {
@@ -234,7 +235,7 @@ func TestALockOutlastsARequestThatMayStillBeRunning(t *testing.T) {
 			for g.calls.Load() == 0 { // on a slow machine, the time runs out before sending
 				g.do(g.request(http.MethodPost, "/transactions/1/commit", "{}"))
 			}
-			assert.GreaterOrEqual(t, g.do(g.request(http.MethodPost, "/transactions/1/cancel", "{}")).status, http.StatusConflict)
+			assertAnswer(t, g.do(g.request(http.MethodPost, "/transactions/1/cancel", "{}")), http.StatusConflict, "0486")
 			assert.EqualValues(t, 1, g.calls.Load(), "the cancel did not run beside the commit")
 		})
 	}

@@ -137,7 +137,7 @@ func TestALockOnlyRouteRunsOneRequestAtATime(t *testing.T) {
 	commit := func() reply { return g.do(g.request(http.MethodPost, "/transactions/1/commit", "{}")) }
 	first := g.inBackground(commit)
 	<-slow.entered
-	assertAnswer(t, commit(), http.StatusConflict, "0084")
+	assertAnswer(t, commit(), http.StatusConflict, "0486")
 	slow.open()
 	assertAnswer(t, <-first, http.StatusCreated, "")
 	assert.Empty(t, g.records())
