@@ -72,10 +72,11 @@ func (s *Store) viewAll(ctx context.Context, fn func(tx *bbolt.Tx, left []*journ
 
 // rebuild holds back every write while fn replaces the file, which is self-contained meanwhile.
 func (s *Store) rebuild(ctx context.Context, fn func() error) error {
-	switch {
-	case s.file == nil:
+	if s.file == nil {
 		return errNotEmbedded
-	case s.file.journal == nil:
+	}
+	defer s.file.holdForRunning(ctx) // the new file has no room to spare
+	if s.file.journal == nil {
 		return fn()
 	}
 	return s.file.journal.Rewrite(ctx, fn)

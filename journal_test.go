@@ -150,6 +150,9 @@ func TestOnlyRepairGivesUpAJournalThatIsGone(t *testing.T) {
 
 		s = openAt(t, path, onceward.Options{})
 		requireState(t, s, "moved", onceward.StateCompleted)
+		require.ErrorIs(t, pair(s, "lost"), onceward.ErrGap)
+		_, err = s.AcceptGap(t.Context())
+		require.NoError(t, err)
 		require.NoError(t, pair(s, "lost"))
 		again, err := s.Get(t.Context(), "acme", "lost")
 		require.NoError(t, err)

@@ -103,6 +103,7 @@ func (f *file) reserve(t *table) error {
 	case probing:
 		leave.Bytes = f.room.forResponses(running+1) + resumeRoom
 	}
+	leave.Entry = f.room.usualRow.Load()
 	return f.db.Reserve(t.tx, leave)
 }
 
@@ -118,6 +119,13 @@ func (f *file) committed(t *table) {
 func (f *file) refusedWork(err error) {
 	if errors.Is(err, boltfile.ErrFull) && !f.room.refusing.Swap(true) {
 		f.logger.Error("onceward: the disk is full, so new keys are refused", "path", f.db.Path(), "error", err.Error())
+	}
+}
+
+// holdForRunning holds the room that running work needs, without waiting for the next write.
+func (f *file) holdForRunning(ctx context.Context) {
+	if running := f.head.Load().Rows[storage.Running]; running > 0 && !f.wrecked() {
+		_ = f.db.Hold(ctx, f.room.forResponses(running)) // the next write tries again, and reports it
 	}
 }
 

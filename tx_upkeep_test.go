@@ -83,6 +83,8 @@ func TestBackupAndCompactKeepDataConstraintsAndMessages(t *testing.T) {
 			assert.NotNil(t, inner.Get([]byte("empty")))
 			return nil
 		}))
+		_, err := s.AcceptGap(t.Context())
+		require.NoError(t, err)
 		issueInvoices(t, s, 1)
 		assertInvoices(t, s, 501)
 		assert.Equal(t, []string{"invoice-2", "invoice-3"}, relayUntil(t, s, "invoice-3", nil))

@@ -18,9 +18,8 @@ const (
 	workingBytes = 192 << 10
 	// The file grows by an eighth, within these bounds, because each growth costs a flush.
 	minGrowth, maxGrowth = 128 << 10, 16 << 20
-	// Free pages count as room only in runs, since a large entry cannot be split. The
-	// length asked for follows the largest entry, within these bounds.
-	minRunPages, maxRunPages = 4, 64
+	// minRunPages is the shortest run of free pages that counts as room.
+	minRunPages = 4
 )
 
 // Leave is the room that a commit must leave for later ones. The zero value lets it use all there is.
@@ -28,6 +27,9 @@ type Leave struct {
 	Bytes int64
 	// IfDeleting, unless it is zero, takes the place of Bytes for a commit that deletes an entry.
 	IfDeleting int64
+	// Entry is the size of the entries that the room is for. A leaf cannot be spread out, so
+	// free pages count only in runs that take a leaf of them.
+	Entry int64
 }
 
 // Reserve finds room for the changes made in tx, and comes last in a function given to
@@ -64,7 +66,7 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 		keep = 0
 	} else {
 		lacking := extent + cost.large + keep - v.end()
-		runPages := min(max(v.nextLargest/PageSize+1, minRunPages), maxRunPages)
+		runPages := max(maxUnsplit*leave.Entry/PageSize+2, minRunPages)
 		if !hasFreePages(v.db, lacking+cost.small, lacking, runPages) {
 			return refusal
 		}

@@ -37,7 +37,7 @@ func (l *ledger) audit(dir string, m mode) error {
 		}
 	}
 	err := withStore(path, opts, func(s *onceward.Store) error {
-		return errors.Join(l.auditRecords(s), allSound(s), check(s), takesWork(s))
+		return errors.Join(l.auditRecords(s), l.allSound(s), check(s), takesWork(s))
 	})
 	if err != nil {
 		return err
@@ -85,7 +85,7 @@ func withStore(path string, opts onceward.Options, use func(*onceward.Store) err
 
 func (l *ledger) auditRecords(s *onceward.Store) error {
 	for key, a := range l.keys {
-		rec, err := get(s, key)
+		rec, err := l.get(s, key)
 		if err == nil {
 			err = errors.Join(a.audit(rec), holds(rec, l.finals[key]), agrees(s, key, rec))
 		}
@@ -97,20 +97,22 @@ func (l *ledger) auditRecords(s *onceward.Store) error {
 }
 
 // get returns the zero record for one that is absent.
-func get(s *onceward.Store, key string) (*onceward.Record, error) {
+func (l *ledger) get(s *onceward.Store, key string) (*onceward.Record, error) {
 	rec, err := s.Get(context.Background(), scopeOf(key), key)
 	if errors.Is(err, onceward.ErrNotFound) {
 		return &onceward.Record{}, nil
 	} else if err != nil {
 		return nil, err
 	}
-	return rec, sound(rec)
+	return rec, sound(rec, l.wasFull)
 }
 
-// sound checks that a record's outcome is that of its own last run.
-func sound(rec *onceward.Record) error {
+// sound checks that a record's outcome is that of its own last run. Only a disk that
+// was full excuses a missing response.
+func sound(rec *onceward.Record, wasFull bool) error {
 	r := lastRun(rec)
-	if rec.State == onceward.StateCompleted && !bytes.Equal(rec.Response.Body, r.body(rec.Key)) ||
+	excused := wasFull && rec.ResponseGone && len(rec.Response.Body) == 0
+	if rec.State == onceward.StateCompleted && !excused && !bytes.Equal(rec.Response.Body, r.body(rec.Key)) ||
 		rec.State == onceward.StateFailed && rec.Error != r.failure() {
 		return fmt.Errorf("wrong response: %v is %v with %.80q and %q", r, rec.State, rec.Response.Body, rec.Error)
 	}
@@ -169,12 +171,12 @@ func check(s *onceward.Store) error {
 	return nil
 }
 
-func allSound(s *onceward.Store) error {
+func (l *ledger) allSound(s *onceward.Store) error {
 	for rec, err := range s.List(context.Background(), onceward.Filter{}) {
 		if err != nil {
 			return err
 		}
-		if err := sound(rec); err != nil {
+		if err := sound(rec, l.wasFull); err != nil {
 			return err
 		}
 	}
@@ -199,7 +201,7 @@ func (l *ledger) auditBackup(path string) error {
 	opts.ReadOnly = true
 	return withStore(path, opts, func(s *onceward.Store) error {
 		for key, final := range l.backedUp {
-			rec, err := get(s, key)
+			rec, err := l.get(s, key)
 			if err == nil {
 				err = errors.Join(holds(rec, final), agrees(s, key, rec))
 			}
@@ -207,6 +209,6 @@ func (l *ledger) auditBackup(path string) error {
 				return fmt.Errorf("%s: %w", key, err)
 			}
 		}
-		return errors.Join(allSound(s), check(s))
+		return errors.Join(l.allSound(s), check(s))
 	})
 }

@@ -33,15 +33,13 @@ var otherLimits = []struct {
 	{"Retention", "24 hours", lasts(day, onceward.StateCompleted, func(c *onceward.Claim) error {
 		return c.Complete(context.Background(), onceward.Response{})
 	})},
-	{"Retention of an `unknown` record", "30 days", lasts(30*day, onceward.StateUnknown, func(c *onceward.Claim) error {
-		return c.Abandon(context.Background(), onceward.Response{}, nil)
-	})},
+	{"Retention of an `unknown` record", "Until its verdict", unknownStays},
 	{"Waiting for the file's lock", "0.5 s", simulated(lockWait)},
 	{"One reconciler call", "30 s", simulated(reconcilerCalls)},
 	{"Reconciler calls in the background", "16", simulated(backgroundCalls)},
 	{"Reconciler calls that have not returned", "1,024", simulated(reconcilerCalls)},
 	{"One group commit", "32 MiB", largeGroup},
-	{"Buffered bodies together", "None", bufferedBodies},
+	{"Buffered bodies together", "256 MiB", bufferedBodies},
 }
 
 func simulated(check func(*testing.T, onceward.Options)) func(*testing.T, onceward.Options) {
@@ -109,6 +107,19 @@ func lasts(d time.Duration, state onceward.State, settle func(*onceward.Claim) e
 			require.Equal(t, step != 1, taken(t, err, onceward.ErrNotFound) && rec.State == state)
 		}
 	}
+}
+
+func unknownStays(t *testing.T, opts onceward.Options) {
+	c := newClocks()
+	s, err := rig.Open(tempPath(t), opts, c.read, nil)
+	require.NoError(t, err)
+	defer s.Close()
+	req, claim := claimed(t, s)
+	require.NoError(t, claim.Abandon(t.Context(), onceward.Response{}, nil))
+	c.advance(100 * 365 * day)
+	rec, err := s.Get(t.Context(), req.Scope, req.Key)
+	require.NoError(t, err)
+	require.Equal(t, onceward.StateUnknown, rec.State)
 }
 
 func lockWait(t *testing.T, opts onceward.Options) {

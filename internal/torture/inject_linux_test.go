@@ -3,6 +3,7 @@ package torture
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -36,7 +37,10 @@ func faultsIn(steps []step) (faults [][]string) {
 
 // suffer runs a life with faults, and audits a restart and some power cuts after them.
 func (m *machine) suffer(p plan, faults ...string) (injected int) {
-	p.Faulty = true
+	if strings.Contains(strings.Join(faults, " "), "ENOSPC") {
+		m.ledger.wasFull = true
+	}
+	p.Faulty, p.WasFull = true, m.ledger.wasFull
 	steps := m.live(p, faults...)
 	first := len(steps) - 1
 	for i, s := range steps {

@@ -43,6 +43,6 @@ func TestTheJudgeRefusesEachBreachOfThePromise(t *testing.T) {
 			require.NoError(t, err, c.says)
 			err = l.judge(e)
 		}
-		require.ErrorContains(t, cmp.Or(err, l.keys[key].audit(&c.record), holds(&c.record, l.finals[key]), sound(&c.record)), c.says)
+		require.ErrorContains(t, cmp.Or(err, l.keys[key].audit(&c.record), holds(&c.record, l.finals[key]), sound(&c.record, false)), c.says)
 	}
 }

@@ -91,6 +91,8 @@ type ledger struct {
 	keys map[string]*account
 	// opened means that an Open has returned, so the file must exist.
 	opened bool
+	// wasFull means that ENOSPC was injected in some life.
+	wasFull bool
 	// phases are those that have begun and not ended.
 	phases map[string]bool
 	// backedUp is what the backup must hold, or nil if none is acknowledged.

@@ -130,7 +130,7 @@ func (s *service) byHand(rng *rand.Rand, req onceward.Request, ending onceward.S
 	c, rec, err := s.store.Reserve(ctx, req)
 	if c == nil {
 		if rec != nil {
-			acknowledgeRecord(rec)
+			s.acknowledgeRecord(rec)
 		}
 		return err
 	}

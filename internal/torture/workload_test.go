@@ -38,7 +38,9 @@ type plan struct {
 	Watch bool
 	// Faulty means that the disk may fail. The service then opens the store again.
 	Faulty bool
-	Kill   *ambush
+	// WasFull means that the disk has reported a lack of room, or will.
+	WasFull bool
+	Kill    *ambush
 }
 
 // An ambush sends SIGKILL to the process, Delay after it first begins Phase with After
@@ -260,8 +262,8 @@ func acknowledge(key string, r run, state onceward.State) {
 	}
 }
 
-func acknowledgeRecord(rec *onceward.Record) {
-	if err := sound(rec); err != nil {
+func (s *service) acknowledgeRecord(rec *onceward.Record) {
+	if err := sound(rec, s.WasFull); err != nil {
 		say(event{Kind: wrong, Key: rec.Key, Text: err.Error()})
 	}
 	if rec.State == onceward.StateCompleted || rec.State == onceward.StateFailed {
@@ -326,7 +328,7 @@ func (s *service) resolveSome(ctx context.Context) {
 		left--
 		resolved, err := s.store.Resolve(ctx, onceward.Resolution{Scope: rec.Scope, Key: rec.Key, Revision: rec.Revision, Verdict: verdictOn(rec)})
 		if s.expect(rec.Key, err, onceward.ErrChanged, onceward.ErrInProgress, onceward.ErrNotFound); err == nil {
-			acknowledgeRecord(resolved)
+			s.acknowledgeRecord(resolved)
 		}
 	}
 }
@@ -335,7 +337,7 @@ func (s *service) watchKey() {
 	key := keyName(s.keys.Load())
 	rec, err := s.store.Get(context.Background(), scopeOf(key), key)
 	if s.expect(key, err, onceward.ErrNotFound); err == nil {
-		acknowledgeRecord(rec)
+		s.acknowledgeRecord(rec)
 	}
 }
 
@@ -343,7 +345,7 @@ func (s *service) watchList() {
 	key := keyName(s.keys.Load())
 	for rec, err := range s.store.List(context.Background(), onceward.Filter{Scope: scopeOf(key)}) {
 		if s.expect(key, err); err == nil && rec.Key == key {
-			acknowledgeRecord(rec)
+			s.acknowledgeRecord(rec)
 		}
 	}
 }

@@ -1,0 +1,41 @@
+package boltfile
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
+)
+
+// change runs fn on a bucket, and commits.
+func change(t *testing.T, f *File, fn func(*bbolt.Bucket)) {
+	require.NoError(t, f.Update(t.Context(), func(tx *bbolt.Tx) error {
+		b, err := tx.CreateBucketIfNotExists([]byte("room"))
+		require.NoError(t, err)
+		fn(b)
+		return f.Reserve(tx, Leave{})
+	}, func() {}))
+}
+
+func TestTheCostOfACommitAndTheFreePagesAreReadFromBbolt(t *testing.T) {
+	const size = 1 << 20
+	f := mustOpen(t, tempPath(t))
+	change(t, f, func(b *bbolt.Bucket) {
+		require.NoError(t, b.Put([]byte("large"), make([]byte, size)))
+		cost := costOf(b.Tx())
+		require.InEpsilon(t, size, cost.large, 0.01)
+		require.InEpsilon(t, size, cost.largest, 0.01)
+		require.False(t, cost.deletes)
+	})
+	require.True(t, f.Holds(0))
+	change(t, f, func(b *bbolt.Bucket) {
+		require.False(t, hasFreePages(b.Tx().DB(), size, 0, minRunPages))
+		require.NoError(t, b.Delete([]byte("large")))
+		require.True(t, costOf(b.Tx()).deletes)
+	})
+	change(t, f, func(b *bbolt.Bucket) {
+		db := b.Tx().DB()
+		require.True(t, hasFreePages(db, size, size, 64))
+		require.False(t, hasFreePages(db, size, size, 2*size/PageSize), "no run is that long")
+	})
+}
