@@ -8,6 +8,7 @@ import (
 
 	"go.etcd.io/bbolt"
 
+	"github.com/onceward/onceward/internal/boltfile"
 	"github.com/onceward/onceward/internal/journal"
 	"github.com/onceward/onceward/internal/recent"
 )
@@ -76,8 +77,15 @@ func (s *Store) rebuild(ctx context.Context, fn func() error) error {
 		return errNotEmbedded
 	}
 	defer s.file.holdForRunning(ctx) // the new file has no room to spare
+	var err error
 	if s.file.journal == nil {
-		return fn()
+		err = fn()
+	} else {
+		err = s.file.journal.Rewrite(ctx, fn)
 	}
-	return s.file.journal.Rewrite(ctx, fn)
+	if boltfile.IsNoRoom(err) && !errors.Is(err, boltfile.ErrFailed) {
+		return fmt.Errorf("%w; the file is as it was, and reuses its free pages; to rebuild it, free about %d MiB beside it, "+
+			"or move it to a larger disk and do that there", err, s.file.db.Used()>>20+1)
+	}
+	return err
 }

@@ -133,8 +133,10 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 		if err := fn(tx); err != nil {
 			return err
 		}
-		if err := f.verify(v); err != nil { // fn may have taken long
-			return err
+		if time.Since(*f.writingSince.Load()) > verifyAfter {
+			if err := f.verify(v); err != nil {
+				return err
+			}
 		}
 		err := cmp.Or(stamp(tx), v.vetRewrites(tx.Cursor().Bucket()))
 		committing = err == nil

@@ -8,12 +8,16 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/onceward/onceward/internal/storage"
 )
 
 var errOverwritten = fmt.Errorf("%w: the file was overwritten or cut short while it was open; "+
 	"stop the service, and only then put a backup in its place", storage.ErrDamaged)
+
+// verifyAfter is how long a transaction may take before the file is verified again for its commit.
+const verifyAfter = time.Millisecond
 
 // header is the part of a header page that bbolt uses.
 type header [80]byte

@@ -108,7 +108,7 @@ func (j *Journal) commit(calls [][]*storage.Swap) error {
 	applied := j.applied
 	j.mu.RUnlock()
 	barred := stall
-	if barred == nil {
+	if barred == nil && slices.ContainsFunc(calls, mayStart) {
 		barred = j.base.Admits()
 	}
 	if errors.Is(barred, boltfile.ErrFailed) {
@@ -153,6 +153,11 @@ func (j *Journal) commit(calls [][]*storage.Swap) error {
 // is refused sooner than one that follows up on work which has begun.
 func Starts(from, to storage.State) bool {
 	return from != to && (from == storage.Absent || to == storage.Running)
+}
+
+// mayStart is false if no swap can start anything, whatever its row is now.
+func mayStart(swaps []*storage.Swap) bool {
+	return slices.ContainsFunc(swaps, func(s *storage.Swap) bool { return s.From == 0 || s.Row.State == storage.Running })
 }
 
 // stage adds a swap to the group, unless it is stale. If barred is not nil, it is the

@@ -204,6 +204,9 @@ func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 			require.Greater(t, len(ran), first/2, "after a %s", relief)
 			requireResponses(t, s, ran, 300)
 		}
+		if err := s.Compact(ctx, nil); err != nil {
+			require.ErrorContains(t, err, "MiB beside it")
+		}
 		require.NoError(t, check(s))
 	})
 }
