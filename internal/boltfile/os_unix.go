@@ -50,10 +50,13 @@ func fileSizeLimit() int64 {
 	return int64(min(limit.Cur, math.MaxInt64))
 }
 
-// canMap reports whether the process has so much address space left, by taking it for a moment.
+// canMap reports whether the process has so much address space left.
 func canMap(bytes int64) bool {
 	if bytes > math.MaxInt {
 		return false
+	}
+	if left, known := addressSpaceLeft(); known {
+		return bytes <= left
 	}
 	space, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	return err == nil && unix.Munmap(space) == nil

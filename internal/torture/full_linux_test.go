@@ -33,7 +33,11 @@ func fillStore(t *testing.T, s *onceward.Store, prefix string, size int) (ran []
 	)
 	call := func() {
 		for {
-			key := fmt.Sprintf("%s-%x", prefix, hash(fmt.Sprint(next.Add(1), prefix)))
+			n := next.Add(1)
+			if !assert.Less(t, n*int64(size), int64(64<<20), "no key is refused") {
+				return // or it would fill the machine's own disk
+			}
+			key := fmt.Sprintf("%s-%x", prefix, hash(fmt.Sprint(n, prefix)))
 			c, _, err := s.Reserve(t.Context(), request(key))
 			if err != nil {
 				assert.ErrorIs(t, err, onceward.ErrUnavailable)
