@@ -39,17 +39,22 @@ func export(body []byte) http.HandlerFunc {
 var exportRequest = post("/export", "", keyK)
 
 // stall sends req, and reads only the header of its response.
-func (s *site) stall(req request) *http.Response {
+func (s *site) stall(req request) stalledReply {
 	s.t.Helper()
 	resp, err := s.client.Do(s.build(s.t.Context(), req))
 	require.NoError(s.t, err)
 	s.t.Cleanup(func() { _ = resp.Body.Close() })
-	return resp
+	return stalledReply{resp.StatusCode, resp.Body}
 }
 
-func assertBody(t *testing.T, want []byte, resp *http.Response) {
+type stalledReply struct {
+	status int
+	body   io.ReadCloser
+}
+
+func assertBody(t *testing.T, want []byte, resp stalledReply) {
 	t.Helper()
-	got, err := io.ReadAll(resp.Body)
+	got, err := io.ReadAll(resp.body)
 	assert.NoError(t, err)
 	assert.True(t, bytes.Equal(want, got), "the body has %d bytes", len(got))
 }
@@ -79,7 +84,7 @@ func TestClientsThatStallOnAReplayHoldNoMemory(t *testing.T) {
 	body := noise(1 << 20)
 	s := serve(t, setup{Options: oncehttp.Options{MaxBufferedBytes: 4 << 20}, handler: export(body), piped: true})
 	s.send(exportRequest)
-	var stalled []*http.Response
+	var stalled []stalledReply
 	for range 26 {
 		stalled = append(stalled, s.stall(exportRequest))
 	}
@@ -129,7 +134,7 @@ func TestWithNoRoomAnOversizedResponseWaitsForItsClientButNotUntilTheTimeLimit(t
 		stalled := s.stall(exportRequest)
 		time.Sleep(40 * time.Second)
 		assert.Equal(t, onceward.StateCompleted, s.record().State)
-		_, err := io.ReadAll(stalled.Body)
+		_, err := io.ReadAll(stalled.body)
 		assert.Error(t, err, "part of a response must not pass for the whole")
 	})
 }
@@ -161,8 +166,8 @@ func TestRoomIsGivenBackHoweverAResponseEnds(t *testing.T) {
 		req := post("/", "", fmt.Sprint("Idempotency-Key: export-", key))
 		for range 2 { // the first response, and then a replay
 			resp := s.stall(req)
-			assert.Equal(t, 200, resp.StatusCode)
-			require.NoError(t, resp.Body.Close())
+			assert.Equal(t, 200, resp.status)
+			require.NoError(t, resp.body.Close())
 			<-ended
 		}
 	}

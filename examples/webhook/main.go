@@ -32,7 +32,7 @@ func run() error {
 		return err
 	}
 	handler, err := receiver(store, secret, func(w http.ResponseWriter, r *http.Request) {
-		event, _ := io.ReadAll(r.Body) // it is in memory by now
+		event, _ := io.ReadAll(r.Body) // the guard has buffered it
 		log.Printf("event %q: %q", r.Header.Get("webhook-id"), event)
 		w.WriteHeader(http.StatusNoContent)
 	})
