@@ -177,7 +177,7 @@ func (f *File) refusal() error {
 		return storage.ErrClosed
 	}
 	if f.wreck != nil {
-		return nil // it is only ever replaced
+		return nil //nolint:nilerr // a wreck may be replaced, and is not as any commit left it
 	}
 	return f.verify(f.current.Load())
 }
