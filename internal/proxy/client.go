@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net/http"
 	"sync"
@@ -147,7 +148,7 @@ func (u *upload) Read(p []byte) (n int, err error) {
 	}
 	n, u.err = u.body.Read(p[:min(len(p), progressBytes)])
 	u.due -= n
-	u.ended.Store(u.err == io.EOF)
+	u.ended.Store(errors.Is(u.err, io.EOF))
 	return n, u.err
 }
 

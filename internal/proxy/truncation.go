@@ -158,7 +158,7 @@ func multipartEndsEarly(r io.Reader, boundary string) bool {
 		_, err := parts.NextRawPart()
 		if err != nil {
 			// The closing boundary gives io.EOF itself, and its absence a wrapped one.
-			return err != io.EOF && errors.Is(err, io.EOF) //nolint:errorlint // see above
+			return err != io.EOF && errors.Is(err, io.EOF)
 		}
 	}
 }
