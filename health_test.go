@@ -127,11 +127,12 @@ func TestAFileThatWasCopiedOverIsNeitherUsedNorWritten(t *testing.T) {
 
 					s := log.open(t, path, journal)
 					doOnce(t, s, "old")
+					synctest.Wait() // a commit that is under way cannot be stopped
 					require.NoError(t, os.WriteFile(path, copied, 0o600))
 					requireNoNewWork(t, s)
 					require.ErrorContains(t, s.Health(t.Context()), "overwritten")
-					_, err = s.Get(t.Context(), txRequest("").Scope, "never read")
-					require.ErrorIs(t, err, onceward.ErrDamaged, "a stale file must prove no key absent")
+					err = s.View(t.Context(), func(context.Context, *onceward.Tx) error { return nil })
+					require.ErrorIs(t, err, onceward.ErrDamaged, "a stale file must not be read")
 					time.Sleep(2 * time.Second)
 					require.Equal(t, 1, log.count("new work is refused"))
 

@@ -57,7 +57,6 @@ type File struct {
 
 	writer       chan struct{} // held for the length of a write
 	writingSince atomic.Pointer[time.Time]
-	closed       bool // belongs to the writer
 
 	mu      sync.Mutex
 	flushed sync.Cond // signalled when durable or failure changes
@@ -160,26 +159,12 @@ func (f *File) beginWrite(ctx context.Context) (*volume, error) {
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if err := f.refusal(); err != nil {
+	if err := f.Intact(); err != nil {
 		<-f.writer
 		return nil, err
 	}
 	f.writingSince.Store(new(time.Now()))
 	return f.current.Load(), nil
-}
-
-// refusal returns why no write may begin. The caller holds writer.
-func (f *File) refusal() error {
-	if err := f.Failed(); err != nil {
-		return err
-	}
-	if f.closed {
-		return storage.ErrClosed
-	}
-	if f.wreck != nil {
-		return nil //nolint:nilerr // a wreck may be replaced, and is not as any commit left it
-	}
-	return f.verify(f.current.Load())
 }
 
 func (f *File) endWrite() {
@@ -330,6 +315,5 @@ func (f *File) Used() int64 {
 func (f *File) Close() error {
 	f.writer <- struct{}{}
 	defer func() { <-f.writer }()
-	f.closed = true
 	return f.current.Load().close()
 }

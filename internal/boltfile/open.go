@@ -147,13 +147,14 @@ func lock(path string, readOnly bool, wait time.Duration) (*volume, error) {
 		return nil, explain(err)
 	}
 	if err = v.named(path); err == nil {
-		_, err = v.transact(false, func(tx *bbolt.Tx) (err error) {
+		_, err = v.transact(false, func(tx *bbolt.Tx) error {
 			v.durable.Store(int64(tx.ID()))
 			v.extent.Store(tx.Size())
 			v.held.Store(tx.Size())
 			v.mapping = mappingFor(max(mapping, tx.Size()))
 			v.opened = metaOf(tx)
-			v.header, err = v.readHeader(int64(tx.ID()))
+			newest, err := v.readHeader(int64(tx.ID()))
+			v.header.Store(&newest)
 			return err
 		})
 	}

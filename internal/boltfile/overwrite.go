@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"time"
 
 	"github.com/onceward/onceward/internal/storage"
@@ -19,20 +20,26 @@ var errOverwritten = fmt.Errorf("%w: the file was overwritten or cut short while
 // verifyAfter is how long a transaction may take before the file is verified again for its commit.
 const verifyAfter = time.Millisecond
 
-// header is the part of a header page that bbolt uses.
-type header [80]byte
+// header is the part of a commit's header page that bbolt uses.
+type header struct {
+	commit int64
+	bytes  [80]byte
+}
 
-func (v *volume) readHeader(commit int64) (h header, err error) {
-	_, err = v.handle.ReadAt(h[:], commit%2*v.opened.PageSize)
+func (v *volume) readHeader(commit int64) (header, error) {
+	h := header{commit: commit}
+	_, err := v.handle.ReadAt(h.bytes[:], commit%2*v.opened.PageSize)
 	if errors.Is(err, io.EOF) {
 		return h, errOverwritten
 	}
 	return h, err
 }
 
-// checkIntact returns an error unless the file is as the last commit left it. The caller is the writer.
+// checkIntact returns an error unless the file is as the last commit left it. It may run
+// beside a commit, which writes the other of the two header pages.
 func (v *volume) checkIntact() error {
-	h, err := v.readHeader(v.durable.Load())
+	last, held := v.header.Load(), v.held.Load()
+	found, err := v.readHeader(last.commit)
 	if err != nil {
 		return err
 	}
@@ -40,7 +47,8 @@ func (v *volume) checkIntact() error {
 	if err != nil {
 		return err
 	}
-	if h != v.header || length < v.held.Load() {
+	overtaken := v.header.Load() != last // by a commit, which has checked for itself
+	if !overtaken && found != *last || length < held {
 		return errOverwritten
 	}
 	return nil
@@ -56,32 +64,30 @@ func (v *volume) noteCommit() error {
 	if err := v.checkIntact(); err != nil {
 		return err
 	}
-	v.header = next
+	v.header.Store(&next)
 	return nil
 }
 
-// verify stops all use of a file that was overwritten. The caller is the writer.
+// verify stops all use of a file that was overwritten.
 func (f *File) verify(v *volume) error {
-	if err := v.checkIntact(); err != nil {
-		return f.fail(err)
+	err := v.checkIntact()
+	switch {
+	case err == nil, v != f.current.Load(): // Replace has put a new file in its place
+		return nil //nolint:nilerr // what became of the old one does not matter
+	case errors.Is(err, fs.ErrClosed):
+		return storage.ErrClosed
 	}
-	return nil
+	return f.fail(err)
 }
 
 // Intact returns the error that every write gets after a failure, and first looks whether
-// the file was overwritten. It does not wait: a write that is under way looks for itself.
+// the file was overwritten. It waits for no write.
 func (f *File) Intact() error {
-	select {
-	case f.writer <- struct{}{}:
-		defer func() { <-f.writer }()
-	default:
-		return f.Failed()
-	}
-	if f.closed {
-		return storage.ErrClosed
-	}
-	if err := f.Failed(); err != nil || f.wreck != nil {
+	if err := f.Failed(); err != nil {
 		return err
+	}
+	if f.wreck != nil {
+		return nil //nolint:nilerr // a wreck may be replaced, and is not as any commit left it
 	}
 	return f.verify(f.current.Load())
 }

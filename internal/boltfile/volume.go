@@ -33,15 +33,15 @@ type volume struct {
 	// overwritten means that the content is no longer this store's, and must not be read.
 	overwritten atomic.Bool
 
-	held         atomic.Int64 // the end of the blocks that are known to be allocated
-	largest      atomic.Int64 // the longest row of pages that a commit has written
+	header       atomic.Pointer[header] // of the last commit
+	held         atomic.Int64           // the end of the blocks that are known to be allocated
+	largest      atomic.Int64           // the longest row of pages that a commit has written
 	smallMapping bool
 
 	// The rest belongs to the writer.
-	header      header // of the last durable commit
-	nextLargest int64  // what largest will be if the commit under way succeeds
-	grown       bool   // the file's length has changed since the last flush
-	mapping     int64  // the address space that the file is known to be able to take
+	nextLargest int64 // what largest will be if the commit under way succeeds
+	grown       bool  // the file's length has changed since the last flush
+	mapping     int64 // the address space that the file is known to be able to take
 	anchored    bool
 	paved       int64 // the end of the zeros that pave wrote
 }

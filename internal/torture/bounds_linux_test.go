@@ -39,7 +39,7 @@ var otherLimits = []struct {
 	{"Reconciler calls in the background", "16", simulated(backgroundCalls)},
 	{"Reconciler calls that have not returned", "1,024", simulated(reconcilerCalls)},
 	{"One group commit", "32 MiB", largeGroup},
-	{"Buffered bodies together", "256 MiB", bufferedBodies},
+	{"Buffered bodies together", "256 MiB", simulated(bufferedBodies)},
 }
 
 func simulated(check func(*testing.T, onceward.Options)) func(*testing.T, onceward.Options) {
@@ -193,11 +193,21 @@ func bufferedBodies(t *testing.T, opts onceward.Options) {
 		handler.ServeHTTP(w, r)
 		return w.Code
 	}
-	handler = guard(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("Idempotency-Key") == "first" {
-			assert.Equal(t, http.StatusServiceUnavailable, send("past", most/2+1))
-			assert.Equal(t, http.StatusOK, send("within", most/2))
+	// Each handler sends the next request, so that all their bodies are held at once. A
+	// body this small stays in memory.
+	const size = 100 << 10
+	held, refusal := 0, 0
+	handler = guard(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+		held++
+		if held*size > most {
+			return
+		}
+		if status := send(text(held), size); status != http.StatusOK {
+			refusal = status
 		}
 	}))
-	require.Equal(t, http.StatusOK, send("first", most/2))
+	require.Equal(t, http.StatusOK, send("first", size))
+	require.Equal(t, http.StatusServiceUnavailable, refusal)
+	assert.LessOrEqual(t, held*size, most)
+	assert.Greater(t, held*size, most/4)
 }
