@@ -127,6 +127,7 @@ func TestAFileThatWasCopiedOverIsNeitherUsedNorWritten(t *testing.T) {
 
 					s := log.open(t, path, journal)
 					doOnce(t, s, "old")
+					require.NoError(t, s.Update(t.Context(), func(context.Context, *onceward.Tx) error { return nil }))
 					synctest.Wait() // a commit that is under way cannot be stopped
 					require.NoError(t, os.WriteFile(path, copied, 0o600))
 					requireNoNewWork(t, s)

@@ -122,10 +122,10 @@ func (f *file) refusedWork(err error) {
 	}
 }
 
-// holdForRunning holds the room that running work needs, without waiting for the next write.
+// holdForRunning holds room for the outcomes of running work at once. The next write holds the rest.
 func (f *file) holdForRunning(ctx context.Context) {
 	if running := f.head.Load().Rows[storage.Running]; running > 0 && !f.wrecked() {
-		_ = f.db.Hold(ctx, f.room.forResponses(running)) // the next write tries again, and reports it
+		_ = f.db.Hold(ctx, f.room.forOutcomes(running)) // the next write tries again, and reports it
 	}
 }
 
