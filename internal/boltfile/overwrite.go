@@ -73,7 +73,7 @@ func (f *File) verify(v *volume) error {
 	err := v.checkIntact()
 	switch {
 	case err == nil, v != f.current.Load(): // Replace has put a new file in its place
-		return nil //nolint:nilerr // what became of the old one does not matter
+		return nil
 	case errors.Is(err, fs.ErrClosed):
 		return storage.ErrClosed
 	}
