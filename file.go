@@ -54,6 +54,8 @@ type file struct {
 	trayShut atomic.Bool
 	// tending is held for the length of a check, backup, compaction or repair.
 	tending chan struct{}
+
+	resident boltfile.ResidentSet
 }
 
 func openFile(path string, opts Options, source clock.Source) (*file, error) {
@@ -220,6 +222,7 @@ func (f *file) Get(ctx context.Context, id storage.ID) (row storage.Row, err err
 		if row, err = t.get(id); err != nil {
 			return err
 		}
+		f.resident.Touched(t.tx, len(row.Data))
 		if err := storage.CheckRowSize(ctx, len(row.Data)); err != nil {
 			row = storage.Row{}
 			return err
@@ -265,6 +268,7 @@ func (f *file) commit(swaps []*storage.Swap) {
 			if err := t.swap(s); err != nil {
 				return err
 			}
+			f.resident.Touched(t.tx, len(s.Row.Data))
 			changed = changed || s.Err == nil
 		}
 		if !changed {
