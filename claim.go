@@ -9,7 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/redact"
+	"github.com/onceward/onceward/internal/uuid"
 )
 
 // Claim is the right to run one attempt. Settle it once, with Complete, Fail,
@@ -21,7 +23,7 @@ import (
 // key: its methods do nothing, and return zero values.
 type Claim struct {
 	store       *Store
-	id          storage.ID
+	id          driver.ID
 	operationID string
 	attempt     int
 	leased      bool
@@ -34,9 +36,9 @@ type Claim struct {
 	cancel        atomic.Pointer[context.CancelCauseFunc]
 	referenceOnly atomic.Bool
 
-	// turn is held for each write of the record. A transaction holds it without mu,
+	// writing is held for each write of the record. A transaction holds it without mu,
 	// so that its function can still read the claim.
-	turn sync.Mutex
+	writing sync.Mutex
 
 	mu sync.Mutex
 	// rec is the record as this claim last saw it.
@@ -44,14 +46,48 @@ type Claim struct {
 	// settled is set by a durable settlement, and closed by any but Abandon.
 	settled, closed bool
 	// failure is why the last try at settling did not work.
-	failure error
-	// noReturn is set by MarkNoReturn, whether or not the request declared it.
-	noReturn bool
-	// committed is the whole response of a CompleteTx that succeeded, and uncommitted
-	// is why the store failed the last one. rolledBack means that the work failed one.
-	committed   *Response
-	uncommitted error
-	rolledBack  bool
+	failure  error
+	progress Progress
+}
+
+// Progress is how far work has taken its claim. An adapter that settles claims needs it to
+// respect the point of no return.
+type Progress struct {
+	// NoReturn means that [Claim.MarkNoReturn] has succeeded, whether or not the request declared it.
+	NoReturn bool
+	// Committed is the response that [Claim.CompleteTx] committed, whole even if only its
+	// reference was stored.
+	Committed *Response
+	// Uncommitted is why the store, and not the work, failed the last CompleteTx.
+	Uncommitted error
+	// RolledBack means that the work itself failed a CompleteTx.
+	RolledBack bool
+}
+
+// claim writes an attempt that has begun, and returns the claim on it.
+func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
+	lease, err := s.shared.Lease()
+	if err != nil {
+		return nil, err
+	}
+	begun.startUnder = lease.ID
+	c := &Claim{store: s, id: begun.id, leased: begun.leased, operationID: begun.operationID, attempt: begun.attempt, held: lease.Held}
+	if err := s.admit(c); err != nil {
+		return nil, err
+	}
+	if err := s.write(ctx, begun); err != nil {
+		s.dismiss(c)
+		return nil, err
+	}
+	c.rec, c.fence = *begun, begun.fence
+	c.deadline.Store(int64(begun.deadline))
+	if cause := context.Cause(c.held); cause != nil {
+		// If this fails too, the record is found under its lapsed lease.
+		c.unreserve(ctx, cause)
+		s.dismiss(c)
+		return nil, cause
+	}
+	return c, nil
 }
 
 // OperationID is the same for every attempt. Pass it downstream as an idempotency
@@ -70,7 +106,7 @@ func (c *Claim) ChildID(name string) string {
 	if c == nil {
 		return ""
 	}
-	return childID(c.operationID, name)
+	return uuid.Child(c.operationID, name)
 }
 
 // Attempt counts the times that the work was started, this one included.
@@ -101,6 +137,16 @@ func (c *Claim) Settled() bool {
 	return c.settled
 }
 
+// Progress returns how far the work has come.
+func (c *Claim) Progress() Progress {
+	if c == nil {
+		return Progress{}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.progress
+}
+
 // OmitResponse keeps the response off the disk when the claim is settled, as for
 // one that holds a secret. Only the reference is kept, and a retry gets [ErrResponseGone].
 func (c *Claim) OmitResponse() {
@@ -109,53 +155,57 @@ func (c *Claim) OmitResponse() {
 	}
 }
 
-func (c *Claim) omits(resp Response) bool {
-	return c.referenceOnly.Load() || !resp.fits(c.store.opts.MaxResponseBytes)
-}
-
 // Complete records that the work succeeded. A response over the store's limit
 // leaves only its reference.
 func (c *Claim) Complete(ctx context.Context, resp Response) error {
-	return c.settle(ctx, true, func(rec record, now storage.Time) record {
-		return rec.complete(resp, c.omits(resp), now)
-	})
+	return c.Settle(ctx, StateCompleted, resp, nil)
 }
 
 // Fail records that the work failed for good. Every retry gets a [*FailedError]
 // with resp and the text of cause, either of which may be zero.
 func (c *Claim) Fail(ctx context.Context, resp Response, cause error) error {
-	return c.settle(ctx, true, func(rec record, now storage.Time) record {
-		return rec.fail(resp, c.omits(resp), describe(cause, "no cause was given"), now)
-	})
+	return c.Settle(ctx, StateFailed, resp, cause)
 }
 
 // Release records that the work did nothing, or is otherwise safe to run again.
 // The same request then runs as the next attempt. The cause may be nil.
 func (c *Claim) Release(ctx context.Context, cause error) error {
-	return c.settle(ctx, true, func(rec record, now storage.Time) record {
-		return rec.release(describe(cause, "released"), now)
-	})
+	return c.Settle(ctx, StateRetryable, Response{}, cause)
 }
 
 // Discard deletes the record of work that did nothing, so that a corrected request
 // may use the key. Only a first attempt that was never unknown can do so. Any other
 // record is released, and keeps its operation ID and notes.
-func (c *Claim) Discard(ctx context.Context) error {
-	return c.settle(ctx, true, record.discard)
-}
+func (c *Claim) Discard(ctx context.Context) error { return c.settle(ctx, outcome{}) }
 
 // Abandon records that the work has stopped and nobody knows whether it had its
 // effect. The record becomes unknown and keeps resp, which may be zero; or it
 // becomes retryable, if a declared point of no return was not reached. An owner
 // that finds out later may still settle it.
 func (c *Claim) Abandon(ctx context.Context, resp Response, cause error) error {
-	resp = resp.clone() // the claim goes on, and its next write stores the response again
-	return c.settle(ctx, false, func(rec record, now storage.Time) record {
-		return rec.interrupt(resp, c.omits(resp), describe(cause, "abandoned"), now)
-	})
+	return c.Settle(ctx, StateUnknown, resp, cause)
 }
 
-func (c *Claim) settle(ctx context.Context, closes bool, to func(record, storage.Time) record) error {
+// Settle is Complete, Fail, Release or Abandon, chosen by the state that it leads to. It is
+// for adapters, which map their protocol's results to states.
+func (c *Claim) Settle(ctx context.Context, state State, resp Response, cause error) error {
+	o := outcome{state: state, response: resp}
+	switch state {
+	case StateCompleted:
+	case StateFailed:
+		o.cause = describe(cause, "no cause was given")
+	case StateRetryable:
+		o.cause = describe(cause, "released")
+	case StateUnknown:
+		o.cause = describe(cause, "abandoned")
+		o.response = resp.clone() // the claim goes on, and its next write stores the response again
+	default:
+		return invalid("an attempt cannot end as %v", state)
+	}
+	return c.settle(ctx, o)
+}
+
+func (c *Claim) settle(ctx context.Context, o outcome) error {
 	if c == nil {
 		return nil
 	}
@@ -163,41 +213,37 @@ func (c *Claim) settle(ctx context.Context, closes bool, to func(record, storage
 		return err
 	}
 	defer c.unlock()
+	ctx = context.WithoutCancel(ctx)
 	var from record
-	write := func() error {
-		return c.change(context.WithoutCancel(ctx), func(rec record, now storage.Time) (record, error) {
-			from = rec
-			return to(rec, now), nil
-		})
+	err := c.update(ctx, c.settling(o, &from))
+	if errors.Is(err, driver.ErrFull) {
+		// An outcome with only its reference is better than none.
+		o.referenceOnly = true
+		err = c.update(ctx, c.settling(o, &from))
+		if err == nil && c.rec.responseDropped && !c.referenceOnly.Swap(true) {
+			c.store.opts.Logger.Warn("onceward: the disk has no room for a response, so only its reference is kept", c.rec.attrs()...)
+		}
 	}
-	err := write()
-	if lacksRoom(err) {
-		err = c.withoutResponse(write)
-	}
-	return c.conclude(&from, closes, err)
+	return c.conclude(ctx, &from, o.state != StateUnknown, err)
 }
 
-// withoutResponse settles again after the disk had no room: an outcome with only its
-// reference is better than none. The caller holds c.mu.
-func (c *Claim) withoutResponse(write func() error) error {
-	omitted := c.referenceOnly.Swap(true)
-	if err := write(); err != nil {
-		c.referenceOnly.Store(omitted)
-		return err
+// settling returns the transition to an outcome, which leaves in from the record that it was given.
+func (c *Claim) settling(o outcome, from *record) transition {
+	o.referenceOnly = o.referenceOnly || c.referenceOnly.Load() || !o.response.fits(c.store.opts.MaxResponseBytes)
+	return func(rec record, now driver.Time) (record, error) {
+		*from = rec
+		return rec.settle(c.fence, o, now)
 	}
-	if c.rec.gone && !omitted {
-		c.store.opts.Logger.Warn("onceward: the disk has no room for a response, so only its reference is kept", c.rec.attrs()...)
-	}
-	return nil
 }
 
-// lock readies a write of the record, and takes c.turn and c.mu unless it fails.
+// lock readies a write of the record, and takes c.writing and c.mu unless it fails.
 func (c *Claim) lock(ctx context.Context) error {
-	if err := c.store.file.outsideTx(ctx); err != nil {
+	if err := c.store.outsideTx(ctx); err != nil {
 		return err
 	}
-	c.turn.Lock()
-	if c.mu.Lock(); c.closed {
+	c.writing.Lock()
+	c.mu.Lock()
+	if c.closed {
 		c.unlock()
 		return errSettled
 	}
@@ -206,30 +252,44 @@ func (c *Claim) lock(ctx context.Context) error {
 
 func (c *Claim) unlock() {
 	c.mu.Unlock()
-	c.turn.Unlock()
+	c.writing.Unlock()
 }
 
 var errSettled = fmt.Errorf("%w: it is already settled", ErrClaimLost)
 
+// update applies a transition to the claim's record. The caller holds c.mu.
+func (c *Claim) update(ctx context.Context, change transition) error {
+	s := c.store
+	rec, err := s.update(ctx, s.readAfter(ctx, c.rec), change, func(rec *record) error { return s.write(ctx, rec) })
+	if err == nil {
+		c.rec = rec
+	}
+	return err
+}
+
 // conclude follows a try at settling a record that stood as from. The caller holds c.mu.
-func (c *Claim) conclude(from *record, closes bool, err error) error {
+func (c *Claim) conclude(ctx context.Context, from *record, closes bool, err error) error {
 	s := c.store
 	switch {
 	case err == nil:
 		c.settled, c.closed, c.failure = true, closes, nil
-		s.interrupted(&c.rec)
-		if from.state == StateRetryable && !from.unmarked && c.rec.state == StateCompleted {
-			s.discrepancy(&c.rec, "the work completed after a verdict that it had not happened")
+		if c.rec.state == StateUnknown {
+			s.noteInterrupted(ctx, &c.rec)
+		} else {
+			s.notify(ctx, EventSettled, &c.rec, nil)
+		}
+		if from.state == StateRetryable && !from.beforeNoReturn && c.rec.state == StateCompleted {
+			s.noteDiscrepancy(ctx, &c.rec, "the work completed after a verdict that it had not happened")
 		}
 	case errors.Is(err, ErrClaimLost):
 		c.closed, c.failure = true, err
-		s.discrepancy(&c.rec, "an owner that had been replaced tried to settle")
+		s.noteDiscrepancy(ctx, &c.rec, "an owner that had been replaced tried to settle")
 	default:
-		s.meter.unrecorded.Add(1)
+		s.notify(ctx, EventUnrecorded, &c.rec, err)
 		s.opts.Logger.Error("onceward: an outcome could not be recorded", c.rec.attrs("error", err.Error())...)
 		c.failure = fmt.Errorf("%w: %w", ErrNotRecorded, err)
 		if c.leased {
-			s.forsake(c, clip(c.failure.Error()))
+			s.markOwnerless(c, redact.Clip(c.failure.Error()))
 		}
 	}
 	if c.leased {
@@ -238,36 +298,8 @@ func (c *Claim) conclude(from *record, closes bool, err error) error {
 	return c.failure
 }
 
-// change writes what edit makes of the record, provided that the claim still holds
-// it. The fence is checked on the revision that the write replaces. The caller
-// holds c.mu.
-func (c *Claim) change(ctx context.Context, edit func(record, storage.Time) (record, error)) error {
-	s := c.store
-	rec := c.rec
-	for range maxConflicts {
-		now := s.backend.Now()
-		if rec = rec.at(now); !rec.heldBy(c.fence) {
-			return ErrClaimLost
-		}
-		next, err := edit(rec, now)
-		if err != nil {
-			return err
-		}
-		if err = s.write(ctx, &next); err == nil {
-			c.rec = next
-			return nil
-		} else if !errors.Is(err, storage.ErrConflict) {
-			return err
-		}
-		if rec, err = s.read(ctx, c.id); err != nil {
-			return err
-		}
-	}
-	return errContended
-}
-
-// amend is change for a claim that goes on.
-func (c *Claim) amend(ctx context.Context, edit func(record, storage.Time) (record, error)) error {
+// amend is update for a claim that goes on.
+func (c *Claim) amend(ctx context.Context, change transition) error {
 	if c == nil {
 		return nil
 	}
@@ -275,7 +307,7 @@ func (c *Claim) amend(ctx context.Context, edit func(record, storage.Time) (reco
 		return err
 	}
 	defer c.unlock()
-	err := c.change(ctx, edit)
+	err := c.update(ctx, change)
 	switch {
 	case err == nil:
 		if c.rec.state == StateRunning {
@@ -291,22 +323,24 @@ func (c *Claim) amend(ctx context.Context, edit func(record, storage.Time) (reco
 // the last finished step, for the next attempt, the reconciler and the CLI. Like
 // settling, it is not cancelled by its context: it may be the only trace of an effect.
 func (c *Claim) Note(ctx context.Context, name, value string) error {
-	return c.amend(context.WithoutCancel(ctx), func(rec record, _ storage.Time) (record, error) {
-		rec = rec.withNote(name, value)
-		return rec, checkNotes(rec.notes)
+	return c.amend(context.WithoutCancel(ctx), func(rec record, _ driver.Time) (record, error) {
+		return rec.note(c.fence, name, value)
 	})
 }
 
 // MarkNoReturn durably records that the work is about to have its effect. Work
 // that declared Request.MarksNoReturn must call it first, and stop if it fails.
 func (c *Claim) MarkNoReturn(ctx context.Context) error {
-	err := c.amend(ctx, func(rec record, _ storage.Time) (record, error) {
-		return rec.marked(), c.checkRunning(rec)
+	err := c.amend(ctx, func(rec record, now driver.Time) (record, error) {
+		if c.ownershipEnded(&rec, now) {
+			return rec, errAttemptEnded
+		}
+		return rec.passNoReturn(c.fence)
 	})
 	if err == nil && c != nil {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.noReturn = true
+		c.progress.NoReturn = true
 	}
 	return err
 }
@@ -314,22 +348,22 @@ func (c *Claim) MarkNoReturn(ctx context.Context) error {
 // Extend makes the lease of a claim taken by hand end d from now. It fails with
 // [ErrClaimLost] once the lease has ended, though the claim may still be settled.
 func (c *Claim) Extend(ctx context.Context, d time.Duration) error {
-	return c.amend(ctx, func(rec record, now storage.Time) (record, error) {
+	return c.amend(ctx, func(rec record, now driver.Time) (record, error) {
 		switch {
 		case !c.leased:
 			return rec, invalid("work under Do or Run has no lease to extend; give it a longer Request.Timeout")
 		case d <= 0:
 			return rec, invalid("a lease cannot be extended by %v; give a positive duration", d)
+		case c.ownershipEnded(&rec, now):
+			return rec, errAttemptEnded
 		}
-		return rec.extended(d, now), c.checkRunning(rec)
+		return rec.extend(c.fence, d, now)
 	})
 }
 
-func (c *Claim) checkRunning(rec record) error {
-	if _, orphaned := c.store.orphaned(rec); orphaned || rec.state != StateRunning || c.held.Err() != nil {
-		return fmt.Errorf("%w: its attempt has ended", ErrClaimLost)
-	}
-	return nil
+// ownershipEnded reports whether the attempt is over, though its record may not say so yet.
+func (c *Claim) ownershipEnded(rec *record, now driver.Time) bool {
+	return c.held.Err() != nil || c.store.orphanCause(rec, now) != ""
 }
 
 // timeOut ends the context of work that has passed its time limit in store time.

@@ -5,10 +5,17 @@ package onceward
 // pays nothing for the rest. Times are stored as distances from the row's own,
 // so that the data means the same in another store. Strings are written as
 // they are, valid UTF-8 or not.
+//
+// A record can grow. A release adds a field at the end, or takes the next flag. An earlier
+// release of the same format keeps both as they are when it rewrites the record. A flag from
+// bit 32 up says that it cannot do even that: the key is refused with ErrNewerFile, and no
+// sweep, purge or repair removes the record.
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -17,20 +24,23 @@ import (
 
 	"github.com/vmihailenco/msgpack/v5"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/uuid"
 )
 
 // The bits of a record's first value.
 const (
-	flagGone = 1 << iota
+	flagResponseDropped = 1 << iota
 	flagLeased
-	flagUnmarked
-	flagDoubted
+	flagBeforeNoReturn
+	flagEverUnknown
 	flagPackedID // the operation ID is a UUID, stored as its 16 bytes
 	flagFormat2  // set in every record since format 1
 	flagRecovered
 	flagLost
 	flagsKnown = 1<<iota - 1
+	// flagsRequired are for what a later release stores and this one must not ignore.
+	flagsRequired = -1 << 32
 )
 
 // encoder writes to memory, which cannot fail, so msgpack's errors are dropped.
@@ -71,7 +81,7 @@ func (e *encoder) bytes(b []byte) {
 }
 
 // time writes zero for no time, and otherwise one more than how long before since it was.
-func (e *encoder) time(t, since storage.Time) {
+func (e *encoder) time(t, since driver.Time) {
 	if t == 0 {
 		e.int(0)
 		return
@@ -98,18 +108,18 @@ func (e *encoder) strings(values []string) {
 	}
 }
 
-// row returns the record as storage takes it.
-func (r *record) row() storage.Row {
+// row returns the record as a driver takes it.
+func (r *record) row() driver.Row {
 	if r.absent() {
-		return storage.Row{ID: r.id}
+		return driver.Row{ID: r.id}
 	}
 	e := encoders.Get().(*encoder)
 	e.buf.Reset()
 	e.end = 0
 
-	packedID, isUUID := packUUID(r.operationID)
-	var flags int64
-	for bit, set := range [...]bool{r.gone, r.leased, r.unmarked, r.doubted, isUUID, true, r.recovered, r.lost} {
+	packedID, isUUID := uuid.Parse(r.operationID)
+	flags := r.laterFlags
+	for bit, set := range [...]bool{r.responseDropped, r.leased, r.beforeNoReturn, r.everUnknown, isUUID, true, r.recovered, r.lost} {
 		if set {
 			flags |= 1 << bit
 		}
@@ -142,12 +152,15 @@ func (r *record) row() storage.Row {
 	e.string(r.shape)
 	e.int(r.destination)
 
+	e.buf.WriteString(r.laterFields)
+	e.wrote(r.laterFields == "")
+
 	data := e.buf.Bytes()[:e.end]
 	if e.buf.Cap() <= 64<<10 {
 		data = bytes.Clone(data)
 		encoders.Put(e)
 	}
-	return storage.Row{ID: r.id, State: storage.State(r.state), Since: r.since, Due: r.due(), Data: data}
+	return driver.Row{ID: r.id, State: driver.State(r.state), Since: r.since, Due: r.due(), Data: data}
 }
 
 // decoder keeps its first error. It reads lengths with msgpack and the contents
@@ -191,7 +204,8 @@ func (d *decoder) length(read func() (int, error)) (n int) {
 	if !d.more() {
 		return -1
 	}
-	if n, d.err = read(); n > d.in.Len() {
+	n, d.err = read()
+	if n > d.in.Len() {
 		d.err = io.ErrUnexpectedEOF
 	}
 	if d.err != nil {
@@ -220,12 +234,12 @@ func (d *decoder) strings() (values []string) {
 	return values
 }
 
-func (d *decoder) time(since storage.Time) storage.Time {
+func (d *decoder) time(since driver.Time) driver.Time {
 	n := d.int()
 	if n == 0 {
 		return 0
 	}
-	if t := since - storage.Time(n-1); t != 0 {
+	if t := since - driver.Time(n-1); t != 0 {
 		return t
 	}
 	return -1 // zero means none, and a record from another store may be older than this one
@@ -244,11 +258,11 @@ func decodeMap[V string | []string](d *decoder, value func() V) map[string]V {
 	return m
 }
 
-// decode makes r the record in a row, whose checksum its backend has verified. The two
+// decode makes r the record in a row, whose checksum its driver has verified. The two
 // share no memory.
-func (r *record) decode(row *storage.Row) error {
+func (r *record) decode(row *driver.Row) error {
 	*r = record{id: row.ID, revision: row.Revision}
-	if row.Damage != nil || row.State == storage.Absent {
+	if row.Damage != nil || row.State == driver.Absent {
 		return row.Damage
 	}
 	d := decoders.Get().(*decoder)
@@ -265,13 +279,13 @@ func (r *record) decode(row *storage.Row) error {
 		r.deadline, r.ownerless = row.Due, row.Orphaned
 	}
 	flags := d.int()
-	r.gone, r.leased = flags&flagGone != 0, flags&flagLeased != 0
-	r.unmarked, r.doubted = flags&flagUnmarked != 0, flags&flagDoubted != 0
+	r.responseDropped, r.leased = flags&flagResponseDropped != 0, flags&flagLeased != 0
+	r.beforeNoReturn, r.everUnknown = flags&flagBeforeNoReturn != 0, flags&flagEverUnknown != 0
 	r.kind = d.string()
 	fingerprint, sound := parseStoredFingerprint(d.bytes())
 	r.fingerprint = fingerprint
-	if id := d.bytes(); flags&flagPackedID != 0 && len(id) == len(uuid{}) {
-		r.operationID = uuid(id).String()
+	if id := d.bytes(); flags&flagPackedID != 0 && len(id) == len(uuid.UUID{}) {
+		r.operationID = uuid.UUID(id).String()
 	} else {
 		r.operationID = string(id)
 	}
@@ -285,9 +299,7 @@ func (r *record) decode(row *storage.Row) error {
 	r.notes = decodeMap(d, d.string)
 	r.referenceTTL = time.Duration(d.int())
 	r.unknownTTL = time.Duration(d.int())
-	if r.fence = uint64(d.int()); r.fence == 0 {
-		r.fence = r.revision
-	}
+	r.fence = cmp.Or(uint64(d.int()), r.revision)
 	r.failure = d.string()
 	r.failedAt = d.time(r.since)
 	r.resolvedBy = d.string()
@@ -301,9 +313,15 @@ func (r *record) decode(row *storage.Row) error {
 		r.upgradeFormat1()
 	}
 
-	if d.err != nil || d.more() || !sound || !r.state.valid() || flags&^flagsKnown != 0 || r.attempt < 1 || r.ttl <= 0 {
+	r.laterFlags, r.laterFields = flags&^flagsKnown, string(row.Data[len(row.Data)-d.in.Len():])
+
+	if flags > 0 && flags&flagsRequired != 0 {
 		*r = r.removed()
-		return storage.Damaged(row.ID, "the record cannot be decoded")
+		return fmt.Errorf("%w: scope %q, key %q: this release cannot use the record; upgrade", ErrNewerFile, row.Scope, row.Key)
+	}
+	if d.err != nil || !sound || !r.state.valid() || r.attempt < 1 || r.ttl <= 0 {
+		*r = r.removed()
+		return driver.Damaged(row.ID, "the record cannot be decoded")
 	}
 	return nil
 }
@@ -320,4 +338,30 @@ func (r *record) upgradeFormat1() {
 	// Only this text tells that Open interrupted the attempt.
 	const restartCause = "the process stopped while the work was running"
 	r.recovered = r.failure == restartCause && r.failedAt == r.since && r.resolvedAt < r.since
+}
+
+// export returns the record in wall time, where epoch is store time zero.
+func (r *record) export(now driver.Time, epoch time.Time) *Record {
+	wall := func(t driver.Time) time.Time {
+		if t == 0 || t == driver.Never {
+			return time.Time{}
+		}
+		return epoch.Add(time.Duration(t))
+	}
+	// A wall clock that stepped back took the epoch with it.
+	past := func(t driver.Time) time.Time {
+		if t == 0 {
+			return time.Time{}
+		}
+		return wall(t).Add(r.downtime.Disproved)
+	}
+	return &Record{
+		Scope: r.id.Scope, Key: r.id.Key, Kind: r.kind, State: r.state, Revision: r.revision,
+		Fingerprint: r.fingerprint, Response: r.response, ResponseGone: r.responseDropped,
+		Attempt: r.attempt, OperationID: r.operationID, Notes: maps.Clone(r.notes), TTL: r.ttl,
+		Error: r.failure, ErrorAt: past(r.failedAt),
+		ResolvedBy: r.resolvedBy, Reason: r.reason, ResolvedAt: past(r.resolvedAt),
+		CreatedAt: past(r.created), UpdatedAt: past(r.since),
+		Deadline: wall(r.deadline), Overdue: r.overdue(now), ExpiresAt: wall(r.expires()),
+	}
 }

@@ -8,13 +8,13 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // fullRecord has something in every field that is stored.
 func fullRecord() record {
 	return record{
-		id: storage.ID{Scope: "acme", Key: "k"}, revision: 9, state: StateFailed, since: 5000, created: 1000,
+		id: driver.ID{Scope: "acme", Key: "k"}, revision: 9, state: StateFailed, since: 5000, created: 1000,
 		kind: "charge", fingerprint: FingerprintBytes([]byte("pay 10")), operationID: "0b0e7a2c-52c5-4d0e-9a3b-6f1d2c3e4f50",
 		destination: (&Request{Destination: "north"}).destinationDigest(), attempt: 2, notes: map[string]string{"charge": "ch_\xff"},
 		response: Response{
@@ -64,7 +64,7 @@ func FuzzRecordCodec(f *testing.F) {
 		before := heapAllocated()
 		unpackRow(make([]byte, slotSize), data)
 		var rec, again record
-		err := rec.decode(&storage.Row{ID: full.id, Revision: 9, State: storage.Completed, Since: 5000, Data: data})
+		err := rec.decode(&driver.Row{ID: full.id, Revision: 9, State: driver.Completed, Since: 5000, Data: data})
 		// The runtime counts small objects late, and in bulk.
 		require.Less(t, heapAllocated()-before, uint64(4<<20+128*len(data)))
 		if err != nil {

@@ -4,13 +4,14 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // What a request can get in place of running. In each case this call did not run the work.
 var (
 	// ErrInProgress means that another call is running the work now. Ask again later.
-	ErrInProgress = errors.New("onceward: the work is still running")
+	ErrInProgress = driver.ErrInProgress
 	// ErrOutcomeUnknown means that the work may have run, and is held until a
 	// reconciler or an operator says. Keep the key: a new one could repeat the effect.
 	// [Do] also returns it for an attempt that ends this way.
@@ -21,7 +22,7 @@ var (
 	// run. The error is a [*MismatchError].
 	ErrMismatch = errors.New("onceward: the key was used for a different request")
 	// ErrInvalid means that an argument is wrong. Nothing ran and nothing was written.
-	ErrInvalid = errors.New("onceward: invalid argument")
+	ErrInvalid = driver.ErrInvalid
 	// ErrUnavailable means that the store could not protect the work, so this call did
 	// not run it. The error also matches its cause, such as [ErrQuota] or [ErrClosed].
 	ErrUnavailable = errors.New("onceward: the store is unavailable")
@@ -41,23 +42,25 @@ var (
 // ran, and a call that returns one did not run any.
 var (
 	// ErrClosed means that the store is closed or shutting down.
-	ErrClosed = storage.ErrClosed
+	ErrClosed = driver.ErrClosed
 	// ErrReadOnly means that a write was asked of a store opened with Options.ReadOnly.
-	ErrReadOnly = storage.ErrReadOnly
+	ErrReadOnly = driver.ErrReadOnly
 	// ErrQuota means that the file holds Options.MaxBytes. Nothing is evicted.
-	ErrQuota = errors.New("onceward: the file has reached its quota")
+	ErrQuota = driver.ErrQuota
+	// ErrGap means that the store may have forgotten work that ran, so it starts none: see [Gap].
+	ErrGap = driver.ErrGap
 	// ErrBusy means that Options.MaxRunning attempts, or as many waiters, are under way,
 	// or that too many callers are changing one record.
 	ErrBusy = errors.New("onceward: too much is under way")
 	// ErrLocked means that another process or store has the file open.
-	ErrLocked = storage.ErrLocked
+	ErrLocked = driver.ErrLocked
 	// ErrDamaged means that the file is empty or truncated, or that a record or an
 	// index fails its checks. A damaged record is never taken for an absent one.
-	ErrDamaged = storage.ErrDamaged
+	ErrDamaged = driver.ErrDamaged
 	// ErrForeignFile means that the file is not Onceward's. It is left untouched.
-	ErrForeignFile = storage.ErrForeignFile
-	// ErrNewerFile means that the file needs a later release. It is left untouched.
-	ErrNewerFile = storage.ErrNewerFile
+	ErrForeignFile = driver.ErrForeignFile
+	// ErrNewerFile means that the file, or a record in it, needs a later release. It is left untouched.
+	ErrNewerFile = driver.ErrNewerFile
 )
 
 // What a look-up or a verdict can get. Nothing was written.
@@ -107,3 +110,138 @@ func invalid(format string, args ...any) error {
 }
 
 func unavailable(cause error) error { return fmt.Errorf("%w: %w", ErrUnavailable, cause) }
+
+// unreadable reports whether err is about one record, so that a scan can go on past it.
+func unreadable(err error) bool { return errors.Is(err, ErrDamaged) || errors.Is(err, ErrNewerFile) }
+
+// Retryable marks an error from work as one after which the work is known to be
+// safe to run again: nothing happened. It returns nil for nil.
+func Retryable(err error) error { return classify(StateRetryable, err) }
+
+// Final marks an error from work as its answer for good, to be stored and given
+// to every retry as a [*FailedError]. It returns nil for nil.
+func Final(err error) error { return classify(StateFailed, err) }
+
+// classified is an error that says what became of the work.
+type classified struct {
+	state State
+	error
+}
+
+func classify(state State, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &classified{state, err}
+}
+
+func (c *classified) Unwrap() error { return c.error }
+
+// StateOf returns the state that an error from work asks for: StateRetryable for [Retryable],
+// StateFailed for [Final], and otherwise StateUnknown.
+func StateOf(err error) State { return stateOf(err, nil) }
+
+// stateOf counts Retryable or Final only if it covers the whole error. Every branch of a join
+// must agree, and one that has already settled an inner operation says nothing about this one.
+//
+// Nor does one in cancelled, which is the cause with which the caller's context ended, or nil.
+// An errgroup cancels with a sibling's error, and net/http returns that cause from a
+// call that it cut short and that may have landed.
+func stateOf(err, cancelled error) State {
+	switch e := err.(type) { //nolint:errorlint // the walk must stop where errors.As would not
+	case *classified:
+		if !errors.Is(cancelled, e) {
+			return e.state
+		}
+	case *triaged:
+	case interface{ Unwrap() error }:
+		return stateOf(e.Unwrap(), cancelled)
+	case interface{ Unwrap() []error }:
+		var agreed State
+		for _, branch := range e.Unwrap() {
+			state := stateOf(branch, cancelled)
+			if agreed != 0 && state != agreed {
+				return StateUnknown
+			}
+			agreed = state
+		}
+		if agreed != 0 {
+			return agreed
+		}
+	}
+	return StateUnknown
+}
+
+// Action is what a queue consumer should do with a message.
+type Action uint8
+
+// The four actions. The zero Action is none of them.
+const (
+	// Acknowledge it: the work is done.
+	Acknowledge Action = iota + 1
+	// Redeliver it later: the work has not happened, or is still running.
+	Redeliver
+	// DeadLetter it: it will never succeed as it is.
+	DeadLetter
+	// Hold it: the work may have happened. Redelivery is safe, but makes progress
+	// only once a reconciler or an operator has given a verdict.
+	Hold
+)
+
+// String returns the action's name, such as "dead-letter".
+func (a Action) String() string {
+	if a < Acknowledge || a > Hold {
+		return fmt.Sprintf("Action(%d)", uint8(a))
+	}
+	return [...]string{"acknowledge", "redeliver", "dead-letter", "hold"}[a-1]
+}
+
+// triaged is an error whose action is already known. It hides any Retryable, Final
+// or action inside it, since those belong to the work's own inner operations.
+type triaged struct {
+	action Action
+	error
+}
+
+func (t *triaged) Unwrap() error { return t.error }
+
+// actionFor returns the action for work that has left its record in a state.
+func actionFor(state State) Action {
+	switch state {
+	case StateCompleted:
+		return Acknowledge
+	case StateFailed:
+		return DeadLetter
+	case StateUnknown:
+		return Hold
+	}
+	return Redeliver
+}
+
+// Triage sorts the error of [Do], [Store.Run] or [Store.Reserve], or nil, into what
+// a queue consumer does next. An error that it does not know is held.
+func Triage(err error) Action {
+	if t, ok := errors.AsType[*triaged](err); ok {
+		return t.action
+	}
+	_, failed := errors.AsType[*FailedError](err)
+	switch {
+	case err == nil, errors.Is(err, ErrResponseGone):
+		return Acknowledge
+	case failed, errors.Is(err, ErrMismatch), errors.Is(err, ErrInvalid):
+		return DeadLetter
+	case errors.Is(err, ErrDamaged):
+		return Hold
+	case errors.Is(err, ErrInProgress), errors.Is(err, ErrUnavailable):
+		return Redeliver
+	}
+	return Hold
+}
+
+// describe returns the text to store or log for a cause, which may be nil.
+func describe(cause error, fallback string) string {
+	if cause == nil {
+		return fallback
+	}
+	return redact.Error(cause)
+}

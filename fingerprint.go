@@ -1,8 +1,12 @@
 package onceward
 
 import (
+	"encoding/binary"
 	"encoding/hex"
 	"fmt"
+	"io"
+	"mime"
+	"strings"
 
 	"github.com/onceward/onceward/internal/canon"
 	"github.com/onceward/onceward/internal/value"
@@ -125,4 +129,220 @@ func FingerprintForm(encoded string) Fingerprint {
 		return FingerprintBytes([]byte(encoded))
 	}
 	return fingerprintOfSums(sums)
+}
+
+// MaxParsedBytes is how much of a body [FingerprintReader] takes into memory.
+const MaxParsedBytes = 10 << 20
+
+// FingerprintBody returns a fingerprint of a body as JSON (application/json and
+// any +json type), a form, multipart or bytes, according to its Content-Type. In
+// a multipart body each part's headers and content count, and the boundary does
+// not. The content type only selects the method: make it a [Part] for it to count.
+func FingerprintBody(contentType string, body []byte, rules JSONRules) Fingerprint {
+	return fingerprintSource(contentType, canon.InMemory(body), rules)
+}
+
+// FingerprintReader is [FingerprintBody] for the first size bytes of a body that is
+// not in memory, such as a file. The result is the same, except that a body counts
+// byte for byte if it is JSON or a form of more than [MaxParsedBytes], or multipart
+// with more than that outside the contents of its parts.
+func FingerprintReader(contentType string, body io.ReaderAt, size int64, rules JSONRules) (Fingerprint, error) {
+	if size < 0 {
+		return Fingerprint{}, fmt.Errorf("%w: fingerprint: the body's size is %d; give its real length", ErrInvalid, size)
+	}
+	source := canon.FromReader(body, size, MaxParsedBytes)
+	f := fingerprintSource(contentType, source, rules)
+	if err := source.Err(); err != nil {
+		return Fingerprint{}, fmt.Errorf("onceward: reading a body for its fingerprint: %w", err)
+	}
+	return f, nil
+}
+
+func fingerprintSource(contentType string, body *canon.Source, rules JSONRules) Fingerprint {
+	mediaType, _, _ := strings.Cut(contentType, ";")
+	mediaType = strings.ToLower(strings.TrimSpace(mediaType))
+	switch {
+	case mediaType == "application/json", strings.HasSuffix(mediaType, "+json"):
+		if text, ok := body.LoadAll(); ok {
+			return FingerprintJSON(text, rules)
+		}
+	case mediaType == "application/x-www-form-urlencoded":
+		if text, ok := body.LoadAll(); ok {
+			return FingerprintForm(string(text))
+		}
+	case strings.HasPrefix(mediaType, "multipart/"):
+		if _, params, err := mime.ParseMediaType(contentType); err == nil {
+			return fingerprintOfSums(canon.Multipart(body, params["boundary"], mediaType == "multipart/form-data"))
+		}
+	}
+	return fingerprintOf(body.SumBytes())
+}
+
+// A record keeps a short tag for each part, which is enough to say which part
+// differs. Whether a request differs is decided by the whole sum alone.
+const (
+	partTagSize    = 2
+	maxTaggedParts = 64
+)
+
+// A Part is one named piece of a request, such as its path or its body.
+type Part struct {
+	Name        string
+	Fingerprint Fingerprint
+}
+
+// FingerprintParts combines parts, whose names and order count. A
+// [MismatchError] names the first part that differs, if it is among the first 64.
+// If a part has the zero Fingerprint, so has the result, and the store refuses it.
+func FingerprintParts(parts ...Part) Fingerprint {
+	rulesAgree := true
+	for i := range parts {
+		if parts[i].Fingerprint.isZero() {
+			return Fingerprint{}
+		}
+		rulesAgree = rulesAgree && parts[i].Fingerprint.former.isZero()
+	}
+	f := Fingerprint{digest: combineParts(parts)}
+	if !rulesAgree {
+		formerParts := make([]Part, len(parts))
+		for i, p := range parts {
+			formerParts[i] = Part{p.Name, p.Fingerprint.Former()}
+		}
+		f.former = combineParts(formerParts)
+	}
+	return f
+}
+
+func combineParts(parts []Part) digest {
+	all, tags, names := make([]byte, 0, 512), make([]byte, 0, 256), make([]byte, 0, 128)
+	for i := range parts {
+		p, start := &parts[i], len(all)
+		all = append(canon.AppendField(all, p.Name), p.Fingerprint.sum[:]...)
+		if i < maxTaggedParts {
+			tag := canon.Sum(canon.KindTag, all[start:])
+			tags, names = append(tags, tag[:partTagSize]...), canon.AppendField(names, p.Name)
+		}
+	}
+	both := string(append(tags, names...))
+	return digest{sum: canon.Sum(canon.KindParts, all), tags: both[:len(tags)], names: both[len(tags):]}
+}
+
+// mismatch reports whether f differs from stored, and the name of the first of
+// f's parts that does, or "" if that cannot be told.
+func (f Fingerprint) mismatch(stored Fingerprint) (part string, differs bool) {
+	if f.Equal(stored) {
+		return "", false
+	}
+	return f.digestFor(stored).firstDifferingPart(stored.tags), true
+}
+
+func (d digest) firstDifferingPart(storedTags string) string {
+	if storedTags == "" {
+		return ""
+	}
+	names := []byte(d.names)
+	for i := 0; len(names) > 0; i += partTagSize {
+		size, n := binary.Uvarint(names)
+		name := names[n:][:size]
+		if i >= len(storedTags) || d.tags[i:i+partTagSize] != storedTags[i:i+partTagSize] {
+			return string(name)
+		}
+		names = names[n+len(name):]
+	}
+	return ""
+}
+
+// Former returns the fingerprint that the rules of file format 1 give for the same
+// input. Its String is the one that releases with that format returned.
+func (f Fingerprint) Former() Fingerprint {
+	if f.former.isZero() {
+		return Fingerprint{digest: f.digest, format1: true}
+	}
+	return Fingerprint{digest: f.former, format1: true}
+}
+
+// WithFormer returns f for a caller that combined other parts when it stored records
+// in file format 1. Such a record is compared with former, and any other with f.
+// If either is the zero Fingerprint, so is the result, and the store refuses it.
+func (f Fingerprint) WithFormer(former Fingerprint) Fingerprint {
+	if f.isZero() || former.isZero() {
+		return Fingerprint{}
+	}
+	result := Fingerprint{digest: f.digest}
+	if d := former.Former().digest; d.sum != f.sum {
+		result.former = d
+	}
+	return result
+}
+
+// digestFor returns the digest of f that is to be compared with other.
+func (f Fingerprint) digestFor(other Fingerprint) digest {
+	if other.format1 && !f.former.isZero() {
+		return f.former
+	}
+	return f.digest
+}
+
+// sameRules reports whether two stored fingerprints were made by the same rules.
+// If they were not, they may stand for one request although they are not Equal.
+func (f Fingerprint) sameRules(g Fingerprint) bool { return f.format1 == g.format1 }
+
+// format2Marker begins a stored fingerprint of format 2. Format 1 wrote the sum and
+// the tags alone, which take an even number of bytes, so the length tells the two apart.
+const format2Marker = 2
+
+// appendStored appends the marker, the sum and the tags. NoFingerprint has no sum.
+// A fingerprint that was read from format 1 is written back as it was.
+func (f Fingerprint) appendStored(dst []byte) []byte {
+	if !f.format1 {
+		dst = append(dst, format2Marker)
+	}
+	if f.sum == noFingerprintSum {
+		return dst
+	}
+	return append(append(dst, f.sum[:]...), f.tags...)
+}
+
+// parseStoredFingerprint reverses appendStored. The result does not refer to b.
+func parseStoredFingerprint(b []byte) (Fingerprint, bool) {
+	f := Fingerprint{format1: len(b)%2 == 0}
+	if !f.format1 {
+		if b[0] != format2Marker {
+			return Fingerprint{}, false
+		}
+		b = b[1:]
+	}
+	if len(b) == 0 {
+		f.sum = noFingerprintSum
+		return f, true
+	}
+	tags := b[copy(f.sum[:], b):]
+	if len(b) < len(f.sum) || len(tags) > maxTaggedParts*partTagSize {
+		return Fingerprint{}, false
+	}
+	f.tags = string(tags)
+	return f, true
+}
+
+const format1TextPrefix = "1:"
+
+// MarshalText returns the digest in hexadecimal, after "1:" if the rules of file
+// format 1 made it. The fingerprint of a [Record] that is read back from this text
+// is Equal to the same fingerprints as before.
+func (f Fingerprint) MarshalText() ([]byte, error) {
+	if f.format1 {
+		return []byte(format1TextPrefix + f.String()), nil
+	}
+	return []byte(f.String()), nil
+}
+
+// UnmarshalText reverses [Fingerprint.MarshalText]. The error matches [ErrInvalid].
+func (f *Fingerprint) UnmarshalText(text []byte) error {
+	digits, format1 := strings.CutPrefix(string(text), format1TextPrefix)
+	sum, err := hex.DecodeString(digits)
+	if err != nil || len(sum) != len(canon.Digest{}) {
+		return fmt.Errorf("%w: %.80q is not a fingerprint, which has 64 hexadecimal digits", ErrInvalid, text)
+	}
+	*f = Fingerprint{digest: digest{sum: canon.Digest(sum)}, format1: format1}
+	return nil
 }

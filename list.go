@@ -1,7 +1,6 @@
 package onceward
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -9,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // Filter picks records. Each field that is set must match, so the zero Filter picks all.
@@ -32,7 +31,7 @@ func (f *Filter) check() error {
 	case f.Key != "" && f.Scope == "":
 		return invalid("a key means nothing without its scope; give both")
 	}
-	return cmp.Or(checkSize("Scope", f.Scope, MaxScopeBytes), checkSize("Key", f.Key, MaxKeyBytes))
+	return errors.Join(checkSize("Scope", f.Scope, MaxScopeBytes), checkSize("Key", f.Key, MaxKeyBytes))
 }
 
 func (f *Filter) matches(r *Record) bool {
@@ -61,11 +60,11 @@ func (s *Store) List(ctx context.Context, f Filter) iter.Seq2[*Record, error] {
 				}
 				continue
 			}
-			now := s.backend.Now()
-			if rec = rec.at(now); rec.absent() {
+			rec = rec.at(s.driver.Now())
+			if rec.absent() {
 				continue
 			}
-			if r := rec.export(now, s.backend.Epoch()); f.matches(r) && !yield(r, nil) {
+			if r := s.export(&rec); f.matches(r) && !yield(r, nil) {
 				return
 			}
 		}
@@ -81,7 +80,7 @@ func (s *Store) candidates(ctx context.Context, f *Filter) iter.Seq2[record, err
 			return
 		}
 		if f.Key != "" {
-			if rec, err := s.load(ctx, storage.ID{Scope: f.Scope, Key: f.Key}); err != nil || !rec.absent() {
+			if rec, err := s.load(ctx, driver.ID{Scope: f.Scope, Key: f.Key}); err != nil || !rec.absent() {
 				yield(rec, err)
 			}
 			return
@@ -89,28 +88,28 @@ func (s *Store) candidates(ctx context.Context, f *Filter) iter.Seq2[record, err
 
 		// Running records are few, and are merged into the rest from memory.
 		var running []record
-		seen := map[storage.ID]bool{}
-		for rec, err := range s.scan(ctx, storage.Query{Set: storage.AllRunning}) {
+		seen := map[driver.ID]bool{}
+		for rec, err := range s.scan(ctx, driver.Query{Set: driver.AllRunning}) {
 			if err == nil {
 				running, seen[rec.id] = append(running, rec), true
-			} else if !yield(rec, err) || !errors.Is(err, ErrDamaged) {
+			} else if !yield(rec, err) || !unreadable(err) {
 				return
 			}
 		}
-		slices.SortFunc(running, func(a, b record) int { return compareIDs(a.id, b.id) })
+		slices.SortFunc(running, func(a, b record) int { return a.id.Compare(b.id) })
 
 		if f.State != StateRunning && !f.Overdue {
-			q := storage.Query{Set: storage.RestByKey, Scope: f.Scope}
+			q := driver.Query{Set: driver.RestByKey, Scope: f.Scope}
 			if f.State == StateUnknown {
-				q = storage.Query{Set: storage.UnknownByDue}
+				q = driver.Query{Set: driver.UnknownByDue}
 			}
 			for rec, err := range s.scan(ctx, q) {
-				for ; err == nil && q.Set == storage.RestByKey && len(running) > 0 && compareIDs(running[0].id, rec.id) < 0; running = running[1:] {
+				for ; err == nil && q.Set == driver.RestByKey && len(running) > 0 && running[0].id.Compare(rec.id) < 0; running = running[1:] {
 					if !yield(running[0], nil) {
 						return
 					}
 				}
-				if (err != nil || !seen[rec.id]) && !yield(rec, err) || err != nil && !errors.Is(err, ErrDamaged) {
+				if (err != nil || !seen[rec.id]) && !yield(rec, err) || err != nil && !unreadable(err) {
 					return
 				}
 			}
@@ -123,80 +122,23 @@ func (s *Store) candidates(ctx context.Context, f *Filter) iter.Seq2[record, err
 	}
 }
 
-func compareIDs(a, b storage.ID) int {
-	return cmp.Or(strings.Compare(a.Scope, b.Scope), strings.Compare(a.Key, b.Key))
-}
-
 // scan yields the records of a query, those whose owner has gone as interrupted.
-func (s *Store) scan(ctx context.Context, q storage.Query) iter.Seq2[record, error] {
-	q.Limit = pageRows
+func (s *Store) scan(ctx context.Context, q driver.Query) iter.Seq2[record, error] {
+	q.Limit = driver.PageRows
 	return func(yield func(record, error) bool) {
-		for row, err := range storage.Rows(ctx, s.backend, q) {
+		if err := s.outsideTx(ctx); err != nil {
+			yield(record{}, err)
+			return
+		}
+		for row, err := range driver.Rows(ctx, s.driver, q) {
 			var rec record
 			if err == nil {
-				rec, err = s.decode(row)
-				rec, _ = s.orphaned(rec)
+				rec, err = s.decode(&row)
+				rec, _ = s.interruptOrphan(rec, s.driver.Now())
 			}
 			if !yield(rec, err) {
 				return
 			}
 		}
 	}
-}
-
-// Purged counts the records that matched a purge.
-type Purged struct {
-	Deleted int
-	// Kept were running, or changed while the purge went on.
-	Kept int
-}
-
-// Purge deletes the records that match, including any that have expired and are not
-// yet swept. A retry of a purged key runs again. Running records are never deleted.
-//
-// The zero Filter gets [ErrInvalid], because it is what a scope that was left empty by
-// mistake would give. To delete every record, set Until.
-//
-// It works in batches, so an error leaves some deleted. Damaged records are passed
-// over, and reported as an [ErrDamaged] at the end.
-func (s *Store) Purge(ctx context.Context, f Filter) (Purged, error) {
-	if f == (Filter{}) {
-		return Purged{}, invalid("the filter is empty, and would purge every record; if that is meant, set Until")
-	}
-	var (
-		result        Purged
-		before, after []*record
-		damage        error
-	)
-	flush := func() error {
-		n := 0
-		err := s.rewrite(ctx, before, after, func(*record) { n++ })
-		result.Deleted += n
-		if err == nil {
-			result.Kept += len(after) - n
-		}
-		before, after = before[:0], after[:0]
-		return err
-	}
-	for rec, err := range s.candidates(ctx, &f) {
-		switch {
-		case errors.Is(err, ErrDamaged):
-			damage = cmp.Or(damage, err)
-		case err != nil:
-			return result, err
-		case !f.matches(rec.export(s.backend.Now(), s.backend.Epoch())):
-		case rec.state == StateRunning:
-			result.Kept++
-		default:
-			rec.response = Response{}
-			before, after = append(before, &rec), append(after, new(rec.removed()))
-		}
-		if len(after) == pageRows {
-			if err := flush(); err != nil {
-				return result, err
-			}
-		}
-	}
-	err := flush()
-	return result, cmp.Or(err, damage)
 }

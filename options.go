@@ -2,10 +2,13 @@ package onceward
 
 import (
 	"cmp"
+	"errors"
 	"log/slog"
 	"maps"
 	"strconv"
 	"time"
+
+	"github.com/onceward/onceward/driver"
 )
 
 // Options configures a store. The zero value is safe and durable.
@@ -67,9 +70,8 @@ type Options struct {
 
 	// Logger gets what an operator should know of. The default is slog.Default().
 	Logger *slog.Logger
-
-	// still leaves all background work to a test's own ticks.
-	still bool
+	// Observer, if set, is told of each [Event].
+	Observer Observer
 }
 
 const maxResponseLimit = 256 << 20
@@ -90,7 +92,7 @@ func (o *Options) prepare() error {
 	if strconv.IntSize == 32 {
 		quota = 512 << 20 // the whole file is mapped, and a mapping over 1 GiB rarely fits
 	}
-	return cmp.Or(
+	return errors.Join(
 		orDefault("TTL", &o.TTL, 24*time.Hour),
 		orDefault("UnknownTTL", &o.UnknownTTL, Forever),
 		orDefault("WorkTimeout", &o.WorkTimeout, 5*time.Minute),
@@ -102,4 +104,11 @@ func (o *Options) prepare() error {
 		orDefault("ReconcileTimeout", &o.ReconcileTimeout, 30*time.Second),
 		orDefault("ReconcileConcurrency", &o.ReconcileConcurrency, 16),
 	)
+}
+
+func (o *Options) driverConfig(records driver.Records) driver.Config {
+	return driver.Config{
+		ReadOnly: o.ReadOnly, MustExist: o.MustExist, Salvage: o.Salvage, Journal: o.Journal,
+		LockWait: o.LockWait, MaxBytes: o.MaxBytes, Logger: o.Logger, Records: records,
+	}
 }

@@ -1,5 +1,9 @@
 package onceward
 
+// This file sees to it that no record stays running without an owner: after a crash, a lease
+// that has ended, a write that failed, or the loss of another replica. Duplicates that
+// wait for an owner to finish are at its end.
+
 import (
 	"context"
 	"errors"
@@ -7,13 +11,16 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 const (
-	causeLease   = "the lease ended before the claim was settled"
-	causeRestart = "the process stopped while the work was running"
+	causeLease     = "the lease ended before the claim was settled"
+	causeRestart   = "the process stopped while the work was running"
+	causeLapse     = "its replica stopped, or lost its lease, while the work was running"
+	causeForgotten = "the work has ended, and the database has forgotten how, as it can in a failover"
 )
 
 // owners knows which running records have an owner in this store, so that none
@@ -23,8 +30,11 @@ type owners struct {
 	claims map[*Claim]struct{}
 	// lost holds the attempts whose owner has gone and whose record may still be
 	// stored as running, because the store could not write. Reads show them as
-	// interrupted, and tend writes that when it can.
-	lost map[storage.ID]loss
+	// interrupted, and expireClaims writes that when it can.
+	lost map[driver.ID]loss
+	// recovered holds, in a read-only store, each running record as a writable Open would
+	// leave it. It is written only during Open.
+	recovered map[driver.ID]record
 }
 
 type loss struct {
@@ -33,7 +43,7 @@ type loss struct {
 }
 
 func (o *owners) init() {
-	o.claims, o.lost = map[*Claim]struct{}{}, map[storage.ID]loss{}
+	o.claims, o.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
 }
 
 func (o *owners) list() []*Claim {
@@ -43,20 +53,13 @@ func (o *owners) list() []*Claim {
 }
 
 // lose records that an attempt's owner has gone.
-func (o *owners) lose(id storage.ID, l loss) {
+func (o *owners) lose(id driver.ID, l loss) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	// A later attempt has a greater fence, and a late owner must not hide its loss.
 	if o.lost[id].fence <= l.fence {
 		o.lost[id] = l
 	}
-}
-
-// isLost reports whether the running attempt of rec is one whose owner is known to have gone.
-func (o *owners) isLost(rec *record) bool {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.lost[rec.id].fence == rec.fence
 }
 
 // admit registers a claim before its reservation is written.
@@ -81,82 +84,60 @@ func (s *Store) dismiss(c *Claim) {
 	defer o.mu.Unlock()
 	if _, ok := o.claims[c]; ok {
 		delete(o.claims, c)
-		s.life.letGo(!c.leased)
+		s.life.release(!c.leased)
 	}
 }
 
-// forsake dismisses a claim whose record could not be moved on from running.
-func (s *Store) forsake(c *Claim, cause string) {
+// markOwnerless dismisses a claim whose record could not be moved on from running.
+func (s *Store) markOwnerless(c *Claim, cause string) {
 	s.owners.lose(c.id, loss{c.fence, cause})
 	s.dismiss(c)
 	s.watchers.wake(c.id)
 }
 
-// orphaned returns a running record as it stands if its owner has gone.
-func (s *Store) orphaned(rec record) (record, bool) {
-	if rec.state != StateRunning {
-		return rec, false
-	}
-	if rehearsed, ok := s.rehearsed[rec.id]; ok {
-		return rehearsed, true
-	}
+// orphanCause returns why a running record has no owner, or "" if it has one.
+func (s *Store) orphanCause(rec *record, now driver.Time) string {
 	s.owners.mu.Lock()
 	l := s.owners.lost[rec.id]
 	s.owners.mu.Unlock()
-	now := s.backend.Now()
 	switch {
+	case rec.state != StateRunning:
+		return ""
 	case l.fence == rec.fence:
+		return l.cause
 	case rec.lapsed(now):
-		l.cause = causeLease
+		return causeLease
 	case rec.ownerless:
-		l.cause = causeLapse
-	default:
-		return rec, false
+		return causeLapse
 	}
-	return rec.interrupt(Response{}, false, l.cause, now), true
+	return ""
 }
 
-// load reads a record, and first ends its attempt if the owner has gone. If that
-// cannot be written, the record is returned as if it had been.
-func (s *Store) load(ctx context.Context, id storage.ID) (rec record, err error) {
-	for range maxConflicts {
-		if err = s.readInto(ctx, id, &rec); err != nil || rec.state != StateRunning {
-			return rec, err
-		}
-		var orphaned bool
-		if rec, orphaned = s.orphaned(rec); !orphaned {
-			return rec, nil
-		}
-		err = s.write(ctx, &rec)
-		if err == nil {
-			s.interrupted(&rec)
-		}
-		if !errors.Is(err, storage.ErrConflict) {
-			return rec, nil
+// interruptOrphan is the transition of a running record whose owner has gone.
+func (s *Store) interruptOrphan(rec record, now driver.Time) (record, error) {
+	if recovered, ok := s.owners.recovered[rec.id]; ok {
+		return recovered, errWrongState // a read-only store has nothing to write
+	}
+	if rec.state == StateRunning {
+		if cause := s.orphanCause(&rec, now); cause != "" {
+			return rec.interrupt(cause, now)
 		}
 	}
-	return record{id: id}, errContended
+	return rec, errWrongState
 }
 
-// interrupted reports an attempt that ended without an outcome.
-func (s *Store) interrupted(rec *record) {
-	if rec.state == StateUnknown {
-		s.opts.Logger.Warn("onceward: outcome unknown", rec.attrs("cause", rec.failure)...)
-	}
-}
-
-// tend ends leases and time limits, and writes what could not be written before.
-func (s *Store) tend(ctx context.Context) {
-	now := s.backend.Now()
+// expireClaims ends leases and time limits, and writes what could not be written before.
+func (s *Store) expireClaims(ctx context.Context) {
+	now := s.driver.Now()
 	for _, c := range s.owners.list() {
-		deadline := storage.Time(c.deadline.Load())
+		deadline := driver.Time(c.deadline.Load())
 		switch {
 		case deadline == 0 || now < deadline: // zero while it is being reserved
 		case !c.leased:
 			c.timeOut()
 		case s.stillRunning(ctx, c):
 		default:
-			s.forsake(c, causeLease)
+			s.markOwnerless(c, causeLease)
 		}
 	}
 
@@ -178,14 +159,287 @@ func (s *Store) tend(ctx context.Context) {
 		}
 		s.owners.mu.Unlock()
 	}
-
-	if s.file != nil {
-		_ = s.file.keepClock(ctx) // tried again on the next tick, and Health reports the cause
-	}
 }
 
 // stillRunning is true of a claim that was extended at the last moment.
 func (s *Store) stillRunning(ctx context.Context, c *Claim) bool {
 	rec, err := s.load(ctx, c.id)
 	return err == nil && rec.state == StateRunning && rec.fence == c.fence
+}
+
+// recover ends every attempt that a file holds as running: the lock proves that its owner has
+// gone. It reads no other record.
+func (s *Store) recover(file driver.Exclusive) error {
+	ctx := context.Background()
+	s.owners.recovered = map[driver.ID]record{}
+	for id, row := range file.Superseded() {
+		s.reportDamage(driver.Damaged(id, "an attempt that had ended was shown as running, so the disk has dropped a write; run check"))
+		if rec, err := s.decode(&row); err == nil && s.opts.ReadOnly {
+			s.owners.recovered[id] = rec
+		}
+	}
+	var orphans []*record
+	for row, err := range driver.Rows(ctx, s.driver, driver.Query{Set: driver.AllRunning, Limit: driver.PageRows}) {
+		if err != nil {
+			return err
+		}
+		// A damaged record is reported, and its key is refused from then on.
+		rec, _ := s.decode(&row)
+		_, superseded := file.Superseded()[row.ID]
+		if rec, err := rec.interrupt(causeRestart, s.driver.Now()); err == nil && !superseded {
+			orphans = append(orphans, &rec)
+		}
+	}
+	if s.opts.ReadOnly {
+		// The order is fixed, so each record shows the revision that it will get.
+		for i, rec := range orphans {
+			rec.revision = file.Revision() + uint64(i) + 1
+			s.owners.recovered[rec.id] = *rec
+		}
+		return nil
+	}
+	if len(orphans) == 0 {
+		return nil
+	}
+
+	unknown := 0
+	for batch := range slices.Chunk(orphans, 8*driver.PageRows) {
+		for i, swap := range s.writeAll(ctx, batch...) {
+			rec := batch[i]
+			s.notify(ctx, EventInterrupted, rec, errors.New(rec.failure))
+			if rec.state == StateUnknown {
+				unknown++
+			}
+			// Nobody else writes yet, so a conflict is damage too.
+			if errors.Is(swap.Err, driver.ErrFull) || errors.Is(swap.Err, ErrDamaged) || errors.Is(swap.Err, driver.ErrConflict) {
+				s.owners.lose(rec.id, loss{rec.fence, causeRestart})
+			} else if swap.Err != nil {
+				return swap.Err
+			}
+		}
+	}
+	message := "onceward: work was running when the store last stopped"
+	if unknown > 0 {
+		message += "; 'onceward list --state unknown' shows what awaits a verdict"
+	}
+	s.opts.Logger.Warn(message, "unknown", unknown, "retryable", len(orphans)-unknown)
+	return nil
+}
+
+// isShared reports whether other processes use the same records.
+func (s *Store) isShared() bool { return s.shared != soleOwner{} }
+
+// soleOwner stands in for driver.Shared where no other process has the records. Its lease never
+// ends, and it gets every lock. Only a shared store calls the other methods.
+type soleOwner struct{ driver.Shared }
+
+func (soleOwner) Lease() (driver.Lease, error) { return driver.Lease{Held: context.Background()}, nil }
+
+func (soleOwner) UnknownDigest(context.Context) (int64, error) { return 0, nil }
+
+func (soleOwner) InService(context.Context) (bool, error) { return false, nil }
+
+func (soleOwner) TryLock(context.Context, driver.ID, driver.Time) (*driver.Lock, error) {
+	return &driver.Lock{Lease: driver.Lease{Held: context.Background()}, Unlock: func() {}}, nil
+}
+
+// recoverOrphans does for the replicas that have gone what Open does for a file. It looks
+// at records and not at leases, so one that landed late is found all the same.
+func (s *Store) recoverOrphans(ctx context.Context) {
+	for q := (driver.Query{Set: driver.AllOrphaned, Limit: driver.PageRows}); ; {
+		page, err := s.driver.Scan(ctx, q)
+		if err != nil {
+			s.taskFailed(ctx, "looking for the work of lost replicas", err)
+			return
+		}
+		var orphans []*record
+		for _, row := range page.Rows {
+			rec, _ := s.decode(&row)
+			if rec, err := s.interruptOrphan(rec, s.driver.Now()); err == nil {
+				orphans = append(orphans, &rec)
+			}
+		}
+		s.writeInterrupted(ctx, orphans)
+		if page.Next == nil {
+			return
+		}
+		q.After = page.Next
+	}
+}
+
+// recoverForgotten makes unknown the records that are running under this replica's
+// lease, and that no claim here owns. A failover that forgets a settlement leaves one.
+//
+// The rows are read before the claims are listed. A claim is listed from before its
+// reservation is written until after its settlement is, so a row without one has either
+// changed since it was read, which its revision shows, or has no owner.
+func (s *Store) recoverForgotten(ctx context.Context) {
+	const task = "looking for outcomes that the database has forgotten"
+	lease, err := s.shared.Lease()
+	if err != nil {
+		return // the records of a lease that has ended become orphans
+	}
+	unowned, err := s.shared.RunningUnder(ctx, lease.ID)
+	if err != nil {
+		s.taskFailed(ctx, task, err)
+		return
+	}
+	for _, c := range s.owners.list() {
+		delete(unowned, c.id)
+	}
+	if lease.Held.Err() != nil || s.life.stopping() {
+		// Both drop claims that were never settled, and their records become orphans.
+		return
+	}
+	var forgotten []*record
+	for id, revision := range unowned {
+		rec, err := s.read(ctx, id)
+		if unreadable(err) {
+			continue
+		}
+		if err != nil {
+			s.taskFailed(ctx, task, err)
+			return
+		}
+		now := s.driver.Now()
+		if rec.revision != revision || s.orphanCause(&rec, now) != "" {
+			continue
+		}
+		if rec, err := rec.doubt(causeForgotten, now); err == nil {
+			forgotten = append(forgotten, &rec)
+		}
+	}
+	s.writeInterrupted(ctx, forgotten)
+}
+
+// writeInterrupted stores what a pass has found. The next pass finds what fails here.
+func (s *Store) writeInterrupted(ctx context.Context, recs []*record) {
+	for i, swap := range s.writeAll(ctx, recs...) {
+		if swap.Err == nil {
+			s.noteInterrupted(ctx, recs[i])
+		}
+	}
+}
+
+// watchers wakes duplicates that wait for a running record.
+type watchers struct {
+	mu    sync.Mutex
+	byID  map[driver.ID]map[*waiter]struct{}
+	count int
+	// added gets a signal when a duplicate starts to wait.
+	added chan struct{}
+}
+
+func (ws *watchers) init() {
+	ws.byID, ws.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)
+}
+
+// signal leaves a value in a channel that has room for one.
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// waiter is one such duplicate.
+type waiter struct {
+	store   *Store
+	id      driver.ID
+	changed chan struct{}
+	limit   *time.Timer
+	holds   bool
+}
+
+// watch starts to collect changes to a record, for at most limit.
+func (s *Store) watch(id driver.ID, limit time.Duration) (*waiter, error) {
+	ws := &s.watchers
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if ws.count >= s.opts.MaxRunning {
+		return nil, fmt.Errorf("%w: %d duplicates are waiting; wait less, or raise MaxRunning", ErrBusy, ws.count)
+	}
+	// Holding the store open lets the waiter read the outcome of the last work
+	// that Shutdown waited for.
+	w := &waiter{store: s, id: id, changed: make(chan struct{}, 1), limit: time.NewTimer(limit), holds: s.life.hold(false)}
+	if ws.byID[id] == nil {
+		ws.byID[id] = map[*waiter]struct{}{}
+	}
+	ws.byID[id][w] = struct{}{}
+	ws.count++
+	signal(ws.added)
+	return w, nil
+}
+
+func (ws *watchers) list() []driver.ID {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	return slices.Collect(maps.Keys(ws.byID))
+}
+
+func (ws *watchers) wake(id driver.ID) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	for w := range ws.byID[id] {
+		signal(w.changed)
+	}
+}
+
+// next blocks until the record may have changed, or reports that the wait is over.
+func (w *waiter) next(ctx context.Context) bool {
+	select {
+	case <-w.changed:
+		return true
+	case <-w.limit.C:
+	case <-ctx.Done():
+	case <-w.store.life.work.Done():
+	}
+	return false
+}
+
+// stop may be called on a nil waiter.
+func (w *waiter) stop() {
+	if w == nil {
+		return
+	}
+	w.limit.Stop()
+	ws := &w.store.watchers
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	delete(ws.byID[w.id], w)
+	if len(ws.byID[w.id]) == 0 {
+		delete(ws.byID, w.id)
+	}
+	ws.count--
+	if w.holds {
+		w.store.life.release(false)
+	}
+}
+
+// watchEvery is how often one query asks after all the records that duplicates wait for. Unlike
+// notifications, this costs writers nothing, sees leases lapse, and passes through any connection pooler.
+const watchEvery = 20 * time.Millisecond
+
+// watchReplicas wakes the duplicates whose work has ended on another replica.
+func (s *Store) watchReplicas(ctx context.Context) {
+	for {
+		select {
+		case <-s.watchers.added:
+		case <-ctx.Done():
+			return
+		}
+		// However many wait, asking takes a fifth of one connection's time at most.
+		for took := time.Duration(0); pause(ctx, min(max(watchEvery, 4*took), tick)); {
+			ids := s.watchers.list()
+			if len(ids) == 0 {
+				break
+			}
+			start := time.Now()
+			ended, _ := s.shared.Ended(ctx, ids) // asked again at once, and each wait has its limit
+			took = time.Since(start)
+			for _, id := range ended {
+				s.watchers.wake(id)
+			}
+		}
+	}
 }

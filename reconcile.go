@@ -5,12 +5,125 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/redact"
+	"github.com/onceward/onceward/internal/value"
 )
+
+// Verdict says what became of an unknown record. The zero Verdict says that it is
+// still unknown.
+type Verdict struct {
+	// State is StateCompleted (it happened), StateFailed (it failed for good) or
+	// StateRetryable (it did not happen, and may run again).
+	State State
+	// Response is what retries get, if it completed or failed. For work under [Do],
+	// its Body is the value as JSON: see [Completed].
+	Response Response
+	// Reason stays on the record. For a failure, it is the message that retries get.
+	Reason string
+	// Certain says that no call which is still on its way can prove a reconciler's "it did
+	// not happen" wrong, as when it has barred the operation ID at the provider. The verdict
+	// then applies at once, without the quiet period.
+	Certain bool
+}
+
+// Completed returns the verdict that work under [Do] happened, with v as its value.
+func Completed[T any](v T) (Verdict, error) {
+	body, _, err := roundTrip(v)
+	if err != nil {
+		return Verdict{}, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	return Verdict{State: StateCompleted, Response: Response{Body: body}}, nil
+}
+
+func (v *Verdict) decides() bool {
+	return v.State == StateCompleted || v.State == StateFailed || v.State == StateRetryable
+}
+
+// Resolution is an operator's verdict on one record.
+type Resolution struct {
+	Scope, Key string
+	// Revision, if not zero, is the only revision that the verdict may apply to.
+	Revision uint64
+	// Verdict must have a State and a Reason.
+	Verdict Verdict
+	// By says who gives it. The default is "operator".
+	By string
+	// DryRun makes every check, and returns the record as it would be, without writing it.
+	DryRun bool
+}
+
+// Resolve applies a verdict to an unknown record at once, with no quiet period,
+// and returns the record. It fails with [ErrNotFound], with [ErrInProgress] if
+// the work is running, and with [ErrChanged] if the record is in any other state
+// or at another revision. Concurrent calls share their flushes.
+func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
+	id := driver.ID{Scope: r.Scope, Key: r.Key}
+	if err := errors.Join(checkID(id), checkSize("By", r.By, maxNameBytes), s.checkVerdict(&r.Verdict)); err != nil {
+		return nil, err
+	}
+	r.By = cmp.Or(r.By, "operator")
+	rec, err := s.resolve(ctx, &r)
+	if err != nil {
+		return nil, err
+	}
+	return s.export(&rec), nil
+}
+
+// resolve applies the verdict of an operator or a reconciler.
+func (s *Store) resolve(ctx context.Context, r *Resolution) (record, error) {
+	v := &r.Verdict
+	read := func() (record, error) { return s.load(ctx, driver.ID{Scope: r.Scope, Key: r.Key}) }
+	return s.update(ctx, read, func(rec record, now driver.Time) (record, error) {
+		next, err := rec.resolve(v, r.Revision, r.By, !v.Response.fits(s.opts.MaxResponseBytes), now)
+		if err == nil && r.By != byReconciler {
+			err = rec.checkBody(v)
+		}
+		return next, err
+	}, func(next *record) error {
+		if r.DryRun {
+			return nil
+		}
+		if err := s.write(ctx, next); err != nil {
+			return err
+		}
+		s.counters.verdicts[next.state].Add(1)
+		s.notify(ctx, EventResolved, next, nil)
+		s.opts.Logger.Info("onceward: resolved", next.attrs("state", next.state.String(), "by", r.By, "reason", v.Reason)...)
+		return nil
+	})
+}
+
+// checkBody refuses a body that retries under [Do] could not decode. A verdict may have
+// no body, and they then get [ErrResponseGone].
+func (r *record) checkBody(v *Verdict) error {
+	if v.State != StateCompleted || len(v.Response.Body) == 0 {
+		return nil
+	}
+	if err := value.Conforms(r.shape, v.Response.Body); err != nil {
+		return invalid("the work ran under Do, whose retries could not decode this body: %v; give its value as JSON, or no body", err)
+	}
+	return nil
+}
+
+func (s *Store) checkVerdict(v *Verdict) error {
+	switch {
+	case !v.decides():
+		return invalid("a verdict is completed, failed or retryable, not %v", v.State)
+	case strings.TrimSpace(v.Reason) == "":
+		return invalid("the verdict has no reason; say how you know")
+	case v.State == StateRetryable && !v.Response.empty():
+		return invalid("a retryable record has no response; leave it out")
+	case !v.Response.fits(s.opts.MaxResponseBytes):
+		return invalid("the response is over the limit of %d bytes; shorten it", s.opts.MaxResponseBytes)
+	}
+	return checkSize("the reason", v.Reason, redact.MaxTextBytes)
+}
 
 // Reconciler finds out what became of an unknown record, usually by looking up its
 // OperationID or a note where the effect would be. An error, a panic and the zero
@@ -33,6 +146,9 @@ func Rerun(context.Context, *Record) (Verdict, error) {
 }
 
 const (
+	byReconciler = "reconciler"
+	// lockRetry is how often a retry asks whether another replica's look-up is over.
+	lockRetry = 50 * time.Millisecond
 	// maxLookups bounds the calls of reconcilers that have not returned, which
 	// includes those that ignore their deadline.
 	maxLookups = 1024
@@ -45,13 +161,15 @@ const (
 // lookups tracks the calls of reconcilers.
 type lookups struct {
 	mu   sync.Mutex
-	byID map[storage.ID]*lookup
+	byID map[driver.ID]*lookup
 
 	// fresh is set when a record becomes unknown.
 	fresh atomic.Bool
+	// digest is the last driver.Shared.UnknownDigest.
+	digest atomic.Int64
 	// last and next, the times of the background passes, belong to passMu.
 	passMu     sync.Mutex
-	last, next storage.Time
+	last, next driver.Time
 }
 
 type lookup struct {
@@ -93,7 +211,7 @@ func (s *Store) reconcilerForRetry(rec *record, req *Request) Reconciler {
 }
 
 // quietUntil returns when a call that an unknown record's attempt made can no longer land.
-func (s *Store) quietUntil(rec *record) storage.Time {
+func (s *Store) quietUntil(rec *record) driver.Time {
 	if s.opts.QuietPeriod > 0 {
 		return rec.after(s.opts.QuietPeriod)
 	}
@@ -102,8 +220,8 @@ func (s *Store) quietUntil(rec *record) storage.Time {
 
 // lookUp asks the reconciler, which may be nil, about an unknown record, or joins the call that is
 // already asking, and waits no longer than ctx and the call's deadline. For point,
-// see reconcileInTurn.
-func (s *Store) lookUp(ctx context.Context, rec *record, reconciler Reconciler, point storage.Time) lookupResult {
+// see reconcileOnce.
+func (s *Store) lookUp(ctx context.Context, rec *record, reconciler Reconciler, point driver.Time) lookupResult {
 	l := s.startLookup(rec, reconciler, point)
 	if l == nil {
 		return notAsked
@@ -118,8 +236,8 @@ func (s *Store) lookUp(ctx context.Context, rec *record, reconciler Reconciler, 
 	return unresolved
 }
 
-func (s *Store) startLookup(rec *record, reconciler Reconciler, point storage.Time) *lookup {
-	if reconciler == nil || s.opts.ReadOnly || s.gap.Load() != nil {
+func (s *Store) startLookup(rec *record, reconciler Reconciler, point driver.Time) *lookup {
+	if reconciler == nil || s.opts.ReadOnly || s.limiter.Admit(false) != nil {
 		return nil
 	}
 	ls := &s.lookups
@@ -135,23 +253,38 @@ func (s *Store) startLookup(rec *record, reconciler Reconciler, point storage.Ti
 	ctx, cancel := context.WithTimeout(s.life.work, s.opts.ReconcileTimeout)
 	l := &lookup{over: ctx}
 	if ls.byID == nil {
-		ls.byID = map[storage.ID]*lookup{}
+		ls.byID = map[driver.ID]*lookup{}
 	}
 	ls.byID[rec.id] = l
 	go func(seen record) {
 		defer func() {
 			if p := recover(); p != nil {
-				s.reconcilerFailed(&seen, fmt.Errorf("it panicked: %v", p))
+				s.reconcilerFailed(ctx, &seen, fmt.Errorf("it panicked: %v", p))
 			}
 			ls.mu.Lock()
 			delete(ls.byID, seen.id)
 			ls.mu.Unlock()
-			s.life.letGo(true)
+			s.life.release(true)
 			cancel()
 		}()
-		l.resolved.Store(s.reconcileInTurn(ctx, &seen, reconciler, point))
+		l.resolved.Store(s.reconcileOnce(ctx, &seen, reconciler, point))
 	}(*rec)
 	return l
+}
+
+// reconcileOnce is reconcile, by one replica at a time. point is the point of the
+// record's schedule that the call is for, and one replica's call serves for all. With
+// driver.Never somebody wants an answer now, and waits for the lock.
+func (s *Store) reconcileOnce(ctx context.Context, seen *record, reconciler Reconciler, point driver.Time) (changed bool) {
+	for {
+		took, err := s.withLock(ctx, seen.id, point, func(ctx context.Context) { changed = s.reconcile(ctx, seen, reconciler) })
+		if err != nil {
+			s.taskFailed(ctx, "reconciling", err)
+		}
+		if took || err != nil || point != driver.Never || !pause(ctx, lockRetry) {
+			return changed
+		}
+	}
 }
 
 // reconcile makes one call, and reports whether the record has changed since it was seen.
@@ -161,8 +294,9 @@ func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconcil
 	if err != nil {
 		return false
 	}
-	began := s.backend.Now()
-	if rec = rec.at(began); rec.state != StateUnknown || rec.kind != seen.kind || rec.operationID != seen.operationID {
+	began := s.driver.Now()
+	rec = rec.at(began)
+	if rec.state != StateUnknown || rec.kind != seen.kind || rec.operationID != seen.operationID {
 		return true
 	}
 	v := s.ask(ctx, reconciler, &rec, began)
@@ -172,10 +306,10 @@ func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconcil
 	case v.State == StateRetryable && !v.Certain && began < s.quietUntil(&rec):
 		return false // a call that timed out may still land
 	}
-	v.Reason = clip(cmp.Or(v.Reason, "the reconciler found it "+v.State.String()))
-	_, err = s.applyVerdict(context.WithoutCancel(ctx), rec, v, "reconciler")
-	if err != nil && !errors.Is(err, storage.ErrConflict) {
-		s.reconcilerFailed(&rec, fmt.Errorf("its verdict could not be written: %w", err))
+	v.Reason = redact.Clip(cmp.Or(v.Reason, "the reconciler found it "+v.State.String()))
+	_, err = s.resolve(context.WithoutCancel(ctx), &Resolution{Scope: rec.id.Scope, Key: rec.id.Key, Revision: rec.revision, Verdict: v, By: byReconciler})
+	if err != nil && !errors.Is(err, ErrChanged) && !errors.Is(err, ErrInProgress) && !errors.Is(err, ErrNotFound) {
+		s.reconcilerFailed(ctx, &rec, fmt.Errorf("its verdict could not be written: %w", err))
 		return false
 	}
 	return true
@@ -183,16 +317,16 @@ func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconcil
 
 // ask calls the reconciler, and gives the zero Verdict for an error. A call that is
 // late is reported at its deadline, since it may never return.
-func (s *Store) ask(ctx context.Context, reconciler Reconciler, rec *record, now storage.Time) Verdict {
+func (s *Store) ask(ctx context.Context, reconciler Reconciler, rec *record, now driver.Time) Verdict {
 	var once sync.Once
-	failed := func(err error) { once.Do(func() { s.reconcilerFailed(rec, err) }) }
+	failed := func(err error) { once.Do(func() { s.reconcilerFailed(ctx, rec, err) }) }
 	defer once.Do(func() {}) // waits for a report that has begun, and rules out a later one
 	defer context.AfterFunc(ctx, func() {
 		if errors.Is(ctx.Err(), context.DeadlineExceeded) {
 			failed(fmt.Errorf("it has not answered within the ReconcileTimeout of %v", s.opts.ReconcileTimeout))
 		}
 	})()
-	v, err := reconciler(ctx, rec.export(now, s.backend.Epoch()))
+	v, err := reconciler(ctx, rec.export(now, s.driver.Epoch()))
 	if err != nil {
 		failed(err)
 		return Verdict{}
@@ -200,8 +334,8 @@ func (s *Store) ask(ctx context.Context, reconciler Reconciler, rec *record, now
 	return v
 }
 
-func (s *Store) reconcilerFailed(rec *record, err error) {
-	s.meter.reconcileErrors.Add(1)
+func (s *Store) reconcilerFailed(ctx context.Context, rec *record, err error) {
+	s.notify(ctx, EventReconcilerFailed, rec, err)
 	s.opts.Logger.Warn("onceward: a reconciler failed", rec.attrs("error", describe(err, ""))...)
 }
 
@@ -215,27 +349,28 @@ type Reconciled struct {
 
 // Reconcile asks about every unknown record now, without waiting for its backoff.
 func (s *Store) Reconcile(ctx context.Context) (Reconciled, error) {
-	if err := s.file.outsideTx(ctx); err != nil {
+	if err := s.outsideTx(ctx); err != nil {
 		return Reconciled{}, err
 	}
-	return s.reconcilePass(ctx, func(*record) (storage.Time, bool) { return storage.Never, true })
+	return s.reconcilePass(ctx, func(*record) (driver.Time, bool) { return driver.Never, true })
 }
 
 // reconcilePass asks about the unknown records that wanted picks, for a point of
 // their schedule, ReconcileConcurrency at a time.
-func (s *Store) reconcilePass(ctx context.Context, wanted func(*record) (point storage.Time, ok bool)) (Reconciled, error) {
+func (s *Store) reconcilePass(ctx context.Context, wanted func(*record) (point driver.Time, ok bool)) (Reconciled, error) {
 	var (
 		counts  [resolved + 1]atomic.Int64
 		workers sync.WaitGroup
 		failure error
 	)
 	slots := make(chan struct{}, s.opts.ReconcileConcurrency)
-	for row, err := range storage.Rows(ctx, s.backend, storage.Query{Set: storage.UnknownByDue, Limit: pageRows}) {
-		if failure = cmp.Or(err, ctx.Err()); failure != nil {
+	for row, err := range driver.Rows(ctx, s.driver, driver.Query{Set: driver.UnknownByDue, Limit: driver.PageRows}) {
+		failure = cmp.Or(err, ctx.Err())
+		if failure != nil {
 			break
 		}
-		rec, err := s.decode(row)
-		if err != nil || rec.expires() <= s.backend.Now() {
+		rec, err := s.decode(&row)
+		if err != nil || rec.expires() <= s.driver.Now() {
 			continue
 		}
 		point, ok := wanted(&rec)
@@ -261,14 +396,16 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 	ls := &s.lookups
 	ls.passMu.Lock()
 	defer ls.passMu.Unlock()
-	s.noticeUnknown(ctx)
-	now := s.backend.Now()
+	if digest, err := s.shared.UnknownDigest(ctx); err == nil && ls.digest.Swap(digest) != digest {
+		ls.fresh.Store(true) // another replica has left a record unknown
+	}
+	now := s.driver.Now()
 	if !ls.fresh.Swap(false) && now < ls.next {
 		return
 	}
-	next := storage.Never
-	_, err := s.reconcilePass(ctx, func(rec *record) (storage.Time, bool) {
-		if s.reconcilerFor(rec) == nil || rec.kind == "" && s.replica != nil {
+	next := driver.Never
+	_, err := s.reconcilePass(ctx, func(rec *record) (driver.Time, bool) {
+		if s.reconcilerFor(rec) == nil || rec.kind == "" && s.isShared() {
 			return 0, false
 		}
 		quiet := s.quietUntil(rec).Sub(max(rec.since, 0))
@@ -278,7 +415,7 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 	})
 	if err != nil {
 		ls.next = 0
-		s.choreFailed(ctx, "reconciling", err)
+		s.taskFailed(ctx, "reconciling", err)
 		return
 	}
 	ls.last, ls.next = now, next
@@ -286,7 +423,7 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 
 // lastLookup returns the latest point of a record's schedule that is not after now,
 // or the first if all are.
-func lastLookup(since, now storage.Time, quiet time.Duration) storage.Time {
+func lastLookup(since, now driver.Time, quiet time.Duration) driver.Time {
 	point := nextLookup(since, now.Add(-maxBackoff), quiet)
 	for next := point; next <= now; next = nextLookup(since, next, quiet) {
 		point = next
@@ -297,7 +434,7 @@ func lastLookup(since, now storage.Time, quiet time.Duration) storage.Time {
 // nextLookup returns the first point of a record's schedule after a time. The
 // points are when it became unknown, 1, 2, 4 and so on seconds later up to every
 // maxBackoff, and the end of the quiet period.
-func nextLookup(since, after storage.Time, quiet time.Duration) storage.Time {
+func nextLookup(since, after driver.Time, quiet time.Duration) driver.Time {
 	age := after.Sub(since)
 	if age < 0 {
 		return since

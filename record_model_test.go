@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // The model is one question, "may the work start?", answered without the five states.
@@ -17,10 +17,10 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		var (
 			rec record
-			now storage.Time = 1
+			now driver.Time = 1
 			// The model. Work may start if the key is free, or forgotten at heldUntil.
 			free, working, doubted = true, false, false
-			heldUntil              = storage.Never
+			heldUntil              = driver.Never
 			first                  Request
 			marked                 bool
 			attempts               int
@@ -64,7 +64,7 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 				}
 				attempts++
 				write(rec.begin(&req, true, now))
-				free, working, heldUntil, marked = false, true, storage.Never, !req.MarksNoReturn
+				free, working, heldUntil, marked = false, true, driver.Never, !req.MarksNoReturn
 				owner, fences = rec.fence, append(fences, rec.fence)
 			},
 			"mark": settles(func() {
@@ -116,10 +116,10 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 					owner = 0
 				}
 			},
-			"time": func(t *rapid.T) { now += storage.Time(rapid.IntRange(1, 4).Draw(t, "span")) },
+			"time": func(t *rapid.T) { now += driver.Time(rapid.IntRange(1, 4).Draw(t, "span")) },
 			"": func(t *rapid.T) {
 				if rec = rec.at(now); now >= heldUntil {
-					free, doubted, heldUntil, first, owner = true, false, storage.Never, Request{}, 0
+					free, doubted, heldUntil, first, owner = true, false, driver.Never, Request{}, 0
 				}
 				run, _ := rec.answer(&Request{Fingerprint: NoFingerprint})
 				require.Equal(t, free, run, "whether the work may start")

@@ -17,7 +17,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/chain"
+	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/outbox"
 )
 

@@ -5,18 +5,20 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/binary"
+	"errors"
+	"maps"
 	"math"
-	"net/url"
+	"slices"
 	"strings"
 	"time"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // The longest scope and key, in bytes.
 const (
-	MaxScopeBytes = 1024
-	MaxKeyBytes   = 1024
+	MaxScopeBytes = driver.MaxScopeBytes
+	MaxKeyBytes   = driver.MaxKeyBytes
 )
 
 // Forever is a retention that never ends.
@@ -26,7 +28,6 @@ const (
 	maxNameBytes = 255 // a kind, an operation ID, a note's name, who resolved a record
 	maxNotes     = 64
 	maxNoteBytes = 4096
-	maxTextBytes = 4096 // a cause or a reason
 )
 
 // Request names one operation. Every retry of it has the same Scope, Key, Kind
@@ -98,7 +99,7 @@ type Request struct {
 	shape string
 }
 
-func (r *Request) id() storage.ID { return storage.ID{Scope: r.Scope, Key: r.Key} }
+func (r *Request) id() driver.ID { return driver.ID{Scope: r.Scope, Key: r.Key} }
 
 // destinationDigest returns a positive number, or zero if the request names no destination.
 func (r *Request) destinationDigest() int64 {
@@ -109,6 +110,9 @@ func (r *Request) destinationDigest() int64 {
 	return int64(binary.BigEndian.Uint64(sum[:])>>1 | 1)
 }
 
+// Validate returns the [ErrInvalid] that a store would refuse the request with, or nil.
+func (r Request) Validate() error { return r.prepare(&Options{}) }
+
 // prepare checks the request and fills in its defaults.
 func (r *Request) prepare(opts *Options) error {
 	if err := checkID(r.id()); err != nil {
@@ -117,7 +121,7 @@ func (r *Request) prepare(opts *Options) error {
 	if r.Fingerprint.isZero() {
 		return invalid("Fingerprint is not set; use FingerprintBytes or the like, or NoFingerprint to go without")
 	}
-	return cmp.Or(
+	return errors.Join(
 		checkSize("Kind", r.Kind, maxNameBytes),
 		checkSize("OperationID", r.OperationID, maxNameBytes),
 		checkNotes(r.Notes),
@@ -138,14 +142,14 @@ func orDefault[T time.Duration | int | int64](name string, setting *T, fallback 
 	return nil
 }
 
-func checkID(id storage.ID) error {
+func checkID(id driver.ID) error {
 	switch {
 	case id.Scope == "":
 		return invalid("Scope is empty; name the tenant or account, or use one fixed scope for everybody")
 	case id.Key == "":
 		return invalid("Key is empty; give each operation a key of its own")
 	}
-	return cmp.Or(checkSize("Scope", id.Scope, MaxScopeBytes), checkSize("Key", id.Key, MaxKeyBytes))
+	return errors.Join(checkSize("Scope", id.Scope, MaxScopeBytes), checkSize("Key", id.Key, MaxKeyBytes))
 }
 
 func checkSize(name, value string, limit int) error {
@@ -163,19 +167,64 @@ func checkNotes(notes map[string]string) error {
 		if name == "" {
 			return invalid("a note's name is empty")
 		}
-		if err := cmp.Or(checkSize("a note's name", name, maxNameBytes), checkSize("a note's value", value, maxNoteBytes)); err != nil {
+		if err := errors.Join(checkSize("a note's name", name, maxNameBytes), checkSize("a note's value", value, maxNoteBytes)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// JoinScope makes one printable scope of several parts. Different parts never
-// give the same scope: each is percent-encoded, and they are joined by "/".
-func JoinScope(parts ...string) string {
-	escaped := make([]string, len(parts))
-	for i, part := range parts {
-		escaped[i] = url.PathEscape(part)
+// Response is an outcome as it is stored and replayed. Work that is not HTTP may
+// use Body alone. An http.Header can be assigned to Header and Trailer.
+type Response struct {
+	Status  int
+	Header  map[string][]string
+	Body    []byte
+	Trailer map[string][]string
+}
+
+const (
+	// maxHeaderBytes bounds the header and trailer together, as net/http does a request's.
+	maxHeaderBytes   = 1 << 20
+	maxLocationBytes = 8 << 10
+)
+
+func (r *Response) empty() bool {
+	return r.Status == 0 && len(r.Header) == 0 && len(r.Body) == 0 && len(r.Trailer) == 0
+}
+
+func (r *Response) clone() Response {
+	fields := func(from map[string][]string) map[string][]string {
+		to := maps.Clone(from)
+		for name, values := range to {
+			to[name] = slices.Clone(values)
+		}
+		return to
 	}
-	return strings.Join(escaped, "/")
+	return Response{Status: r.Status, Header: fields(r.Header), Body: slices.Clone(r.Body), Trailer: fields(r.Trailer)}
+}
+
+// fits reports whether the response may be stored whole.
+func (r *Response) fits(maxBody int) bool {
+	size := 0
+	for _, fields := range [...]map[string][]string{r.Header, r.Trailer} {
+		for name, values := range fields {
+			size += len(name) + 1
+			for _, v := range values {
+				size += len(v) + 1
+			}
+		}
+	}
+	return size <= maxHeaderBytes && len(r.Body) <= maxBody
+}
+
+// reference returns what outlives the response: its status and where the result is.
+func (r *Response) reference() Response {
+	ref := Response{Status: r.Status}
+	for name, values := range r.Header {
+		if strings.EqualFold(name, "Location") && len(values) > 0 && len(values[0]) <= maxLocationBytes {
+			ref.Header = map[string][]string{"Location": {values[0]}}
+		}
+	}
+	return ref
 }

@@ -5,34 +5,36 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"time"
 
-	"github.com/onceward/onceward/internal/clock"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/ctxmutex"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/logonce"
+	"github.com/onceward/onceward/internal/uuid"
 )
 
 // Store keeps the records. It is safe for concurrent use, and a program needs one.
 type Store struct {
-	opts    Options
-	backend storage.Backend
-	// file is the bbolt file under the backend, or nil if there is none.
-	file *file
-	// replica is the backend if other processes share it, and otherwise nil.
-	replica *replica
+	opts   Options
+	driver driver.Driver
+	// These are the driver's optional abilities. One that it lacks has a stand-in, so none is nil.
+	shared     driver.Shared
+	limiter    driver.Limiter
+	maintainer driver.Maintainer
+	transactor transactor
 
 	life     lifecycle
 	owners   owners
 	watchers watchers
 	lookups  lookups
-	sweeping chan struct{} // held for the length of a sweep
-	logged   logged
-	meter    meter
-	txs      transactions
-	gap      gapGuard
+	counters counters
+	faults   logonce.Faults
 
-	// rehearsed holds, for a read-only store, each running record as a writable
-	// Open would leave it. It is written only during Open.
-	rehearsed map[storage.ID]record
+	// One sweep, one job of maintenance and one write transaction run at a time. So a
+	// reservation queues behind one transaction, and not behind all of them.
+	sweeping, maintaining, transacting ctxmutex.Mutex
 }
 
 // Open opens the file at path, or creates it, and locks it for this store alone.
@@ -43,42 +45,113 @@ type Store struct {
 // The lock keeps the onceward command out too. A service lets it in with
 // [github.com/onceward/onceward/admin.Serve].
 func Open(path string, opts Options) (*Store, error) {
-	return open(path, opts, clock.System(), nil)
-}
-
-// open lets tests bring their own clock, and put a wrapper around the backend.
-func open(path string, opts Options, source clock.Source, wrap func(storage.Backend) storage.Backend) (*Store, error) {
 	if path == "" {
 		return nil, invalid("the path is empty; name the file that keeps the records")
 	}
+	return OpenDriver(fileConnector(path), opts)
+}
+
+func fileConnector(path string) driver.Connector {
+	return func(config driver.Config) (driver.Driver, error) {
+		file, err := filestore.Open(path, config, filestore.Options{})
+		if err != nil {
+			return nil, fmt.Errorf("opening %q: %w", path, err)
+		}
+		return file, nil
+	}
+}
+
+// OpenDriver returns a store on any [driver.Driver]. It is for packages that provide one.
+func OpenDriver(connect driver.Connector, opts Options) (*Store, error) {
+	s, err := open(connect, opts)
+	if err == nil {
+		s.startTasks()
+	}
+	return s, err
+}
+
+// open returns a store that does nothing in the background.
+func open(connect driver.Connector, opts Options) (*Store, error) {
 	if err := opts.prepare(); err != nil {
 		return nil, err
 	}
-	f, err := openFile(path, opts, source)
+	s := &Store{opts: opts, sweeping: ctxmutex.New(), maintaining: ctxmutex.New(), transacting: ctxmutex.New()}
+	s.life.init()
+	s.owners.init()
+	s.watchers.init()
+	d, err := connect(opts.driverConfig(records{s}))
 	if err != nil {
-		return nil, fmt.Errorf("opening %q: %w", path, err)
+		return nil, err
 	}
-	backend := f.front()
-	if wrap != nil {
-		backend = wrap(backend)
+	s.driver = d
+	s.shared = ability[driver.Shared](d, soleOwner{})
+	s.limiter = ability[driver.Limiter](d, noLimit{})
+	s.maintainer = ability[driver.Maintainer](d, rowMaintainer{s})
+	s.transactor = ability[transactor](d, noTransactions{})
+	if file, ok := d.(driver.Exclusive); ok && !s.maintainer.Wrecked() {
+		if err := s.recover(file); err != nil {
+			return nil, errors.Join(fmt.Errorf("recovering %q: %w", file.Path(), err), d.Close())
+		}
 	}
-	s := newStore(unnested{backend, f}, opts)
-	s.file = f
-	if f.wrecked() {
-		s.opts.still = true
-	} else if err := s.recover(f.revision()); err != nil {
-		return nil, errors.Join(fmt.Errorf("recovering %q: %w", path, err), backend.Close())
-	}
-	s.start()
+	go s.life.closeAtEnd(d)
 	return s, nil
 }
 
-func newStore(backend storage.Backend, opts Options) *Store {
-	s := &Store{opts: opts, backend: backend, sweeping: make(chan struct{}, 1)}
-	s.life.init()
-	s.owners.init()
-	s.txs.init()
-	return s
+// ability returns d as a T, or the stand-in if it is none.
+func ability[T any](d driver.Driver, standIn T) T {
+	if able, ok := d.(T); ok {
+		return able
+	}
+	return standIn
+}
+
+type noLimit struct{}
+
+func (noLimit) Admit(bool) error { return nil }
+
+// Driver returns what keeps the records, for a package that uses its other abilities.
+// Rows must be written through the store alone.
+func (s *Store) Driver() driver.Driver { return s.driver }
+
+// Options returns the store's options, with their defaults filled in.
+func (s *Store) Options() Options {
+	opts := s.opts
+	opts.Reconcilers = maps.Clone(opts.Reconcilers)
+	return opts
+}
+
+// A transition is one of the functions in record.go, with its arguments.
+type transition func(rec record, now driver.Time) (record, error)
+
+// update is the one loop in which a record changes. It reads the record, applies a transition
+// to what retention has left of it, and writes the result if the revision is still the one
+// read. Otherwise it starts again. It returns the last record that the transition returned.
+func (s *Store) update(ctx context.Context, read func() (record, error), change transition, write func(*record) error) (record, error) {
+	for range maxConflicts {
+		stored, err := read()
+		if err != nil {
+			return stored, err
+		}
+		now := s.driver.Now()
+		next, err := change(stored.at(now), now)
+		if err != nil {
+			return next, err
+		}
+		err = write(&next)
+		if err == nil && stored.state == StateUnknown && stored.expires() <= now {
+			s.noteDropped(ctx, &stored)
+		}
+		if !errors.Is(err, driver.ErrConflict) {
+			return next, err
+		}
+	}
+	return record{}, errContended
+}
+
+// updateKey is update with the usual read and write.
+func (s *Store) updateKey(ctx context.Context, id driver.ID, change transition) (record, error) {
+	read := func() (record, error) { return s.load(ctx, id) }
+	return s.update(ctx, read, change, func(rec *record) error { return s.write(ctx, rec) })
 }
 
 // Reserve takes the key for the caller, or says what became of it. With a nil
@@ -93,169 +166,113 @@ func (s *Store) Reserve(ctx context.Context, req Request) (*Claim, *Record, erro
 }
 
 func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (c *Claim, answer *Record, err error) {
-	answer, err = s.arbitrate(ctx, req, func(stored, rec record, arrived storage.Time) (err error) {
-		if c, err = s.claim(ctx, req, stored, rec, leased); err == nil {
-			s.meter.began(&rec, arrived)
-		}
+	answer, err = s.reserveOrReplay(ctx, req, leased, func(begun *record) (err error) {
+		c, err = s.claim(ctx, begun)
 		return err
 	})
 	return c, answer, err
 }
 
-// arbitrate answers a request from its record or, if the work is to run, calls start
-// and returns no record. If start meets a conflict, it looks again.
-func (s *Store) arbitrate(ctx context.Context, req *Request, start func(stored, rec record, arrived storage.Time) error) (*Record, error) {
+// reserveOrReplay answers a request from its record. If the work is to run, it has start write
+// the attempt, and returns no record.
+func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, start func(begun *record) error) (*Record, error) {
 	if err := req.prepare(&s.opts); err != nil {
 		return nil, err
 	}
 	var (
-		arrived storage.Time
+		arrived = s.driver.Now()
 		wait    *waiter
 		asked   bool
-		// conflicts counts the writes that have lost a race since the last wait.
-		conflicts int
 	)
 	defer func() { wait.stop() }()
-	for conflicts < maxConflicts {
-		stored, err := s.loadFor(ctx, req)
-		if err != nil {
-			return nil, s.refuse(err)
-		}
-		now := s.backend.Now()
-		arrived = cmp.Or(arrived, now)
-		rec := stored.at(now).seenBy(req)
-		run, answer := rec.answer(req)
-		switch {
-		case rec.yieldsTo(req, now):
-			if err := s.setAside(ctx, rec); err != nil && !errors.Is(err, storage.ErrConflict) {
-				return nil, s.refuse(err)
+	for {
+		var answer error
+		read := func() (record, error) { return s.loadFor(ctx, req) }
+		rec, err := s.update(ctx, read, func(rec record, now driver.Time) (next record, err error) {
+			next, answer = rec.begin(req, leased, now)
+			if answer != nil {
+				return next, answer
 			}
-			conflicts++
-			continue
+			if next.operationID == "" {
+				next.operationID = uuid.New().String()
+			}
+			return next, s.limiter.Admit(rec.absent())
+		}, start)
 
-		case run:
-			err := start(stored, rec, arrived)
-			if errors.Is(err, storage.ErrConflict) {
-				conflicts++
-				continue
-			} else if err != nil {
-				return nil, s.refuse(err)
-			}
+		switch {
+		case err == nil:
+			s.noteStart(ctx, &rec, arrived)
 			return nil, nil
+		case answer == nil || errors.Is(answer, ErrInvalid):
+			return nil, s.refuse(ctx, req, err)
 
 		case errors.Is(answer, ErrInProgress) && req.Wait > 0 && wait == nil:
 			// Start watching, then look again, so that no change falls in between.
 			if wait, err = s.watch(req.id(), req.Wait); err != nil {
-				return nil, s.refuse(err)
+				return nil, s.refuse(ctx, req, err)
 			}
 			continue
-
 		case errors.Is(answer, ErrInProgress) && wait != nil:
 			if wait.next(ctx) {
-				conflicts = 0
 				continue
 			}
 			if ctx.Err() != nil {
 				answer = fmt.Errorf("%w: %w", answer, ctx.Err())
 			}
 
-		case errors.Is(answer, ErrOutcomeUnknown) && !asked:
+		case rec.state == StateUnknown && !asked:
 			asked = true
-			if s.lookUp(ctx, &rec, s.reconcilerForRetry(&rec, req), storage.Never) == resolved {
+			if freed, err := s.setAside(ctx, rec, req); err != nil {
+				return nil, s.refuse(ctx, req, err)
+			} else if freed {
+				continue
+			}
+			if errors.Is(answer, ErrOutcomeUnknown) && s.lookUp(ctx, &rec, s.reconcilerForRetry(&rec, req), driver.Never) == resolved {
 				continue
 			}
 		}
-		s.meter.answered(&rec, answer, arrived)
-		if errors.Is(answer, ErrMismatch) {
+		s.noteAnswer(ctx, &rec, answer, arrived)
+		switch {
+		case errors.Is(answer, errCompleted):
+			answer = nil
+		case errors.Is(answer, ErrMismatch):
 			return nil, answer // the record is another request's business
 		}
-		return rec.export(now, s.backend.Epoch()), answer
+		return s.export(&rec), answer
 	}
-	return nil, s.refuse(errContended)
 }
 
-// setAside frees the key of an unknown record, which it first copies to another.
-func (s *Store) setAside(ctx context.Context, rec record) error {
-	aside := rec.setAside()
-	// A conflict means that another request has made the same copy.
-	if err := s.write(ctx, &aside); err != nil && !errors.Is(err, storage.ErrConflict) {
-		return err
+// setAside frees the key of an unknown record, which it first copies to another key, if the
+// request is a new one. It reports whether the record is no longer as it was read.
+func (s *Store) setAside(ctx context.Context, rec record, req *Request) (changed bool, err error) {
+	aside, err := rec.setAside(req, s.driver.Now())
+	if err != nil {
+		return false, nil //nolint:nilerr // the record holds its key
 	}
-	if err := s.write(ctx, new(rec.removed())); err != nil {
-		return err
+	// A conflict means that another request has taken the same step.
+	for _, next := range []record{aside, rec.removed()} {
+		if err := s.write(ctx, &next); err != nil && !errors.Is(err, driver.ErrConflict) {
+			return false, err
+		}
 	}
 	s.opts.Logger.Warn("onceward: a derived key is used again after its retention, and its unknown record has a new key", aside.attrs()...)
-	return nil
-}
-
-// begin returns rec with its next attempt begun, if the store has room for it.
-func (s *Store) begin(req *Request, rec record, leased bool) (record, error) {
-	if err := s.gap.err(); err != nil {
-		return rec, err
-	}
-	if rec.absent() && s.overQuota() {
-		return rec, s.quotaError()
-	}
-	if rec.operationID == "" && req.OperationID == "" {
-		req.OperationID = newOperationID()
-	}
-	next := rec.begin(req, leased, s.backend.Now())
-	return next, checkNotes(next.notes)
-}
-
-// claim starts an attempt in place of stored, which retention has left as rec.
-func (s *Store) claim(ctx context.Context, req *Request, stored, rec record, leased bool) (*Claim, error) {
-	next, err := s.begin(req, rec, leased)
-	if err != nil {
-		return nil, err
-	}
-	lease, err := s.lease()
-	if err != nil {
-		return nil, err
-	}
-	next.startUnder = lease.ID
-	c := &Claim{store: s, id: next.id, leased: leased, operationID: next.operationID, attempt: next.attempt, held: lease.Held}
-	if err := s.admit(c); err != nil {
-		return nil, err
-	}
-	if err := s.write(ctx, &next); err != nil {
-		s.dismiss(c)
-		return nil, err
-	}
-	if rec.absent() {
-		s.dropped(&stored)
-	}
-	c.rec, c.fence = next, next.fence
-	c.deadline.Store(int64(next.deadline))
-	if cause := context.Cause(c.held); cause != nil {
-		// If this fails too, the record is found under its lapsed lease.
-		c.unreserve(ctx, cause)
-		s.dismiss(c)
-		return nil, cause
-	}
-	return c, nil
+	return true, nil
 }
 
 // refuse explains why a request got neither a claim nor an answer.
-func (s *Store) refuse(cause error) error {
-	if errors.Is(cause, ErrInvalid) {
+func (s *Store) refuse(ctx context.Context, req *Request, cause error) error {
+	if _, explained := cause.(*triaged); explained || errors.Is(cause, ErrInvalid) { //nolint:errorlint // only DoTx's own
 		return cause
 	}
 	if !errors.Is(cause, context.Canceled) {
-		s.meter.unavailable.Add(1)
+		s.notify(ctx, EventUnavailable, &record{id: req.id(), kind: req.Kind}, cause)
 	}
 	return unavailable(cause)
 }
 
-func (s *Store) overQuota() bool { return s.file != nil && s.file.used() >= s.opts.MaxBytes }
-
-func (s *Store) quotaError() error {
-	return fmt.Errorf("%w of %d bytes; raise MaxBytes, shorten the retention or purge", ErrQuota, s.opts.MaxBytes)
-}
-
 // Get returns the record for a key, or [ErrNotFound] if there is none or it has expired.
 func (s *Store) Get(ctx context.Context, scope, key string) (*Record, error) {
-	id := storage.ID{Scope: scope, Key: key}
+	id := driver.ID{Scope: scope, Key: key}
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
@@ -263,11 +280,11 @@ func (s *Store) Get(ctx context.Context, scope, key string) (*Record, error) {
 	if err != nil {
 		return nil, err
 	}
-	now := s.backend.Now()
-	if rec = rec.at(now); rec.absent() {
+	rec = rec.at(s.driver.Now())
+	if rec.absent() {
 		return nil, ErrNotFound
 	}
-	return rec.export(now, s.backend.Epoch()), nil
+	return s.export(&rec), nil
 }
 
 // Health returns nil if the store takes new reservations, and otherwise the reason why not.
@@ -275,63 +292,93 @@ func (s *Store) Health(ctx context.Context) error {
 	if s.life.stopping() {
 		return ErrClosed
 	}
-	if err := s.backend.Health(ctx); err != nil {
+	if err := s.outsideTx(ctx); err != nil {
 		return err
 	}
-	return s.refusesAdditions()
+	if err := s.driver.Health(ctx); err != nil {
+		return err
+	}
+	return s.limiter.Admit(true)
 }
 
-// refusesAdditions returns why the store takes no new record, constraint or message, or nil.
-func (s *Store) refusesAdditions() error {
-	if err := s.gap.err(); err != nil {
-		return err
+func (s *Store) export(rec *record) *Record { return rec.export(s.driver.Now(), s.driver.Epoch()) }
+
+// loadFor loads the record that a request names. It reads a large one only after
+// the request's AwaitMemory has returned.
+func (s *Store) loadFor(ctx context.Context, req *Request) (record, error) {
+	if req.AwaitMemory == nil {
+		return s.load(ctx, req.id())
 	}
-	if s.overQuota() {
-		return s.quotaError()
+	rec, err := s.load(driver.SmallRowsOnly(ctx), req.id())
+	large, isLarge := errors.AsType[*driver.LargeRowError](err)
+	if !isLarge {
+		return rec, err
 	}
-	return nil
+	if err := req.AwaitMemory(ctx, large.Size); err != nil {
+		return record{}, err
+	}
+	req.AwaitMemory = nil
+	return s.load(ctx, req.id())
+}
+
+// load reads a record, and first ends its attempt if the owner has gone. If that cannot be
+// written, the record is returned as if it had been.
+func (s *Store) load(ctx context.Context, id driver.ID) (record, error) {
+	rec, err := s.read(ctx, id)
+	if err != nil || rec.state != StateRunning {
+		return rec, err
+	}
+	var writeErr error
+	rec, err = s.update(ctx, s.readAfter(ctx, rec), s.interruptOrphan, func(rec *record) error {
+		writeErr = s.write(ctx, rec)
+		return writeErr
+	})
+	switch {
+	case err == nil:
+		s.noteInterrupted(ctx, &rec)
+	case !errors.Is(err, errWrongState) && !errors.Is(err, writeErr):
+		return rec, err
+	}
+	return rec, nil
+}
+
+// readAfter returns a read that gives a record which is at hand first, and after that what is stored.
+func (s *Store) readAfter(ctx context.Context, known record) func() (record, error) {
+	used := false
+	return func() (record, error) {
+		if used {
+			return s.read(ctx, known.id)
+		}
+		used = true
+		return known, nil
+	}
 }
 
 // read returns a record exactly as it is stored.
-func (s *Store) read(ctx context.Context, id storage.ID) (rec record, err error) {
-	err = s.readInto(ctx, id, &rec)
-	return rec, err
-}
-
-// readInto is read for the path of a replay, where each copy of a record shows.
-func (s *Store) readInto(ctx context.Context, id storage.ID, rec *record) error {
-	row, err := s.backend.Get(ctx, id)
+func (s *Store) read(ctx context.Context, id driver.ID) (record, error) {
+	if err := s.outsideTx(ctx); err != nil {
+		return record{id: id}, err
+	}
+	row, err := s.driver.Get(ctx, id)
 	if err == nil {
-		err = storage.CheckRowSize(ctx, len(row.Data))
+		err = driver.CheckRowSize(ctx, len(row.Data))
 	}
 	if err != nil {
-		row = storage.Row{ID: id, Damage: err}
+		row = driver.Row{ID: id, Damage: err}
 	}
-	return s.decodeInto(&row, rec)
+	return s.decode(&row)
 }
 
-func (s *Store) decode(row storage.Row) (rec record, err error) {
-	err = s.decodeInto(&row, &rec)
-	return rec, err
-}
-
-// decodeInto reports the damage that it meets.
-func (s *Store) decodeInto(row *storage.Row, rec *record) error {
-	err := rec.decode(row)
+// decode reports the damage that it meets.
+func (s *Store) decode(row *driver.Row) (rec record, err error) {
+	err = rec.decode(row)
 	if errors.Is(err, ErrDamaged) {
 		s.reportDamage(err)
 	}
 	if !rec.absent() {
-		rec.downtime = s.downtime(rec.since)
+		rec.downtime = s.driver.Downtime(rec.since)
 	}
-	return err
-}
-
-func (s *Store) downtime(since storage.Time) storage.Downtime {
-	if s.file == nil {
-		return storage.Downtime{}
-	}
-	return s.file.Downtime(since)
+	return rec, err
 }
 
 // write stores rec if its revision is still the stored one, and gives it the new one.
@@ -340,35 +387,41 @@ func (s *Store) write(ctx context.Context, rec *record) error {
 }
 
 // writeAll is write for records that share a commit but not its result.
-func (s *Store) writeAll(ctx context.Context, recs ...*record) []*storage.Swap {
-	swaps := make([]*storage.Swap, len(recs))
+func (s *Store) writeAll(ctx context.Context, recs ...*record) []*driver.Swap {
+	swaps := make([]*driver.Swap, len(recs))
 	for i, rec := range recs {
-		swaps[i] = &storage.Swap{Row: rec.row(), From: rec.revision, Lease: rec.startUnder}
+		swaps[i] = rec.swap()
+	}
+	if err := s.outsideTx(ctx); err != nil || len(swaps) == 0 {
+		driver.Fail(swaps, err)
+		return swaps
 	}
 	start := time.Now()
-	s.backend.Swap(ctx, swaps...)
-	took := time.Since(start)
-	wrote := false
-	for i, swap := range swaps {
-		if swap.Err == nil {
-			wrote = true
-			s.written(recs[i], swap.Row.Revision)
-		}
-	}
-	if wrote {
-		s.meter.commits.observe(commitBounds, took)
-	}
+	s.driver.Swap(ctx, swaps...)
+	s.afterCommit(start, recs, swaps)
 	return swaps
 }
 
-// written follows each durable change of a record.
-func (s *Store) written(rec *record, revision uint64) {
-	if rec.revision = revision; rec.fence == 0 {
-		rec.fence = revision
+func (r *record) swap() *driver.Swap {
+	return &driver.Swap{Row: r.row(), From: r.revision, Lease: r.startUnder}
+}
+
+// afterCommit gives each record whose swap is durable its new revision, and wakes those who wait for it.
+func (s *Store) afterCommit(start time.Time, recs []*record, swaps []*driver.Swap) {
+	wrote := false
+	for i, rec := range recs {
+		if swaps[i].Err != nil {
+			continue
+		}
+		wrote = true
+		rec.revision, rec.startUnder = swaps[i].Row.Revision, 0
+		rec.fence = cmp.Or(rec.fence, rec.revision)
+		if rec.state == StateUnknown && s.reconcilerFor(rec) != nil {
+			s.lookups.fresh.Store(true)
+		}
+		s.watchers.wake(rec.id)
 	}
-	rec.startUnder = 0
-	if rec.state == StateUnknown && s.reconcilerFor(rec) != nil {
-		s.lookups.fresh.Store(true)
+	if wrote {
+		s.counters.commits.observe(commitBounds, time.Since(start))
 	}
-	s.watchers.wake(rec.id)
 }

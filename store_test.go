@@ -7,9 +7,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/clock"
-	"github.com/onceward/onceward/internal/storage"
-	"github.com/onceward/onceward/internal/storetest"
+	"github.com/onceward/onceward/internal/testing/storetest"
 	"github.com/onceward/onceward/oncetest"
 )
 
@@ -25,15 +25,15 @@ func TestBehaviour(t *testing.T) {
 }
 
 // contended is a backend on which every write loses a race.
-type contended struct{ storage.Backend }
+type contended struct{ driver.Driver }
 
-func (contended) Swap(_ context.Context, swaps ...*storage.Swap) {
-	storage.Fail(swaps, storage.ErrConflict)
+func (contended) Swap(_ context.Context, swaps ...*driver.Swap) {
+	driver.Fail(swaps, driver.ErrConflict)
 }
 
 func TestAReservationThatKeepsMeetingConflictsGivesUp(t *testing.T) {
 	s, err := deviceRig.Open(tempPath(t), quietly(onceward.Options{}), clock.System(),
-		func(b storage.Backend) storage.Backend { return contended{b} })
+		func(b driver.Driver) driver.Driver { return contended{b} })
 	require.NoError(t, err)
 	defer s.Close()
 	_, _, err = s.Reserve(t.Context(), benchRequest("k"))

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/clock"
-	"github.com/onceward/onceward/internal/storage"
 )
 
 // siblingErrors are what an errgroup might end a consumer's context with.
@@ -20,11 +20,11 @@ var siblingErrors = []error{
 
 // afterSwap calls a function once each write is durable.
 type afterSwap struct {
-	storage.Backend
+	driver.Driver
 	then func()
 }
 
-func (b afterSwap) Swap(ctx context.Context, swaps ...*storage.Swap) {
+func (b afterSwap) Swap(ctx context.Context, swaps ...*driver.Swap) {
 	b.Backend.Swap(ctx, swaps...)
 	b.then()
 }
@@ -33,7 +33,7 @@ func TestWorkThatIsCancelledAsItIsReservedIsRedeliveredWhateverTheCause(t *testi
 	for _, cause := range siblingErrors {
 		ctx, cancel := context.WithCancelCause(t.Context())
 		s, err := deviceRig.Open(tempPath(t), onceward.Options{Logger: slog.New(slog.DiscardHandler)}, clock.System(),
-			func(b storage.Backend) storage.Backend { return afterSwap{b, func() { cancel(cause) }} })
+			func(b driver.Driver) driver.Driver { return afterSwap{b, func() { cancel(cause) }} })
 		require.NoError(t, err)
 		t.Cleanup(func() { require.NoError(t, s.Close()) })
 

@@ -1,10 +1,11 @@
 package onceward
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // A batch of the sweep shares a commit with callers' writes, so it is kept small.
@@ -21,33 +22,33 @@ const (
 //
 // A damaged record is logged, counted and passed over.
 func (s *Store) Sweep(ctx context.Context) (int, error) {
-	if err := s.file.outsideTx(ctx); err != nil {
+	if err := s.outsideTx(ctx); err != nil {
 		return 0, err
 	}
-	select {
-	case s.sweeping <- struct{}{}:
-		defer func() { <-s.sweeping }()
-	case <-ctx.Done():
-		return 0, ctx.Err()
+	if err := s.sweeping.Lock(ctx); err != nil {
+		return 0, err
 	}
+	defer s.sweeping.Unlock()
 	total := 0
-	for _, set := range []storage.Set{storage.UnknownByDue, storage.SettledByDue} {
-		q := storage.Query{Set: set, DueBy: s.backend.Now(), Limit: minSweepBatch}
+	for _, set := range []driver.Set{driver.UnknownByDue, driver.SettledByDue} {
+		q := driver.Query{Set: set, DueBy: s.driver.Now(), Limit: minSweepBatch}
 		for {
-			made := s.meter.firstRuns.Load()
-			page, err := s.backend.Scan(ctx, q)
+			made := s.count(EventStarted)
+			page, err := s.driver.Scan(ctx, q)
 			if err != nil {
 				return total, err
 			}
 			n, err := s.sweepBatch(ctx, page.Rows)
-			if total += n; err != nil {
+			total += n
+			if err != nil {
 				return total, err
 			}
-			storage.Meter(ctx)(len(page.Rows))
-			if q.After = page.Next; q.After == nil {
+			driver.Meter(ctx)(len(page.Rows))
+			if page.Next == nil {
 				break
 			}
-			q.Limit = int(min(max(2*(s.meter.firstRuns.Load()-made), minSweepBatch), maxSweepBatch))
+			q.After = page.Next
+			q.Limit = int(min(max(2*(s.count(EventStarted)-made), minSweepBatch), maxSweepBatch))
 		}
 	}
 	return total, nil
@@ -58,58 +59,108 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 //
 // A row can be due before its record: after downtime that does not count yet, or if an
 // earlier release gave it a shorter retention. Writing it gives it the later time.
-func (s *Store) sweepBatch(ctx context.Context, rows []storage.Row) (swept int, err error) {
-	now := s.backend.Now()
+func (s *Store) sweepBatch(ctx context.Context, rows []driver.Row) (swept int, err error) {
+	now := s.driver.Now()
 	var before, after []*record
 	for _, row := range rows {
-		if rec, err := s.decode(row); err == nil && rec.state != StateRunning && row.Due <= now {
+		if rec, err := s.decode(&row); err == nil && rec.state != StateRunning && row.Due <= now {
 			before, after = append(before, &rec), append(after, new(rec.at(now)))
 		}
 	}
 	err = s.rewrite(ctx, before, after, func(was *record) {
 		if was.due() <= now {
 			swept++
+			s.notify(ctx, EventExpired, was, nil)
 		}
 	})
-	s.meter.swept.Add(uint64(swept))
 	return swept, err
 }
 
 // rewrite writes records in one commit, and calls wrote with what each was before. Those
 // that have changed or are damaged are passed over.
 func (s *Store) rewrite(ctx context.Context, before, after []*record, wrote func(was *record)) (err error) {
-	if len(after) == 0 {
-		return nil
-	}
 	for i, swap := range s.writeAll(ctx, after...) {
 		switch {
 		case swap.Err == nil:
 			wrote(before[i])
-			if after[i].absent() {
-				s.dropped(before[i])
+			if after[i].absent() && before[i].state == StateUnknown {
+				s.noteDropped(ctx, before[i])
 			}
 		case errors.Is(swap.Err, ErrDamaged):
 			s.reportDamage(swap.Err)
-		case !errors.Is(swap.Err, storage.ErrConflict):
+		case !errors.Is(swap.Err, driver.ErrConflict):
 			err = swap.Err
 		}
 	}
 	return err
 }
 
-// dropped follows the removal of a record. For an unknown one, that is the last
-// chance to say that its effect was never accounted for.
-func (s *Store) dropped(rec *record) {
-	if rec.state == StateUnknown {
-		s.meter.unknownDropped.Add(1)
-		s.opts.Logger.Warn("onceward: an unknown record was dropped without a verdict", rec.attrs("cause", rec.failure)...)
+// sweepTask has no scope, so it is no record's.
+var sweepTask = driver.ID{Key: "sweep"}
+
+func (s *Store) sweepInBackground(ctx context.Context) {
+	var sweepErr error
+	_, lockErr := s.withLock(ctx, sweepTask, driver.Never, func(ctx context.Context) { _, sweepErr = s.Sweep(ctx) })
+	if err := errors.Join(lockErr, sweepErr); err != nil {
+		s.taskFailed(ctx, "sweeping", err)
 	}
 }
 
-func (s *Store) sweepInBackground(ctx context.Context) {
-	var swept error
-	_, err := s.inTurn(ctx, sweepTurn, storage.Never, func(ctx context.Context) { _, swept = s.Sweep(ctx) })
-	if err = errors.Join(err, swept); err != nil {
-		s.choreFailed(ctx, "sweeping", err)
+// Purged counts the records that matched a purge.
+type Purged struct {
+	Deleted int
+	// Kept were running, or changed while the purge went on.
+	Kept int
+}
+
+// Purge deletes the records that match, including any that have expired and are not
+// yet swept. A retry of a purged key runs again. Running records are never deleted.
+//
+// The zero Filter gets [ErrInvalid], because it is what a scope that was left empty by
+// mistake would give. To delete every record, set Until.
+//
+// It works in batches, so an error leaves some deleted. Damaged records are passed
+// over, and reported as an [ErrDamaged] at the end.
+func (s *Store) Purge(ctx context.Context, f Filter) (Purged, error) {
+	if f == (Filter{}) {
+		return Purged{}, invalid("the filter is empty, and would purge every record; if that is meant, set Until")
 	}
+	var (
+		result        Purged
+		before, after []*record
+		damage        error
+	)
+	flush := func() error {
+		n := 0
+		err := s.rewrite(ctx, before, after, func(*record) { n++ })
+		result.Deleted += n
+		if err == nil {
+			result.Kept += len(after) - n
+		}
+		before, after = before[:0], after[:0]
+		return err
+	}
+	for rec, err := range s.candidates(ctx, &f) {
+		switch {
+		case unreadable(err):
+			damage = cmp.Or(damage, err)
+		case err != nil:
+			return result, err
+		case !f.matches(s.export(&rec)):
+		default:
+			rec.response = Response{}
+			if purged, err := rec.purge(); err != nil {
+				result.Kept++
+			} else {
+				before, after = append(before, &rec), append(after, &purged)
+			}
+		}
+		if len(after) == driver.PageRows {
+			if err := flush(); err != nil {
+				return result, err
+			}
+		}
+	}
+	err := flush()
+	return result, cmp.Or(err, damage)
 }

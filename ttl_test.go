@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/bridge"
-	"github.com/onceward/onceward/internal/storage"
 	"github.com/onceward/onceward/oncetest"
 )
 
@@ -52,16 +52,16 @@ func (d *device) boot(wall time.Time) {
 	var err error
 	d.store, err = deviceRig.Open(d.path, opts,
 		func() (time.Duration, time.Time) { return time.Duration(d.uptime.Load()), time.Unix(0, d.wall.Load()) },
-		func(b storage.Backend) storage.Backend { return scanCounter{b, &d.scanned} })
+		func(b driver.Driver) driver.Driver { return scanCounter{b, &d.scanned} })
 	require.NoError(d.t, err)
 }
 
 type scanCounter struct {
-	storage.Backend
+	driver.Driver
 	rows *atomic.Int64
 }
 
-func (c scanCounter) Scan(ctx context.Context, q storage.Query) (storage.Page, error) {
+func (c scanCounter) Scan(ctx context.Context, q driver.Query) (driver.Page, error) {
 	page, err := c.Backend.Scan(ctx, q)
 	c.rows.Add(int64(len(page.Rows)))
 	return page, err

@@ -1,16 +1,16 @@
 package onceward
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"runtime/debug"
 	"sync/atomic"
+	"time"
 
-	"go.etcd.io/bbolt"
-
-	"github.com/onceward/onceward/internal/boltfile"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore"
 )
 
 // Tx is a transaction on what an application keeps in the store's file: its own
@@ -29,34 +29,48 @@ import (
 // [errors.ErrUnsupported].
 type Tx struct {
 	store       *Store
-	bolt        *bbolt.Tx
+	file        *filestore.Tx
 	operationID string
 	// refusal is why no constraint or message may be added. It is nil under a reservation.
 	refusal error
-	// sent is set once the relay has something to wake for.
-	sent bool
 	// broken is the error of a constraint or a message that is missing or half made.
 	// It prevents the commit even if the application ignores it.
 	broken error
 	ended  atomic.Bool
 }
 
-// transactions is what a store keeps for them.
-type transactions struct {
-	// turn is taken before the file's writer. So a reservation queues behind one
-	// transaction and not all of them, and a final failure is stored before a
-	// duplicate can start.
-	turn chan struct{}
-	// posted wakes the relay.
-	posted   chan struct{}
-	relaying atomic.Bool
+// transactor is a driver that keeps the application's data too.
+type transactor interface {
+	Update(ctx context.Context, settles bool, fn func(*filestore.Tx) error) error
+	View(ctx context.Context, fn func(*filestore.Tx) error) error
 }
 
-func (t *transactions) init() { t.turn, t.posted = make(chan struct{}, 1), make(chan struct{}, 1) }
+// noTransactions stands in for a transactor. checkTx keeps its methods from being called.
+type noTransactions struct{ transactor }
 
-// Data returns the application's own root bucket, in which the store keeps nothing.
-// Its values have no checksums. Do not reach past it with its Tx method.
-func (tx *Tx) Data() *bbolt.Bucket { return tx.bolt.Bucket(dataBucket) }
+var errNoTransactions = fmt.Errorf("onceward: transactions, constraints and the outbox need a store in a file; "+
+	"on PostgreSQL keep that data in SQL tables, and commit it with the record by postgres.DoTx: %w", errors.ErrUnsupported)
+
+func (s *Store) checkTx(ctx context.Context) error {
+	if _, lacking := s.transactor.(noTransactions); lacking {
+		return errNoTransactions
+	}
+	return s.outsideTx(ctx)
+}
+
+// txKey finds, in a context, the transaction of a store that the context was made for.
+type txKey struct{ store *Store }
+
+var errNested = invalid("the store was called from inside one of its own transactions, which it would wait for; make the call before or after")
+
+// outsideTx refuses a call that could wait for the transaction that makes it. Even a
+// read can: behind a writer that is waiting to remap the file.
+func (s *Store) outsideTx(ctx context.Context) error {
+	if tx, ok := ctx.Value(txKey{s}).(*Tx); ok && !tx.ended.Load() {
+		return errNested
+	}
+	return nil
+}
 
 // OperationID is that of the record that commits with the transaction, and is empty
 // under [Store.Update] and [Store.View].
@@ -80,14 +94,14 @@ func (s *Store) Update(ctx context.Context, fn func(context.Context, *Tx) error)
 		return unavailable(err)
 	}
 	defer leave()
-	run := txRun{tx: Tx{store: s, refusal: s.refusesAdditions()}}
-	err = run.write(ctx, func(t *table) error { return run.call(ctx, t.tx, fn) })
+	run := txRun{tx: Tx{store: s, refusal: s.limiter.Admit(true)}}
+	err = run.update(ctx, func(file *filestore.Tx) error { return run.call(ctx, file, fn) })
 	switch {
 	case err == nil:
 		return nil
 	case run.err != nil:
 		return run.err
-	case run.inDoubt(err):
+	case errors.Is(err, driver.ErrInDoubt):
 		return commitInDoubt(err)
 	}
 	return unavailable(err)
@@ -102,45 +116,30 @@ func (s *Store) View(ctx context.Context, fn func(context.Context, *Tx) error) e
 	}
 	defer s.life.visit()() // reads go on while Shutdown waits, as replays do
 	run := txRun{tx: Tx{store: s}}
-	err := s.view(ctx, func(tx *bbolt.Tx) error { return run.call(ctx, tx, fn) })
-	if run.raise(); err != nil && run.err == nil {
+	err := s.transactor.View(ctx, func(file *filestore.Tx) error { return run.call(ctx, file, fn) })
+	run.raise()
+	if err != nil && run.err == nil {
 		return unavailable(err)
 	}
 	return run.err
 }
 
-var errNoTransactions = fmt.Errorf("onceward: transactions, constraints and the outbox need a store in a file; "+
-	"on PostgreSQL keep that data in SQL tables, and commit it with the record by postgres.DoTx: %w", errors.ErrUnsupported)
-
-func (s *Store) checkTx(ctx context.Context) error {
-	if s.file == nil {
-		return errNoTransactions
-	}
-	return s.file.outsideTx(ctx)
-}
-
-// enterTx admits a write transaction like any attempt, and waits for its turn.
+// enterTx admits a write transaction like any attempt, and waits for those before it.
 func (s *Store) enterTx(ctx context.Context) (leave func(), err error) {
-	if err := s.file.displaced(); err != nil {
-		return nil, err
-	}
 	place := &Claim{store: s}
 	if err := s.admit(place); err != nil {
 		return nil, err
 	}
-	select {
-	case s.txs.turn <- struct{}{}:
-		return func() {
-			<-s.txs.turn
-			s.dismiss(place)
-		}, nil
-	case <-ctx.Done():
-		err = ctx.Err()
-	case <-s.life.work.Done():
-		err = ErrClosed
+	ctx, cancel := s.untilClose(ctx)
+	defer cancel()
+	if err := s.transacting.Lock(ctx); err != nil {
+		s.dismiss(place)
+		return nil, cmp.Or(context.Cause(s.life.work), err)
 	}
-	s.dismiss(place)
-	return nil, err
+	return func() {
+		s.transacting.Unlock()
+		s.dismiss(place)
+	}, nil
 }
 
 // txRun is one call of an application's function, and how it ended.
@@ -152,53 +151,40 @@ type txRun struct {
 	err error
 	// panicked is what it panicked with.
 	panicked any
-	// committing is set once only the commit is left to do.
-	committing bool
 }
 
 var errAborted = errors.New("the function did not return")
 
-// write runs steps in a write transaction. If the application's function
-// panicked, then so does write, once the transaction is rolled back.
-func (r *txRun) write(ctx context.Context, steps func(*table) error) error {
-	s := r.tx.store
-	err := s.update(ctx, func(t *table) error {
-		if r.settles {
-			t.lower(ordinary)
-		} else {
-			t.lower(application)
-		}
-		err := steps(t)
-		r.committing = err == nil
-		return err
-	})
-	if r.raise(); err == nil && r.tx.sent {
-		s.txs.wakeRelay()
-	}
+// update runs steps in a write transaction. If the application's function panicked, then so
+// does update, once the transaction is rolled back.
+func (r *txRun) update(ctx context.Context, steps func(*filestore.Tx) error) error {
+	err := r.tx.store.transactor.Update(ctx, r.settles, steps)
+	r.raise()
 	return err
 }
 
 // call keeps a panic in fn from the layers below, which would take it for damage. A Goexit
 // unwinds through them, and they roll back and unlock in deferred calls.
-func (r *txRun) call(ctx context.Context, bolt *bbolt.Tx, fn func(context.Context, *Tx) error) error {
+func (r *txRun) call(ctx context.Context, file *filestore.Tx, fn func(context.Context, *Tx) error) error {
 	s := r.tx.store
 	if err := errors.Join(ctx.Err(), context.Cause(s.life.work)); err != nil && !r.settles {
 		return err
 	}
-	ctx, cancel := context.WithCancelCause(context.WithValue(ctx, txKey{s.file}, &r.tx))
-	defer cancel(nil)
-	defer context.AfterFunc(s.life.work, func() { cancel(ErrClosed) })()
+	ctx, cancel := s.untilClose(context.WithValue(ctx, txKey{s}, &r.tx))
+	defer cancel()
 
-	r.tx.bolt, r.err = bolt, errAborted
+	r.tx.file, r.err = file, errAborted
 	func() {
 		defer r.tx.ended.Store(true)
 		defer func() {
-			if r.panicked = recover(); r.panicked != nil {
+			r.panicked = recover()
+			if r.panicked != nil {
 				// The panic is raised again from elsewhere, without this stack.
 				s.opts.Logger.Error("onceward: a transaction panicked, and is rolled back", "stack", string(debug.Stack()))
 			}
 		}()
-		if r.err = fn(ctx, &r.tx); r.err == nil {
+		r.err = fn(ctx, &r.tx)
+		if r.err == nil {
 			r.err = r.tx.broken
 		}
 	}()
@@ -217,48 +203,277 @@ func (r *txRun) raise() {
 	}
 }
 
-// inDoubt reports whether a failed write may be on the disk all the same.
-func (r *txRun) inDoubt(err error) bool {
-	traceless := errors.Is(err, boltfile.ErrFull) || errors.Is(err, ErrDamaged)
-	return err != nil && r.committing && (!traceless || errors.Is(err, boltfile.ErrFailed))
-}
-
 func commitInDoubt(err error) error {
 	return &triaged{Hold, fmt.Errorf("%w: the commit is on the disk whole or not at all, and a retry after the next Open will tell: %w", ErrOutcomeUnknown, err)}
 }
 
-var (
-	errTxEnded    = invalid("the transaction has ended; use a Tx only inside the function that was given it")
-	errTxReadOnly = invalid("View cannot write; use Update, DoTx or CompleteTx")
-)
-
-// use runs one of the store's own operations inside the application's function,
-// where a damaged page must not pass for the application's panic.
-func (tx *Tx) use(writes bool, op func() error) (err error) {
-	switch {
-	case tx == nil || tx.bolt == nil || tx.ended.Load():
-		return errTxEnded
-	case writes && !tx.bolt.Writable():
-		return errTxReadOnly
+// DoTx is [Do] for work whose whole effect is in the store's file. The work's writes
+// and the completed record are one commit, so a crash leaves both or neither, and
+// nothing is ever unknown. The work runs at most once in a call: see [Tx] for what
+// it may do. A replay or a refusal writes nothing, and waits for no transaction.
+//
+// Any error, panic or runtime.Goexit rolls the work's writes back, and so does a value
+// that cannot be encoded. An error wrapped by [Final] is then stored, and this caller
+// and every retry get the same [*FailedError]. Any other leaves the record as it was,
+// so that a retry runs.
+//
+// If the disk fails during the commit, the error matches [ErrOutcomeUnknown]. Once
+// the file is opened again, a retry replays or runs.
+func DoTx[T any](ctx context.Context, s *Store, req Request, work func(context.Context, *Tx) (T, error)) (v T, replayed bool, err error) {
+	if err := errors.Join(s.checkTx(ctx), checkResult[T]()); err != nil {
+		return v, false, err
 	}
-	defer func() {
-		if p := recover(); p != nil {
-			err = storage.Damaged(storage.ID{}, fmt.Sprintf("a page cannot be read (%v)", p))
-		}
-		if errors.Is(err, ErrDamaged) {
-			tx.store.reportDamage(err)
-		}
-		if _, conflict := errors.AsType[*ConflictError](err); err != nil && !conflict {
-			tx.broken = err
-		}
-	}()
-	return op()
+	var first T
+	op := txOperation{store: s, req: &req, work: encoding(s, work, &first)}
+	rec, err := s.reserveOrReplay(ctx, &req, false, func(begun *record) error { return op.start(ctx, begun) })
+	if err == nil && rec == nil && op.final != nil {
+		err = &FailedError{Message: describe(op.final, "")}
+	}
+	if err != nil {
+		return v, false, err
+	}
+	if rec == nil {
+		return first, false, nil
+	}
+	v, err = replay[T](rec.Response)
+	return v, err == nil, err
 }
 
-// room refuses to add a constraint or a message past the quota, or while the store has a gap.
-func (tx *Tx) room() error {
-	if tx.refusal != nil {
-		return unavailable(tx.refusal)
+// encoding makes work yield its value as Do stores it, and leaves in decoded what its
+// caller gets.
+func encoding[T any](s *Store, work func(context.Context, *Tx) (T, error), decoded *T) func(context.Context, *Tx) (Response, error) {
+	return func(ctx context.Context, tx *Tx) (resp Response, err error) {
+		v, err := work(ctx, tx)
+		if err != nil {
+			return resp, err
+		}
+		if resp.Body, *decoded, err = encodeResult(s.opts.Logger, v); err != nil {
+			return resp, fmt.Errorf("%w: the work's value cannot be stored, so its writes are rolled back: %w", ErrInvalid, err)
+		}
+		return resp, nil
 	}
-	return nil
+}
+
+// txOperation is one call of DoTx.
+type txOperation struct {
+	store *Store
+	req   *Request
+	work  func(context.Context, *Tx) (Response, error)
+	// final is the work's error once it has failed for good. It is kept in case
+	// storing it meets a conflict, because the work must not run again.
+	final error
+}
+
+// start makes a whole attempt, of which only the outcome is ever stored.
+func (op *txOperation) start(ctx context.Context, begun *record) error {
+	s := op.store
+	leave, err := s.enterTx(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+
+	if op.final == nil {
+		run := txRun{tx: Tx{store: s, operationID: begun.operationID}}
+		switch err := op.commit(ctx, &run, begun); {
+		case errors.Is(err, driver.ErrInDoubt):
+			s.notify(ctx, EventUnrecorded, begun, err)
+			s.opts.Logger.Error("onceward: a commit may not have reached the disk", begun.attrs("error", err.Error())...)
+			return commitInDoubt(err)
+		case run.err == nil:
+			return err
+		case stateOf(run.err, context.Cause(ctx)) != StateFailed:
+			return rolledBack(ctx, run.err)
+		}
+		op.final = run.err
+	}
+	// The work's writes are rolled back, so its failure is a write of its own.
+	*begun, _ = begun.settle(begun.fence, outcome{state: StateFailed, cause: describe(op.final, "")}, s.driver.Now())
+	return s.write(context.WithoutCancel(ctx), begun)
+}
+
+func (op *txOperation) commit(ctx context.Context, run *txRun, begun *record) error {
+	s := op.store
+	done, err := run.complete(ctx, begun.id, func(file *filestore.Tx, stored record) (record, error) {
+		if stored.revision != begun.revision {
+			return stored, driver.ErrConflict
+		}
+		ctx, cancel := context.WithTimeout(ctx, op.req.Timeout)
+		defer cancel()
+		resp, err := run.respond(ctx, file, op.work)
+		if err != nil {
+			return stored, err
+		}
+		completed := outcome{state: StateCompleted, response: resp, referenceOnly: !resp.fits(s.opts.MaxResponseBytes)}
+		return begun.settle(begun.fence, completed, s.driver.Now())
+	})
+	if err == nil {
+		*begun = done
+	}
+	return err
+}
+
+// rolledBack sorts the error of work that has left no trace, and hides any Retryable or Final in it.
+func rolledBack(ctx context.Context, err error) error {
+	_, conflict := errors.AsType[*ConflictError](err)
+	cancelled := context.Cause(ctx) // which may be another operation's conflict
+	if stateOf(err, cancelled) != StateRetryable && !errors.Is(err, cancelled) && (conflict || errors.Is(err, ErrInvalid)) {
+		return &triaged{DeadLetter, err}
+	}
+	return &triaged{Redeliver, err}
+}
+
+func (r *txRun) respond(ctx context.Context, file *filestore.Tx, work func(context.Context, *Tx) (Response, error)) (resp Response, err error) {
+	err = r.call(ctx, file, func(ctx context.Context, tx *Tx) (err error) {
+		resp, err = work(ctx, tx)
+		return err
+	})
+	return resp, err
+}
+
+// complete commits the record that steps makes of the stored one, with whatever else steps wrote.
+// Nothing else can write meanwhile, so there is no conflict to try again after.
+func (r *txRun) complete(ctx context.Context, id driver.ID, steps func(*filestore.Tx, record) (record, error)) (rec record, err error) {
+	var (
+		s     = r.tx.store
+		swap  *driver.Swap
+		start time.Time
+	)
+	err = r.update(ctx, func(file *filestore.Tx) error {
+		row, err := file.Get(id)
+		if err != nil {
+			return err
+		}
+		if rec, err = s.decode(&row); err != nil {
+			return err
+		}
+		if rec, err = steps(file, rec); err != nil {
+			return err
+		}
+		start, swap = time.Now(), rec.swap()
+		return file.Swap(swap)
+	})
+	if err == nil {
+		s.afterCommit(start, []*record{&rec}, []*driver.Swap{swap})
+	}
+	return rec, err
+}
+
+// CompleteTx is [Claim.CompleteTx] for work under [Do]: it stores finish's value as Do
+// would, and the work must return what CompleteTx returns. A value that cannot be
+// encoded rolls the writes back.
+func CompleteTx[T any](ctx context.Context, c *Claim, finish func(context.Context, *Tx) (T, error)) (v T, err error) {
+	if err := checkResult[T](); err != nil {
+		return v, err
+	}
+	var decoded T
+	if err := c.CompleteTx(ctx, encoding(c.store, finish, &decoded)); err != nil {
+		return v, err
+	}
+	return decoded, nil
+}
+
+// CompleteTx commits finish's writes together with the completed record. finish runs
+// once, and only if the claim still holds its record: see [Tx] for what it may do. Like
+// all settling it is not cancelled by ctx, so finish's context ends only at [Store.Close].
+// Work under [Do] uses the function [CompleteTx], whose value Do can replay.
+//
+// If finish returns an error, which comes back as it is, or panics, its writes are rolled
+// back and the claim is still to be settled. The same goes for an error that matches
+// [ErrUnavailable]. If the disk fails during the commit, the error matches both
+// [ErrNotRecorded] and [ErrOutcomeUnknown]. A nil Claim gets [ErrInvalid].
+func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx) (Response, error)) error {
+	if c == nil {
+		return invalid("there is no claim to complete; work without a key can use Store.Update")
+	}
+	s := c.store
+	if err := s.checkTx(ctx); err != nil {
+		return err
+	}
+	defer s.life.visit()() // once the store is stopping, it is the claim that keeps it open
+	if err := c.lock(ctx); err != nil {
+		return err
+	}
+	defer c.writing.Unlock()
+	c.mu.Unlock() // so that finish can read the claim
+	s.transacting.Wait()
+	defer s.transacting.Unlock()
+
+	ctx = context.WithoutCancel(ctx)
+	run := txRun{tx: Tx{store: s, operationID: c.operationID}, settles: true}
+	defer func() { // also when finish has panicked
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.progress.RolledBack = c.progress.RolledBack || run.err != nil
+	}()
+	var (
+		from record
+		resp Response
+	)
+	done, err := run.complete(ctx, c.id, func(file *filestore.Tx, stored record) (_ record, err error) {
+		stored = stored.at(s.driver.Now())
+		if !stored.heldBy(c.fence) {
+			return stored, ErrClaimLost // before finish runs
+		}
+		if resp, err = run.respond(ctx, file, finish); err != nil {
+			return stored, err
+		}
+		resp = resp.clone() // it outlives the transaction, whose pages it may point into
+		return c.settling(outcome{state: StateCompleted, response: resp}, &from)(stored, s.driver.Now())
+	})
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case err == nil:
+		c.rec, c.progress.Committed = done, &resp
+		c.progress.Uncommitted = c.conclude(ctx, &from, true, nil)
+	case run.err != nil:
+		return run.err
+	case errors.Is(err, driver.ErrInDoubt):
+		c.progress.Uncommitted = commitInDoubt(c.conclude(ctx, &from, true, err))
+	case errors.Is(err, ErrClaimLost):
+		c.progress.Uncommitted = c.conclude(ctx, &from, true, err)
+	default:
+		c.progress.Uncommitted = unavailable(err)
+	}
+	return c.progress.Uncommitted
+}
+
+// CompleteIn is [Claim.Complete] as the last write of a transaction that belongs to the
+// application, for packages that provide a driver. join is given the claim's driver, and returns
+// that transaction. If it is known not to have committed, the claim stays as it was.
+func (c *Claim) CompleteIn(ctx context.Context, resp Response, join func(driver.Driver) (driver.Transaction, error)) error {
+	s := c.store
+	tx, err := join(s.driver)
+	if err != nil {
+		return err
+	}
+	if err := c.lock(ctx); err != nil {
+		return err
+	}
+	defer c.unlock()
+	var from record
+	read := func() (record, error) {
+		if from.id != c.id { // the first try
+			return c.rec, nil
+		}
+		row, err := tx.Get(ctx, c.id)
+		if err != nil {
+			return record{}, err
+		}
+		return s.decode(&row)
+	}
+	rec, err := s.update(ctx, read, c.settling(outcome{state: StateCompleted, response: resp}, &from), func(rec *record) error {
+		start, swap := time.Now(), rec.swap()
+		tx.Commit(ctx, swap)
+		s.afterCommit(start, []*record{rec}, []*driver.Swap{swap})
+		return swap.Err
+	})
+	if err == nil {
+		c.rec = rec
+	} else if !errors.Is(err, ErrClaimLost) && !errors.Is(err, driver.ErrInDoubt) {
+		return err
+	}
+	return c.conclude(ctx, &from, true, err)
 }

@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/clock"
-	"github.com/onceward/onceward/internal/storage"
 )
 
 // awaited returns a claim once n duplicates are waiting for it. Each must get a replay.
@@ -46,9 +46,9 @@ func TestDuplicatesPastMaxRunningAreRefusedWithoutWaiting(t *testing.T) {
 }
 
 // slowReads gives a store that is free to close the time to do so before each read.
-type slowReads struct{ storage.Backend }
+type slowReads struct{ driver.Driver }
 
-func (b slowReads) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+func (b slowReads) Get(ctx context.Context, id driver.ID) (driver.Row, error) {
 	time.Sleep(time.Millisecond)
 	return b.Backend.Get(ctx, id)
 }
@@ -56,7 +56,7 @@ func (b slowReads) Get(ctx context.Context, id storage.ID) (storage.Row, error) 
 func TestDuplicatesGetTheOutcomeOfTheLastWorkBeforeAShutdown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, err := deviceRig.Open(tempPath(t), onceward.Options{}, clock.System(),
-			func(b storage.Backend) storage.Backend { return slowReads{b} })
+			func(b driver.Driver) driver.Driver { return slowReads{b} })
 		require.NoError(t, err)
 		req := benchRequest("k")
 		req.Wait = time.Minute

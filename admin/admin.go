@@ -6,10 +6,11 @@ package admin
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -20,12 +21,30 @@ import (
 // The socket has mode 0600: whoever can use it could also rewrite the file. A store that
 // has no file needs no socket, and the error then matches [errors.ErrUnsupported].
 func Serve(store *onceward.Store) error {
-	err := bridge.Lookup[bridge.Attendant[onceward.Store]]().Attend(store, func(db string) (func(context.Context), error) {
-		l, err := operator.Listen(db)
-		return func(ctx context.Context) { operator.Serve(ctx, l, store) }, err
-	})
-	if err != nil {
+	if err := serve(store); err != nil {
 		return fmt.Errorf("serving the admin socket: %w", err)
 	}
 	return nil
+}
+
+func serve(store *onceward.Store) error {
+	file, ok := store.Driver().(driver.Exclusive)
+	if !ok {
+		return fmt.Errorf("only a store in a file has one: %w", errors.ErrUnsupported)
+	}
+	if store.Options().ReadOnly {
+		return onceward.ErrReadOnly
+	}
+	// The socket lives only while the lock is held, so that a process that is stopping can
+	// never remove the socket of its successor.
+	release, err := store.Hold()
+	if err != nil {
+		return err
+	}
+	defer release()
+	listener, err := operator.Listen(file.Path())
+	if err == nil {
+		store.Go(func(ctx context.Context) { operator.Serve(ctx, listener, store) })
+	}
+	return err
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
 // The expiry is fixed by the reservation, so that completing changes no indexed column and can stay on its page.

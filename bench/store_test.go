@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
 func openStore(t *testing.T, c contender) store {

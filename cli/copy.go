@@ -11,10 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
 )
-
-var copier = bridge.Lookup[bridge.Copier[onceward.Store]]()
 
 type copiedJSON struct {
 	Added     int64 `json:"added"`
@@ -85,11 +82,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 		return fmt.Errorf("the source: %w", err)
 	}
 	defer func() { err = cmp.Or(err, source.Close()) }()
-	// The destination would not know that the records are incomplete.
-	if gap, ok := source.Gap(); ok {
-		return fmt.Errorf("the source cannot be copied as it is: %v. To accept that loss, restore it to a new file, and copy that", gap)
-	}
-	if err := copier.OutOfService(source, cmd.Context()); err != nil {
+	if err := source.CheckCopySource(cmd.Context()); err != nil {
 		return err
 	}
 
@@ -119,24 +112,24 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 	total := stats.Completed + stats.Failed + stats.Retryable + stats.Unknown
 
 	var (
-		counts [bridge.CopyDamaged + 1]int64
+		counts [onceward.CopyDamaged + 1]int64
 		seen   int64
 	)
 	p := a.printer(cmd, "SCOPE", "KEY", "STATE", "NOT COPIED BECAUSE")
-	left, err := copier.Copy(cmd.Context(), source, destination, func(c bridge.Copied) (err error) {
+	left, err := onceward.Copy(cmd.Context(), source, destination, func(c onceward.Copied) (err error) {
 		counts[c.Result]++
 		seen++
 		if bar.set(seen, total); c.Why == "" {
 			return nil
 		}
 		bar.aside(func() {
-			err = emit(p, uncopiedJSON{c.Scope, c.Key, c.State, c.Why}, word(c.Scope), word(c.Key), c.State, c.Why)
+			err = emit(p, uncopiedJSON{c.Scope, c.Key, c.State.String(), c.Why}, word(c.Scope), word(c.Key), c.State.String(), c.Why)
 		})
 		return err
 	})
 	done := copiedJSON{
-		Added: counts[bridge.CopyAdded], Replaced: counts[bridge.CopyReplaced], Present: counts[bridge.CopyPresent],
-		Conflicts: counts[bridge.CopyConflict], Damaged: counts[bridge.CopyDamaged],
+		Added: counts[onceward.CopyAdded], Replaced: counts[onceward.CopyReplaced], Present: counts[onceward.CopyPresent],
+		Conflicts: counts[onceward.CopyConflict], Damaged: counts[onceward.CopyDamaged],
 	}
 	if left.Data {
 		done.LeftBehind = append(done.LeftBehind, "application data")

@@ -19,7 +19,7 @@ import (
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/admin"
 	"github.com/onceward/onceward/cli"
-	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
 // storeFile is the path of a store that a test runs commands on.

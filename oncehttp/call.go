@@ -166,7 +166,7 @@ func (c *call) work(ctx context.Context, scope, key string, a *attempt) error {
 
 // conclude chooses what the client of an attempt gets: as a rule, what the handler wrote.
 func (c *call) conclude(ctx context.Context, req onceward.Request, a attempt, recorded bool) *problem {
-	out, progress := c.out, transactions.Progress(a.claim)
+	out, progress := c.out, a.claim.Progress()
 	switch {
 	case out.started:
 		if progress.Committed != nil {

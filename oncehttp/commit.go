@@ -11,10 +11,7 @@ import (
 	"net/http"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
 )
-
-var transactions = bridge.Lookup[bridge.Transactions[onceward.Store, onceward.Claim, onceward.Response]]()
 
 // errRefused rolls back a transaction whose response says that it did not succeed.
 var errRefused = errors.New("the response is a refusal")
@@ -117,7 +114,7 @@ func (t txWriter) WriteHeader(status int) {
 // uncommitted returns why a handler's response cannot stand, if it may speak of
 // writes that were not committed.
 func (c *call) uncommitted(claim *onceward.Claim, status int, declared Outcome) error {
-	progress := transactions.Progress(claim)
+	progress := claim.Progress()
 	if c.Transactional && progress.RolledBack && status < http.StatusBadRequest && declared == 0 {
 		return errors.New("the handler answered with success after its transaction was rolled back; answer an error, or call SetOutcome")
 	}

@@ -128,7 +128,7 @@ func (in *incoming) notes() (map[string]string, *problem) {
 		}
 	}
 	notes := in.Notes(withBody(in.original, in.sent), body)
-	if err := checks.Notes(notes); err != nil {
+	if err := validate(onceward.Request{Notes: notes}); err != nil {
 		in.logError("onceward: a request was refused for what Options.Notes returned", err)
 		return nil, &problem{code: CodeRequestTooLarge, detail: fmt.Sprintf("The server cannot store its notes on this request (%v).", err)}
 	}

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // A store copies a body about four times while it writes it, and twice while it reads it.
@@ -27,7 +27,7 @@ const maxBytesInStore = 24 << 20
 
 // awaitWrite returns when a body of that size may be read into memory and stored.
 func awaitWrite(size int64) (done func()) {
-	if size <= storage.LargeRowBytes {
+	if size <= driver.LargeRowBytes {
 		return func() {}
 	}
 	weight := min(size, maxBytesInStore)
@@ -61,8 +61,8 @@ func (p *readPermit) release() {
 // get is Store.Get for a caller that has no use for the response's body, which it leaves
 // out. A large record waits for its turn as a replay does.
 func (g *guard) get(ctx context.Context, scope, key string) (*onceward.Record, error) {
-	rec, err := g.store.Get(storage.SmallRowsOnly(ctx), scope, key)
-	if large, ok := errors.AsType[*storage.LargeRowError](err); ok {
+	rec, err := g.store.Get(driver.SmallRowsOnly(ctx), scope, key)
+	if large, ok := errors.AsType[*driver.LargeRowError](err); ok {
 		var permit readPermit
 		if err := permit.await(ctx, large.Size); err != nil {
 			return nil, err

@@ -1,6 +1,8 @@
 package oncehttp
 
 import (
+	"context"
+	"errors"
 	"net/http"
 
 	"github.com/onceward/onceward"
@@ -47,7 +49,8 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 		return nil, err
 	}
 	if opts.Transactional {
-		if err := transactions.Check(store); err != nil {
+		// Only a store that has transactions can begin one.
+		if err := store.View(context.Background(), func(context.Context, *onceward.Tx) error { return nil }); errors.Is(err, errors.ErrUnsupported) {
 			return nil, err
 		}
 	}

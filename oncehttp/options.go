@@ -10,12 +10,9 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
 )
 
 const defaultBodyLimit = 10 << 20
-
-var checks = bridge.Lookup[bridge.Checks]()
 
 // Options configures [Middleware] and [StatusHandler]. Only Scope is required.
 type Options struct {
@@ -143,8 +140,8 @@ func (o Options) checked() (Options, error) {
 			return o, invalid("Options.%s is negative: use zero for the default", name)
 		}
 	}
-	if err := checks.Name("Options.Kind", o.Kind); err != nil {
-		return o, err
+	if err := validate(onceward.Request{Kind: o.Kind}); err != nil {
+		return o, fmt.Errorf("Options.Kind: %w", err)
 	}
 	if reflect.ValueOf(o.Profile).IsZero() {
 		o.Profile = DefaultProfile()
@@ -172,4 +169,10 @@ func (o Options) checked() (Options, error) {
 
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", onceward.ErrInvalid, fmt.Sprintf(format, args...))
+}
+
+// validate checks the fields of a request that are set, before the rest are known.
+func validate(req onceward.Request) error {
+	req.Scope, req.Key, req.Fingerprint = "scope", "key", onceward.NoFingerprint
+	return req.Validate()
 }

@@ -185,7 +185,7 @@ func (r *recorder) oversized() bool { return r.written > r.limit }
 
 // withholds reports whether another response may be sent in this one's place.
 func (r *recorder) withholds() bool {
-	return r.withheld || !r.started && r.claim != nil && transactions.Progress(r.claim).Committed != nil
+	return r.withheld || !r.started && r.claim != nil && r.claim.Progress().Committed != nil
 }
 
 // Flush has what was written sent, unless the client could tell from it that the

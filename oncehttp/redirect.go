@@ -119,7 +119,7 @@ func replacing(req onceward.Request, redirect *onceward.Record) onceward.Request
 	name := redirectNote + redirect.Fingerprint.String()
 	notes[name] = fmt.Sprintf("%d %s %s", redirect.Response.Status, notes[redirectHostNote], fieldValue(redirect.Response.Header, "Location"))
 	delete(notes, redirectHostNote)
-	if checks.Notes(notes) != nil {
+	if validate(onceward.Request{Notes: notes}) != nil {
 		notes = req.Notes // a retry at the first URL is then refused as a mismatch
 	}
 	req.Replaces, req.OperationID, req.Notes = redirect.Revision, redirect.OperationID, notes

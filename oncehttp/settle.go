@@ -37,7 +37,7 @@ func (c *call) settle(ctx context.Context, claim *onceward.Claim, outcome Outcom
 	}
 	status, rpcError := rpcMeaning(resp)
 	if outcome == 0 {
-		outcome = c.Profile.judge(status, resp, transactions.Progress(claim).NoReturn)
+		outcome = c.Profile.judge(status, resp, claim.Progress().NoReturn)
 	}
 	if outcome == Complete {
 		c.noteRedirectHost(ctx, claim, resp.Status)

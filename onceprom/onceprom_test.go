@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 	"github.com/onceward/onceward/onceprom"
 	"github.com/onceward/onceward/oncetest"
 )

@@ -5,7 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/rig"
 )
 
 type crashPoint int32
@@ -16,22 +17,22 @@ const (
 	afterWork
 )
 
-// mortal is a backend that can be closed under its store, which then can write
-// nothing more. Closing a backend settles no record, so the next Open finds what
+// mortal is a driver that can be closed under its store, which then can write
+// nothing more. Closing a driver settles no record, so the next Open finds what
 // it would after a kill.
 type mortal struct {
-	storage.Backend
+	*rig.File
 	armed *atomic.Int32
 	dead  atomic.Bool
 	close func() error
 
 	mu sync.Mutex
 	// running holds the revision of each record that this store has left running.
-	running map[storage.ID]uint64
+	running map[driver.ID]uint64
 }
 
-func newMortal(b storage.Backend, armed *atomic.Int32) *mortal {
-	return &mortal{Backend: b, armed: armed, close: sync.OnceValue(b.Close), running: map[storage.ID]uint64{}}
+func newMortal(f *rig.File, armed *atomic.Int32) *mortal {
+	return &mortal{File: f, armed: armed, close: sync.OnceValue(f.Close), running: map[driver.ID]uint64{}}
 }
 
 func (m *mortal) Close() error {
@@ -39,16 +40,16 @@ func (m *mortal) Close() error {
 	return m.close()
 }
 
-func (m *mortal) Swap(ctx context.Context, swaps ...*storage.Swap) {
+func (m *mortal) Swap(ctx context.Context, swaps ...*driver.Swap) {
 	// Work writes one record at a time.
 	point := m.pointOf(swaps[0])
 	if m.dead.Load() || point == afterWork && m.crashesAt(point) {
-		storage.Fail(swaps, storage.ErrClosed)
+		driver.Fail(swaps, driver.ErrClosed)
 		return
 	}
-	m.Backend.Swap(ctx, swaps...)
+	m.File.Swap(ctx, swaps...)
 	if point == beforeWork && swaps[0].Err == nil && m.crashesAt(point) {
-		storage.Fail(swaps, storage.ErrClosed)
+		driver.Fail(swaps, driver.ErrClosed)
 	}
 
 	m.mu.Lock()
@@ -56,7 +57,7 @@ func (m *mortal) Swap(ctx context.Context, swaps ...*storage.Swap) {
 	for _, s := range swaps {
 		switch {
 		case s.Err != nil:
-		case s.Row.State == storage.Running:
+		case s.Row.State == driver.Running:
 			m.running[s.Row.ID] = s.Row.Revision
 		case m.running[s.Row.ID] == s.From:
 			delete(m.running, s.Row.ID)
@@ -65,10 +66,10 @@ func (m *mortal) Swap(ctx context.Context, swaps ...*storage.Swap) {
 }
 
 // pointOf says whether a write begins an attempt, ends one, or does neither.
-func (m *mortal) pointOf(s *storage.Swap) crashPoint {
+func (m *mortal) pointOf(s *driver.Swap) crashPoint {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	was, is := s.From != 0 && m.running[s.Row.ID] == s.From, s.Row.State == storage.Running
+	was, is := s.From != 0 && m.running[s.Row.ID] == s.From, s.Row.State == driver.Running
 	switch {
 	case is && !was:
 		return beforeWork

@@ -12,8 +12,9 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 )
 
 // shutdownLimit is how long the end of a test waits for work that ignores its context.
@@ -21,8 +22,6 @@ const shutdownLimit = time.Minute
 
 // maxElapsed keeps the clock far from overflowing, which would set it back.
 const maxElapsed = 100 * 366 * 24 * time.Hour
-
-var rig = bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
 
 // Harness runs a store in a temporary file. Its clock stands still, and nothing
 // happens in the background, except in [Harness.Advance]. It is safe for concurrent use.
@@ -34,10 +33,10 @@ type Harness struct {
 	elapsed atomic.Int64
 	armed   atomic.Int32 // a crashPoint
 
-	mu      sync.Mutex
-	store   *onceward.Store
-	backend *mortal
-	opened  []*onceward.Store // those that crashed too, whose work may still be running
+	mu     sync.Mutex
+	store  *onceward.Store
+	file   *mortal
+	opened []*onceward.Store // those that crashed too, whose work may still be running
 }
 
 // New opens a store that is closed when the test ends. It logs to the test's
@@ -47,7 +46,6 @@ func New(tb testing.TB, opts onceward.Options) *Harness {
 	if opts.Logger == nil {
 		opts.Logger = slog.New(slog.NewTextHandler(tb.Output(), nil))
 	}
-	rig.Still(&opts)
 	h := &Harness{tb: tb, path: filepath.Join(tb.TempDir(), "once.db"), opts: opts, start: time.Now()}
 	h.Store()
 	tb.Cleanup(func() {
@@ -66,15 +64,15 @@ func (h *Harness) Store() *onceward.Store {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.store != nil {
-		if !h.backend.dead.Load() {
+		if !h.file.dead.Load() {
 			return h.store
 		}
-		_ = h.backend.Close() // waits for the lock to be free
-		_ = h.store.Close()   // cancels the work of the process that died
+		_ = h.file.Close()  // waits for the lock to be free
+		_ = h.store.Close() // cancels the work of the process that died
 	}
-	store, err := rig.Open(h.path, h.opts, h.now, func(b storage.Backend) storage.Backend {
-		h.backend = newMortal(b, &h.armed)
-		return h.backend
+	store, _, err := rig.Open(h.path, h.opts, filestore.Options{Clock: h.now}, func(f *rig.File) driver.Driver {
+		h.file = newMortal(f, &h.armed)
+		return h.file
 	})
 	if err != nil {
 		h.tb.Fatalf("oncetest: %v", err)
@@ -112,7 +110,7 @@ func (h *Harness) Advance(d time.Duration) {
 	}
 	store := h.Store()
 	h.elapsed.Add(int64(d))
-	rig.Tick(store)
+	store.Driver().(*mortal).Tick()
 }
 
 // Crash stops the store as a kill -9 would: nothing more is written, and whatever
@@ -123,9 +121,9 @@ func (h *Harness) Advance(d time.Duration) {
 // that leaves what a crash would, which is nothing.
 func (h *Harness) Crash() {
 	h.mu.Lock()
-	backend := h.backend
+	file := h.file
 	h.mu.Unlock()
-	_ = backend.Close() // a process that is killed reports nothing
+	_ = file.Close() // a process that is killed reports nothing
 }
 
 // CrashBeforeWork makes the store crash once the next reservation is durable. The

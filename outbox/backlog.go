@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/driver"
 )
 
 // batch is how many messages Retry and Drop change in one commit.
@@ -42,7 +42,7 @@ type Filter struct {
 // error ends the list.
 func List(ctx context.Context, store *onceward.Store, f Filter) iter.Seq2[Pending, error] {
 	return func(yield func(Pending, error) bool) {
-		for m, err := range f.apply(ctx, core.Postbox(store)) {
+		for m, err := range f.apply(ctx, store) {
 			p := Pending{
 				Message: Message{Topic: m.Topic, Key: m.Key, Body: m.Body}, ID: m.ID, CreatedAt: m.CreatedAt,
 				Attempts: m.Attempts, Error: m.Error, Parked: m.Parked, NextAttempt: m.NextAttempt,
@@ -58,23 +58,25 @@ func List(ctx context.Context, store *onceward.Store, f Filter) iter.Seq2[Pendin
 // run of attempts, and returns how many it selected. Their order stays as it is.
 // It passes over damaged ones.
 func Retry(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
-	box := core.Postbox(store)
-	return f.change(ctx, box, box.Retry)
+	return f.change(ctx, store, driver.Outbox.Retry)
 }
 
 // Drop deletes the messages that f selects, so that those behind them go on, and returns
 // how many. A delivery that is under way may still arrive. It passes over damaged ones,
 // which are for [onceward.Store.Repair].
 func Drop(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
-	box := core.Postbox(store)
-	return f.change(ctx, box, box.Drop)
+	return f.change(ctx, store, driver.Outbox.Drop)
 }
 
 // change edits the newest first. The other way, each commit of a drop would uncover a
 // message that is yet to be dropped, and the relay would deliver it.
-func (f Filter) change(ctx context.Context, box bridge.Postbox, edit func(context.Context, []uint64) (int, error)) (total int, err error) {
+func (f Filter) change(ctx context.Context, store *onceward.Store, edit func(driver.Outbox, context.Context, []uint64) (int, error)) (total int, err error) {
+	box, err := store.Outbox(ctx)
+	if err != nil {
+		return 0, err
+	}
 	var numbers []uint64
-	for m, err := range f.apply(ctx, box) {
+	for m, err := range f.apply(ctx, store) {
 		if m.Damage != nil {
 			continue
 		} else if err != nil {
@@ -84,25 +86,31 @@ func (f Filter) change(ctx context.Context, box bridge.Postbox, edit func(contex
 	}
 	slices.Reverse(numbers)
 	for some := range slices.Chunk(numbers, batch) {
-		n, err := edit(ctx, some)
-		if total += n; err != nil {
+		n, err := edit(box, ctx, some)
+		total += n
+		if err != nil {
 			return total, fmt.Errorf("after %d messages: %w", total, err)
 		}
 	}
 	return total, nil
 }
 
-func (f Filter) apply(ctx context.Context, box bridge.Postbox) iter.Seq2[bridge.Message, error] {
+func (f Filter) apply(ctx context.Context, store *onceward.Store) iter.Seq2[driver.Message, error] {
 	ids := make([]string, len(f.IDs))
 	for i, id := range f.IDs {
 		ids[i] = strings.ToLower(strings.TrimSpace(id))
 	}
 	slices.Sort(ids)
-	return func(yield func(bridge.Message, error) bool) {
+	return func(yield func(driver.Message, error) bool) {
+		box, err := store.Outbox(ctx)
+		if err != nil {
+			yield(driver.Message{}, err)
+			return
+		}
 		for from := uint64(1); from != 0; {
-			page, next, err := box.Page(ctx, from)
+			page, next, err := box.Messages(ctx, from)
 			if err != nil {
-				yield(bridge.Message{}, err)
+				yield(driver.Message{}, err)
 				return
 			}
 			for _, m := range page {

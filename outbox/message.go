@@ -4,10 +4,7 @@ import (
 	"context"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
 )
-
-var core = bridge.Lookup[bridge.Outbox[onceward.Store, onceward.Tx]]()
 
 // Message is what [Send] takes.
 type Message struct {
@@ -23,7 +20,7 @@ type Message struct {
 
 // Send writes a message that is delivered if, and only if, tx commits, and returns its ID.
 func Send(tx *onceward.Tx, m Message) (id string, err error) {
-	return core.Send(tx, m.Topic, m.Key, m.Body)
+	return tx.Enqueue(m.Topic, m.Key, m.Body)
 }
 
 // Delivery is one attempt to deliver a message.

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/driver"
 )
 
 // Options configures [Relay]. The zero value keeps trying a message for about three days.
@@ -75,17 +75,20 @@ func Relay(ctx context.Context, store *onceward.Store, deliver Deliver, opts Opt
 	if err := opts.prepare(); err != nil {
 		return err
 	}
-	box := core.Postbox(store)
-	changed, open, err := box.Attach(ctx)
+	box, err := store.Outbox(ctx)
+	if err != nil {
+		return err
+	}
+	changed, err := box.Attach()
 	if err != nil {
 		return err
 	}
 	defer box.Detach()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(open, cancel)()
+	defer context.AfterFunc(store.Context(), cancel)()
 
-	r := relay{Options: opts, box: box, deliver: deliver, returned: make(chan attempt), busy: map[uint64]lane{}, lanes: map[lane]bool{}}
+	r := relay{Options: opts, hold: store.Hold, box: box, deliver: deliver, returned: make(chan attempt), busy: map[uint64]lane{}, lanes: map[lane]bool{}}
 	for ctx.Err() == nil {
 		var due <-chan time.Time
 		if wait := r.pass(ctx); wait > 0 {
@@ -110,7 +113,8 @@ type lane struct{ topic, key string }
 // relay belongs to the goroutine that called Relay.
 type relay struct {
 	Options
-	box      bridge.Postbox
+	box      driver.Outbox
+	hold     func() (release func(), err error)
 	deliver  Deliver
 	returned chan attempt
 
@@ -118,21 +122,23 @@ type relay struct {
 	// if the message is dropped meanwhile. So no repeat of it comes after the next one.
 	busy  map[uint64]lane
 	lanes map[lane]bool
-	// running counts the deliveries that have not returned, and holds those that have but
-	// still keep the file open.
-	running, holds int
+	// running counts the deliveries that have not returned.
+	running int
+	// releases has those that have returned, and that still keep the file open.
+	releases []func()
 	// results are yet to be recorded. While they cannot be, nothing more is delivered, so
 	// a full disk stops the relay and does not make it repeat itself.
-	results []bridge.Result
+	results []driver.DeliveryResult
 	// damaged are results that damage keeps from being recorded. They stop only their own lanes.
-	damaged []bridge.Result
+	damaged []driver.DeliveryResult
 }
 
 // attempt is a delivery that has returned.
 type attempt struct {
-	bridge.Result
+	driver.DeliveryResult
 	// void means that the relay was stopped, which is not the message's failure.
-	void bool
+	void    bool
+	release func()
 }
 
 // pass does what can be done now, and returns how soon there may be more without
@@ -150,26 +156,27 @@ func (r *relay) pass(ctx context.Context) time.Duration {
 		return storeRetry
 	}
 	for _, m := range due {
-		if !r.box.Hold() {
+		release, err := r.hold()
+		if err != nil {
 			return 0
 		}
 		r.busy[m.Number], r.lanes[lane{m.Topic, m.Key}] = lane{m.Topic, m.Key}, true
 		r.running++
-		go r.try(ctx, m)
+		go r.try(ctx, m, release)
 	}
 	return next
 }
 
-func (r *relay) try(ctx context.Context, m bridge.Message) {
+func (r *relay) try(ctx context.Context, m driver.Message, release func()) {
 	d := Delivery{Message: Message{Topic: m.Topic, Key: m.Key, Body: m.Body}, ID: m.ID, Attempt: m.Attempts + 1}
 	err := errors.New("the delivery called runtime.Goexit")
 	defer func() {
 		if p := recover(); p != nil {
 			err = fmt.Errorf("the delivery panicked: %v", p)
 		}
-		a := attempt{Result: bridge.Result{Number: m.Number, Attempts: m.Attempts, Err: err}}
+		a := attempt{DeliveryResult: driver.DeliveryResult{Number: m.Number, Attempts: m.Attempts, Err: err}, release: release}
 		if err != nil {
-			a.void, a.Park, a.Delay = ctx.Err() != nil, d.Attempt >= r.MaxAttempts || core.IsFinal(err), r.delay(d.Attempt, err)
+			a.void, a.Park, a.Delay = ctx.Err() != nil, d.Attempt >= r.MaxAttempts || onceward.StateOf(err) == onceward.StateFailed, r.delay(d.Attempt, err)
 		}
 		r.returned <- a
 	}()
@@ -182,8 +189,9 @@ func (r *relay) try(ctx context.Context, m bridge.Message) {
 func (r *relay) collect(a attempt) {
 	for {
 		r.running--
-		if r.holds++; !a.void {
-			r.results = append(r.results, a.Result)
+		r.releases = append(r.releases, a.release)
+		if !a.void {
+			r.results = append(r.results, a.DeliveryResult)
 		}
 		select {
 		case a = <-r.returned:
@@ -197,9 +205,10 @@ func (r *relay) collect(a attempt) {
 func (r *relay) record(ctx context.Context) bool {
 	// A result gets one try before the file may close. If that fails, the next relay repeats the delivery.
 	defer func() {
-		for ; r.holds > 0; r.holds-- {
-			r.box.LetGo()
+		for _, release := range r.releases {
+			release()
 		}
+		r.releases = r.releases[:0]
 	}()
 	ctx = context.WithoutCancel(ctx)
 	if err := r.store(ctx, r.results); errors.Is(err, onceward.ErrDamaged) {
@@ -209,11 +218,11 @@ func (r *relay) record(ctx context.Context) bool {
 	}
 	r.results = r.results[:0]
 	// One at a time, so that damage holds up only its own lane, and only until it is repaired.
-	r.damaged = slices.DeleteFunc(r.damaged, func(result bridge.Result) bool { return r.store(ctx, []bridge.Result{result}) == nil })
+	r.damaged = slices.DeleteFunc(r.damaged, func(result driver.DeliveryResult) bool { return r.store(ctx, []driver.DeliveryResult{result}) == nil })
 	return true
 }
 
-func (r *relay) store(ctx context.Context, results []bridge.Result) error {
+func (r *relay) store(ctx context.Context, results []driver.DeliveryResult) error {
 	if len(results) == 0 {
 		return nil
 	}

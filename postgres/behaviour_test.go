@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storetest"
+	"github.com/onceward/onceward/internal/testing/storetest"
 )
 
 func TestBehaviour(t *testing.T) {

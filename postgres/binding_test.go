@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 	"github.com/onceward/onceward/oncehttp"
 )
 

@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 const (
@@ -31,7 +31,7 @@ type clock struct {
 	offset atomic.Int64
 }
 
-func (c *clock) Now() storage.Time { return storage.Time(c.base.Load() + int64(time.Since(origin))) }
+func (c *clock) Now() driver.Time { return driver.Time(c.base.Load() + int64(time.Since(origin))) }
 
 func (c *clock) Epoch() time.Time { return time.Unix(0, -c.offset.Load()) }
 

@@ -19,7 +19,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // live is true of a row of leases that has not lapsed. One that was renewed in the
@@ -68,18 +68,18 @@ func (l *lease) extend(sent, length time.Duration) {
 	l.timer.Reset(until - time.Since(origin))
 }
 
-func (b *backend) Lease() (storage.Lease, error) {
+func (b *backend) Lease() (driver.Lease, error) {
 	l := b.leases.current.Load()
 	if l == nil {
-		return storage.Lease{}, onceward.ErrReadOnly
+		return driver.Lease{}, onceward.ErrReadOnly
 	}
 	if err := l.check(); err != nil {
 		if failure := b.leases.failure.Load(); failure != nil {
 			err = fmt.Errorf("%w: %w", err, *failure)
 		}
-		return storage.Lease{}, err
+		return driver.Lease{}, err
 	}
-	return storage.Lease{ID: l.id, Held: l.held}, nil
+	return driver.Lease{ID: l.id, Held: l.held}, nil
 }
 
 // giveUp ends the lease with this id, if it is still the current one.
@@ -174,16 +174,16 @@ func (b *backend) keepLoop() {
 	}
 }
 
-func (b *backend) RunningUnder(ctx context.Context, lease int64) (revisions map[storage.ID]uint64, err error) {
+func (b *backend) RunningUnder(ctx context.Context, lease int64) (revisions map[driver.ID]uint64, err error) {
 	err = b.fetch(ctx, statement{
 		sql:  `SELECT scope, key, revision FROM onceward.records WHERE ` + running + ` AND lease = $1`,
 		args: []any{lease},
 		rows: func(rows pgx.Rows) error {
-			revisions = map[storage.ID]uint64{}
+			revisions = map[driver.ID]uint64{}
 			var scope, key []byte
 			var revision int64
 			_, err := pgx.ForEachRow(rows, []any{&scope, &key, &revision}, func() error {
-				revisions[storage.ID{Scope: string(scope), Key: string(key)}] = uint64(revision)
+				revisions[driver.ID{Scope: string(scope), Key: string(key)}] = uint64(revision)
 				return nil
 			})
 			return err

@@ -8,7 +8,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 func TestWorkOfALiveReplicaIsLeftAloneAndThatOfALapsedOneBecomesUnknown(t *testing.T) {
@@ -162,7 +162,7 @@ func TestARecordThatKeepsChangingIsNotTriedForEver(t *testing.T) {
 	d.reserve(a, request("k"))
 	d.lapse(a)
 	flush := b.backend.writes.Flush
-	b.backend.writes.Flush = func(group [][]*storage.Swap) {
+	b.backend.writes.Flush = func(group [][]*driver.Swap) {
 		d.exec(`UPDATE onceward.records SET revision = nextval('onceward.revisions')`)
 		flush(group)
 	}

@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/onceward/onceward/cli"
-	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
 // These make the test binary stand in for the onceward command, or for the example.

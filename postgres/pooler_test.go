@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/pgtest"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
 func TestAPoolerThatDropsPreparedStatementsIsRefusedAtTheStartWithARemedyThatWorks(t *testing.T) {

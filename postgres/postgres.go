@@ -23,9 +23,8 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
-	"github.com/onceward/onceward/internal/commit"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/groupcommit"
 )
 
 // Options configures a replica. The zero value is safe and durable.
@@ -44,8 +43,6 @@ type Options struct {
 	// seconds. Half of it has to outlast the transfer of the largest response.
 	Timeout time.Duration
 }
-
-var replicas = bridge.Lookup[bridge.Replicas[onceward.Store, onceward.Options]]()
 
 // Open returns a store on the database of pool, and creates the schema "onceward"
 // there if need be. Unless the store is read-only, it upgrades a schema of an older
@@ -68,21 +65,27 @@ func open(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) 
 		return nil, fmt.Errorf("%w: the pool is nil; make one with pgxpool.New", onceward.ErrInvalid)
 	case opts.Lease < time.Second || opts.Lease > time.Hour:
 		return nil, fmt.Errorf("%w: Lease is %v; give from a second to an hour, or leave it zero", onceward.ErrInvalid, opts.Lease)
+	case opts.Store.MaxBytes != 0:
+		return nil, fmt.Errorf("%w: MaxBytes limits a file, and would not be kept here; leave it zero, and watch the database's disk", onceward.ErrInvalid)
 	case opts.Timeout < 0:
 		return nil, fmt.Errorf("%w: Timeout is negative (%v); leave it zero for the default", onceward.ErrInvalid, opts.Timeout)
 	}
-	return replicas.Open(opts.Store, func(prepared onceward.Options) (storage.Shared, error) {
-		opts.Store = prepared
+	return onceward.OpenDriver(connector(ctx, pool, ownsPool, opts), opts.Store)
+}
+
+func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) driver.Connector {
+	return func(config driver.Config) (driver.Driver, error) {
+		opts.Store.Logger = config.Logger
 		b := newBackend(pool, opts)
 		b.ownsPool = ownsPool
 		if err := b.start(ctx); err != nil {
 			return nil, errors.Join(fmt.Errorf("opening the store in PostgreSQL: %w", err), b.Close())
 		}
 		return b, nil
-	})
+	}
 }
 
-// backend fills the storage seam with the tables of schema.sql.
+// backend is the driver. It keeps rows in the tables of schema.sql.
 type backend struct {
 	opts Options
 	log  *slog.Logger
@@ -103,11 +106,30 @@ type backend struct {
 	clock
 	reading  atomic.Int64 // calls of Get under way
 	reads    chan *read
-	writes   commit.Queue[[]*storage.Swap]
+	writes   groupcommit.Queue[[]*driver.Swap]
 	receipts receipts
 	leases   leases
 	turns    turns
 }
+
+var _ interface {
+	driver.Driver
+	driver.Shared
+} = (*backend)(nil)
+
+// backendOf returns the backend in a store's driver, which a test may have wrapped.
+func backendOf(d driver.Driver) (*backend, bool) {
+	wrapper, ok := d.(interface{ unwrap() *backend })
+	if !ok {
+		return nil, false
+	}
+	return wrapper.unwrap(), true
+}
+
+func (b *backend) unwrap() *backend { return b }
+
+// Downtime is always zero, because the server's clock is the store's.
+func (*backend) Downtime(driver.Time) driver.Downtime { return driver.Downtime{} }
 
 func newBackend(pool *pgxpool.Pool, opts Options) *backend {
 	b := &backend{opts: opts, log: opts.Store.Logger, pool: pool, reads: make(chan *read, maxReadRows)}

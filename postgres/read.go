@@ -6,7 +6,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 const (
@@ -18,7 +18,7 @@ const (
 
 // visibleRow is a row as the primary shows it.
 type visibleRow struct {
-	storage.Row
+	driver.Row
 	// xid is the value of outcomeXID.
 	xid uint32
 }
@@ -26,10 +26,10 @@ type visibleRow struct {
 // eachVisibleRow is eachRow for a statement that selects columns and outcomeXID.
 func eachVisibleRow(rows pgx.Rows, each func(visibleRow)) error {
 	var xid int64
-	return eachRow(rows, func(row storage.Row) { each(visibleRow{row, uint32(xid)}) }, &xid)
+	return eachRow(rows, func(row driver.Row) { each(visibleRow{row, uint32(xid)}) }, &xid)
 }
 
-func absent(id storage.ID) visibleRow { return visibleRow{Row: storage.Row{ID: id}} }
+func absent(id driver.ID) visibleRow { return visibleRow{Row: driver.Row{ID: id}} }
 
 // read is one caller's Get. row is set before done is closed.
 type read struct {
@@ -38,11 +38,11 @@ type read struct {
 }
 
 // Get returns an outcome only once the synchronous standbys have it.
-func (b *backend) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+func (b *backend) Get(ctx context.Context, id driver.ID) (driver.Row, error) {
 	row, err := b.getVisible(ctx, id)
 	for err == nil && b.needsConfirmation(row.xid) {
 		if err := b.awaitStandbys(ctx); err != nil {
-			return storage.Row{}, err
+			return driver.Row{}, err
 		}
 		// After a failover, it was another server's standbys that answered.
 		before := row
@@ -54,7 +54,7 @@ func (b *backend) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
 	return row.Row, err
 }
 
-func (b *backend) getVisible(ctx context.Context, id storage.ID) (visibleRow, error) {
+func (b *backend) getVisible(ctx context.Context, id driver.ID) (visibleRow, error) {
 	if err := ctx.Err(); err != nil {
 		return visibleRow{}, err
 	}
@@ -85,7 +85,7 @@ const selectRow = `SELECT ` + columns + `, ` + outcomeXID + ` FROM onceward.reco
 
 // readAlone is for a read that has no other to go with. Handing it to a reader and
 // back would take longer than the query.
-func (b *backend) readAlone(ctx context.Context, id storage.ID) (found visibleRow, err error) {
+func (b *backend) readAlone(ctx context.Context, id driver.ID) (found visibleRow, err error) {
 	err = b.fetch(ctx, statement{sql: selectRow, under: byKey, args: []any{[]byte(id.Scope), []byte(id.Key)}, rows: func(rows pgx.Rows) error {
 		found = absent(id)
 		return eachVisibleRow(rows, func(row visibleRow) { found = row })
@@ -119,8 +119,8 @@ func (b *backend) readLoop() {
 
 // readGroup reads a key once, however many ask for it.
 func (b *backend) readGroup(group []*read) {
-	found := make(map[storage.ID]visibleRow, len(group))
-	ids := make([]storage.ID, 0, len(group))
+	found := make(map[driver.ID]visibleRow, len(group))
+	ids := make([]driver.ID, 0, len(group))
 	for _, r := range group {
 		if _, listed := found[r.row.ID]; !listed {
 			found[r.row.ID], ids = r.row, append(ids, r.row.ID)
@@ -151,7 +151,7 @@ func (b *backend) readGroup(group []*read) {
 	}
 }
 
-func (b *backend) Ended(ctx context.Context, ids []storage.ID) (ended []storage.ID, err error) {
+func (b *backend) Ended(ctx context.Context, ids []driver.ID) (ended []driver.ID, err error) {
 	scopes, keys := keysOf(ids)
 	var places []int64
 	err = b.fetch(ctx, statement{sql: `

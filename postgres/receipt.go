@@ -14,7 +14,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 type receipts struct {
@@ -61,7 +61,7 @@ func (b *backend) lookUp(pool *pgxpool.Pool, number int64, lost error) (results 
 		case err == nil:
 			return results, nil
 		case !wait.next(ctx):
-			return nil, fmt.Errorf("%w: %w", storage.ErrInDoubt, lost)
+			return nil, fmt.Errorf("%w: %w", driver.ErrInDoubt, lost)
 		}
 	}
 }

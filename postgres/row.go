@@ -8,7 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 const (
@@ -22,7 +22,7 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
 // checksum covers what a replay depends on, because a server need not check its own
 // pages, and anybody with a SQL prompt can edit a row. It is part of the schema.
-func checksum(row *storage.Row) int32 {
+func checksum(row *driver.Row) int32 {
 	head := binary.BigEndian.AppendUint16(make([]byte, 0, 128), uint16(len(row.Scope)))
 	head = binary.BigEndian.AppendUint16(head, uint16(len(row.Key)))
 	head = append(append(append(head, byte(row.State)), row.Scope...), row.Key...)
@@ -31,7 +31,7 @@ func checksum(row *storage.Row) int32 {
 
 // eachRow passes on the rows of a statement that selects columns, with Damage set
 // on those that fail their checksum. Any further columns are scanned into extra.
-func eachRow(rows pgx.Rows, each func(storage.Row), extra ...any) error {
+func eachRow(rows pgx.Rows, each func(driver.Row), extra ...any) error {
 	var (
 		scope, key, data     []byte
 		revision, since, due int64
@@ -41,12 +41,12 @@ func eachRow(rows pgx.Rows, each func(storage.Row), extra ...any) error {
 	)
 	targets := append([]any{&scope, &key, &revision, &state, &since, &due, &sum, &data, &orphaned}, extra...)
 	_, err := pgx.ForEachRow(rows, targets, func() error {
-		row := storage.Row{
-			ID: storage.ID{Scope: string(scope), Key: string(key)}, Revision: uint64(revision), State: storage.State(state),
-			Since: storage.Time(since), Due: storage.Time(due), Data: data, Orphaned: orphaned,
+		row := driver.Row{
+			ID: driver.ID{Scope: string(scope), Key: string(key)}, Revision: uint64(revision), State: driver.State(state),
+			Since: driver.Time(since), Due: driver.Time(due), Data: data, Orphaned: orphaned,
 		}
 		if checksum(&row) != sum {
-			row.Damage = fmt.Errorf("%w: scope %q, key %q: the record fails its checksum; restore or delete its row in onceward.records",
+			row.Damage = fmt.Errorf("%w: scope %q, key %q: the record fails its checksum; restore its row in onceward.records, or run `onceward check`",
 				onceward.ErrDamaged, row.Scope, row.Key)
 		}
 		each(row)
@@ -56,7 +56,7 @@ func eachRow(rows pgx.Rows, each func(storage.Row), extra ...any) error {
 }
 
 // keysOf returns the scopes and the keys as two arrays.
-func keysOf(ids []storage.ID) (scopes, keys [][]byte) {
+func keysOf(ids []driver.ID) (scopes, keys [][]byte) {
 	scopes, keys = make([][]byte, len(ids)), make([][]byte, len(ids))
 	for i, id := range ids {
 		scopes[i], keys[i] = []byte(id.Scope), []byte(id.Key)

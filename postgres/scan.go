@@ -7,7 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // The conditions of the partial indexes, exactly as schema.sql has them.
@@ -37,18 +37,18 @@ func runningPage(where string) string {
 const dueRange = ` AND (due, revision) > ($3, $4) AND due <= $5`
 
 var (
-	scans = map[storage.Set]string{
-		storage.AllRunning:   runningPage(running),
-		storage.AllOrphaned:  runningPage(running + ` AND NOT ` + leased),
-		storage.UnknownByDue: page(unknown+dueRange, `due, revision`),
-		storage.SettledByDue: page(settled+dueRange, `due, revision`),
-		storage.RestByKey:    page(`state <> 1 AND (scope, key) > ($3, $4)`, `scope, key`),
+	scans = map[driver.Set]string{
+		driver.AllRunning:   runningPage(running),
+		driver.AllOrphaned:  runningPage(running + ` AND NOT ` + leased),
+		driver.UnknownByDue: page(unknown+dueRange, `due, revision`),
+		driver.SettledByDue: page(settled+dueRange, `due, revision`),
+		driver.RestByKey:    page(`state <> 1 AND (scope, key) > ($3, $4)`, `scope, key`),
 	}
 	scanScope = page(`state <> 1 AND scope = $3 AND key > $4`, `key`)
 )
 
 // cursor is a row's place in every order: due, revision, the scope's length, scope, key.
-func cursor(row *storage.Row) []byte {
+func cursor(row *driver.Row) []byte {
 	b := binary.BigEndian.AppendUint64(nil, uint64(row.Due))
 	b = binary.BigEndian.AppendUint64(b, row.Revision)
 	b = binary.BigEndian.AppendUint32(b, uint32(len(row.Scope)))
@@ -63,27 +63,27 @@ func parseCursor(b []byte) (due, revision int64, scope, key []byte) {
 	return int64(binary.BigEndian.Uint64(b)), int64(binary.BigEndian.Uint64(b[8:])), b[20:end], b[end:]
 }
 
-func (b *backend) Scan(ctx context.Context, q storage.Query) (p storage.Page, err error) {
+func (b *backend) Scan(ctx context.Context, q driver.Query) (p driver.Page, err error) {
 	due, revision, scope, key := parseCursor(q.After)
-	st := statement{sql: scans[q.Set], args: []any{q.Limit, storage.MaxPageBytes, scope, key}}
+	st := statement{sql: scans[q.Set], args: []any{q.Limit, driver.MaxPageBytes, scope, key}}
 	switch {
-	case q.Set == storage.UnknownByDue || q.Set == storage.SettledByDue:
+	case q.Set == driver.UnknownByDue || q.Set == driver.SettledByDue:
 		if q.DueBy == 0 {
-			q.DueBy = storage.Never
+			q.DueBy = driver.Never
 		}
 		st.args = append(st.args[:2], due, revision, int64(q.DueBy))
-	case q.Set == storage.RestByKey && q.Scope != "":
+	case q.Set == driver.RestByKey && q.Scope != "":
 		st.sql, st.args[2] = scanScope, []byte(q.Scope)
 	}
 	var size int
 	st.rows = func(rows pgx.Rows) error {
 		p.Rows, size = nil, 0
-		return eachRow(rows, func(row storage.Row) { p.Rows, size = append(p.Rows, row), size+len(row.Data) })
+		return eachRow(rows, func(row driver.Row) { p.Rows, size = append(p.Rows, row), size+len(row.Data) })
 	}
 	if err := b.fetch(ctx, st); err != nil {
-		return storage.Page{}, err
+		return driver.Page{}, err
 	}
-	if len(p.Rows) >= q.Limit || size >= storage.MaxPageBytes {
+	if len(p.Rows) >= q.Limit || size >= driver.MaxPageBytes {
 		p.Next = cursor(&p.Rows[len(p.Rows)-1])
 	}
 	return p, nil
@@ -97,13 +97,13 @@ func (b *backend) UnknownDigest(ctx context.Context) (digest int64, err error) {
 	return digest, err
 }
 
-// censusBytes is how much of the table Census reads. PostgreSQL keeps no count of
+// censusBytes is how much of the table Usage reads. PostgreSQL keeps no count of
 // rows, and one kept here would be a row for every replica to queue on.
 var censusBytes int64 = 128 << 20
 
-// Census counts running and unknown rows, and estimates the others from a sample
+// Usage counts running and unknown rows, and estimates the others from a sample
 // once the table is larger than censusBytes.
-func (b *backend) Census(ctx context.Context) (c storage.Census, err error) {
+func (b *backend) Usage(ctx context.Context) (c driver.Usage, err error) {
 	err = b.fetch(ctx, statement{sql: `
 		WITH sample AS MATERIALIZED (SELECT least(1, $1::bigint::float8 / (pg_relation_size('onceward.records') + 1)) AS part)
 		SELECT (SELECT count(*) FROM onceward.records WHERE ` + running + `),
@@ -116,9 +116,9 @@ func (b *backend) Census(ctx context.Context) (c storage.Census, err error) {
 				UNION ALL SELECT FROM onceward.records WHERE ` + settled + ` AND due <= $2 LIMIT $3) backlog),
 			pg_total_relation_size('onceward.records')
 		FROM onceward.records TABLESAMPLE SYSTEM ((SELECT 100 * part FROM sample)) REPEATABLE (0)`,
-		args: []any{censusBytes, int64(b.Now()), storage.MaxBacklog},
-		rows: into(&c.Rows[storage.Running], &c.Rows[storage.Completed], &c.Rows[storage.Failed],
-			&c.Rows[storage.Retryable], &c.Rows[storage.Unknown], &c.Backlog, &c.Bytes),
+		args: []any{censusBytes, int64(b.Now()), driver.MaxBacklog},
+		rows: into(&c.Rows[driver.Running], &c.Rows[driver.Completed], &c.Rows[driver.Failed],
+			&c.Rows[driver.Retryable], &c.Rows[driver.Unknown], &c.Backlog, &c.Bytes),
 	})
 	c.UsedBytes = c.Bytes
 	return c, err

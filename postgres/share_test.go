@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/oncehttp"
 	"github.com/onceward/onceward/outbox"
 )
@@ -128,7 +128,7 @@ func TestOneReplicaSweepsAtATimeAndAnotherTakesOverWhenItIsLost(t *testing.T) {
 	a, b := d.replica(Options{}), d.replica(Options{})
 	d.NoError(d.reserve(a, request("k")).Complete(d.ctx, response))
 	d.advance(25*time.Hour, a, b)
-	turn, err := a.backend.TakeTurn(d.ctx, storage.ID{Key: "sweep"}, storage.Never)
+	turn, err := a.backend.TakeTurn(d.ctx, driver.ID{Key: "sweep"}, driver.Never)
 	d.NoError(err)
 	d.NotNil(turn)
 

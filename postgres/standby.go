@@ -21,7 +21,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 var errUnconfirmed = errors.New("no synchronous standby has confirmed the commit; check that one is connected")
@@ -97,9 +97,9 @@ func (b *backend) needsConfirmation(xid uint32) bool {
 // the call. It joins the next group of writes with a swap that changes nothing.
 func (b *backend) awaitStandbys(ctx context.Context) error {
 	// No record has an ID without a scope. All but the first such swap of a group conflict.
-	swap := &storage.Swap{Row: storage.Row{ID: storage.ID{Key: "confirm"}, Data: []byte{}}}
+	swap := &driver.Swap{Row: driver.Row{ID: driver.ID{Key: "confirm"}, Data: []byte{}}}
 	b.Swap(ctx, swap)
-	if swap.Err != nil && !errors.Is(swap.Err, storage.ErrConflict) {
+	if swap.Err != nil && !errors.Is(swap.Err, driver.ErrConflict) {
 		return fmt.Errorf("waiting for a standby to have the record's outcome: %w", swap.Err)
 	}
 	return nil

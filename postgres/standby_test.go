@@ -18,8 +18,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/pgtest"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
 // privateDatabase is on a server of its own, which sends its clients no warnings unless they ask.
@@ -100,7 +100,7 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 					return nil
 				})
 				check.ErrorIs(err, onceward.ErrUnavailable)
-				check.ErrorIs(err, storage.ErrInDoubt)
+				check.ErrorIs(err, driver.ErrInDoubt)
 			},
 			func() { check.ErrorIs(claim.Complete(d.ctx, response), onceward.ErrNotRecorded) },
 			func() {

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 const (
@@ -56,7 +56,7 @@ const takeTurnSQL = `
 		NOT ` + leased + ` AND r.lease = (SELECT lease FROM onceward.turns WHERE scope = $1 AND key = $2))
 	RETURNING true`
 
-func (b *backend) TakeTurn(ctx context.Context, id storage.ID, unless storage.Time) (*storage.Turn, error) {
+func (b *backend) TryLock(ctx context.Context, id driver.ID, unless driver.Time) (*driver.Lock, error) {
 	lease, err := b.Lease()
 	if err != nil {
 		return nil, err
@@ -70,7 +70,7 @@ func (b *backend) TakeTurn(ctx context.Context, id storage.ID, unless storage.Ti
 		b.turns.end(number)
 		return nil, err
 	}
-	return &storage.Turn{Lease: lease, End: func() {
+	return &driver.Lock{Lease: lease, Unlock: func() {
 		b.turns.end(number)
 		_ = b.fetch(lease.Held, statement{ // or else tidy ends it
 			sql:  `UPDATE onceward.turns SET lease = NULL WHERE scope = $1 AND key = $2 AND lease = $3 AND number = $4`,

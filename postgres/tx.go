@@ -9,11 +9,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
-
-var completeIn = bridge.Lookup[bridge.CompleteIn[onceward.Claim, onceward.Response]]()
 
 // DoTx is [onceward.Do] for work whose only effect is in the store's database. work
 // gets a transaction from the store's pool, which DoTx commits together with the
@@ -23,7 +20,7 @@ var completeIn = bridge.Lookup[bridge.CompleteIn[onceward.Claim, onceward.Respon
 // a crash does; an error wrapped by [onceward.Final] fails it for good. Work that also
 // acts elsewhere must call [onceward.Claim.MarkNoReturn] first.
 func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, work func(context.Context, pgx.Tx, *onceward.Claim) (T, error)) (v T, replayed bool, err error) {
-	b, ok := replicas.Backend(s).(*backend)
+	b, ok := backendOf(s.Driver())
 	if !ok {
 		return v, false, fmt.Errorf("onceward: postgres.DoTx needs a store from postgres.Open; for a file, use onceward.DoTx: %w", errors.ErrUnsupported)
 	}
@@ -70,9 +67,13 @@ func Commit(ctx context.Context, tx pgx.Tx, claim *onceward.Claim, resp onceward
 	}
 	ctx = context.WithoutCancel(ctx)
 	t := &transaction{tx: tx}
-	err := completeIn(ctx, claim, resp, func(shared storage.Shared) storage.Transaction {
-		t.backend = shared.(*backend)
-		return t
+	err := claim.CompleteIn(ctx, resp, func(d driver.Driver) (driver.Transaction, error) {
+		b, ok := backendOf(d)
+		if !ok {
+			return nil, fmt.Errorf("onceward: the claim is of a store in a file, which cannot commit with another database: %w", errors.ErrUnsupported)
+		}
+		t.backend = b
+		return t, nil
 	})
 	switch {
 	case err == nil:
@@ -96,10 +97,10 @@ type transaction struct {
 	tx pgx.Tx
 }
 
-func (t *transaction) Get(ctx context.Context, id storage.ID) (storage.Row, error) {
+func (t *transaction) Get(ctx context.Context, id driver.ID) (driver.Row, error) {
 	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
 	defer cancel()
-	found := storage.Row{ID: id}
+	found := driver.Row{ID: id}
 	rows, err := t.tx.Query(ctx, selectRow, []byte(id.Scope), []byte(id.Key))
 	if err == nil {
 		err = eachVisibleRow(rows, func(row visibleRow) { found = row.Row })
@@ -127,7 +128,7 @@ SELECT coalesce(max(revision), 0), coalesce(bool_or(nested), false),
 	` + durable + `, set_config('idle_in_transaction_session_timeout', $12, true)
 FROM updated`
 
-func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
+func (t *transaction) Commit(ctx context.Context, s *driver.Swap) {
 	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
 	defer cancel()
 	var (
@@ -150,7 +151,7 @@ func (t *transaction) Commit(ctx context.Context, s *storage.Swap) {
 	case stale:
 		s.Err = errors.New("onceward: the transaction's snapshot is older than the claim's last write; begin it after reserving, and after any note or mark")
 	case revision == 0:
-		s.Err = storage.ErrConflict
+		s.Err = driver.ErrConflict
 	default:
 		s.Err = t.tx.Commit(ctx)
 		if s.Err == nil && replicated {

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // A group holds at most maxGroupBytes, where a swap weighs its data and rowBytes.
@@ -82,9 +82,9 @@ type again struct{ error }
 
 var errLocked = again{errors.New("another transaction holds the record's row")}
 
-func (b *backend) Swap(ctx context.Context, swaps ...*storage.Swap) {
+func (b *backend) Swap(ctx context.Context, swaps ...*driver.Swap) {
 	if b.opts.Store.ReadOnly {
-		storage.Fail(swaps, onceward.ErrReadOnly)
+		driver.Fail(swaps, onceward.ErrReadOnly)
 		return
 	}
 	for len(swaps) > 0 {
@@ -99,7 +99,7 @@ func (b *backend) Swap(ctx context.Context, swaps ...*storage.Swap) {
 	}
 }
 
-func weight(swaps []*storage.Swap) (total int) {
+func weight(swaps []*driver.Swap) (total int) {
 	for _, s := range swaps {
 		total += len(s.Row.Data) + rowBytes
 	}
@@ -108,12 +108,12 @@ func weight(swaps []*storage.Swap) (total int) {
 
 // persist queues swaps until each has its result, or the time is up. It waits
 // outside the queue, so that a locked row holds up nobody else.
-func (b *backend) persist(ctx context.Context, swaps []*storage.Swap) {
+func (b *backend) persist(ctx context.Context, swaps []*driver.Swap) {
 	limited, cancel := context.WithTimeout(ctx, b.opts.Timeout)
 	defer cancel()
 	cause := errors.New("earlier writes are still waiting for the database")
 	for wait := backoff(0); b.open.Err() == nil && b.writes.Submit(limited, swaps, weight(swaps)) == nil; {
-		var left []*storage.Swap
+		var left []*driver.Swap
 		for _, s := range swaps {
 			if a, ok := errors.AsType[again](s.Err); ok {
 				left, cause = append(left, s), a.error
@@ -124,25 +124,25 @@ func (b *backend) persist(ctx context.Context, swaps []*storage.Swap) {
 		}
 		wait.next(limited)
 	}
-	storage.Fail(swaps, cmp.Or(context.Cause(b.open), ctx.Err(), fmt.Errorf("not written in %v: %w", b.opts.Timeout, cause)))
+	driver.Fail(swaps, cmp.Or(context.Cause(b.open), ctx.Err(), fmt.Errorf("not written in %v: %w", b.opts.Timeout, cause)))
 }
 
-func (b *backend) flush(group [][]*storage.Swap) {
+func (b *backend) flush(group [][]*driver.Swap) {
 	swaps := slices.Concat(group...)
-	slices.SortStableFunc(swaps, func(x, y *storage.Swap) int {
+	slices.SortStableFunc(swaps, func(x, y *driver.Swap) int {
 		return cmp.Or(strings.Compare(x.Row.Scope, y.Row.Scope), strings.Compare(x.Row.Key, y.Row.Key))
 	})
 	// A statement can change a row only once, so only the first swap of each goes.
-	firsts := slices.CompactFunc(slices.Clone(swaps), func(x, y *storage.Swap) bool { return x.Row.ID == y.Row.ID })
+	firsts := slices.CompactFunc(slices.Clone(swaps), func(x, y *driver.Swap) bool { return x.Row.ID == y.Row.ID })
 	b.commit(firsts, time.Now().Add(b.opts.Timeout))
-	var first *storage.Swap
+	var first *driver.Swap
 	for _, s := range swaps {
 		switch {
 		case first == nil || s.Row.ID != first.Row.ID:
 			first = s
-		case s.From == first.From && (first.Err == nil || errors.Is(first.Err, storage.ErrConflict)):
+		case s.From == first.From && (first.Err == nil || errors.Is(first.Err, driver.ErrConflict)):
 			// That revision is gone. A storm of duplicates must not need a commit for each.
-			s.Err = storage.ErrConflict
+			s.Err = driver.ErrConflict
 		default:
 			s.Err = errLocked
 		}
@@ -151,7 +151,7 @@ func (b *backend) flush(group [][]*storage.Swap) {
 
 // commit applies swaps in one transaction. If the server refuses it, commit halves
 // them until it has the ones at fault, so that they cost nobody else their write.
-func (b *backend) commit(swaps []*storage.Swap, splitUntil time.Time) {
+func (b *backend) commit(swaps []*driver.Swap, splitUntil time.Time) {
 	results, err := b.write(swaps)
 	switch {
 	case err == nil:
@@ -160,39 +160,39 @@ func (b *backend) commit(swaps []*storage.Swap, splitUntil time.Time) {
 		for i, s := range swaps {
 			b.deliver(s, results[i])
 		}
-	case errors.Is(err, storage.ErrInDoubt):
+	case errors.Is(err, driver.ErrInDoubt):
 		// A reservation that landed after all would run for as long as its lease does.
 		for _, s := range swaps {
 			b.giveUp(s.Lease, fmt.Errorf("%w: it was given up when a commit was left in doubt", errLeaseLost))
 		}
-		storage.Fail(swaps, err)
+		driver.Fail(swaps, err)
 	case refusal(err) != "" && len(swaps) > 1 && time.Now().Before(splitUntil):
 		b.commit(swaps[:len(swaps)/2], splitUntil)
 		b.commit(swaps[len(swaps)/2:], splitUntil)
 	case passing(err):
-		storage.Fail(swaps, again{err})
+		driver.Fail(swaps, again{err})
 	default:
-		storage.Fail(swaps, err)
+		driver.Fail(swaps, err)
 	}
 }
 
-func (b *backend) deliver(s *storage.Swap, result int64) {
+func (b *backend) deliver(s *driver.Swap, result int64) {
 	s.Err, s.Row.Revision = nil, 0
 	switch {
 	case result == resultConflict:
-		s.Err = storage.ErrConflict
+		s.Err = driver.ErrConflict
 	case result == resultLocked:
 		s.Err = errLocked
 	case result == resultLapsed:
 		b.giveUp(s.Lease, errLapsed)
 		s.Err = errLapsed
-	case s.Row.State != storage.Absent:
+	case s.Row.State != driver.Absent:
 		s.Row.Revision = uint64(result)
 	}
 }
 
 // write returns a result for each swap. With any error but ErrInDoubt, none is ever applied.
-func (b *backend) write(swaps []*storage.Swap) (results []int64, err error) {
+func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
 	n := len(swaps)
 	var (
 		scopes, keys, data     = make([][]byte, n), make([][]byte, n), make([][]byte, n)

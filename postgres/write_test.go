@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // marked has a kind that a relay can see in its writes, and not in its reads.
@@ -86,10 +86,10 @@ func TestAReservationThatCannotBeLookedUpRunsNothingAndIsNotLeftRunning(t *testi
 	d.Equal(1, d.count(`onceward.records WHERE state = 1 AND lease = $1`, a.backend.leases.current.Load().id))
 }
 
-func swapsOf(keys ...string) (swaps []*storage.Swap) {
+func swapsOf(keys ...string) (swaps []*driver.Swap) {
 	for _, key := range keys {
-		swaps = append(swaps, &storage.Swap{Row: storage.Row{
-			ID: storage.ID{Scope: scope, Key: key}, State: storage.Completed, Due: storage.Never, Data: []byte(key),
+		swaps = append(swaps, &driver.Swap{Row: driver.Row{
+			ID: driver.ID{Scope: scope, Key: key}, State: driver.Completed, Due: driver.Never, Data: []byte(key),
 		}})
 	}
 	return swaps
@@ -103,7 +103,7 @@ func TestWritesThatWaitGoInOneCommit(t *testing.T) {
 	const callers = 64
 	var started atomic.Int64
 	flush := a.backend.writes.Flush
-	a.backend.writes.Flush = func(group [][]*storage.Swap) {
+	a.backend.writes.Flush = func(group [][]*driver.Swap) {
 		for started.Load() < callers {
 			time.Sleep(poll)
 		}
@@ -131,7 +131,7 @@ func TestAStormOfDuplicatesIsAnsweredByOneCommit(t *testing.T) {
 	a.backend.Swap(d.ctx, swaps...)
 	d.NoError(swaps[0].Err)
 	for _, s := range swaps[1:] {
-		d.ErrorIs(s.Err, storage.ErrConflict)
+		d.ErrorIs(s.Err, driver.ErrConflict)
 	}
 	d.EqualValues(1, a.backend.receipts.last.Load())
 }
@@ -175,7 +175,7 @@ func TestReplicasThatWriteTheSameKeysInOppositeOrdersHaveOneWinnerEach(t *testin
 	revisions := map[string]uint64{}
 	for range 4 { // an insert, and then updates
 		var writers errgroup.Group
-		batches := [][]*storage.Swap{swapsOf(keys...), swapsOf(keys...)}
+		batches := [][]*driver.Swap{swapsOf(keys...), swapsOf(keys...)}
 		slices.Reverse(batches[1])
 		for i, swaps := range batches {
 			for _, s := range swaps {
@@ -186,7 +186,7 @@ func TestReplicasThatWriteTheSameKeysInOppositeOrdersHaveOneWinnerEach(t *testin
 		d.NoError(writers.Wait())
 		won := map[string]uint64{}
 		for _, s := range slices.Concat(batches...) {
-			if !errors.Is(s.Err, storage.ErrConflict) {
+			if !errors.Is(s.Err, driver.ErrConflict) {
 				d.NoError(s.Err)
 				d.NotContains(won, s.Row.Key)
 				won[s.Row.Key] = s.Row.Revision

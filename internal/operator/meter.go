@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/storage"
+	"github.com/onceward/onceward/driver"
 )
 
 // countAfter is how long a scan runs before it is worth finding its total.
@@ -16,7 +16,7 @@ const countAfter = 250 * time.Millisecond
 func metered(ctx context.Context, s *onceward.Store, progress func(done, total int64), extent func(*onceward.Stats) int64) context.Context {
 	var done, total int64
 	start, counted := time.Now(), false
-	return storage.WithMeter(ctx, func(rows int) {
+	return driver.WithMeter(ctx, func(rows int) {
 		if !counted && time.Since(start) >= countAfter {
 			st, _ := s.Stats(ctx) // the scan meets the same failures
 			total, counted = extent(&st), true

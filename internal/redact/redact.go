@@ -2,6 +2,7 @@
 package redact
 
 import (
+	"fmt"
 	"regexp"
 	"strings"
 )
@@ -22,4 +23,22 @@ func URLs(text string) string {
 	}
 	text = userInfo.ReplaceAllString(text, "${1}REDACTED@")
 	return query.ReplaceAllString(text, "${1}${2}${3}REDACTED")
+}
+
+// MaxTextBytes is the longest cause or reason that is stored.
+const MaxTextBytes = 4096
+
+// Error returns the text to store or log for an error.
+func Error(err error) string {
+	text := fmt.Sprint(err) // unlike Error, this survives a nil pointer in the interface
+	return Clip(URLs(text))
+}
+
+// Clip cuts text to [MaxTextBytes].
+func Clip(text string) string {
+	if len(text) <= MaxTextBytes {
+		return text
+	}
+	const ellipsis = "..."
+	return strings.ToValidUTF8(text[:MaxTextBytes-len(ellipsis)], "") + ellipsis
 }

@@ -1,0 +1,395 @@
+package onceward
+
+// This file brings records in from elsewhere: from a backup, or from another store.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"reflect"
+	"sync"
+	"time"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore"
+)
+
+// Gap is work that a store may have forgotten, and whose keys it does not know. A backup
+// has one, and [Store.Repair] leaves one if it cannot name all that is lost.
+//
+// A store with a gap serves replays. It starts no work, asks no reconciler and delivers
+// no message, and [Store.Health] fails with [ErrGap], until [Store.AcceptGap] or [Restore].
+type Gap struct {
+	// Since is when the forgotten period begins. It is zero if that is not known.
+	Since time.Time
+	// Backup means that the file is a backup, LostJournal that a repair gave up its
+	// journal, and LostRecords that a repair lost records without their keys.
+	Backup, LostJournal, LostRecords bool
+}
+
+// String says what is forgotten, and why.
+func (g Gap) String() string { return driver.Gap(g).String() }
+
+// Gap returns the store's gap, if it has one.
+func (s *Store) Gap() (Gap, bool) {
+	gap := Gap(s.maintainer.Gap())
+	return gap, gap != Gap{}
+}
+
+func (s *Store) logGap() {
+	if err := s.limiter.Admit(false); err != nil {
+		s.opts.Logger.Error("onceward: the store serves replays, and starts no work", "error", err.Error())
+	}
+}
+
+// AcceptGap lets a store that has a [Gap] start work again. The caller accepts that a
+// retry of forgotten work runs again, so a program must not call it at every start.
+//
+// What the store does know stays protected. In a backup, or after a lost journal, a retryable
+// record may have run since, so it becomes unknown; AcceptGap returns how many did. The quiet
+// period of each unknown record starts anew. After an error the gap remains.
+func (s *Store) AcceptGap(ctx context.Context) (unknown int, err error) {
+	return s.acceptGap(ctx, Gap{})
+}
+
+// acceptGap accepts the store's gap or, if it has none, one that it is assumed to have.
+func (s *Store) acceptGap(ctx context.Context, assumed Gap) (unknown int, err error) {
+	err = s.maintain(ctx, "accepting the gap", func(ctx context.Context) (err error) {
+		gap := cmp.Or(Gap(s.maintainer.Gap()), assumed)
+		if gap == (Gap{}) {
+			return nil
+		}
+		if gap.Backup || gap.LostJournal {
+			if unknown, err = s.doubtUnfinished(ctx); err != nil {
+				return err
+			}
+		}
+		if err := s.maintainer.ClearGap(ctx); err != nil {
+			return err
+		}
+		s.opts.Logger.Info("onceward: a gap was accepted, and the store starts work again", "gap", gap.String(), "unknown", unknown)
+		s.lookups.fresh.Store(true)
+		return nil
+	})
+	return unknown, err
+}
+
+// doubtUnfinished makes every record that is not final unknown as of now, and returns how
+// many were not unknown before. No work may be running.
+func (s *Store) doubtUnfinished(ctx context.Context) (unknown int, err error) {
+	var before, after []*record
+	flush := func() error {
+		defer func() { before, after = before[:0], after[:0] }()
+		// A record that is passed over has just been resolved, purged or swept.
+		return s.rewrite(ctx, before, after, func(was *record) {
+			if was.state != StateUnknown {
+				unknown++
+			}
+		})
+	}
+	// What this writes lands in the set that is read first, and has a later revision.
+	last := s.driver.(driver.Exclusive).Revision()
+	for _, set := range []driver.Set{driver.UnknownByDue, driver.AllRunning, driver.SettledByDue} {
+		for row, err := range driver.Rows(ctx, s.driver, driver.Query{Set: set, Limit: driver.PageRows}) {
+			if err != nil {
+				return unknown, err
+			}
+			rec, err := s.decode(&row)
+			if err != nil {
+				return unknown, fmt.Errorf("%w; repair the store first", err)
+			}
+			if doubted, err := rec.doubt(causeHistoryLost, s.driver.Now()); err == nil && rec.revision <= last {
+				before, after = append(before, &rec), append(after, &doubted)
+			}
+			if len(after) == driver.PageRows {
+				if err := flush(); err != nil {
+					return unknown, err
+				}
+			}
+		}
+	}
+	err = flush()
+	return unknown, err
+}
+
+// RestoreOptions adjusts [Restore]. The zero value is ready to use.
+type RestoreOptions struct {
+	// DryRun checks the backup and returns the period that would be lost. It changes
+	// nothing, and the service may be running, unless the backup is its own file.
+	DryRun bool
+	// LockWait and Logger are as in [Options].
+	LockWait time.Duration
+	Logger   *slog.Logger
+	// Progress is as for [Store.Check].
+	Progress func(done, total int64)
+}
+
+// Restored says what a restore gave up.
+type Restored struct {
+	// Gap is what was accepted. Work that began between Gap.Since and Until runs again if it is retried.
+	Gap   Gap
+	Until time.Time
+	// Kept is the new name of the file that was at the path, whose journal is beside it.
+	// If there was only a journal, it names that. It is empty if there was neither.
+	Kept string
+	// Unknown counts the records that became unknown, because they may have run in that period.
+	Unknown int
+}
+
+// Restore checks a backup, puts a copy of it at path, and accepts its [Gap] as
+// [Store.AcceptGap] does. It fails with [ErrLocked] while a store has either file open,
+// and with [ErrDamaged] if the backup is not sound.
+//
+// What was at path may be damaged or missing. It is kept, with its journal, under a new
+// name. The copy gets its mode and owner, and the backup is not changed. A crash leaves the
+// old file, or a copy that starts no work until Restore is called again.
+//
+// If backup is the file at path, Restore accepts its gap in place. A file that does not
+// say that it is a backup, such as a copy of a closed store, counts as one that was taken
+// at its last write.
+func Restore(ctx context.Context, backup, path string, opts RestoreOptions) (Restored, error) {
+	if backup == "" || path == "" {
+		return Restored{}, invalid("a path is empty; name the backup, and the file that keeps the records")
+	}
+	storeOpts := Options{MustExist: true, LockWait: opts.LockWait, Logger: opts.Logger}
+	if err := storeOpts.prepare(); err != nil {
+		return Restored{}, err
+	}
+	job := filestore.Restore{Backup: backup, Path: path, DryRun: opts.DryRun, Config: storeOpts.driverConfig(records{}), Progress: opts.Progress}
+	err := job.Run(ctx)
+	result := Restored{Gap: Gap(job.Gap), Until: time.Now(), Kept: job.Kept}
+	if err != nil {
+		return result, fmt.Errorf("restoring %q: %w", backup, err)
+	}
+	if opts.DryRun {
+		return result, nil
+	}
+	s, err := open(fileConnector(path), storeOpts)
+	if err != nil {
+		return result, fmt.Errorf("the backup %q is in place, but its gap is not accepted: %w", backup, err)
+	}
+	result.Unknown, err = s.acceptGap(ctx, result.Gap)
+	return result, errors.Join(err, s.Close())
+}
+
+// ErrInService means that the source of a copy has a live replica.
+var ErrInService = errors.New("the source is in service: a replica holds a lease there, or the destination is the same database. " +
+	"Stop every replica, let the lease of any that was killed lapse, and copy again")
+
+// CopyResult is what a copy did with one record.
+type CopyResult uint8
+
+// Only CopyAdded and CopyReplaced write anything.
+const (
+	CopyAdded CopyResult = iota
+	// CopyReplaced means that the destination had an earlier state of the same operation.
+	CopyReplaced
+	// CopyPresent means that it has the same state, or a later one.
+	CopyPresent
+	// CopyConflict means that it has a different record.
+	CopyConflict
+	// CopyDamaged means that the record cannot be read, in one store or the other.
+	CopyDamaged
+)
+
+// Copied is the account of one record.
+type Copied struct {
+	Scope, Key string
+	Result     CopyResult
+	// State is that in the source.
+	State State
+	// Why explains a conflict or damage.
+	Why string
+}
+
+// LeftBehind is what a file holds besides records.
+type LeftBehind struct {
+	Data, Constraints bool
+	Messages          int64
+	// Sequence is that of the data bucket, which can be in use while the bucket is empty.
+	Sequence uint64
+}
+
+// The records of a batch are copied side by side, and so share their reads and commits.
+const (
+	copyBatchRows  = 2048
+	copyBatchBytes = 16 << 20
+)
+
+// Copy copies the records of one store into another, such as from a file to PostgreSQL. The
+// source must be out of service, and the destination may be in service. Copy can be repeated: it
+// replaces only an earlier version of the same operation. It calls note for each record, one at a
+// time, and ends if that returns an error.
+func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left LeftBehind, err error) {
+	if err := from.CheckCopySource(ctx); err != nil {
+		return left, err
+	}
+	// In this order, the time between the two readings lengthens retention.
+	shift := -from.driver.Now()
+	shift += to.driver.Now()
+
+	var (
+		batch []record
+		size  int
+		kinds = map[string]bool{}
+	)
+	for rec, err := range from.candidates(ctx, &Filter{}) {
+		rec = rec.at(from.driver.Now())
+		switch {
+		case unreadable(err):
+			err = note(Copied{Scope: rec.id.Scope, Key: rec.id.Key, Result: CopyDamaged, Why: "in the source: " + err.Error()})
+		case err != nil, rec.absent():
+		case rec.state == StateRunning:
+			err = ErrInService
+		default:
+			if !kinds[rec.kind] {
+				kinds[rec.kind] = true
+				if err := copyKeying(ctx, from, to, rec.kind); err != nil {
+					return left, err
+				}
+			}
+			batch, size = append(batch, rec.moved(shift)), size+len(rec.response.Body)
+			if len(batch) == copyBatchRows || size >= copyBatchBytes {
+				err = to.receiveAll(ctx, batch, note)
+				batch, size = batch[:0], 0
+			}
+		}
+		if err != nil {
+			return left, err
+		}
+	}
+	if err := to.receiveAll(ctx, batch, note); err != nil {
+		return left, err
+	}
+	// No lock keeps a replica from starting meanwhile.
+	if err := from.CheckCopySource(ctx); err != nil {
+		return left, err
+	}
+	return from.besidesRecords(ctx)
+}
+
+// copyKeying lets the destination refuse a program that would not find the copied records.
+func copyKeying(ctx context.Context, from, to *Store, kind string) error {
+	description, err := from.DeclaredKeying(ctx, kind)
+	if err != nil || description == "" {
+		return err
+	}
+	declared, err := to.DeclaredKeying(ctx, kind)
+	if err != nil {
+		return err
+	}
+	if err := to.DeclareKeying(ctx, Keying{Kind: kind, Description: description, Replace: declared == ""}); err != nil {
+		return fmt.Errorf("the destination, for the kind %q: %w", kind, err)
+	}
+	return nil
+}
+
+// CheckCopySource returns why [Copy] would refuse the store as its source, or nil.
+func (s *Store) CheckCopySource(ctx context.Context) error {
+	if gap, ok := s.Gap(); ok { // the destination would not know that the records are incomplete
+		return fmt.Errorf("the source cannot be copied as it is: %v. To accept that loss, restore it to a new file, and copy that", gap)
+	}
+	serving, err := s.shared.InService(ctx)
+	if serving {
+		return ErrInService
+	}
+	return err
+}
+
+func (s *Store) besidesRecords(ctx context.Context) (left LeftBehind, err error) {
+	outbox, ok := s.driver.(driver.Outbox)
+	if !ok {
+		return left, nil
+	}
+	counts, err := outbox.CountMessages(ctx)
+	if err != nil {
+		return left, err
+	}
+	err = s.View(ctx, func(_ context.Context, tx *Tx) error {
+		first, _ := tx.Data().Cursor().First()
+		left = LeftBehind{Data: first != nil, Sequence: tx.Data().Sequence(), Constraints: tx.file.HasConstraints(), Messages: counts.Messages}
+		return nil
+	})
+	return left, err
+}
+
+func (s *Store) receiveAll(ctx context.Context, recs []record, note func(Copied) error) error {
+	accounts, errs := make([]Copied, len(recs)), make([]error, len(recs))
+	var workers sync.WaitGroup
+	for i, rec := range recs {
+		workers.Go(func() {
+			c := &accounts[i]
+			c.Scope, c.Key, c.State = rec.id.Scope, rec.id.Key, rec.state
+			c.Result, c.Why, errs[i] = s.receive(ctx, rec)
+			if unreadable(errs[i]) {
+				c.Result, c.Why, errs[i] = CopyDamaged, "in the destination: "+errs[i].Error(), nil
+			}
+		})
+	}
+	workers.Wait()
+	for i, account := range accounts {
+		if errs[i] == nil {
+			errs[i] = note(account)
+		}
+	}
+	return cmp.Or(errs...)
+}
+
+// receive writes on the revision that it judged, so this store may be in service.
+func (s *Store) receive(ctx context.Context, rec record) (result CopyResult, why string, err error) {
+	_, err = s.updateKey(ctx, rec.id, func(here record, _ driver.Time) (record, error) {
+		result, why = judgeCopy(&rec, &here)
+		if result != CopyAdded && result != CopyReplaced {
+			return here, errWrongState
+		}
+		rec.revision = here.revision
+		return rec, s.limiter.Admit(here.absent())
+	})
+	if errors.Is(err, errWrongState) {
+		err = nil
+	}
+	return result, why, err
+}
+
+// moved returns the record for a store whose time is ahead by shift. Its fence is a
+// revision of the old store, and could be some other claim's in the new. Downtime that
+// does not count in the old store must not count in the new.
+func (r record) moved(shift driver.Time) record {
+	shift += driver.Time(r.downtime.Uncounted)
+	r.since, r.fence, r.downtime = r.since+shift, 0, driver.Downtime{}
+	for _, t := range []*driver.Time{&r.created, &r.failedAt, &r.resolvedAt} {
+		if *t != 0 {
+			*t += shift
+		}
+	}
+	return r
+}
+
+// judgeCopy says what becomes of rec in a store that has here. It compares no times,
+// which two stores do not share.
+func judgeCopy(rec, here *record) (result CopyResult, why string) {
+	// An attempt after an upgrade stores the same request's fingerprint under newer rules.
+	reran := !here.fingerprint.sameRules(rec.fingerprint) && here.attempt != rec.attempt && here.operationID == rec.operationID
+	switch {
+	case here.absent():
+		return CopyAdded, ""
+	case here.kind != rec.kind, !reran && !here.fingerprint.Equal(rec.fingerprint):
+		why = "another request"
+	case here.operationID != rec.operationID:
+		why = "another operation"
+	case here.sameOutcome(rec), here.follows(rec):
+		return CopyPresent, ""
+	case here.state != StateRunning && rec.follows(here):
+		return CopyReplaced, ""
+	default:
+		why = "another outcome of the operation"
+	}
+	return CopyConflict, fmt.Sprintf("the destination has %s (%v, attempt %d)", why, here.state, here.attempt)
+}
+
+func (r *record) sameOutcome(other *record) bool {
+	return r.state == other.state && r.attempt == other.attempt &&
+		(!r.final() || r.responseDropped || other.responseDropped || reflect.DeepEqual(r.response, other.response))
+}

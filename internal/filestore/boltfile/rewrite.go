@@ -1,0 +1,256 @@
+package boltfile
+
+// A commit believes two things of each page that it rewrites. Open cannot look at every
+// page, so both are checked just before.
+//
+//   - It frees as many pages after it as the page's header claims. With one wrong bit
+//     there, bbolt hands out pages that are in use, or lists billions until memory runs out.
+//   - It finds the page's entry in its parent by the page's first key. With one wrong bit
+//     in either, bbolt adds a second entry and keeps the old. That leads to the page as it
+//     was, which is sound in itself and lacks the new keys.
+//
+// Deleting a bucket frees its pages at once, on the word of their headers and of the
+// branches that lead to them. That too is checked before the commit.
+//
+// bbolt does not say which pages those are, so they are read from its cache and its free
+// list by reflection. A release with other fields loses this check, and a test says so.
+
+import (
+	"bytes"
+	"fmt"
+	"reflect"
+	"sort"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/filestore/pages"
+)
+
+type cacheFields struct {
+	buckets, nodes, header              int // of a bucket
+	root                                int // of its header
+	id, first, unbalanced, parent, held int // of a node
+	child, key, value                   int // of what a node holds
+}
+
+// cache has the places of bbolt's fields.
+var cache, cacheKnown = func() (c cacheFields, ok bool) {
+	defer func() { ok = recover() == nil }()
+	field := func(in reflect.Type, name string, kind reflect.Kind) (int, reflect.Type) {
+		f, _ := in.FieldByName(name)
+		if f.Type.Kind() != kind {
+			panic(name)
+		}
+		return f.Index[0], f.Type
+	}
+	var nodes, inodes, header reflect.Type
+	bucket := reflect.TypeFor[bbolt.Bucket]()
+	c.buckets, _ = field(bucket, "buckets", reflect.Map)
+	c.header, header = field(bucket, "InBucket", reflect.Pointer)
+	c.root, _ = field(header.Elem(), "root", reflect.Uint64)
+	c.nodes, nodes = field(bucket, "nodes", reflect.Map)
+	node := nodes.Elem().Elem()
+	c.id, _ = field(node, "pgid", reflect.Uint64)
+	c.first, _ = field(node, "key", reflect.Slice)
+	c.unbalanced, _ = field(node, "unbalanced", reflect.Bool)
+	c.parent, _ = field(node, "parent", reflect.Pointer)
+	c.held, inodes = field(node, "inodes", reflect.Slice)
+	c.child, _ = field(inodes.Elem(), "pgid", reflect.Uint64)
+	c.key, _ = field(inodes.Elem(), "key", reflect.Slice)
+	c.value, _ = field(inodes.Elem(), "value", reflect.Slice)
+	return c, true
+}()
+
+// node is a page in bbolt's cache. Until the commit, a branch is as it was read.
+type node struct{ reflect.Value }
+
+func (n node) id() uint64    { return n.Field(cache.id).Uint() }
+func (n node) first() []byte { return n.Field(cache.first).Bytes() }
+func (n node) parent() node  { return node{n.Field(cache.parent).Elem()} }
+func (n node) isRoot() bool  { return n.Field(cache.parent).IsNil() }
+func (n node) len() int      { return n.Field(cache.held).Len() }
+
+func (n node) entry(i, field int) reflect.Value { return n.Field(cache.held).Index(i).Field(field) }
+
+// find returns the place of a child, searching as bbolt will.
+func (n node) find(id uint64, first []byte) (int, error) {
+	i, found := sort.Find(n.len(), func(i int) int { return bytes.Compare(first, n.entry(i, cache.key).Bytes()) })
+	if !found || n.entry(i, cache.child).Uint() != id {
+		return 0, misfiled(id)
+	}
+	return i, nil
+}
+
+func misfiled(id uint64) error {
+	return damagedPages(fmt.Sprintf("page %d does not start with the key that leads to it", id))
+}
+
+// mayMerge is true of a node that has lost entries and is at most half full, or nearly empty.
+func (n node) mayMerge() bool {
+	if !n.Field(cache.unbalanced).Bool() {
+		return false
+	}
+	const entryBytes, fewest = 16, 2
+	size := 0
+	for i := 0; i < n.len() && size <= PageSize/2; i++ {
+		size += entryBytes + n.entry(i, cache.key).Len() + n.entry(i, cache.value).Len()
+	}
+	return size <= PageSize/2 || n.len() <= fewest
+}
+
+// maxDepth is more levels than a tree has whose every branch has two children.
+const maxDepth = 64
+
+// rewrites checks the pages of one commit.
+type rewrites struct {
+	*volume
+	tx *bbolt.Tx
+	// merging has the pages whose neighbours have been checked.
+	merging map[uint64]bool
+}
+
+// vetRewrites returns an error if committing would spread damage. root is the transaction's own bucket.
+func (v *volume) vetRewrites(root *bbolt.Bucket) error {
+	if err := v.vetBucket(root); err != nil {
+		return err
+	}
+	return rewrites{volume: v, tx: root.Tx()}.deletions()
+}
+
+// vetBucket checks the pages that have changed within b.
+func (v *volume) vetBucket(b *bbolt.Bucket) error {
+	if !cacheKnown {
+		return nil
+	}
+	_, err := rewrites{v, b.Tx(), map[uint64]bool{}}.bucket(reflect.ValueOf(b).Elem())
+	return err
+}
+
+// DeleteEmptied deletes a bucket whose entries the transaction has deleted. It checks the
+// pages first, since a wrong length could exhaust memory before the commit's own check.
+// f is nil for a draft.
+func (f *File) DeleteEmptied(parent *bbolt.Bucket, name []byte) error {
+	if f != nil {
+		if err := f.current.Load().vetBucket(parent.Bucket(name)); err != nil {
+			return err
+		}
+	}
+	return parent.DeleteBucket(name)
+}
+
+// freedBy returns the pages that a write transaction has freed, each followed by its
+// overflow. Before the commit, those are the pages of the buckets that it has deleted.
+func freedBy(tx *bbolt.Tx) (ids []uint64) {
+	defer func() { _ = recover() }() // bbolt's fields have changed
+	pending := reflect.ValueOf(tx.DB()).Elem().FieldByName("freelist").Elem().Elem().FieldByName("pending")
+	own := pending.MapIndex(reflect.ValueOf(tx.ID()).Convert(pending.Type().Key()))
+	if !own.IsValid() {
+		return nil
+	}
+	for _, id := range own.Elem().FieldByName("ids").Seq2() {
+		ids = append(ids, id.Uint())
+	}
+	return ids
+}
+
+// deletions checks the pages of the buckets that the transaction has deleted.
+func (r rewrites) deletions() error {
+	freed := freedBy(r.tx)
+	for i := 0; i < len(freed); {
+		id := freed[i]
+		info, _ := r.tx.Page(int(id))
+		if info == nil {
+			return damagedPages(fmt.Sprintf("page %d is pointed at, but is outside the file", id))
+		}
+		if err := r.extent(id); err != nil {
+			return err
+		}
+		length := 1 + info.OverflowCount
+		for child, key := range pages.Children(r.handle, r.opened.PageSize, id, length) {
+			if !bytes.Equal(key, pages.FirstKey(r.handle, r.opened.PageSize, child)) {
+				return misfiled(child)
+			}
+		}
+		i += length
+	}
+	return nil
+}
+
+func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
+	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); changed = true {
+		if err := r.node(node{nodes.Value().Elem()}); err != nil {
+			return false, err
+		}
+	}
+	for buckets := b.Field(cache.buckets).MapRange(); buckets.Next(); {
+		within, err := r.bucket(buckets.Value().Elem())
+		if within && err == nil {
+			changed, err = true, r.path(b.Field(cache.header).Elem().Field(cache.root).Uint(), []byte(buckets.Key().String()))
+		}
+		if err != nil {
+			return false, err
+		}
+	}
+	return changed, nil
+}
+
+// path checks the pages that lead to a bucket that has changed. The commit rewrites them
+// too, though they are not in the cache until then.
+func (r rewrites) path(id uint64, name []byte) error {
+	for range maxDepth {
+		info, _ := r.tx.Page(int(id))
+		if err := r.extent(id); err != nil || info == nil || info.Type != "branch" {
+			return err
+		}
+		child, _ := pages.Child(r.handle, r.opened.PageSize, id, 1+info.OverflowCount, name)
+		first := pages.FirstKey(r.handle, r.opened.PageSize, child)
+		if found, key := pages.Child(r.handle, r.opened.PageSize, id, 1+info.OverflowCount, first); found != child || !bytes.Equal(key, first) {
+			return misfiled(child)
+		}
+		id = child
+	}
+	return damagedPages(fmt.Sprintf("page %d lies too deep", id))
+}
+
+func (r rewrites) node(n node) error {
+	if err := r.extent(n.id()); err != nil || n.isRoot() {
+		return err
+	}
+	if _, err := n.parent().find(n.id(), n.first()); err != nil || !n.mayMerge() {
+		return err
+	}
+	// A merge takes an entry from the parent, which may then be merged in turn.
+	for ; !n.isRoot() && !r.merging[n.id()]; n = n.parent() {
+		r.merging[n.id()] = true
+		if err := r.neighbours(n); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r rewrites) neighbours(n node) error {
+	parent := n.parent()
+	at, err := parent.find(n.id(), n.first())
+	for i := at - 1; i <= at+1 && err == nil; i += 2 {
+		if i < 0 || i >= parent.len() {
+			continue
+		}
+		id := parent.entry(i, cache.child).Uint()
+		if err = r.extent(id); err == nil {
+			_, err = parent.find(id, pages.FirstKey(r.handle, r.opened.PageSize, id))
+		}
+	}
+	return err
+}
+
+func (r rewrites) extent(id uint64) error {
+	if id == 0 {
+		return nil // a bucket that lies within its parent's page
+	}
+	info, _ := r.tx.Page(int(id))
+	if info != nil && info.OverflowCount != 0 && !pages.FillsItsRun(r.handle, r.opened.PageSize, id) {
+		return damagedPages(fmt.Sprintf("page %d has lengths that do not add up", id))
+	}
+	return nil
+}

@@ -1,0 +1,426 @@
+package filestore
+
+// The committer is the one way in which rows change. The invariants:
+//
+//  1. Swaps wait in one queue, and the holder of one lock takes them a group at a time.
+//  2. Each swap is checked once, against the group so far, the overlay and the file. That
+//     yields a list of changes, each with its revision, and the head that follows from them.
+//  3. The list goes to the log or straight to the file. That is the only branch.
+//  4. A change goes straight to the file only with or after the whole overlay, so no frame
+//     is ever replayed over a later write.
+//  5. A frame is written only once the file holds room for it. Otherwise the log is retired,
+//     which gives its space back, and the file decides which changes still fit.
+//  6. Nothing is reported, to a writer or a reader, before it is durable.
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/ctxmutex"
+	"github.com/onceward/onceward/internal/filestore/boltfile"
+	"github.com/onceward/onceward/internal/filestore/chain"
+	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/wal"
+	"github.com/onceward/onceward/internal/groupcommit"
+)
+
+const (
+	// maxFileGroupBytes bounds a group that goes straight to the file, where each swap
+	// weighs its data and the page that it dirties.
+	maxFileGroupBytes = 32 << 20
+	// logSwapBytes is what a swap weighs in a group for the log, beside its data. It keeps a
+	// group of deletions, which are looked up one by one, to a few tens of milliseconds.
+	logSwapBytes = 256
+	// renewEvery is how often a log is tried for after the disk had no room for one.
+	renewEvery = time.Second
+
+	indexBroken = "onceward: the index is broken, so some keys are refused until a repair; run check"
+)
+
+// errNothing rolls back a transaction that has nothing to write, because even an empty
+// commit costs two flushes.
+var errNothing = errors.New("nothing to write")
+
+type committer struct {
+	queue     groupcommit.Queue[[]*driver.Swap]
+	swapBytes int
+	writer    ctxmutex.Mutex
+	// head is as of the last change that was acknowledged. Only the holder of writer replaces it.
+	head atomic.Pointer[layout.Head]
+	// appendingSince is set while a frame is being written.
+	appendingSince atomic.Pointer[time.Time]
+	// These belong to the holder of writer.
+	batch   batch
+	renewAt time.Time
+}
+
+func (s *Store) initCommitter() {
+	s.writer, s.batch.latest = ctxmutex.New(), map[driver.ID]layout.Version{}
+	s.queue.Flush = s.commitGroup
+	s.queue.MaxWeight, s.swapBytes = maxFileGroupBytes, boltfile.PageSize
+	if s.config.Journal {
+		s.queue.MaxWeight, s.swapBytes = wal.MaxFrameBytes, logSwapBytes
+	}
+}
+
+// Swap implements driver.Driver. It queues the swaps, in parts that each fit in a group.
+func (s *Store) Swap(ctx context.Context, swaps ...*driver.Swap) {
+	for len(swaps) > 0 {
+		n, weight := 1, s.weigh(swaps[0])
+		for n < len(swaps) && weight+s.weigh(swaps[n]) <= s.queue.MaxWeight {
+			weight += s.weigh(swaps[n])
+			n++
+		}
+		var err error
+		if weight > wal.MaxRowBytes {
+			err = s.journal.Shrink(ctx) // so that others do not wait for the whole overlay
+		}
+		if err == nil {
+			err = s.queue.Submit(ctx, swaps[:n], weight)
+		}
+		if err != nil {
+			driver.Fail(swaps[:n], err)
+		}
+		swaps = swaps[n:]
+	}
+}
+
+func (s *Store) weigh(swap *driver.Swap) int {
+	return s.swapBytes + len(swap.Row.Scope) + len(swap.Row.Key) + len(swap.Row.Data)
+}
+
+func (s *Store) commitGroup(group [][]*driver.Swap) {
+	s.journal.Pace()
+	s.writer.Wait()
+	defer s.writer.Unlock()
+	s.commit(slices.Concat(group...))
+}
+
+// commit gives each swap its result. If the group fails and leaves no trace, it is halved
+// until the swaps at fault are alone, so that a damaged page or a response too large for the
+// disk costs nobody else their write. The caller holds s.writer.
+func (s *Store) commit(swaps []*driver.Swap) {
+	toLog, noNewWork, err := s.prepare(swaps)
+	if err != nil {
+		driver.Fail(swaps, err)
+		return
+	}
+	b := &s.batch
+	b.reset(*s.head.Load())
+	for _, swap := range swaps {
+		swap.Err = b.check(swap, s.version, noNewWork)
+	}
+	if len(b.changes) == 0 {
+		return
+	}
+	startsWork := b.changes[0].StartsWork()
+
+	switch err := s.flush(b, toLog); {
+	case err == nil:
+	case len(swaps) > 1 && !errors.Is(err, boltfile.ErrFailed) && !errors.Is(err, driver.ErrClosed):
+		s.commit(swaps[:len(swaps)/2])
+		s.commit(swaps[len(swaps)/2:])
+	default:
+		if startsWork {
+			s.noteRefusal(err)
+		}
+		driver.Fail(swaps, err)
+	}
+}
+
+// prepare readies the log for a group. It returns whether the group may go there, why no
+// work may start if that is so, and an error if nothing at all can be written.
+func (s *Store) prepare(swaps []*driver.Swap) (toLog bool, noNewWork, err error) {
+	ctx := context.Background()
+	if err := s.journal.Failed(); err != nil {
+		return false, nil, err
+	}
+	// While checkpoints fail, what room is left goes to the rows that are there already.
+	stall := s.journal.Stalled(ctx)
+	if stall != nil && (!errors.Is(stall, driver.ErrFull) || s.journal.Full()) {
+		return false, nil, stall
+	}
+	if stall == nil && !s.journal.Logging() && time.Now().After(s.renewAt) {
+		s.renewAt = time.Now().Add(renewEvery)
+		_ = s.renewLog() // the file takes the write meanwhile, or says why it cannot
+	}
+	if err := s.journal.Displaced(); err != nil {
+		return false, err, nil
+	}
+	if stall == nil && s.journal.Logging() {
+		if err := s.holdRoom(0, swaps); errors.Is(err, driver.ErrFull) {
+			stall = s.journal.Retire(ctx)
+		} else if err != nil {
+			return false, nil, err
+		}
+	}
+	if err := s.journal.Failed(); err != nil {
+		return false, nil, err
+	}
+	toLog = s.journal.Logging() && len(swaps[0].Row.Data) <= wal.MaxRowBytes // a larger one is alone
+	if stall != nil || !slices.ContainsFunc(swaps, mayStartWork) {
+		return toLog, stall, nil
+	}
+	return toLog, s.db.Displaced(), s.db.Intact()
+}
+
+// mayStartWork is false of a swap that starts none, whatever its row is now.
+func mayStartWork(swap *driver.Swap) bool { return swap.From == 0 || swap.Row.State == driver.Running }
+
+// renewLog retires the old log, and starts a new one if one is wanted.
+func (s *Store) renewLog() error {
+	if err := s.journal.Retire(context.Background()); err != nil || !s.config.Journal {
+		return err
+	}
+	// A nearly full disk must not see a log made and retired every second.
+	if err := s.holdRoom(wal.FirstSize, nil); err != nil {
+		return err
+	}
+	return s.journal.Start()
+}
+
+// batch is a list of changes that have passed their check.
+type batch struct {
+	changes []*layout.Change
+	head    layout.Head
+	// latest has the version that the changes leave of each row.
+	latest map[driver.ID]layout.Version
+}
+
+func (b *batch) reset(head layout.Head) {
+	for _, c := range b.changes {
+		delete(b.latest, c.ID) // clear would cost as much as the largest batch ever
+	}
+	clear(b.changes)
+	b.changes, b.head = b.changes[:0], head
+}
+
+// check adds a swap to the batch and gives it its revision, unless it is stale. stored finds
+// a row that the batch has not changed. noNewWork, if set, refuses a swap that starts work.
+func (b *batch) check(swap *driver.Swap, stored func(driver.ID) (layout.Version, error), noNewWork error) (err error) {
+	c := &layout.Change{Row: driver.Row{ID: swap.Row.ID}}
+	if swap.Row.State != driver.Absent {
+		c.Row = swap.Row
+	}
+	was, changed := b.latest[c.ID]
+	if !changed {
+		if was, err = stored(c.ID); err != nil {
+			return err
+		}
+	}
+	c.Was = was
+	if was.Revision != swap.From {
+		return driver.ErrConflict
+	}
+	if noNewWork != nil && c.StartsWork() {
+		return noNewWork
+	}
+	b.head.Add(c)
+	swap.Row.Revision = c.Revision
+	b.changes, b.latest[c.ID] = append(b.changes, c), c.Version()
+	return nil
+}
+
+// version returns a row's version as of the last change that was acknowledged. The caller
+// holds s.writer, so a row that is not in the overlay stays as it is in the file.
+func (s *Store) version(id driver.ID) (v layout.Version, err error) {
+	if c := s.journal.Find(id); c != nil {
+		return c.Version(), nil
+	}
+	if s.filter.definitelyAbsent(id) {
+		return v, nil
+	}
+	err = s.readers.Peek(func(t *layout.Table) (err error) {
+		v, err = t.Version(id)
+		return err
+	})
+	return v, err
+}
+
+// flush makes a batch durable: in the log if it may and that has a place for it, and otherwise in the file.
+func (s *Store) flush(b *batch, toLog bool) error {
+	s.filter.add(b.changes)
+	err := wal.ErrNoPlace
+	if toLog {
+		b.head.Clock = s.Read()
+		s.appendingSince.Store(new(time.Now()))
+		err = s.journal.Append(b.changes, b.head)
+		s.appendingSince.Store(nil)
+	}
+	if errors.Is(err, wal.ErrNoPlace) {
+		if err := s.journal.Checkpoint(context.Background()); err != nil {
+			return err
+		}
+		err = s.write(context.Background(), func(w *writeTx) error {
+			for _, c := range b.changes {
+				s.resident.Touched(w.Tx, len(c.Data))
+			}
+			return w.writeBatch(b)
+		})
+	}
+	if err == nil {
+		s.head.Store(new(b.head))
+	}
+	return err
+}
+
+// writeTx is a write transaction on the file.
+type writeTx struct {
+	*layout.Table
+	// priority and largestRow describe the changes so far, for the room that they may use.
+	priority   priority
+	largestRow int64
+}
+
+func (w *writeTx) writeBatch(b *batch) error {
+	if len(b.changes) > 1 {
+		w.lower(ordinary) // the last of the room goes to one change at a time
+	}
+	for _, c := range b.changes {
+		w.rank(c)
+		if err := w.Write(c); err != nil {
+			return err
+		}
+	}
+	w.Head = b.head
+	return nil
+}
+
+// write runs fn in a transaction, and commits it with the head unless fn fails. Every commit
+// of the file goes through here. One that changes rows needs the committer's lock, unless
+// it is a checkpoint's.
+func (s *Store) write(ctx context.Context, fn func(*writeTx) error) error {
+	if err := s.journal.Failed(); err != nil {
+		return err
+	}
+	if s.db.RemapsOften() {
+		s.readers.Pause()
+		defer s.readers.Resume()
+	} else {
+		s.readers.Release()
+	}
+	var (
+		w          writeTx
+		committing bool
+	)
+	err := s.db.Update(ctx, func(tx *bbolt.Tx) (err error) {
+		if w.Table, err = layout.OpenForWrite(tx, s.db); err != nil {
+			return err
+		}
+		if err := fn(&w); err != nil {
+			return err
+		}
+		w.Head.Clock = s.Read()
+		if err := errors.Join(w.Save(), layout.WriteJumps(tx, s.Jumps()), layout.RaiseVersion(tx)); err != nil {
+			return err
+		}
+		committing = true
+		return s.reserveRoom(&w)
+	}, func() {
+		s.savedClock.Store(new(w.Head.Clock))
+		s.noteCommit(&w)
+		if w.Barred > 0 {
+			s.filter.drop()
+			s.config.Logger.Error(indexBroken, "keys", w.Barred)
+		}
+	})
+	if committing || errors.Is(err, driver.ErrDamaged) {
+		s.room.suspect.Store(err != nil)
+	}
+	return err
+}
+
+// exclusively runs fn as the committer, with little or nothing left in the overlay.
+func (s *Store) exclusively(ctx context.Context, fn func() error) error {
+	if err := s.journal.Shrink(ctx); err != nil {
+		return err
+	}
+	if err := s.writer.Lock(ctx); err != nil {
+		return err
+	}
+	defer s.writer.Unlock()
+	if err := s.journal.Failed(); err != nil {
+		return err
+	}
+	return fn()
+}
+
+// writeRows is write for a transaction that sees every acknowledged row, and may change rows.
+// The last of the overlay goes into the same commit.
+func (s *Store) writeRows(ctx context.Context, fn func(*writeTx) error) error {
+	return s.exclusively(ctx, func() error {
+		if s.journal.Logging() && errors.Is(s.holdRoom(0, nil), driver.ErrFull) {
+			// A step can be halved until it fits only in a commit of its own.
+			if err := s.journal.Checkpoint(ctx); err != nil {
+				return err
+			}
+		}
+		var head layout.Head
+		err := s.journal.Merge(ctx, func(last *layout.Step) error {
+			return s.write(ctx, func(w *writeTx) error {
+				if last != nil {
+					if err := w.applyStep(last, w.Apply); err != nil {
+						return err
+					}
+				}
+				err := fn(w)
+				head = w.Head
+				return err
+			})
+		})
+		if err == nil {
+			s.head.Store(&head)
+		}
+		return err
+	})
+}
+
+func (w *writeTx) applyStep(step *layout.Step, apply func(*layout.Step) error) error {
+	if step.Rows() > 1 {
+		w.lower(ordinary) // the journal halves a step that does not fit
+	}
+	return apply(step)
+}
+
+// pendingState is how checkpoints stand with the pending index.
+type pendingState struct {
+	// mergeFrom is where the next checkpoint goes on merging. It belongs to the file's writer.
+	mergeFrom []byte
+	// broken means that a checkpoint has met damage there, so that later ones leave it alone.
+	broken atomic.Bool
+}
+
+// Apply commits a step of a checkpoint. The pending index must neither spread damage nor stop a
+// checkpoint, so a commit that meets any is made again without it.
+func (f journalFile) Apply(step *layout.Step) error {
+	ctx := context.Background()
+	plainly := func(w *writeTx) error { return w.applyStep(step, w.Apply) }
+	if f.pending.broken.Load() {
+		return f.write(ctx, plainly)
+	}
+	damage := f.write(ctx, func(w *writeTx) error {
+		return w.applyStep(step, func(step *layout.Step) error {
+			return w.ApplyWithPending(step, &f.pending.mergeFrom, f.opts.BundleBytes)
+		})
+	})
+	if !errors.Is(damage, chain.ErrBroken) && !errors.Is(damage, driver.ErrDamaged) {
+		return damage
+	}
+	if err := f.write(ctx, plainly); err != nil {
+		return err
+	}
+	f.pending.broken.Store(true)
+	f.filter.drop()
+	f.config.Logger.Error(indexBroken, "error", damage.Error())
+	return nil
+}
+
+func (f journalFile) Bind(b layout.Binding) error {
+	return f.write(context.Background(), func(w *writeTx) error { return layout.WriteBinding(w.Tx, b) })
+}

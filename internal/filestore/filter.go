@@ -1,0 +1,98 @@
+package filestore
+
+// Most requests bring a new key, and proving one absent reads a random page of the index. So
+// a busy store keeps a Bloom filter of its keys. The filter never lacks one of them:
+//
+//   - It is put in place under the committer's lock. From then on the committer adds each key
+//     that it writes, before the write can be seen.
+//   - It is asked only after all earlier writes have reached the file, and a walk over the
+//     file has then added its keys and found no link broken.
+//   - It is dropped before another file takes the place of this one.
+//
+// It is also dropped when a write finds the index broken, so that new keys at that place
+// are refused before their work runs.
+
+import (
+	"context"
+	"sync/atomic"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/bloom"
+	"github.com/onceward/onceward/internal/filestore/layout"
+)
+
+const (
+	// A look-up costs as much as a walk over several dozen keys. So a filter is built once
+	// the look-ups that it would have spared have cost more than it does, and built again
+	// when it has grown so full that the same is true.
+	keysPerMiss = 16
+	minMisses   = 1024
+	// walkPageKeys is how many keys one read transaction of the walk takes.
+	walkPageKeys = 4096
+)
+
+type keyFilter struct {
+	*bloom.Filter
+	complete atomic.Bool
+}
+
+type filterState struct {
+	// current is nil while there is no filter, and every key is then looked up.
+	current atomic.Pointer[keyFilter]
+	// misses counts the look-ups that found nothing, since a filter was last built.
+	misses atomic.Int64
+}
+
+func (f *filterState) drop() { f.current.Store(nil) }
+
+func (f *filterState) add(changes []*layout.Change) {
+	if filter := f.current.Load(); filter != nil {
+		for _, c := range changes {
+			filter.Add(c.ID)
+		}
+	}
+}
+
+func (f *filterState) definitelyAbsent(id driver.ID) bool {
+	filter := f.current.Load()
+	return filter != nil && filter.complete.Load() && filter.Lacks(id)
+}
+
+// keepFilter builds a filter if that pays.
+func (s *Store) keepFilter(ctx context.Context) {
+	if s.filter.misses.Load() >= minMisses+s.head.Load().Total()/keysPerMiss {
+		_ = s.buildFilter(ctx) // a damaged file does without
+		s.filter.misses.Store(0)
+	}
+}
+
+func (s *Store) buildFilter(ctx context.Context) error {
+	filter, err := s.beginFilter(ctx)
+	if err != nil {
+		return err
+	}
+	walk := layout.KeyWalk{Visit: filter.AddKey}
+	for !walk.Done() {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if err := s.db.Peek(func(tx *bbolt.Tx) error { return walk.Next(layout.Open(tx), walkPageKeys) }); err != nil {
+			return err
+		}
+	}
+	filter.complete.Store(true)
+	return nil
+}
+
+// beginFilter returns a filter that lacks only keys which are in the file.
+func (s *Store) beginFilter(ctx context.Context) (*keyFilter, error) {
+	filter := &keyFilter{Filter: bloom.New(s.head.Load().Total())}
+	if err := s.writer.Lock(ctx); err != nil {
+		return nil, err
+	}
+	s.filter.current.Store(filter)
+	s.writer.Unlock()
+	return filter, s.journal.Checkpoint(ctx)
+}

@@ -1,0 +1,255 @@
+package layout
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/boltfile"
+	"github.com/onceward/onceward/internal/filestore/chain"
+	"github.com/onceward/onceward/internal/filestore/packed"
+)
+
+// Table reads and writes rows in one transaction. What it returns dies with that transaction.
+type Table struct {
+	Tx *bbolt.Tx
+	// Head is read by OpenForWrite, and written back by Save.
+	Head Head
+	// Barred counts the keys that were written where the index is broken. Reads of them
+	// fail until a repair.
+	Barred int
+
+	// file is set in a write to the store's own file, and nil in a draft.
+	file *boltfile.File
+	// cached has what look-ups use again and again. The scope is the last one asked for.
+	cached struct {
+		running, scope *chain.Chain
+		name           string
+		settled        *bbolt.Cursor
+		pending        *packed.Map
+		noPending      bool
+		key            []byte
+	}
+}
+
+// Open returns a table for reading, or for a writer that keeps the head itself.
+func Open(tx *bbolt.Tx) *Table { return &Table{Tx: tx} }
+
+// OpenForWrite returns a table with its head. file is nil if tx is a draft's.
+func OpenForWrite(tx *bbolt.Tx, file *boltfile.File) (*Table, error) {
+	t := &Table{Tx: tx, file: file}
+	return t, GetHeader(tx, HeadKey, &t.Head)
+}
+
+// Save writes the head.
+func (t *Table) Save() error { return PutHeader(t.Tx, HeadKey, &t.Head) }
+
+func (t *Table) chain(name []byte) chain.Chain { return chain.Open(t.Tx.Bucket(name), name) }
+
+func (t *Table) running() chain.Chain {
+	if t.cached.running == nil {
+		t.cached.running = new(t.chain(RunningBucket).Kept())
+	}
+	return *t.cached.running
+}
+
+// runningKey returns the key of a running row. It and the next two share one buffer.
+func (t *Table) runningKey(id driver.ID) []byte {
+	t.cached.key = AppendID(t.cached.key[:0], id)
+	return t.cached.key
+}
+
+// scopeKey returns a row's key in its scope's chain.
+func (t *Table) scopeKey(id driver.ID) []byte {
+	t.cached.key = append(t.cached.key[:0], id.Key...)
+	return t.cached.key
+}
+
+// pendingKey returns a row's key in the pending index.
+func (t *Table) pendingKey(id driver.ID) []byte {
+	t.cached.key = appendPendingKey(t.cached.key[:0], id)
+	return t.cached.key
+}
+
+// seek returns a cursor on the row at a location, and that row's value or nil.
+func (t *Table) seek(at location) (*bbolt.Cursor, []byte) {
+	cur := t.cached.settled
+	if at.state == driver.Unknown {
+		cur = t.byDue(at.state).Cursor()
+	} else if cur == nil {
+		cur = t.byDue(at.state).Cursor()
+		t.cached.settled = cur
+	}
+	if slot, value := cur.Seek(at.slot); bytes.Equal(slot, at.slot) {
+		return cur, value
+	}
+	return cur, nil
+}
+
+// byDue returns the bucket for rows in a state other than running.
+func (t *Table) byDue(state driver.State) *bbolt.Bucket {
+	b := t.Tx.Bucket(BucketOf(state))
+	b.FillPercent = 1 // rows arrive in nearly the order of their slots
+	return b
+}
+
+// scope returns a scope's chain. With a nil error, not found is certain.
+func (t *Table) scope(name string) (c chain.Chain, found bool, err error) {
+	if t.cached.scope != nil && t.cached.name == name {
+		return *t.cached.scope, true, nil
+	}
+	defer chain.Unreadable(&err)
+	key := []byte(name)
+	if b := t.Tx.Bucket(ScopesBucket).Bucket(key); b != nil {
+		t.cached.scope, t.cached.name = new(chain.Open(b, key).Kept()), name
+		return *t.cached.scope, true, nil
+	}
+	if _, listed, err := t.chain(NamesBucket).Get(key); listed || err != nil {
+		return chain.Chain{}, false, chain.ErrBroken
+	}
+	return chain.Chain{}, false, nil
+}
+
+// location is where a row is. Its state is Absent if there is none.
+type location struct {
+	state driver.State
+	slot  []byte
+	// value is set for a running row, which is found and read in one step.
+	value []byte
+}
+
+func (l location) version() Version {
+	if l.state == driver.Absent {
+		return Version{}
+	}
+	due, revision := ParseSlot(l.slot)
+	return Version{l.state, due, revision}
+}
+
+func runningAt(payload []byte) (location, error) {
+	if len(payload) < SlotSize {
+		return location{}, chain.ErrBroken
+	}
+	return location{state: driver.Running, slot: payload[:SlotSize], value: payload[SlotSize:]}, nil
+}
+
+func pointedAt(pointer []byte) (location, error) {
+	if len(pointer) != PointerSize || driver.State(pointer[0]) <= driver.Running || driver.State(pointer[0]) > driver.Unknown {
+		return location{}, chain.ErrBroken
+	}
+	return location{state: driver.State(pointer[0]), slot: pointer[1:]}, nil
+}
+
+// locate finds a row without reading it. It is absent only if all three places where
+// it could be prove so; damage in one does not hide a row in another.
+func (t *Table) locate(id driver.ID) (location, error) {
+	payload, found, notRunning := t.running().Get(t.runningKey(id))
+	if found {
+		at, err := runningAt(payload)
+		return at, damageOf(id, err)
+	}
+	at, notIndexed := t.locateIndexed(id)
+	if at.state == driver.Absent {
+		return at, damageOf(id, cmp.Or(notIndexed, notRunning))
+	}
+	return at, nil
+}
+
+// locateIndexed is locate for a row that is not running.
+func (t *Table) locateIndexed(id driver.ID) (location, error) {
+	var pointer []byte
+	scope, found, notInScope := t.scope(id.Scope)
+	if found {
+		pointer, found, notInScope = scope.Get(t.scopeKey(id))
+	}
+	var notPending error
+	if !found {
+		pointer, found, notPending = t.findPending(id)
+	}
+	if !found {
+		return location{}, cmp.Or(notInScope, notPending)
+	}
+	return pointedAt(pointer)
+}
+
+// Version returns enough of a row to check a swap against it, without reading the row.
+func (t *Table) Version(id driver.ID) (Version, error) {
+	at, err := t.locate(id)
+	return at.version(), err
+}
+
+// Superseding returns the row in the index that is later than a running row of the same key,
+// or an absent one. Only a dropped write leaves such a pair.
+func (t *Table) Superseding(running *driver.Row) driver.Row {
+	at, _ := t.locateIndexed(running.ID)
+	if at.version().Revision <= running.Revision {
+		return driver.Row{}
+	}
+	row, err := t.read(running.ID, at)
+	if err != nil {
+		return driver.Row{ID: running.ID, State: at.state, Damage: err}
+	}
+	row.Data = bytes.Clone(row.Data)
+	return row
+}
+
+// damageOf puts a broken chain down to a record.
+func damageOf(id driver.ID, err error) error {
+	if errors.Is(err, chain.ErrBroken) {
+		return driver.Damaged(id, err.Error())
+	}
+	return err
+}
+
+// read returns the row at a location, after checking that it is id's.
+func (t *Table) read(id driver.ID, at location) (driver.Row, error) {
+	if at.state == driver.Absent {
+		return driver.Row{ID: id}, nil
+	}
+	if at.state != driver.Running {
+		if _, at.value = t.seek(at); at.value == nil {
+			return driver.Row{}, driver.Damaged(id, "the index leads to no record")
+		}
+	}
+	row, ok := UnpackRow(at.slot, at.value)
+	if !ok || row.ID != id || row.State != at.state {
+		return driver.Row{}, driver.Damaged(id, "the record fails its checksum")
+	}
+	return row, nil
+}
+
+// Get returns a row, which may be absent.
+func (t *Table) Get(id driver.ID) (driver.Row, error) {
+	at, err := t.locate(id)
+	if err != nil {
+		return driver.Row{}, err
+	}
+	return t.read(id, at)
+}
+
+// Holder returns who holds the constraint under a key, or "" if it is certain to be free.
+func (t *Table) Holder(key []byte) (string, error) {
+	payload, found, err := t.chain(UniqueBucket).Get(key)
+	if !found {
+		return "", err
+	}
+	holder, ok := Unseal(key, payload)
+	if !ok || len(holder) == 0 {
+		return "", errChecksum
+	}
+	return string(holder), nil
+}
+
+// SetHolder gives the constraint under a key to holder, or frees it if that is empty.
+func (t *Table) SetHolder(key []byte, holder string) error {
+	if holder == "" {
+		return t.chain(UniqueBucket).Delete(key)
+	}
+	return t.chain(UniqueBucket).Put(key, sealed(key, []byte(holder)))
+}
+
+// HasConstraints reports whether any constraint may be held.
+func (t *Table) HasConstraints() bool { return !t.chain(UniqueBucket).Empty() }

@@ -1,0 +1,244 @@
+package filestore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/boltfile"
+	"github.com/onceward/onceward/internal/filestore/fsck"
+	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/pages"
+	"github.com/onceward/onceward/internal/filestore/wal"
+)
+
+func (s *Store) newJob(ctx context.Context, progress driver.Progress) *fsck.Job {
+	logMissing := s.Wrecked() && missing(s.db.Path()+wal.Suffix)
+	return &fsck.Job{Context: ctx, Progress: progress, Records: s.config.Records, LogMissing: logMissing}
+}
+
+// Wrecked implements driver.Maintainer. A wrecked file refuses every transaction.
+func (s *Store) Wrecked() bool {
+	_, wrecked := s.db.Wreck()
+	return wrecked
+}
+
+// snapshot runs fn on the file with every acknowledged write. If the journal cannot be moved into
+// the file, as in a store that is read-only or has no room, unapplied is what the snapshot lacks.
+func (s *Store) snapshot(ctx context.Context, fn func(from pages.Snapshot, unapplied []*layout.Step) error) error {
+	unapplied, resume, err := s.journal.Pause(ctx)
+	if err != nil {
+		return err
+	}
+	resume = sync.OnceFunc(resume)
+	defer resume()
+	return s.db.View(func(tx *bbolt.Tx) error {
+		resume()
+		return fn(s.db.Pages(tx), unapplied)
+	})
+}
+
+// replace holds back every write, and puts the file that fill makes in place of the store's.
+// The log is made anew, so what it held is gone from it too.
+func (s *Store) replace(ctx context.Context, fill func(from pages.Snapshot, to *boltfile.Draft) error) error {
+	s.readers.Pause() // Replace closes the old file
+	defer s.readers.Resume()
+	return s.exclusively(ctx, func() error {
+		if err := s.journal.Retire(ctx); err != nil {
+			return err
+		}
+		s.renewAt = time.Time{} // the next write starts a log
+		var head layout.Head
+		before := s.Gap()
+		err := s.db.Replace(ctx, func(from pages.Snapshot, to *boltfile.Draft) error {
+			if err := fill(from, to); err != nil {
+				return err
+			}
+			gap, err := layout.ReadGap(to.Tx())
+			if err != nil {
+				return err
+			}
+			// These come before any request can read the new file.
+			s.setGap(gap)
+			s.filter.drop()
+			s.pending.broken.Store(false)
+			return layout.GetHeader(to.Tx(), layout.HeadKey, &head)
+		}, func() { s.head.Store(&head) })
+		if err != nil && s.db.Failed() == nil { // after a failure the new file may be in place
+			s.setGap(before)
+		}
+		if running := head.Rows[driver.Running]; err == nil && running > 0 && !s.Wrecked() {
+			// The new file has no room to spare. If this fails, the next write reports it.
+			_ = s.db.Hold(ctx, s.room.forResponses(running))
+		}
+		if boltfile.IsNoRoom(err) && !errors.Is(err, boltfile.ErrFailed) {
+			return fmt.Errorf("%w; the file is as it was, and reuses its free pages; to rebuild it, free about %d MiB beside it, "+
+				"or move it to a larger disk and do that there", err, s.db.Used()>>20+1)
+		}
+		return err
+	})
+}
+
+// Check implements driver.Maintainer.
+func (s *Store) Check(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
+	return s.check(s.newJob(ctx, progress))
+}
+
+func (s *Store) check(job *fsck.Job) (found []driver.Damage, err error) {
+	if doubt := s.db.Doubt(); doubt != "" {
+		found = append(found, driver.Damage{What: doubt})
+	}
+	check := func(from pages.Snapshot, unapplied []*layout.Step) error {
+		more, err := job.Check(from, unapplied)
+		found = append(found, more...)
+		return err
+	}
+	if wreck, ok := s.db.Wreck(); ok {
+		err = check(wreck, nil)
+	} else {
+		err = s.snapshot(job.Context, check)
+	}
+	return found, err
+}
+
+func checkName(path string) error {
+	if strings.HasSuffix(path, wal.Suffix) {
+		return fmt.Errorf("%w: a name that ends in %q is that of a store's journal; choose another", driver.ErrInvalid, wal.Suffix)
+	}
+	return nil
+}
+
+// Backup implements driver.Maintainer.
+func (s *Store) Backup(ctx context.Context, path string, progress driver.Progress) error {
+	if err := checkName(path); err != nil {
+		return err
+	}
+	gap := s.Gap().With(driver.Gap{Since: s.Epoch().Add(time.Duration(s.Now())), Backup: true})
+	// The snapshot is let go before the flush, which is where a slow disk takes its time.
+	return boltfile.Write(path, func(to *boltfile.Draft) error {
+		return s.snapshot(ctx, func(from pages.Snapshot, unapplied []*layout.Step) error {
+			return s.newJob(ctx, progress).Backup(from, unapplied, to, gap)
+		})
+	})
+}
+
+// Compact implements driver.Maintainer.
+func (s *Store) Compact(ctx context.Context, progress driver.Progress) error {
+	return s.replace(ctx, func(from pages.Snapshot, to *boltfile.Draft) error {
+		return s.newJob(ctx, progress).Copy(from, nil, to)
+	})
+}
+
+// Repair implements driver.Maintainer.
+func (s *Store) Repair(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
+	repaired, err := s.rebuild(s.newJob(ctx, progress))
+	if repaired == nil {
+		return nil, err
+	}
+	s.WakeRelay() // damage may have been holding up a lane
+	if repaired.NeedsReplay {
+		err = s.replayAfterRepair(ctx, repaired)
+	}
+	return repaired.Lost(), err
+}
+
+// rebuild replaces the file by all that is sound in it. It returns nil if it leaves the file alone.
+func (s *Store) rebuild(job *fsck.Job) (repaired *fsck.Repaired, err error) {
+	if found, err := s.check(job); err != nil || len(found) == 0 {
+		return nil, err
+	}
+	err = s.replace(job.Context, func(from pages.Snapshot, to *boltfile.Draft) (err error) {
+		repaired, err = job.Repair(from, to, s.Wrecked(), s.Now())
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return repaired, nil
+}
+
+// replayAfterRepair brings in the journal of a file that was too broken to take it, and then
+// writes the stand-ins and the gap for what is still lost.
+func (s *Store) replayAfterRepair(ctx context.Context, first *fsck.Repaired) error {
+	if err := s.db.Close(); err != nil {
+		return err
+	}
+	var logged map[driver.ID]bool
+	err := s.reopen(true, func(again *Store) error {
+		return again.snapshot(ctx, func(_ pages.Snapshot, unapplied []*layout.Step) error {
+			logged = fsck.ChangedBy(unapplied)
+			return nil
+		})
+	})
+	if err != nil {
+		return err
+	}
+	return s.reopen(false, func(again *Store) error {
+		second, err := again.rebuild(again.newJob(ctx, nil))
+		if err != nil {
+			return err
+		}
+		if len(logged) > 0 {
+			first.Replayed(logged, second)
+		}
+		get := func(id driver.ID) (driver.Row, error) { return again.Get(ctx, id) }
+		err = first.StandIns(again.Now(), get, func(kept, standIn driver.Row) error {
+			swap := driver.Swap{Row: standIn, From: kept.Revision}
+			again.Swap(ctx, &swap)
+			return swap.Err
+		})
+		if err != nil {
+			return err
+		}
+		s.setGap(first.Gap())
+		return again.saveGap(ctx, first.Gap())
+	})
+}
+
+// reopen runs fn on another store, of the file that a repair has put in place.
+func (s *Store) reopen(readOnly bool, fn func(*Store) error) error {
+	config := s.config
+	config.ReadOnly, config.Salvage, config.MustExist = readOnly, false, true
+	again, err := Open(s.db.Path(), config, s.opts)
+	if err != nil {
+		return err
+	}
+	return errors.Join(fn(again), again.Close())
+}
+
+// Gap implements driver.Maintainer.
+func (s *Store) Gap() driver.Gap {
+	if gap := s.gap.Load(); gap != nil {
+		return *gap
+	}
+	return driver.Gap{}
+}
+
+func (s *Store) setGap(gap driver.Gap) {
+	if gap == (driver.Gap{}) {
+		s.gap.Store(nil)
+	} else {
+		s.gap.Store(&gap)
+	}
+}
+
+// ClearGap implements driver.Maintainer.
+func (s *Store) ClearGap(ctx context.Context) error {
+	defer s.WakeRelay()
+	return s.saveGap(ctx, driver.Gap{})
+}
+
+func (s *Store) saveGap(ctx context.Context, gap driver.Gap) error {
+	// The rows go into the file first, so that a journal that is lost cannot undo them alone.
+	err := s.writeRows(ctx, func(w *writeTx) error { return layout.WriteGap(w.Tx, gap) })
+	if err == nil {
+		s.setGap(gap)
+	}
+	return err
+}

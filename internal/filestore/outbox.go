@@ -1,0 +1,244 @@
+package filestore
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/chain"
+	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/redact"
+)
+
+type outboxState struct {
+	// changed wakes the relay.
+	changed  chan struct{}
+	attached atomic.Bool
+}
+
+// WakeRelay makes the relay look for messages that are due.
+func (s *Store) WakeRelay() {
+	select {
+	case s.outbox.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Attach implements driver.Outbox.
+func (s *Store) Attach() (<-chan struct{}, error) {
+	if s.config.ReadOnly {
+		return nil, driver.ErrReadOnly
+	}
+	if !s.outbox.attached.CompareAndSwap(false, true) {
+		return nil, fmt.Errorf("%w: the store already has a relay, and two could not keep messages in order; let one Deliver choose by topic", driver.ErrInvalid)
+	}
+	return s.outbox.changed, nil
+}
+
+// Detach implements driver.Outbox.
+func (s *Store) Detach() { s.outbox.attached.Store(false) }
+
+func messageID(m *layout.Message) string { return "msg_" + m.ID.String() }
+
+func messageDamage(number uint64, err error) error {
+	return layout.AsDamage(err, "outbox message %d", number)
+}
+
+func (s *Store) outboxFailed(ctx context.Context, work string, err error) {
+	if ctx.Err() == nil && s.faults.IsNew(work+err.Error(), s.Now()) {
+		s.config.Logger.Error("onceward: background work failed", "work", work, "error", err.Error())
+	}
+}
+
+func (s *Store) exportMessage(m *layout.Message, st layout.DeliveryState, first bool) driver.Message {
+	epoch := s.Epoch()
+	out := driver.Message{
+		Number: m.Number, ID: messageID(m), Topic: m.Lane.Scope, Key: m.Lane.Key, Body: bytes.Clone(m.Body),
+		CreatedAt: epoch.Add(time.Duration(m.Created)), Attempts: int(st.Attempts), Parked: st.Parked, Error: st.Failure,
+	}
+	if first && !st.Parked {
+		out.NextAttempt = epoch.Add(time.Duration(st.Due))
+	}
+	return out
+}
+
+func (s *Store) damagedMessage(number uint64, err error) driver.Message {
+	err = messageDamage(number, err)
+	s.config.Records.ReportDamage(err)
+	return driver.Message{Number: number, Damage: err}
+}
+
+// Messages implements driver.Outbox.
+func (s *Store) Messages(_ context.Context, from uint64) (page []driver.Message, next uint64, err error) {
+	err = s.db.View(func(tx *bbolt.Tx) error {
+		o, size := layout.OpenOutbox(tx), 0
+		for e := range o.Messages.From(layout.NumberKey(from)) {
+			m, err := layout.UnpackMessage(e.Key, e.Payload)
+			// Only a sound number can be trusted to lead on.
+			if err == nil && m.Number > from && (len(page) >= driver.PageRows || size >= driver.MaxPageBytes) {
+				next = m.Number
+				break
+			}
+			if e.Gap {
+				page = append(page, driver.Message{Damage: layout.AsDamage(chain.ErrBroken, "the outbox")})
+			}
+			if e.Key == nil {
+				break
+			}
+			var st layout.DeliveryState
+			var first uint64
+			if err == nil {
+				st, err = o.State(&m)
+			}
+			if err == nil {
+				first, _, err = o.First(m.Lane)
+			}
+			size += len(m.Body)
+			if err != nil {
+				page = append(page, s.damagedMessage(m.Number, err))
+			} else {
+				page = append(page, s.exportMessage(&m, st, first == m.Number))
+			}
+		}
+		return nil
+	})
+	return page, next, err
+}
+
+// editMessages applies change to each of n messages that is there, in one commit.
+func (s *Store) editMessages(ctx context.Context, n int, number func(i int) uint64, change func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error) (found int, err error) {
+	err = s.write(ctx, func(w *writeTx) error {
+		o := layout.OpenOutbox(w.Tx)
+		for i := range n {
+			m, st, err := o.Get(number(i))
+			if err == nil {
+				found++
+				err = change(i, o, &m, st)
+			}
+			if err != nil && !errors.Is(err, layout.ErrNoMessage) {
+				return messageDamage(number(i), err)
+			}
+		}
+		if found == 0 {
+			return errNothing
+		}
+		return nil
+	})
+	if err != nil && !errors.Is(err, errNothing) {
+		return 0, err
+	}
+	s.WakeRelay()
+	return found, nil
+}
+
+// Retry implements driver.Outbox.
+func (s *Store) Retry(ctx context.Context, numbers []uint64) (int, error) {
+	return s.editMessages(ctx, len(numbers), func(i int) uint64 { return numbers[i] }, func(_ int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error {
+		return o.Set(m, layout.DeliveryState{Due: min(st.Due, s.Now()), Failure: st.Failure})
+	})
+}
+
+// Drop implements driver.Outbox.
+func (s *Store) Drop(ctx context.Context, numbers []uint64) (int, error) {
+	found, err := s.editMessages(ctx, len(numbers), func(i int) uint64 { return numbers[i] }, func(_ int, o *layout.Outbox, m *layout.Message, _ layout.DeliveryState) error {
+		return o.Remove(m)
+	})
+	if found > 0 {
+		s.config.Logger.Warn("onceward: outbox messages were dropped undelivered", "messages", found)
+	}
+	return found, err
+}
+
+// Record implements driver.Outbox.
+func (s *Store) Record(ctx context.Context, results []driver.DeliveryResult) error {
+	var parked, delayed [][]any
+	_, err := s.editMessages(ctx, len(results), func(i int) uint64 { return results[i].Number }, func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error {
+		r := results[i]
+		if r.Err == nil {
+			return o.Remove(m)
+		} else if r.Attempts != int(st.Attempts) {
+			st.Failure = redact.Error(r.Err)
+			return o.Set(m, st)
+		}
+		st = layout.DeliveryState{Due: s.Now().Add(r.Delay), Attempts: min(st.Attempts+1, math.MaxInt32-1), Parked: r.Park, Failure: redact.Error(r.Err)}
+		attrs := []any{"id", messageID(m), "topic", m.Lane.Scope, "key", m.Lane.Key, "attempts", st.Attempts, "error", st.Failure}
+		if r.Park {
+			parked = append(parked, attrs)
+		} else {
+			delayed = append(delayed, attrs)
+		}
+		return o.Set(m, st)
+	})
+	if err != nil {
+		s.outboxFailed(ctx, "recording deliveries", err)
+		return err
+	}
+	if len(delayed) > 0 && s.faults.IsNew("a delivery failed", s.Now()) {
+		s.config.Logger.Warn("onceward: an outbox delivery failed, and will be tried again; `onceward outbox list` shows any others", delayed[0]...)
+	}
+	for _, attrs := range parked {
+		s.config.Logger.Error("onceward: an outbox message is parked, and holds up its key until it is retried or dropped", attrs...)
+	}
+	return nil
+}
+
+// Due implements driver.Outbox. It passes over a damaged lane, which is reported, so that it holds up no other.
+func (s *Store) Due(ctx context.Context, limit int, busy func(topic, key string) bool) (due []driver.Message, next time.Duration, err error) {
+	if s.gap.Load() != nil {
+		return nil, 0, nil // ClearGap wakes the relay
+	}
+	err = s.db.View(func(tx *bbolt.Tx) error {
+		o, now := layout.OpenOutbox(tx), s.Now()
+		for e := range o.Ready.From(nil) {
+			if e.Gap {
+				s.config.Records.ReportDamage(layout.AsDamage(chain.ErrBroken, "the outbox's order of delivery"))
+			}
+			if len(due) == limit {
+				break
+			} else if len(e.Key) != layout.SlotSize {
+				continue
+			}
+			at, number := layout.ParseSlot(e.Key)
+			m, st, err := o.Head(at, number)
+			if err != nil {
+				s.damagedMessage(number, err)
+			} else if at > now {
+				next = at.Sub(now)
+				break
+			} else if !busy(m.Lane.Scope, m.Lane.Key) {
+				due = append(due, s.exportMessage(&m, st, true))
+			}
+		}
+		return nil
+	})
+	if err != nil && !errors.Is(err, driver.ErrClosed) {
+		s.outboxFailed(ctx, "reading the outbox", err)
+	}
+	return due, next, err
+}
+
+// CountMessages implements driver.Outbox. Damage is left for Check to name.
+func (s *Store) CountMessages(context.Context) (counts driver.MessageCounts, err error) {
+	err = s.db.View(func(tx *bbolt.Tx) error {
+		var stored layout.OutboxCounts
+		if err := layout.GetHeader(tx, layout.OutboxKey, &stored); err != nil {
+			s.config.Records.ReportDamage(err)
+		}
+		counts.Messages, counts.Parked = stored.Messages, stored.Parked
+		for e := range layout.OpenOutbox(tx).Messages.From(nil) {
+			if m, err := layout.UnpackMessage(e.Key, e.Payload); err == nil {
+				counts.Oldest = s.Now().Sub(m.Created)
+				break
+			}
+		}
+		return nil
+	})
+	return counts, err
+}

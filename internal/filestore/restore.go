@@ -1,0 +1,112 @@
+package filestore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/boltfile"
+	"github.com/onceward/onceward/internal/filestore/fsck"
+	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/wal"
+)
+
+// Restore is the part of a restore that checks a backup and puts it in place, with its gap.
+type Restore struct {
+	Backup, Path string
+	DryRun       bool
+	Config       driver.Config
+	Progress     driver.Progress
+
+	// Gap is what the backup lacks, and Kept the new name of what was at Path. Run sets them.
+	Gap  driver.Gap
+	Kept string
+}
+
+// Run opens no store, which would refuse a backup that lies beside another file's journal.
+func (r *Restore) Run(ctx context.Context) error {
+	if err := checkName(r.Path); err != nil {
+		return err
+	}
+	db, err := boltfile.Open(r.Backup, boltfile.Options{ReadOnly: true, LockWait: r.Config.LockWait, Verify: layout.Verify})
+	if err != nil {
+		return err
+	}
+	defer db.Close()
+	job := &fsck.Job{Context: ctx, Progress: r.Progress, Records: r.Config.Records}
+	inPlace := sameFile(r.Backup, r.Path)
+	return db.View(func(tx *bbolt.Tx) error {
+		binding, err := layout.ReadBinding(tx)
+		if err != nil {
+			return err
+		}
+		if err := r.readGap(tx, inPlace); err != nil {
+			return err
+		}
+		switch {
+		case binding.Needed && inPlace:
+			return r.checkWithJournal(ctx)
+		case binding.Needed:
+			return fmt.Errorf("%w: it is no backup, but a store that is not whole without its journal; take a backup of it, and restore that", driver.ErrInvalid)
+		case !inPlace && !r.DryRun:
+			r.Kept, err = boltfile.Install(r.Path, wal.Suffix, r.Config.LockWait, func(to *boltfile.Draft) error {
+				return job.Backup(db.Pages(tx), nil, to, r.Gap)
+			})
+			return err
+		}
+		if err := job.Copy(db.Pages(tx), nil, nil); err != nil || r.DryRun {
+			return err
+		}
+		// A backup that was copied over a store by hand lies beside that store's journal. The
+		// reader's lock keeps every writer out while the journal is moved aside.
+		_, _, err = recoverLog(tx, db.Path())
+		if errors.Is(err, driver.ErrForeignFile) {
+			r.Kept, err = boltfile.SetAside(db.Path(), wal.Suffix)
+		}
+		return err
+	})
+}
+
+// readGap takes a file that does not say that it is a backup for one taken at its last write.
+func (r *Restore) readGap(tx *bbolt.Tx, inPlace bool) (err error) {
+	var head layout.Head
+	if err := layout.GetHeader(tx, layout.HeadKey, &head); err != nil {
+		return err
+	}
+	if r.Gap, err = layout.ReadGap(tx); err != nil || r.Gap.Backup || inPlace && r.Gap != (driver.Gap{}) {
+		return err
+	}
+	unmarked := driver.Gap{Backup: true}
+	if head.Clock.Wall != 0 {
+		unmarked.Since = time.Unix(0, head.Clock.Wall)
+	}
+	r.Gap = r.Gap.With(unmarked)
+	return nil
+}
+
+// checkWithJournal checks a file that is in place, and that has been written to since.
+func (r *Restore) checkWithJournal(ctx context.Context) error {
+	config := r.Config
+	config.ReadOnly = true
+	s, err := Open(r.Path, config, Options{})
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	found, err := s.Check(ctx, r.Progress)
+	if len(found) > 0 {
+		return driver.Damaged(found[0].ID(), found[0].What)
+	}
+	return err
+}
+
+func sameFile(a, b string) bool {
+	first, errFirst := os.Stat(a)
+	second, errSecond := os.Stat(b)
+	return errFirst == nil && errSecond == nil && os.SameFile(first, second)
+}

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package wal
+
+func (d disk) Flush() error { return d.Sync() }

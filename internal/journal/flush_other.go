@@ -1,5 +1,0 @@
-//go:build !linux
-
-package journal
-
-func (d disk) Flush() error { return d.Sync() }

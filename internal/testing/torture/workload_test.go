@@ -1,0 +1,352 @@
+package torture
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/clock"
+)
+
+// planVariable turns the test binary into a service under load.
+const planVariable = "ONCEWARD_TORTURE_PLAN"
+
+// A plan is one life of that service.
+type plan struct {
+	Dir  string
+	Mode mode
+	Seed uint64
+	// Keys is how many keys earlier lives have used.
+	Keys    int
+	Workers int
+	// Steps is how many requests to make before shutting down, or zero for no end.
+	Steps int
+	// ChoreEvery is the number of requests between chores, or zero for no chores.
+	ChoreEvery int
+	// Watch adds callers that do nothing but ask after the newest keys.
+	Watch bool
+	// Faulty means that the disk may fail. The service then opens the store again.
+	Faulty bool
+	// WasFull means that the disk has reported a lack of room, or will.
+	WasFull bool
+	Kill    *ambush
+}
+
+// An ambush sends SIGKILL to the process, Delay after it first begins Phase with After
+// requests made. Another process could not aim so finely.
+type ambush struct {
+	Phase string
+	After int
+	Delay time.Duration
+}
+
+// reach springs the ambush, if it waits here.
+func (s *service) reach(phase string) {
+	k := s.Kill
+	if k == nil {
+		return
+	}
+	// The phase may never come, as recovery does not after a clean shutdown.
+	if steps := int(s.steps.Load()); steps >= k.After+200 || steps >= k.After && phase == k.Phase {
+		s.doomed.Do(func() {
+			self, _ := os.FindProcess(os.Getpid())
+			go func() {
+				for start := time.Now(); time.Since(start) < k.Delay; { // timers are too coarse
+					runtime.Gosched()
+				}
+				_ = self.Kill()
+			}()
+		})
+	}
+}
+
+func (p plan) environment() []string {
+	text, _ := json.Marshal(p) // it is all numbers and strings
+	return childEnvironment(planVariable + "=" + string(text))
+}
+
+func childEnvironment(setting string) []string {
+	// Each of the C library's arenas takes address space, which one check limits.
+	return append(os.Environ(), setting, "MALLOC_ARENA_MAX=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+}
+
+type service struct {
+	plan
+	store       *onceward.Store
+	keys, steps atomic.Int64
+	chore       sync.Mutex
+	doomed      sync.Once
+}
+
+// serve is the child's main function.
+func serve(text string) int {
+	// strace counts calls by thread, so a lone worker's nth write is the same on each run.
+	runtime.LockOSThread()
+	s := &service{}
+	if err := json.Unmarshal([]byte(text), &s.plan); err != nil {
+		panic(err)
+	}
+	s.keys.Store(int64(s.Keys))
+	opts := s.Mode.options()
+	opts.QuietPeriod = time.Nanosecond
+	opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: reconcile}
+	for opens := 0; !s.done() && opens < 8; opens++ {
+		if s.phase(phaseOpen, func() error { return s.open(opts) }) == nil {
+			s.load(uint64(opens))
+			_ = s.phase(phaseClose, func() error { return s.store.Shutdown(context.Background()) })
+		}
+	}
+	return 0
+}
+
+// open is onceward.Open, which hands over its backend just before it recovers.
+func (s *service) open(opts onceward.Options) (err error) {
+	defer say(event{Kind: end, Text: phaseRecover})
+	s.store, err = rig.Open(filepath.Join(s.Dir, storeName), opts, clock.System(), func(b driver.Driver) driver.Driver {
+		if census, err := b.Usage(context.Background()); err == nil && census.Rows[driver.Running] > 0 {
+			s.begin(phaseRecover)
+		}
+		return b
+	})
+	return err
+}
+
+func (s *service) begin(phase string) {
+	say(event{Kind: begin, Text: phase})
+	s.reach(phase)
+}
+
+func (s *service) done() bool { return s.Steps > 0 && s.steps.Load() >= int64(s.Steps) }
+
+// say adds to the log with one write, which a pipe takes whole.
+func say(e event) {
+	if err := json.NewEncoder(os.Stdout).Encode(e); err != nil {
+		panic(err) // the parent has gone
+	}
+}
+
+// phase runs fn between the events that enclose it.
+func (s *service) phase(name string, fn func() error) error {
+	s.begin(name)
+	err := fn()
+	state := onceward.StateCompleted
+	if s.expect(name, err); err != nil {
+		state = onceward.StateFailed
+	}
+	say(event{Kind: end, Text: name, State: state})
+	return err
+}
+
+// expect reports an error that is neither one of those allowed nor the disk's doing.
+func (s *service) expect(key string, err error, allowed ...error) {
+	for _, target := range allowed {
+		if errors.Is(err, target) {
+			return
+		}
+	}
+	if err != nil && (!s.Faulty || errors.Is(err, onceward.ErrDamaged) || errors.Is(err, onceward.ErrLocked)) {
+		say(event{Kind: wrong, Key: key, Text: err.Error()})
+	}
+}
+
+// load makes requests until the plan is done or the store has failed.
+func (s *service) load(stream uint64) {
+	var workers, watchers sync.WaitGroup
+	var over atomic.Bool
+	if s.Watch {
+		for _, watch := range []func(){s.watchKey, s.watchList} {
+			watchers.Go(func() {
+				for !over.Load() {
+					watch()
+					time.Sleep(200 * time.Microsecond)
+				}
+			})
+		}
+	}
+	for i := 1; i < s.Workers; i++ {
+		workers.Go(func() { s.work(stream<<16 | uint64(i)) })
+	}
+	s.work(stream << 16)
+	workers.Wait()
+	over.Store(true)
+	watchers.Wait()
+}
+
+func (s *service) work(stream uint64) {
+	rng := rand.New(rand.NewPCG(s.Seed, stream))
+	// A few more requests meet a store that has failed, before it is opened again.
+	for patience := 3; patience > 0 && !s.done(); {
+		step := int(s.steps.Add(1))
+		s.reach(anyMoment)
+		s.request(rng, s.nextKey(rng))
+		if s.ChoreEvery > 0 && step%s.ChoreEvery == 0 && s.chore.TryLock() {
+			s.doChore(int(s.Seed%1000) + step/s.ChoreEvery)
+			s.chore.Unlock()
+		}
+		if s.Faulty && s.store.Health(context.Background()) != nil {
+			patience--
+		}
+	}
+}
+
+// nextKey favours new keys and those just before them, so that callers collide.
+func (s *service) nextKey(rng *rand.Rand) string {
+	switch n, roll := s.keys.Load(), rng.IntN(10); {
+	case roll < 4:
+		return keyName(s.keys.Add(1))
+	case roll < 8:
+		return keyName(max(n-rng.Int64N(8), 0))
+	default:
+		return keyName(rng.Int64N(n + 1))
+	}
+}
+
+// A key's class says how its work is run.
+const (
+	classPlain  = "do"
+	classMarked = "marked" // declares a point of no return
+	classLeased = "leased" // by hand, on a lease that often ends first
+	classBrief  = "brief"  // soon overdue, and soon expired
+	classTx     = "tx"     // its effect is in the file, and commits with the record
+)
+
+var classes = []string{classPlain, classLeased, classBrief, classMarked, classTx, classBrief, classLeased}
+
+func keyName(n int64) string { return fmt.Sprintf("%s-%d", classes[n%int64(len(classes))], n) }
+
+func classOf(key string) string {
+	class, _, _ := strings.Cut(key, "-")
+	return class
+}
+
+func scopeOf(key string) string { return fmt.Sprintf("%s/%d", classOf(key), hash(key)%3) }
+
+const (
+	// reconciledKind has a reconciler. The other kind waits for the operator.
+	reconciledKind = "reconciled"
+	noteName       = "step"
+)
+
+func requestFor(key string) onceward.Request {
+	req := onceward.Request{Scope: scopeOf(key), Key: key, Fingerprint: onceward.FingerprintBytes([]byte(key))}
+	if hash(key)%4 != 0 {
+		req.Kind = reconciledKind
+	}
+	switch classOf(key) {
+	case classMarked:
+		req.MarksNoReturn = true
+	case classLeased:
+		req.Timeout = time.Millisecond
+	case classTx:
+		req.Kind, req.MarksNoReturn = "", true // a crash before its commit leaves no effect
+	case classBrief:
+		req.TTL, req.Timeout = time.Millisecond, time.Microsecond
+	}
+	return req
+}
+
+// acknowledge logs an outcome that the store has reported, unless it is soon to expire.
+func acknowledge(key string, r run, state onceward.State) {
+	if classOf(key) != classBrief {
+		say(event{Kind: outcome, Key: key, Run: r, State: state})
+	}
+}
+
+func (s *service) acknowledgeRecord(rec *onceward.Record) {
+	if err := sound(rec, s.WasFull); err != nil {
+		say(event{Kind: wrong, Key: rec.Key, Text: err.Error()})
+	}
+	if rec.State == onceward.StateCompleted || rec.State == onceward.StateFailed {
+		acknowledge(rec.Key, lastRun(rec), rec.State)
+	}
+}
+
+// allow logs a permit if an ending lets the key run again: a release, or any
+// outcome whose retention is about to pass.
+func allow(key string, r run, state onceward.State) {
+	if state == onceward.StateRetryable || classOf(key) == classBrief && state != onceward.StateUnknown {
+		say(event{Kind: permit, Key: key, Run: r})
+	}
+}
+
+// verdictOn stands for somebody who knows. Most runs it lets be repeated.
+func verdictOn(rec *onceward.Record) onceward.Verdict {
+	r := lastRun(rec)
+	v := onceward.Verdict{State: onceward.StateRetryable, Reason: r.failure()}
+	switch (hash(rec.Key) + uint64(r.Attempt)) % 5 {
+	case 0:
+		v.State, v.Response.Body = onceward.StateCompleted, r.body(rec.Key)
+	case 1:
+		v.State = onceward.StateFailed
+	}
+	allow(rec.Key, r, v.State)
+	return v
+}
+
+func reconcile(_ context.Context, rec *onceward.Record) (onceward.Verdict, error) {
+	return verdictOn(rec), nil
+}
+
+func (s *service) doChore(n int) {
+	ctx := context.Background()
+	switch n % 4 {
+	case 0:
+		_ = s.phase(phaseSweep, func() error {
+			_, err := s.store.Sweep(ctx)
+			return err
+		})
+	case 1:
+		_ = s.phase(phaseBackup, func() error {
+			path := filepath.Join(s.Dir, backupName)
+			_ = os.Remove(path) // Backup refuses one that stays
+			return s.store.Backup(ctx, path, nil)
+		})
+	case 2:
+		_ = s.phase(phaseCompact, func() error { return s.store.Compact(ctx, nil) })
+	case 3:
+		s.resolveSome(ctx)
+	}
+}
+
+// resolveSome is the operator.
+func (s *service) resolveSome(ctx context.Context) {
+	left := 4
+	for rec, err := range s.store.List(ctx, onceward.Filter{State: onceward.StateUnknown}) {
+		if s.expect("list", err); err != nil || left == 0 {
+			return
+		}
+		left--
+		resolved, err := s.store.Resolve(ctx, onceward.Resolution{Scope: rec.Scope, Key: rec.Key, Revision: rec.Revision, Verdict: verdictOn(rec)})
+		if s.expect(rec.Key, err, onceward.ErrChanged, onceward.ErrInProgress, onceward.ErrNotFound); err == nil {
+			s.acknowledgeRecord(resolved)
+		}
+	}
+}
+
+func (s *service) watchKey() {
+	key := keyName(s.keys.Load())
+	rec, err := s.store.Get(context.Background(), scopeOf(key), key)
+	if s.expect(key, err, onceward.ErrNotFound); err == nil {
+		s.acknowledgeRecord(rec)
+	}
+}
+
+func (s *service) watchList() {
+	key := keyName(s.keys.Load())
+	for rec, err := range s.store.List(context.Background(), onceward.Filter{Scope: scopeOf(key)}) {
+		if s.expect(key, err); err == nil && rec.Key == key {
+			s.acknowledgeRecord(rec)
+		}
+	}
+}

@@ -1,5 +1,0 @@
-//go:build !journal_everywhere
-
-package onceward
-
-const journalEverywhere = false

@@ -1,0 +1,251 @@
+package onceward
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/onceward/onceward/driver"
+)
+
+// Damage is one thing that is wrong with a store.
+type Damage struct {
+	// Scope and Key name the record. Both are empty if the damage cannot be put down to one.
+	Scope, Key string
+	// What is wrong. Users' text in it is quoted.
+	What string
+	// Lost means that [Store.Repair] cannot bring back what this names.
+	Lost bool
+	// Irreparable means that Repair refuses the file because of this. Only a backup helps.
+	Irreparable bool
+}
+
+// String is safe to print.
+func (d Damage) String() string {
+	if d.Scope == "" && d.Key == "" {
+		return d.What
+	}
+	return fmt.Sprintf("scope %q, key %q: %s", d.Scope, d.Key, d.What)
+}
+
+// maintain runs job once no other is under way: one that replaces the file would wait, with
+// writers held, for one that reads it. Close cancels the job, and waits for it.
+func (s *Store) maintain(ctx context.Context, what string, job func(context.Context) error) (err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("%s: %w", what, err)
+		}
+	}()
+	if err := s.outsideTx(ctx); err != nil {
+		return err
+	}
+	if !s.life.hold(false) {
+		return ErrClosed
+	}
+	defer s.life.release(false)
+	ctx, cancel := s.untilClose(ctx)
+	defer cancel()
+	if s.maintaining.Lock(ctx) != nil {
+		return context.Cause(ctx)
+	}
+	defer s.maintaining.Unlock()
+	return job(ctx)
+}
+
+// Check reads the whole store, and yields all that is wrong with it, which for a sound
+// store is nothing. It covers every page, record, index, constraint and message. The
+// application's values have no checksums, so only the pages that hold them are checked.
+// On PostgreSQL it reads every record.
+//
+// It writes nothing of its own, holds up no caller, and holds nothing while it yields.
+// An error means that the check could not be finished, and ends it. progress may be nil,
+// and must not wait or call the store; a total of zero is not known.
+func (s *Store) Check(ctx context.Context, progress func(done, total int64)) iter.Seq2[Damage, error] {
+	return func(yield func(Damage, error) bool) {
+		var found []driver.Damage
+		err := s.maintain(ctx, "checking", func(ctx context.Context) (err error) {
+			found, err = s.maintainer.Check(ctx, progress)
+			return err
+		})
+		for _, d := range found {
+			s.notify(ctx, EventDamage, &record{id: d.ID()}, driver.Damaged(d.ID(), d.What))
+			if !yield(Damage(d), nil) {
+				return
+			}
+		}
+		if err != nil {
+			yield(Damage{}, err)
+		}
+	}
+}
+
+// Backup writes the store, as of one moment, to a new file for [Restore].
+// It holds every write that was acknowledged before the call, needs no journal, and has
+// no free pages. The store goes on working meanwhile, and its file grows by what is written.
+//
+// The backup knows when it was taken. [Open] takes it as it is, with a [Gap]: it serves
+// replays, and starts no work.
+//
+// The file gets its name, with mode 0600, only once it is whole and flushed. If path
+// exists, the error matches fs.ErrExist. Everything is checked as it is copied, and a
+// damaged store gets [ErrDamaged] and no backup. progress is as for [Store.Check].
+func (s *Store) Backup(ctx context.Context, path string, progress func(done, total int64)) error {
+	if path == "" {
+		return invalid("the path is empty; name a new file for the backup")
+	}
+	return s.maintain(ctx, fmt.Sprintf("backing up to %q", path), func(ctx context.Context) error {
+		return s.maintainer.Backup(ctx, path, progress)
+	})
+}
+
+// Compact gives the file's free pages back to the disk, and with them the last traces of
+// what was deleted. It needs room for a second copy of the data. Writes wait until it
+// ends, and replays and other reads do not.
+//
+// The copy takes the file's name, mode and owner in one step, so a crash or an error
+// leaves the old file or the new, whole. A damaged store gets [ErrDamaged], and stays as
+// it is. On Windows the error matches errors.ErrUnsupported. progress is as for [Store.Check].
+func (s *Store) Compact(ctx context.Context, progress func(done, total int64)) error {
+	return s.maintain(ctx, "compacting", func(ctx context.Context) error { return s.maintainer.Compact(ctx, progress) })
+}
+
+// Repair makes the file anew from all that is sound in it, and returns what it had to
+// leave out. That is what [Store.Check] reports as lost, less what a journal brings back,
+// and with the records counted anew. A sound file is left alone.
+//
+// A lost record becomes unknown, so that its retry waits for a verdict. If the key of any
+// lost record is not known for sure, or the journal is lost, the store is left with a [Gap],
+// and starts no work until that is accepted. A lost constraint is free.
+//
+// It replaces the file as [Store.Compact] does. It changes nothing if work that is still
+// running would lose its record ([ErrInProgress]), or if the damage is in the application's
+// data ([ErrDamaged]), of which it cannot tell what is missing.
+//
+// If only Options.Salvage let the file be opened, Repair shuts the store down. Close it,
+// and open the file again.
+func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (removed []Damage, err error) {
+	var lost []driver.Damage
+	err = s.maintain(ctx, "repairing", func(ctx context.Context) (err error) {
+		if s.opts.ReadOnly {
+			return ErrReadOnly
+		}
+		wrecked := s.maintainer.Wrecked()
+		lost, err = s.maintainer.Repair(ctx, progress)
+		if wrecked && (err == nil || len(lost) > 0) {
+			s.life.stop()
+		}
+		return err
+	})
+	for _, d := range lost {
+		s.opts.Logger.Info("onceward: damaged data was removed", "scope", d.Scope, "key", d.Key, "what", d.What)
+		s.watchers.wake(d.ID())
+		removed = append(removed, Damage(d))
+	}
+	if len(lost) > 0 {
+		s.logGap()
+	}
+	s.lookups.fresh.Store(true) // damage may have hidden an unknown record
+	return removed, err
+}
+
+const causeHistoryLost = "the store lost the record's later history, in which the work may have run"
+
+// records tells a driver what its rows mean. It implements driver.Records.
+type records struct{ store *Store }
+
+func (records) Valid(row *driver.Row) bool { return !errors.Is(new(record).decode(row), ErrDamaged) }
+
+func (r records) ReportDamage(err error) { r.store.reportDamage(err) }
+
+// Later goes by revisions. The exception is what Open made of an attempt that an old page showed
+// as running, which does not take the place of what really became of that attempt.
+func (records) Later(a, b *driver.Row) bool {
+	newer, older := a, b
+	if a.Revision < b.Revision {
+		newer, older = b, a
+	}
+	var recovered, ended record
+	_, _ = recovered.decode(newer), ended.decode(older)
+	if recovered.recovered && ended.state != StateRunning && ended.created == recovered.created && !recovered.follows(&ended) {
+		return a == older
+	}
+	return a.Revision > b.Revision
+}
+
+func (r records) Live() (ids []driver.ID) {
+	for _, c := range r.store.owners.list() {
+		if c.deadline.Load() != 0 { // zero until its reservation is written
+			ids = append(ids, c.id)
+		}
+	}
+	return ids
+}
+
+func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.Time) (driver.Row, bool) {
+	var rec record
+	err := rec.decode(&kept)
+	switch {
+	case err != nil:
+	case rec.absent():
+		// A command that repairs a closed file does not know the service's retention.
+		rec = lostRecord(kept.ID, max(r.store.opts.TTL, longestTTL), now)
+	case rec.state == StateRunning:
+		rec, err = rec.passNoReturn(rec.fence) // it may still have an owner, and becomes unknown if not
+	default:
+		rec, err = rec.doubt(causeHistoryLost, now)
+	}
+	return rec.row(), err == nil
+}
+
+var errNotAFile = fmt.Errorf("onceward: only a store in a file offers this, and docs/postgres.md names the way to do it in SQL: %w", errors.ErrUnsupported)
+
+// rowMaintainer stands in for driver.Maintainer where a database looks after its own pages and indexes.
+type rowMaintainer struct{ store *Store }
+
+func (rowMaintainer) Backup(context.Context, string, driver.Progress) error { return errNotAFile }
+func (rowMaintainer) Compact(context.Context, driver.Progress) error        { return errNotAFile }
+func (rowMaintainer) ClearGap(context.Context) error                        { return nil }
+func (rowMaintainer) Gap() driver.Gap                                       { return driver.Gap{} }
+func (rowMaintainer) Wrecked() bool                                         { return false }
+
+func (m rowMaintainer) Check(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
+	return m.eachDamaged(ctx, progress, func(*driver.Row) error { return nil })
+}
+
+func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
+	s := m.store
+	return m.eachDamaged(ctx, progress, func(row *driver.Row) error {
+		if row.State == driver.Running && !row.Orphaned {
+			return fmt.Errorf("%w under scope %q, key %q, whose record is damaged; try again when its replica has stopped", ErrInProgress, row.Scope, row.Key)
+		}
+		standIn := lostRecord(row.ID, s.opts.TTL, s.driver.Now())
+		standIn.revision = row.Revision
+		return s.write(ctx, &standIn)
+	})
+}
+
+// eachDamaged reads every row, and returns the damaged ones for which fn succeeds.
+func (m rowMaintainer) eachDamaged(ctx context.Context, progress driver.Progress, fn func(*driver.Row) error) (found []driver.Damage, err error) {
+	var read int64
+	for _, set := range []driver.Set{driver.AllRunning, driver.RestByKey} {
+		for row, err := range driver.Rows(ctx, m.store.driver, driver.Query{Set: set, Limit: driver.PageRows}) {
+			if err != nil {
+				return found, err
+			}
+			read++
+			if progress != nil {
+				progress(read, 0)
+			}
+			if (records{}).Valid(&row) {
+				continue
+			}
+			if err := fn(&row); err != nil {
+				return found, err
+			}
+			found = append(found, driver.MissingRecord(row.ID))
+		}
+	}
+	return found, nil
+}

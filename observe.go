@@ -1,0 +1,314 @@
+package onceward
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/onceward/onceward/driver"
+)
+
+// An Observer is told of each event in a store, as it happens. It is called on the goroutine that
+// caused the event, with that call's context, so it must be quick, and must not call the store
+// or a claim. A panic in it is logged and ignored.
+type Observer interface {
+	Observe(ctx context.Context, e Event)
+}
+
+// Event is one thing that happened to a record or a request. It never holds a response or notes.
+type Event struct {
+	Type EventType
+	// These are the record's after the event, as far as they are known.
+	Scope, Key, Kind, OperationID string
+	Attempt                       int
+	State                         State
+	// Err is the cause of an event that is a failure, and otherwise nil.
+	Err error
+}
+
+// EventType says what happened. Later releases may add types.
+type EventType uint8
+
+// The types of event. [Stats] counts most of them.
+const (
+	EventStarted          EventType = iota + 1 // a first attempt began; under DoTx it has also ended
+	EventRestarted                             // a later attempt began
+	EventSettled                               // the owner said how its attempt ended
+	EventInterrupted                           // an attempt ended, and nobody knows how
+	EventResolved                              // a verdict was applied
+	EventReplayed                              // a request was answered from a final record
+	EventMismatch                              // a request got ErrMismatch
+	EventInProgress                            // a request got ErrInProgress
+	EventHeld                                  // a request got ErrOutcomeUnknown
+	EventUnavailable                           // a request got ErrUnavailable
+	EventUnguarded                             // see Store.CountUnguarded
+	EventExpired                               // the sweeper removed a record or its response
+	EventDropped                               // an unknown record went without a verdict
+	EventReconcilerFailed                      // a reconciler failed, panicked or timed out
+	EventDiscrepancy                           // an owner settled against a later attempt or verdict
+	EventUnrecorded                            // the store failed to write an outcome
+	EventDamage                                // a damaged record or index was met
+	eventTypes
+)
+
+// notify counts an event, and tells the observer.
+func (s *Store) notify(ctx context.Context, what EventType, rec *record, err error) {
+	s.counters.events[what].Add(1)
+	if s.opts.Observer == nil {
+		return
+	}
+	defer func() {
+		if p := recover(); p != nil {
+			s.taskFailed(context.Background(), "observing", fmt.Errorf("the observer panicked: %v", p))
+		}
+	}()
+	s.opts.Observer.Observe(ctx, Event{what, rec.id.Scope, rec.id.Key, rec.kind, rec.operationID, rec.attempt, rec.state, err})
+}
+
+// noteStart follows an attempt that is durable, whose request came at arrived.
+func (s *Store) noteStart(ctx context.Context, rec *record, arrived driver.Time) {
+	if rec.attempt == 1 {
+		s.notify(ctx, EventStarted, rec, nil)
+		return
+	}
+	s.counters.retries.observe(retryBounds, arrived.Sub(rec.created))
+	s.notify(ctx, EventRestarted, rec, nil)
+}
+
+// noteAnswer follows a request that did not run.
+func (s *Store) noteAnswer(ctx context.Context, rec *record, answer error, arrived driver.Time) {
+	what := EventReplayed
+	switch {
+	case errors.Is(answer, ErrMismatch):
+		s.notify(ctx, EventMismatch, rec, answer)
+		return
+	case rec.state == StateRunning:
+		what = EventInProgress
+	case rec.state == StateUnknown:
+		what = EventHeld
+	}
+	s.counters.retries.observe(retryBounds, arrived.Sub(rec.created))
+	s.notify(ctx, what, rec, nil)
+}
+
+// noteInterrupted follows an attempt that ended without an outcome.
+func (s *Store) noteInterrupted(ctx context.Context, rec *record) {
+	s.notify(ctx, EventInterrupted, rec, errors.New(rec.failure))
+	if rec.state == StateUnknown {
+		s.opts.Logger.Warn("onceward: outcome unknown", rec.attrs("cause", rec.failure)...)
+	}
+}
+
+// noteDropped follows the removal of an unknown record. That is the last chance to say that
+// its effect was never accounted for.
+func (s *Store) noteDropped(ctx context.Context, rec *record) {
+	s.notify(ctx, EventDropped, rec, nil)
+	s.opts.Logger.Warn("onceward: an unknown record was dropped without a verdict", rec.attrs("cause", rec.failure)...)
+}
+
+func (s *Store) reportDamage(err error) {
+	s.notify(context.Background(), EventDamage, &record{}, err)
+	if s.faults.IsNew(err.Error(), s.driver.Now()) {
+		s.opts.Logger.Error("onceward: damage found", "error", err.Error())
+	}
+}
+
+func (s *Store) noteDiscrepancy(ctx context.Context, rec *record, what string) {
+	s.notify(ctx, EventDiscrepancy, rec, errors.New(what))
+	s.opts.Logger.Error("onceward: discrepancy; check the effect by its operation ID", rec.attrs("what", what)...)
+}
+
+// taskFailed reports a background pass that will be tried again.
+func (s *Store) taskFailed(ctx context.Context, task string, err error) {
+	if ctx.Err() == nil && s.faults.IsNew(task+err.Error(), s.driver.Now()) {
+		s.opts.Logger.Error("onceward: background work failed", "work", task, "error", err.Error())
+	}
+}
+
+// attrs names a record in a log line, followed by more names and values. Users'
+// text goes only into values, which slog quotes. Responses and notes are never logged.
+func (r *record) attrs(more ...string) []any {
+	attrs := []any{"scope", r.id.Scope, "key", r.id.Key, "kind", r.kind, "operation_id", r.operationID}
+	for _, m := range more {
+		attrs = append(attrs, m)
+	}
+	return attrs
+}
+
+// Stats is a snapshot of a store. The first groups describe what is stored. The
+// counters and histograms count from when this store was opened.
+type Stats struct {
+	// The records in each state, including expired ones that are not yet swept.
+	Running, Completed, Failed, Retryable, Unknown int64
+	// Overdue counts the running records that are past their time limit.
+	Overdue int64
+	// OldestUnknown is the longest that a record has been unknown, and OldestOverdue
+	// the longest that one has been past its limit.
+	OldestUnknown, OldestOverdue time.Duration
+	// SweepBacklog counts the records that are due to be swept, up to a million.
+	SweepBacklog int64
+	// FileBytes is the size on disk. UsedBytes is the part that holds data, which is
+	// what QuotaBytes limits, if it is not zero.
+	FileBytes, UsedBytes, QuotaBytes int64
+	// Messages counts what the outbox has yet to deliver, ParkedMessages included, and
+	// OldestMessage is the longest that one has waited.
+	Messages, ParkedMessages int64
+	OldestMessage            time.Duration
+
+	// FirstRuns and Reruns count the first and the later attempts begun.
+	FirstRuns, Reruns uint64
+	// Replays counts the requests answered from a completed or failed record.
+	Replays uint64
+	// These count the requests refused with ErrMismatch, ErrInProgress,
+	// ErrOutcomeUnknown and ErrUnavailable.
+	Mismatches, InProgressRefusals, UnknownRefusals, UnavailableRefusals uint64
+	// Unguarded counts the calls of [Store.CountUnguarded].
+	Unguarded uint64
+	// These count the verdicts applied, of reconcilers and operators.
+	CompletedVerdicts, FailedVerdicts, RetryableVerdicts uint64
+	// ReconcileErrors counts the calls of a reconciler that failed, panicked or timed out.
+	ReconcileErrors uint64
+	// Discrepancies counts the owners that tried to settle after being replaced, or
+	// completed after a verdict that they had not. Each may be a duplicated effect.
+	Discrepancies uint64
+	// Unrecorded counts the outcomes that the store failed to write.
+	Unrecorded uint64
+	// Swept counts what the sweeper removed. UnknownDropped counts the unknown records
+	// that expired or were purged without a verdict.
+	Swept, UnknownDropped uint64
+	// DamageSeen counts the times that a damaged record or index was met.
+	DamageSeen uint64
+
+	// CommitLatency is how long each write took to become durable, queueing included.
+	CommitLatency Histogram
+	// RetryDelay is how long after a key's first request each retry arrived. Choose a
+	// retention well past its tail. Retries later than the retention cannot be seen,
+	// unless Request.ReferenceTTL is set.
+	RetryDelay Histogram
+}
+
+// Histogram counts durations.
+type Histogram struct {
+	// Counts[i] is the number of durations of at most Bounds[i].
+	Bounds []time.Duration
+	Counts []uint64
+	// Count and Seconds are the number and the sum of them all.
+	Count   uint64
+	Seconds float64
+}
+
+const day = 24 * time.Hour
+
+type bounds [14]time.Duration
+
+var (
+	commitBounds = &bounds{
+		250 * time.Microsecond, 500 * time.Microsecond, time.Millisecond, 2500 * time.Microsecond,
+		5 * time.Millisecond, 10 * time.Millisecond, 25 * time.Millisecond, 50 * time.Millisecond,
+		100 * time.Millisecond, 250 * time.Millisecond, 500 * time.Millisecond, time.Second, 5 * time.Second, 30 * time.Second,
+	}
+	retryBounds = &bounds{
+		100 * time.Millisecond, time.Second, 10 * time.Second, time.Minute, 5 * time.Minute, 15 * time.Minute,
+		time.Hour, 3 * time.Hour, 6 * time.Hour, 12 * time.Hour, day, 3 * day, 7 * day, 30 * day,
+	}
+)
+
+type histogram struct {
+	counts [len(bounds{}) + 1]atomic.Uint64
+	micros atomic.Uint64
+}
+
+func (h *histogram) observe(b *bounds, d time.Duration) {
+	i, _ := slices.BinarySearch(b[:], d)
+	h.counts[i].Add(1)
+	h.micros.Add(uint64(max(d, 0).Microseconds()))
+}
+
+func (h *histogram) snapshot(b *bounds) Histogram {
+	out := Histogram{Bounds: slices.Clone(b[:]), Seconds: float64(h.micros.Load()) / 1e6}
+	for i := range h.counts {
+		if out.Count += h.counts[i].Load(); i < len(b) {
+			out.Counts = append(out.Counts, out.Count)
+		}
+	}
+	return out
+}
+
+// counters holds what Stats counts.
+type counters struct {
+	events           [eventTypes]atomic.Uint64
+	verdicts         [StateUnknown]atomic.Uint64
+	commits, retries histogram
+}
+
+func (s *Store) count(what EventType) uint64 { return s.counters.events[what].Load() }
+
+// CountUnguarded counts a request that an adapter would have guarded, and let through because
+// it has no key. A client that should be sending keys shows in Stats.Unguarded.
+func (s *Store) CountUnguarded() { s.notify(context.Background(), EventUnguarded, &record{}, nil) }
+
+// Stats returns a snapshot. It reads the running and unknown records, and no others.
+// With an error it still returns the counters, and whatever else it could read.
+func (s *Store) Stats(ctx context.Context) (Stats, error) {
+	c := &s.counters
+	st := Stats{
+		FirstRuns: s.count(EventStarted), Reruns: s.count(EventRestarted), Replays: s.count(EventReplayed),
+		Unguarded: s.count(EventUnguarded), Mismatches: s.count(EventMismatch), InProgressRefusals: s.count(EventInProgress),
+		UnknownRefusals: s.count(EventHeld), UnavailableRefusals: s.count(EventUnavailable),
+		CompletedVerdicts: c.verdicts[StateCompleted].Load(), FailedVerdicts: c.verdicts[StateFailed].Load(),
+		RetryableVerdicts: c.verdicts[StateRetryable].Load(), ReconcileErrors: s.count(EventReconcilerFailed),
+		Discrepancies: s.count(EventDiscrepancy), Unrecorded: s.count(EventUnrecorded),
+		Swept: s.count(EventExpired), UnknownDropped: s.count(EventDropped), DamageSeen: s.count(EventDamage),
+		CommitLatency: c.commits.snapshot(commitBounds), RetryDelay: c.retries.snapshot(retryBounds),
+	}
+	if err := s.outsideTx(ctx); err != nil {
+		return st, err
+	}
+	usage, err := s.driver.Usage(ctx)
+	st.Running, st.Completed, st.Failed = usage.Rows[driver.Running], usage.Rows[driver.Completed], usage.Rows[driver.Failed]
+	st.Retryable, st.Unknown, st.SweepBacklog = usage.Rows[driver.Retryable], usage.Rows[driver.Unknown], usage.Backlog
+	st.FileBytes, st.UsedBytes, st.QuotaBytes = usage.Bytes, usage.UsedBytes, usage.QuotaBytes
+	errs := []error{err, s.countRunning(ctx, &st), s.ageUnknown(ctx, &st)}
+	if outbox, ok := s.driver.(driver.Outbox); ok {
+		counts, err := outbox.CountMessages(ctx)
+		st.Messages, st.ParkedMessages, st.OldestMessage = counts.Messages, counts.Parked, counts.Oldest
+		errs = append(errs, err)
+	}
+	return st, cmp.Or(errs...)
+}
+
+// countRunning finds the overdue records, and those that only look running on disk.
+func (s *Store) countRunning(ctx context.Context, st *Stats) error {
+	for rec, err := range s.scan(ctx, driver.Query{Set: driver.AllRunning}) {
+		now := s.driver.Now()
+		switch {
+		case unreadable(err):
+		case err != nil:
+			return err
+		case rec.overdue(now):
+			st.Overdue++
+			st.OldestOverdue = max(st.OldestOverdue, now.Sub(rec.deadline))
+		case rec.state == StateUnknown:
+			st.Running, st.Unknown = max(st.Running-1, 0), st.Unknown+1
+		case rec.state == StateRetryable:
+			st.Running, st.Retryable = max(st.Running-1, 0), st.Retryable+1
+		}
+	}
+	return nil
+}
+
+func (s *Store) ageUnknown(ctx context.Context, st *Stats) error {
+	for row, err := range driver.Rows(ctx, s.driver, driver.Query{Set: driver.UnknownByDue, Limit: driver.PageRows}) {
+		if err != nil {
+			return err
+		}
+		if row.Damage == nil {
+			st.OldestUnknown = max(st.OldestUnknown, s.driver.Now().Sub(row.Since)-s.driver.Downtime(row.Since).Disproved)
+		}
+	}
+	return nil
+}
