@@ -2,6 +2,8 @@ package onceward
 
 import (
 	"bytes"
+	"log/slog"
+	"path/filepath"
 	"runtime/metrics"
 	"testing"
 	"time"
@@ -9,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/layout"
 )
 
 // fullRecord has something in every field that is stored.
@@ -22,7 +25,7 @@ func fullRecord() record {
 			Body: []byte("no"), Trailer: map[string][]string{"Sum": {"1"}},
 		},
 		ttl: time.Hour, referenceTTL: 2 * time.Hour, unknownTTL: 3 * time.Hour, fence: 7,
-		gone: true, leased: true, unmarked: true, doubted: true, recovered: true, lost: true, timeLimit: time.Minute, shape: "s",
+		responseDropped: true, leased: true, beforeNoReturn: true, everUnknown: true, recovered: true, lost: true, timeLimit: time.Minute, shape: "s",
 		failure: "declined", failedAt: 2000, resolvedBy: "ops", reason: "asked", resolvedAt: 3000,
 	}
 }
@@ -31,8 +34,8 @@ func TestEveryFieldOfARecordSurvivesStorage(t *testing.T) {
 	want := fullRecord()
 	row := want.row()
 	row.Revision = want.revision
-	packed := packRow(&row)
-	unpacked, ok := unpackRow(packed[:slotSize], packed[slotSize:])
+	packed := layout.PackRow(&row)
+	unpacked, ok := layout.UnpackRow(packed[:layout.SlotSize], packed[layout.SlotSize:])
 	require.True(t, ok)
 	var got record
 	require.NoError(t, got.decode(&unpacked))
@@ -41,7 +44,7 @@ func TestEveryFieldOfARecordSurvivesStorage(t *testing.T) {
 	for bit := range len(packed) * 8 {
 		flipped := bytes.Clone(packed)
 		flipped[bit/8] ^= 1 << (bit % 8)
-		_, ok := unpackRow(flipped[:slotSize], flipped[slotSize:])
+		_, ok := layout.UnpackRow(flipped[:layout.SlotSize], flipped[layout.SlotSize:])
 		require.False(t, ok, "bit %d", bit)
 	}
 }
@@ -62,13 +65,13 @@ func FuzzRecordCodec(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		before := heapAllocated()
-		unpackRow(make([]byte, slotSize), data)
+		layout.UnpackRow(make([]byte, layout.SlotSize), data)
 		var rec, again record
 		err := rec.decode(&driver.Row{ID: full.id, Revision: 9, State: driver.Completed, Since: 5000, Data: data})
 		// The runtime counts small objects late, and in bulk.
 		require.Less(t, heapAllocated()-before, uint64(4<<20+128*len(data)))
 		if err != nil {
-			require.ErrorIs(t, err, ErrDamaged)
+			require.True(t, unreadable(err))
 			return
 		}
 		row := rec.row()
@@ -76,4 +79,52 @@ func FuzzRecordCodec(f *testing.F) {
 		require.NoError(t, again.decode(&row))
 		require.Equal(t, row.Data, again.row().Data)
 	})
+}
+
+// grown returns a row as a later release might write it: with another flag, and two more fields.
+func grown(rec record, flag int64) driver.Row {
+	rec.laterFlags, rec.laterFields = flag, "\xa5steps\x07"
+	row := rec.row()
+	row.Revision = rec.revision
+	return row
+}
+
+func TestWhatALaterReleaseAddsToARecordIsKept(t *testing.T) {
+	running, err := record{revision: 9}.begin(&Request{Fingerprint: NoFingerprint, TTL: time.Hour}, false, 1)
+	require.NoError(t, err)
+	row := grown(running, 1<<20)
+	require.True(t, records{}.Valid(&row))
+	var rec record
+	require.NoError(t, rec.decode(&row))
+	rec, err = rec.settle(rec.fence, outcome{state: StateCompleted}, 2)
+	require.NoError(t, err)
+
+	row = rec.row()
+	require.NoError(t, rec.decode(&row))
+	require.Equal(t, StateCompleted, rec.state)
+	require.EqualValues(t, 1<<20, rec.laterFlags)
+	require.Equal(t, "\xa5steps\x07", rec.laterFields)
+}
+
+func TestARecordThatNeedsALaterReleaseIsRefusedAndNeverRemoved(t *testing.T) {
+	ctx := t.Context()
+	s, err := Open(filepath.Join(t.TempDir(), "once.db"), Options{Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	defer s.Close()
+	rec := fullRecord()
+	rec.revision, rec.ttl, rec.referenceTTL, rec.since = 0, 1, 0, 1 // long expired
+	swap := driver.Swap{Row: grown(rec, 1<<32)}
+	s.driver.Swap(ctx, &swap)
+	require.NoError(t, swap.Err)
+
+	_, err = s.Sweep(ctx)
+	require.NoError(t, err)
+	_, err = s.Purge(ctx, Filter{Scope: rec.id.Scope})
+	require.ErrorIs(t, err, ErrNewerFile)
+	removed, err := s.Repair(ctx, nil)
+	require.NoError(t, err)
+	require.Empty(t, removed)
+	_, _, err = s.Reserve(ctx, Request{Scope: rec.id.Scope, Key: rec.id.Key, Fingerprint: NoFingerprint})
+	require.ErrorIs(t, err, ErrNewerFile)
+	require.NotErrorIs(t, err, ErrDamaged)
 }

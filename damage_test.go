@@ -105,16 +105,16 @@ func fromEnd(n int) string {
 	return recordName(req.Scope, req.Key)
 }
 
-func newSpecimen(t *testing.T, opts onceward.Options, tray bool) *specimen {
+func newSpecimen(t *testing.T, opts onceward.Options, pending bool) *specimen {
 	path := tempPath(t)
 	s, sp := stocked(t, path, opts), &specimen{opts: opts}
 	require.Empty(t, findDamage(t, s)) // moves the journal into the file
-	if tray {
-		onceward.MoveToTray(t, s, 2)
+	if pending {
+		makePending(t, s, 2)
 	}
 	sp.older = imageOf(t, path)
-	if tray {
-		onceward.MoveToTray(t, s, 3)
+	if pending {
+		makePending(t, s, 3)
 	}
 	stockData(t, s, stockSize/2, stockSize)
 	before := takeInventory(t, s, specimenSize)
@@ -147,14 +147,14 @@ func damageRun(t *testing.T, quick, long int) (files int, seed uint64) {
 
 func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
 	files, seed := damageRun(t, 8*len(harms), 10_000)
-	for _, name := range []string{"file", "journal", "tray"} {
+	for _, name := range []string{"file", "journal", "pending"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			var sp *specimen
 			outcomes := map[string]int{}
 			for i := range files / 2 {
 				if i%500 == 0 {
-					sp = newSpecimen(t, onceward.Options{Journal: name != "file"}, name == "tray")
+					sp = newSpecimen(t, onceward.Options{Journal: name != "file"}, name == "pending")
 				}
 				r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[i%len(harms)]
 				image, suffix := maps.Clone(sp.image), ""

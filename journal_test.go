@@ -19,7 +19,8 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 )
 
 const logSuffix = "-journal"
@@ -337,11 +338,10 @@ func TestABrokenPageOfRecordsStopsWritesAndARepairOfTheClosedFileKeepsTheLog(t *
 
 func TestStoreTimeGoesOnFromTheJournal(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		rig := bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
 		var uptime atomic.Int64
 		open := func(path string) *onceward.Store {
 			unsetClock := func() (time.Duration, time.Time) { return time.Duration(uptime.Load()), time.Unix(0, 0) }
-			s, err := rig.Open(path, onceward.Options{Journal: true, TTL: time.Hour, Logger: slog.New(slog.DiscardHandler)}, unsetClock, nil)
+			s, _, err := rig.Open(path, onceward.Options{Journal: true, TTL: time.Hour, Logger: slog.New(slog.DiscardHandler)}, filestore.Options{Clock: unsetClock}, nil)
 			require.NoError(t, err)
 			t.Cleanup(func() { assert.NoError(t, s.Close()) })
 			return s

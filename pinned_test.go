@@ -27,7 +27,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/oncehttp"
 	"github.com/onceward/onceward/outbox"
 )
@@ -53,12 +54,11 @@ func unpackPinned(t *testing.T, name string) string {
 
 // eachPinned opens each file an hour after it was written.
 func eachPinned(t *testing.T, test func(*testing.T, *onceward.Store)) {
-	rig := bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
 	for _, name := range []string{"closed", "crashed", "journal", "tray"} {
 		t.Run(name, func(t *testing.T) {
 			opts := quietly(onceward.Options{MustExist: true})
-			rig.Still(&opts)
-			s, err := rig.Open(unpackPinned(t, name), opts, func() (time.Duration, time.Time) { return 0, pinnedAt.Add(time.Hour) }, nil)
+			anHourLater := func() (time.Duration, time.Time) { return 0, pinnedAt.Add(time.Hour) }
+			s, _, err := rig.Open(unpackPinned(t, name), opts, filestore.Options{Clock: anHourLater}, nil)
 			require.NoError(t, err)
 			defer s.Close()
 			test(t, s)

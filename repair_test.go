@@ -228,7 +228,7 @@ func TestRepairOfAWreckWithAJournalOwnsUpToEachLoss(t *testing.T) {
 		for _, added := range []int{0, 10} {
 			stockRecords(t, s, stockSize, stockSize+added)
 			for _, keys := range []int{0, 2} {
-				half := func(t *testing.T, path string) { onceward.HalfApply(t, path, keys) }
+				half := func(t *testing.T, path string) { halfApply(t, path, keys) }
 				mend(0, half)
 				mend(1, both(half, dropEntry(3, "running")))
 			}

@@ -78,7 +78,7 @@ func TestReplaysAndRefusalsWriteNothing(t *testing.T) {
 		claim, _, _ := d.store.Reserve(t.Context(), req)
 		require.Nil(t, claim)
 	}
-	deviceRig.Tick(d.store)
+	d.file.Tick()
 	require.True(t, bytes.Equal(before, folderBytes(t, d.path)), "the file changed")
 }
 

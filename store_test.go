@@ -8,7 +8,8 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/internal/testing/storetest"
 	"github.com/onceward/onceward/oncetest"
 )
@@ -24,16 +25,16 @@ func TestBehaviour(t *testing.T) {
 	}
 }
 
-// contended is a backend on which every write loses a race.
-type contended struct{ driver.Driver }
+// contended is a driver on which every write loses a race.
+type contended struct{ *rig.File }
 
 func (contended) Swap(_ context.Context, swaps ...*driver.Swap) {
 	driver.Fail(swaps, driver.ErrConflict)
 }
 
 func TestAReservationThatKeepsMeetingConflictsGivesUp(t *testing.T) {
-	s, err := deviceRig.Open(tempPath(t), quietly(onceward.Options{}), clock.System(),
-		func(b driver.Driver) driver.Driver { return contended{b} })
+	s, _, err := rig.Open(tempPath(t), quietly(onceward.Options{}), filestore.Options{},
+		func(b *rig.File) driver.Driver { return contended{b} })
 	require.NoError(t, err)
 	defer s.Close()
 	_, _, err = s.Reserve(t.Context(), benchRequest("k"))

@@ -14,7 +14,8 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/oncetest"
 )
 
@@ -25,13 +26,13 @@ type device struct {
 	uptime, wall atomic.Int64
 	reconcilers  map[string]onceward.Reconciler
 	store        *onceward.Store
+	file         *rig.File
 	// scanned counts the rows that the store has scanned.
 	scanned atomic.Int64
 }
 
 var (
-	today     = time.Date(2027, time.March, 1, 0, 0, 0, 0, time.UTC)
-	deviceRig = bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
+	today = time.Date(2027, time.March, 1, 0, 0, 0, 0, time.UTC)
 )
 
 func newDevice(t *testing.T, wall time.Time, reconcilers map[string]onceward.Reconciler) *device {
@@ -48,34 +49,33 @@ func (d *device) boot(wall time.Time) {
 	d.uptime.Store(0)
 	d.wall.Store(wall.UnixNano())
 	opts := onceward.Options{Logger: slog.New(slog.DiscardHandler), Reconcilers: d.reconcilers}
-	deviceRig.Still(&opts)
 	var err error
-	d.store, err = deviceRig.Open(d.path, opts,
-		func() (time.Duration, time.Time) { return time.Duration(d.uptime.Load()), time.Unix(0, d.wall.Load()) },
-		func(b driver.Driver) driver.Driver { return scanCounter{b, &d.scanned} })
+	clocks := func() (time.Duration, time.Time) { return time.Duration(d.uptime.Load()), time.Unix(0, d.wall.Load()) }
+	d.store, d.file, err = rig.Open(d.path, opts, filestore.Options{Clock: clocks},
+		func(b *rig.File) driver.Driver { return scanCounter{b, &d.scanned} })
 	require.NoError(d.t, err)
 }
 
 type scanCounter struct {
-	driver.Driver
+	*rig.File
 	rows *atomic.Int64
 }
 
 func (c scanCounter) Scan(ctx context.Context, q driver.Query) (driver.Page, error) {
-	page, err := c.Backend.Scan(ctx, q)
+	page, err := c.File.Scan(ctx, q)
 	c.rows.Add(int64(len(page.Rows)))
 	return page, err
 }
 
 func (d *device) set(wall time.Time) {
 	d.wall.Store(wall.UnixNano())
-	deviceRig.Tick(d.store)
+	d.file.Tick()
 }
 
 func (d *device) pass(time time.Duration) {
 	d.uptime.Add(int64(time))
 	d.wall.Add(int64(time))
-	deviceRig.Tick(d.store)
+	d.file.Tick()
 }
 
 // lasts checks that a key is kept for exactly this much longer.

@@ -74,7 +74,9 @@ func (s *Store) replace(ctx context.Context, fill func(from pages.Snapshot, to *
 			s.setGap(before)
 		}
 		if running := head.Rows[driver.Running]; err == nil && running > 0 && !s.Wrecked() {
-			// The new file has no room to spare. If this fails, the next write reports it.
+			// The new file has no room to spare. What is held for responses starts small again, or
+			// one large response would undo the compaction. If this fails, the next write reports it.
+			s.room.usualRow.Store(0)
 			_ = s.db.Hold(ctx, s.room.forResponses(running))
 		}
 		if boltfile.IsNoRoom(err) && !errors.Is(err, boltfile.ErrFailed) {

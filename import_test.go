@@ -5,8 +5,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
-
-	"github.com/onceward/onceward/internal/bridge"
 )
 
 // lives calls each with every history of up to three attempts that goes on from past.
@@ -15,16 +13,17 @@ func lives(req *Request, past []record, each func([]record)) {
 	var next []record
 	switch r := past[len(past)-1]; {
 	case r.absent(), r.state == StateRetryable && r.attempt < 3:
-		next = append(next, r.begin(req, false, 1))
+		next = append(next, allowed(r.begin(req, false, 1)))
 	case r.state == StateUnknown:
 		for _, state := range []State{StateCompleted, StateFailed, StateRetryable} {
-			next = append(next, r.resolve(Verdict{State: state}, false, "operator", 1))
+			next = append(next, allowed(r.resolve(&Verdict{State: state}, 0, "operator", false, 1)))
 		}
 	case r.state == StateRunning:
-		next = append(next, r.complete(Response{}, false, 1), r.fail(Response{}, false, "declined", 1),
-			r.release("released", 1), r.interrupt(Response{}, false, "abandoned", 1))
-		if r.unmarked {
-			next = append(next, r.marked())
+		for _, state := range []State{StateCompleted, StateFailed, StateRetryable, StateUnknown} {
+			next = append(next, r.settled(state))
+		}
+		if r.beforeNoReturn {
+			next = append(next, allowed(r.passNoReturn(r.fence)))
 		}
 	}
 	for _, r := range next {
@@ -37,7 +36,7 @@ func lives(req *Request, past []record, each func([]record)) {
 func TestCopiesOfTwoMomentsOfOneOperationAgreeInEitherOrder(t *testing.T) {
 	asSource := func(r record) *record {
 		if r.state == StateRunning {
-			r = r.interrupt(Response{}, false, causeRestart, 1)
+			r = allowed(r.interrupt(causeRestart, 1))
 		}
 		return &r
 	}
@@ -46,13 +45,13 @@ func TestCopiesOfTwoMomentsOfOneOperationAgreeInEitherOrder(t *testing.T) {
 			later := asSource(life[len(life)-1])
 			for _, r := range life[1:] {
 				earlier := asSource(r)
-				forwards, backwards := bridge.CopyReplaced, bridge.CopyPresent
+				forwards, backwards := CopyReplaced, CopyPresent
 				switch {
 				case earlier.state == later.state && earlier.attempt == later.attempt:
-					forwards = bridge.CopyPresent
-				case earlier.doubted && !later.doubted && later.state == StateRetryable:
+					forwards = CopyPresent
+				case earlier.everUnknown && !later.everUnknown && later.state == StateRetryable:
 					// This looks the same as two stores that each ran the work, and only a verdict may free it.
-					forwards, backwards = bridge.CopyConflict, bridge.CopyConflict
+					forwards, backwards = CopyConflict, CopyConflict
 				}
 				got, _ := judgeCopy(later, earlier)
 				assert.Equal(t, forwards, got, "%v %d onto %v %d", later.state, later.attempt, earlier.state, earlier.attempt)
@@ -65,16 +64,16 @@ func TestCopiesOfTwoMomentsOfOneOperationAgreeInEitherOrder(t *testing.T) {
 
 func TestARerunAfterAnUpgradeReplacesItsEarlierCopy(t *testing.T) {
 	req := Request{Fingerprint: FingerprintForm("i[][b]=1&i[][a]=2")}
-	earlier := record{}.begin(&req, false, 1).release("busy", 1)
-	later := earlier.begin(&req, false, 2).complete(Response{}, false, 2)
+	earlier := allowed(record{}.begin(&req, false, 1)).settled(StateRetryable)
+	later := allowed(earlier.begin(&req, false, 2)).settled(StateCompleted)
 	earlier.fingerprint = req.Fingerprint.Former()
 	later.fingerprint, _ = parseStoredFingerprint(req.Fingerprint.appendStored(nil))
 	got, why := judgeCopy(&later, &earlier)
-	assert.Equal(t, bridge.CopyReplaced, got, why)
+	assert.Equal(t, CopyReplaced, got, why)
 }
 
 func TestACopiedRecordIsNotAgedByDowntimeThatDoesNotCount(t *testing.T) {
-	rec := record{}.begin(&Request{Fingerprint: NoFingerprint, TTL: time.Hour}, false, 1).complete(Response{}, false, 1)
+	rec := allowed(record{}.begin(&Request{Fingerprint: NoFingerprint, TTL: time.Hour}, false, 1)).settled(StateCompleted)
 	rec.downtime.Uncounted = 365 * 24 * time.Hour
 	moved := rec.moved(0)
 	assert.Zero(t, moved.downtime)

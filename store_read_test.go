@@ -99,7 +99,7 @@ func TestRepairForgetsARecordThatWasReadBeforeItsDamage(t *testing.T) {
 		removed, err := s.Repair(t.Context(), nil)
 		require.NoError(t, err)
 		require.Len(t, removed, 1)
-		requireAbsent(t, s, "lost")
+		requireState(t, s, "lost", onceward.StateUnknown)
 	})
 }
 

@@ -12,7 +12,8 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 )
 
 // awaited returns a claim once n duplicates are waiting for it. Each must get a replay.
@@ -46,17 +47,17 @@ func TestDuplicatesPastMaxRunningAreRefusedWithoutWaiting(t *testing.T) {
 }
 
 // slowReads gives a store that is free to close the time to do so before each read.
-type slowReads struct{ driver.Driver }
+type slowReads struct{ *rig.File }
 
 func (b slowReads) Get(ctx context.Context, id driver.ID) (driver.Row, error) {
 	time.Sleep(time.Millisecond)
-	return b.Backend.Get(ctx, id)
+	return b.File.Get(ctx, id)
 }
 
 func TestDuplicatesGetTheOutcomeOfTheLastWorkBeforeAShutdown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s, err := deviceRig.Open(tempPath(t), onceward.Options{}, clock.System(),
-			func(b driver.Driver) driver.Driver { return slowReads{b} })
+		s, _, err := rig.Open(tempPath(t), onceward.Options{}, filestore.Options{},
+			func(b *rig.File) driver.Driver { return slowReads{b} })
 		require.NoError(t, err)
 		req := benchRequest("k")
 		req.Wait = time.Minute

@@ -10,7 +10,8 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 )
 
 // siblingErrors are what an errgroup might end a consumer's context with.
@@ -20,20 +21,20 @@ var siblingErrors = []error{
 
 // afterSwap calls a function once each write is durable.
 type afterSwap struct {
-	driver.Driver
+	*rig.File
 	then func()
 }
 
 func (b afterSwap) Swap(ctx context.Context, swaps ...*driver.Swap) {
-	b.Backend.Swap(ctx, swaps...)
+	b.File.Swap(ctx, swaps...)
 	b.then()
 }
 
 func TestWorkThatIsCancelledAsItIsReservedIsRedeliveredWhateverTheCause(t *testing.T) {
 	for _, cause := range siblingErrors {
 		ctx, cancel := context.WithCancelCause(t.Context())
-		s, err := deviceRig.Open(tempPath(t), onceward.Options{Logger: slog.New(slog.DiscardHandler)}, clock.System(),
-			func(b driver.Driver) driver.Driver { return afterSwap{b, func() { cancel(cause) }} })
+		s, _, err := rig.Open(tempPath(t), onceward.Options{Logger: slog.New(slog.DiscardHandler)}, filestore.Options{},
+			func(b *rig.File) driver.Driver { return afterSwap{b, func() { cancel(cause) }} })
 		require.NoError(t, err)
 		t.Cleanup(func() { require.NoError(t, s.Close()) })
 

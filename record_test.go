@@ -1,0 +1,204 @@
+package onceward
+
+import (
+	"encoding/json"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/onceward/onceward/driver"
+)
+
+// allowed returns the result of a transition that must not be refused.
+func allowed(rec record, err error) record {
+	if err != nil {
+		panic(err)
+	}
+	return rec
+}
+
+func (r record) settled(state State) record {
+	return allowed(r.settle(r.fence, outcome{state: state}, 1))
+}
+
+// model answers one question, "may the work start?", without the five states.
+type model struct {
+	now driver.Time
+	// Work may start if the key is free. The key is forgotten at heldUntil.
+	free, working, inDoubt, everInDoubt bool
+	heldUntil                           driver.Time
+	first                               Request
+	attempts                            int
+	pastNoReturn                        bool
+	// owner is the only fence that may write, or zero.
+	owner uint64
+}
+
+func (m *model) forget() { *m = model{now: m.now, free: true, heldUntil: driver.Never} }
+
+func (m *model) known() bool { return m.attempts > 0 }
+
+func (m *model) end(free bool, keep ...time.Duration) {
+	m.free, m.working, m.inDoubt, m.heldUntil = free, false, false, m.now.Add(m.first.TTL)
+	for _, d := range keep {
+		m.heldUntil = max(m.heldUntil, m.now.Add(d))
+	}
+}
+
+func (m *model) endAs(state State) {
+	switch {
+	case state == StateUnknown && m.pastNoReturn:
+		m.end(false, m.first.ReferenceTTL, m.first.UnknownTTL)
+		m.inDoubt, m.everInDoubt = true, true
+	case state == StateUnknown || state == StateRetryable:
+		m.end(true)
+	default:
+		m.end(false, m.first.ReferenceTTL)
+		m.owner = 0
+	}
+}
+
+// Every event is offered in every state, under every fence that was ever given out. The model
+// says whether it must be taken, and one that is refused must leave the record as it was.
+func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
+	spans := rapid.SampledFrom([]time.Duration{1, 2, 3, 7, Forever})
+	rapid.Check(t, func(t *rapid.T) {
+		var (
+			rec    record
+			m      = model{now: 1}
+			fences = []uint64{1 << 60}
+		)
+		m.forget()
+		// offer numbers an accepted record as a write does, and reports whether it was accepted.
+		offer := func(t *rapid.T, wanted bool, next record, err error) bool {
+			require.Equal(t, wanted, err == nil, "whether the event is taken: %v", err)
+			if err != nil {
+				require.Equal(t, rec, next)
+				return false
+			}
+			next.revision = rec.revision + 1
+			if next.fence == 0 {
+				next.fence = next.revision
+			}
+			rec = next
+			return true
+		}
+		fence := func(t *rapid.T) uint64 {
+			latest := fences[len(fences)-1]
+			return rapid.OneOf(rapid.Just(latest), rapid.SampledFrom(fences)).Draw(t, "fence")
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"begin": func(t *rapid.T) {
+				req := Request{
+					Fingerprint: NoFingerprint, OperationID: rapid.StringMatching("[a-z]{8}").Draw(t, "operation"), Timeout: 1,
+					TTL: spans.Draw(t, "ttl"), ReferenceTTL: spans.Draw(t, "reference"), UnknownTTL: spans.Draw(t, "unknown"),
+					MarksNoReturn: rapid.Bool().Draw(t, "marks"),
+				}
+				next, err := rec.begin(&req, true, m.now)
+				if !offer(t, m.free, next, err) {
+					return
+				}
+				if !m.known() {
+					m.first = req
+				}
+				m.attempts++
+				m.free, m.working, m.heldUntil, m.pastNoReturn = false, true, driver.Never, !req.MarksNoReturn
+				m.owner, fences = rec.fence, append(fences, rec.fence)
+			},
+			"settle": func(t *rapid.T) {
+				f, state := fence(t), State(rapid.IntRange(0, int(StateUnknown)).Draw(t, "state"))
+				next, err := rec.settle(f, outcome{state: state, response: Response{Body: []byte("done")}}, m.now)
+				switch {
+				case !offer(t, f == m.owner && state != StateRunning, next, err):
+				case state == 0 && m.attempts == 1 && !m.everInDoubt:
+					m.forget()
+				case state == 0 || state == StateRetryable:
+					m.end(true)
+					m.owner = 0
+				default:
+					m.endAs(state)
+				}
+			},
+			"note": func(t *rapid.T) {
+				f := fence(t)
+				next, err := rec.note(f, "step", "charged")
+				offer(t, f == m.owner, next, err)
+			},
+			"extend": func(t *rapid.T) {
+				f := fence(t)
+				next, err := rec.extend(f, 5, m.now)
+				offer(t, f == m.owner && m.working, next, err)
+			},
+			"pass the point of no return": func(t *rapid.T) {
+				f := fence(t)
+				if next, err := rec.passNoReturn(f); offer(t, f == m.owner && m.working, next, err) {
+					m.pastNoReturn = true
+				}
+			},
+			"interrupt": func(t *rapid.T) {
+				if next, err := rec.interrupt("crash", m.now); offer(t, m.working, next, err) {
+					m.endAs(StateUnknown)
+				}
+			},
+			"doubt": func(t *rapid.T) {
+				if next, err := rec.doubt("restored", m.now); offer(t, m.known() && (m.free || m.working || m.inDoubt), next, err) {
+					if !m.working {
+						m.owner = 0
+					}
+					m.pastNoReturn = true
+					m.endAs(StateUnknown)
+				}
+			},
+			"resolve": func(t *rapid.T) {
+				v := Verdict{State: State(rapid.IntRange(0, int(StateUnknown)).Draw(t, "verdict"))}
+				revision := rapid.SampledFrom([]uint64{0, rec.revision, rec.revision + 1}).Draw(t, "revision")
+				isVerdict := v.State == StateCompleted || v.State == StateFailed || v.State == StateRetryable
+				next, err := rec.resolve(&v, revision, "operator", false, m.now)
+				if offer(t, m.inDoubt && isVerdict && revision <= rec.revision, next, err) {
+					m.endAs(v.State)
+				}
+			},
+			"purge": func(t *rapid.T) {
+				if next, err := rec.purge(); offer(t, m.known() && !m.working, next, err) {
+					m.forget()
+				}
+			},
+			"set aside": func(t *rapid.T) {
+				req := Request{DerivedKey: rapid.Bool().Draw(t, "derived")}
+				retained := m.now < rec.since.Add(max(m.first.TTL, m.first.ReferenceTTL))
+				_, err := rec.setAside(&req, m.now)
+				require.Equal(t, req.DerivedKey && m.inDoubt && !retained, err == nil)
+			},
+			"time": func(t *rapid.T) { m.now += driver.Time(rapid.IntRange(1, 4).Draw(t, "span")) },
+			"": func(t *rapid.T) {
+				rec = rec.at(m.now)
+				if m.now >= m.heldUntil {
+					m.forget()
+				}
+				_, err := rec.begin(&Request{Fingerprint: NoFingerprint}, false, m.now)
+				require.Equal(t, m.free, err == nil, "whether the work may start")
+				require.Equal(t, m.working, rec.state == StateRunning)
+				require.Equal(t, m.first.OperationID, rec.operationID)
+				_, err = rec.begin(&Request{Fingerprint: FingerprintBytes([]byte("another"))}, false, m.now)
+				require.Equal(t, m.known(), errors.Is(err, ErrMismatch))
+			},
+		})
+	})
+}
+
+func TestARecordReadsAsJSONAndComesBack(t *testing.T) {
+	want := Record{State: StateUnknown, Fingerprint: FingerprintBytes([]byte("pay 10"))}
+	text, err := json.Marshal(want)
+	require.NoError(t, err)
+	require.Contains(t, string(text), `"State":"unknown"`)
+	var got Record
+	require.NoError(t, json.Unmarshal(text, &got))
+	require.Equal(t, want, got)
+
+	require.NoError(t, got.State.UnmarshalText([]byte(" Failed\r\n")))
+	require.Equal(t, StateFailed, got.State)
+	require.ErrorIs(t, got.State.UnmarshalText([]byte("done")), ErrInvalid)
+}
