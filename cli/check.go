@@ -22,7 +22,7 @@ is 1 if anything is, and the last line says what to do about it.`,
 			case err != nil:
 				return err
 			case found.count > 0:
-				return fmt.Errorf("found damage in %s; look into what is lost, then %s", counted(found.count, "place"), a.remedy(cmd, found))
+				return fmt.Errorf("found damage in %s; look into what is lost, then %s", counted(found.count, "place"), found.remedy())
 			}
 			if err := a.say(cmd, "The store is sound."); err != nil {
 				return err
@@ -41,12 +41,9 @@ type damageSummary struct {
 	irreparable bool
 }
 
-// remedy says how the damage found is removed from the store that cmd has just reached.
-func (a *app) remedy(cmd *cobra.Command, found damageSummary) string {
-	switch db, _ := a.database(cmd); {
-	case server.MatchString(db):
-		return "restore or delete those rows in SQL, as docs/postgres.md shows"
-	case found.irreparable:
+// remedy says how the damage is removed.
+func (d damageSummary) remedy() string {
+	if d.irreparable {
 		return "restore a backup, since this damage cannot be repaired"
 	}
 	return "run purge --damaged"
@@ -57,13 +54,13 @@ func (a *app) purgeDamaged(cmd *cobra.Command, f *purgeFlags) error {
 		return a.repair(cmd)
 	}
 	found, err := a.printDamage(cmd, checking, "checking", operator.Check)
-	switch db, _ := a.database(cmd); {
+	switch {
 	case err != nil:
 		return err
 	case found.count == 0:
 		return a.say(cmd, "The store is sound, and there is nothing to remove.")
-	case found.irreparable || server.MatchString(db):
-		return fmt.Errorf("this command cannot remove that damage; %s", a.remedy(cmd, found))
+	case found.irreparable:
+		return fmt.Errorf("this command cannot remove that damage; %s", found.remedy())
 	}
 	err = a.say(cmd, "Would remove what is lost, and mend the rest. A lost record becomes unknown. "+
 		"If its key is lost too, the store starts no work until that loss is accepted.")

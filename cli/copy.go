@@ -25,10 +25,10 @@ type copiedJSON struct {
 
 // uncopiedJSON is a record that is in conflict or damaged.
 type uncopiedJSON struct {
-	Scope   string `json:"scope"`
-	Key     string `json:"key"`
-	State   string `json:"state"`
-	Problem string `json:"problem"`
+	Scope   string         `json:"scope"`
+	Key     string         `json:"key"`
+	State   onceward.State `json:"state"`
+	Problem string         `json:"problem"`
 }
 
 func (a *app) copyCommand() *cobra.Command {
@@ -123,7 +123,7 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 			return nil
 		}
 		bar.aside(func() {
-			err = emit(p, uncopiedJSON{c.Scope, c.Key, c.State.String(), c.Why}, word(c.Scope), word(c.Key), c.State.String(), c.Why)
+			err = emit(p, uncopiedJSON{c.Scope, c.Key, c.State, c.Why}, word(c.Scope), word(c.Key), c.State.String(), c.Why)
 		})
 		return err
 	})

@@ -58,13 +58,10 @@ type stateFlag struct{ to *onceward.State }
 func (stateFlag) String() string { return "" }
 func (stateFlag) Type() string   { return "state" }
 func (f stateFlag) Set(s string) error {
-	for state := onceward.StateRunning; state <= onceward.StateUnknown; state++ {
-		if strings.EqualFold(strings.TrimSpace(s), state.String()) {
-			*f.to = state
-			return nil
-		}
+	if f.to.UnmarshalText([]byte(s)) != nil || *f.to == 0 {
+		return errors.New("use running, completed, failed, retryable or unknown")
 	}
-	return errors.New("use running, completed, failed, retryable or unknown")
+	return nil
 }
 
 type timeFlag struct{ to *time.Time }

@@ -45,8 +45,8 @@ work again. Running work is never deleted. Without --yes, say what would be dele
 
 The bytes stay in the file's free pages until compact.
 
-With --damaged, rebuild the file from all that is sound. A damaged record is not
-deleted but becomes unknown, so that its retry does not run.`,
+With --damaged, remove what check names. A damaged record is not deleted but becomes
+unknown, so that its retry does not run. A file is rebuilt from all that is sound.`,
 		Example: "  onceward purge --scope acme\n  onceward purge --scope acme --yes && onceward compact",
 		Args:    cobra.MaximumNArgs(1),
 
@@ -77,7 +77,7 @@ deleted but becomes unknown, so that its retry does not run.`,
 	cmd.Flags().BoolVar(&f.yes, "yes", false, "really delete")
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "say what would be deleted, and exit 0")
 	cmd.Flags().BoolVar(&f.all, "all", false, "pick every record")
-	cmd.Flags().BoolVar(&f.damaged, "damaged", false, "remove what check names, by rebuilding the file from all that is sound")
+	cmd.Flags().BoolVar(&f.damaged, "damaged", false, "remove what check names; each damaged record becomes unknown")
 	cmd.MarkFlagsMutuallyExclusive("yes", "dry-run")
 	cmd.MarkFlagsMutuallyExclusive("all", "damaged")
 	return cmd

@@ -31,7 +31,7 @@ func nameObject(scope, key string) nameJSON {
 
 type recordJSON struct {
 	nameJSON
-	State       string            `json:"state"`
+	State       onceward.State    `json:"state"`
 	Revision    uint64            `json:"revision"`
 	Kind        string            `json:"kind"`
 	Attempt     int               `json:"attempt"`
@@ -75,7 +75,7 @@ func recordObject(r *onceward.Record) recordJSON {
 		response.BodyBytes = body
 	}
 	return recordJSON{
-		nameJSON: nameObject(r.Scope, r.Key), State: r.State.String(), Revision: r.Revision, Kind: r.Kind,
+		nameJSON: nameObject(r.Scope, r.Key), State: r.State, Revision: r.Revision, Kind: r.Kind,
 		Attempt: r.Attempt, OperationID: r.OperationID, Fingerprint: r.Fingerprint.String(), Notes: r.Notes,
 		Error: r.Error, ErrorAt: r.ErrorAt.UTC(), ResolvedBy: r.ResolvedBy, Reason: r.Reason, ResolvedAt: r.ResolvedAt.UTC(),
 		CreatedAt: r.CreatedAt.UTC(), UpdatedAt: r.UpdatedAt.UTC(), Deadline: r.Deadline.UTC(), Overdue: r.Overdue,

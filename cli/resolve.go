@@ -189,9 +189,9 @@ func resolveInBatches(ctx context.Context, t operator.Target, batch operator.Bat
 
 type outcomeJSON struct {
 	nameJSON
-	State  string `json:"state,omitzero"`
-	Result string `json:"result"`
-	Why    string `json:"why,omitzero"`
+	State  onceward.State `json:"state,omitzero"`
+	Result string         `json:"result"`
+	Why    string         `json:"why,omitzero"`
 }
 
 // reportOutcomes prints every outcome with --json. A table has only the skipped ones, and a count.
@@ -207,10 +207,7 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice,
 		}
 	}
 	for i, outcome := range outcomes {
-		object := outcomeJSON{nameJSON: nameObject(chosen.refs[i].Scope, chosen.refs[i].Key), Result: result}
-		if outcome.State != 0 {
-			object.State = outcome.State.String()
-		}
+		object := outcomeJSON{nameJSON: nameObject(chosen.refs[i].Scope, chosen.refs[i].Key), State: outcome.State, Result: result}
 		if outcome.Refusal == nil {
 			resolved++
 		} else {

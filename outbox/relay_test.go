@@ -42,6 +42,7 @@ type office struct {
 func newOffice(t *testing.T) *office {
 	o := &office{t: t, path: filepath.Join(t.TempDir(), "once.db")}
 	o.open()
+	o.logs.Reset() // drop the line that reports the new file
 	return o
 }
 

@@ -53,24 +53,42 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 	}
 }
 
-func TestDamageInADatabaseGetsAdviceThatWorksThere(t *testing.T) {
+func TestADamagedRowIsRepairedAsUnknownAndNeverRunsAgain(t *testing.T) {
 	t.Parallel()
 	db := pgtest.Database(t)
-	put(t, open(t, db), request("k"), onceward.StateCompleted, "a")
-	pool := newPool(t, db)
-	_, err := pool.Exec(t.Context(), `UPDATE onceward.records SET state = 4`)
+	store := open(t, db)
+	for _, key := range []string{"edited", "orphaned", "sound"} {
+		put(t, store, request(key), onceward.StateCompleted, "a")
+	}
+	_, err := newPool(t, db).Exec(t.Context(), `
+		UPDATE onceward.records SET state = 4 WHERE key = 'edited';
+		UPDATE onceward.records SET state = 1 WHERE key = 'orphaned'`)
 	require.NoError(t, err)
-	for name, advice := range map[string]string{"check": "delete those rows in SQL", "purge --all --yes": "check says how"} {
-		status, out := command(append(strings.Fields(name), "--db", db)...)
-		assert.Equal(t, 1, status, out)
-		assert.Contains(t, out, advice)
-		assert.NotContains(t, out, "purge --damaged")
+	for _, step := range []struct {
+		line   string
+		status int
+		says   string
+	}{
+		{"check", 1, "run purge --damaged"},
+		{"purge --scope acme edited --yes", 1, "check says how"},
+		{"purge --damaged", 2, "A lost record becomes unknown"},
+		{"purge --damaged --yes", 0, "Removed 2 damaged items"},
+		{"check", 0, "The store is sound"},
+	} {
+		status, out := command(append(strings.Fields(step.line), "--db", db)...)
+		assert.Equal(t, step.status, status, out)
+		assert.Contains(t, out, step.says)
+		assert.NotContains(t, out, "SQL", "a row that is deleted by hand lets its key run again")
 	}
 
-	_, err = pool.Exec(t.Context(), `DELETE FROM onceward.records WHERE scope = 'acme' AND key = 'k'`)
+	for _, key := range []string{"edited", "orphaned"} {
+		claim, _, err := store.Reserve(t.Context(), request(key))
+		assert.Nil(t, claim)
+		assert.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+	}
+	rec, err := store.Get(t.Context(), "acme", "sound")
 	require.NoError(t, err)
-	status, out := command("check", "--db", db)
-	assert.Zero(t, status, out)
+	assert.Equal(t, onceward.StateCompleted, rec.State)
 }
 
 func TestAPasswordIsNeverPrinted(t *testing.T) {

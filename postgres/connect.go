@@ -25,7 +25,7 @@ func Connect(ctx context.Context, url string, opts Options) (*onceward.Store, er
 	if err != nil {
 		return nil, err
 	}
-	store, err := open(ctx, pool, true, opts)
+	store, err := onceward.OpenDriver(connector(ctx, pool, true, opts), opts.Store)
 	if err != nil {
 		pool.Close()
 	}

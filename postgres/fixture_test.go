@@ -10,7 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
@@ -21,10 +22,7 @@ const (
 	poll     = 5 * time.Millisecond
 )
 
-var (
-	rig      = bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
-	response = onceward.Response{Status: 201, Body: []byte("made")}
-)
+var response = onceward.Response{Status: 201, Body: []byte("made")}
 
 // database is an empty database, and a pool on it. Replicas share that unless they are
 // given their own, because new connections are most of what these tests cost.
@@ -71,32 +69,41 @@ func (d *database) count(from string, args ...any) (n int) {
 type replica struct {
 	*onceward.Store
 	backend *backend
+	// tick does one round of the store's background work.
+	tick func()
+}
+
+// manualBackend is a driver whose store does no background work by itself.
+type manualBackend struct {
+	*backend
+	rig.Manual
 }
 
 // replica opens a store whose lease outlasts any test, and that works in the
 // background only in tick.
-func (d *database) replica(opts Options) replica { return d.replicaOn(d.admin, still(opts)) }
-
-func still(opts Options) Options {
-	rig.Still(&opts.Store)
-	if opts.Lease == 0 {
-		opts.Lease = time.Hour
-	}
-	return opts
-}
+func (d *database) replica(opts Options) replica { return d.replicaOn(d.admin, opts) }
 
 func (d *database) replicaOn(pool *pgxpool.Pool, opts Options) replica {
 	d.t.Helper()
 	if opts.Store.Logger == nil {
 		opts.Store.Logger = slog.New(slog.DiscardHandler)
 	}
-	s, err := Open(d.ctx, pool, opts)
+	if opts.Lease == 0 {
+		opts.Lease = time.Hour
+	}
+	manual := &manualBackend{}
+	s, err := onceward.OpenDriver(func(config driver.Config) (driver.Driver, error) {
+		opened, err := connector(d.ctx, pool, false, opts)(config)
+		if err != nil {
+			return nil, err
+		}
+		manual.backend = opened.(*backend)
+		return manual, nil
+	}, opts.Store)
 	d.NoError(err)
 	d.t.Cleanup(func() { d.NoError(s.Close()) })
-	return replica{s, replicas.Backend(s).(*backend)}
+	return replica{s, manual.backend, manual.Tick}
 }
-
-func (r replica) tick() { rig.Tick(r.Store) }
 
 // crowd makes every later read go as one of many does.
 func (r replica) crowd() { r.backend.reading.Add(1) }
@@ -151,7 +158,7 @@ func (d *database) resolve(r replica, key string, state onceward.State) {
 // relayed opens a replica that reaches the database through a relay.
 func (d *database) relayed(opts Options) (replica, *pgtest.Relay) {
 	relay := pgtest.NewRelay(d.t, d.url)
-	r := d.replicaOn(d.pool(relay.URL), still(opts))
+	r := d.replicaOn(d.pool(relay.URL), opts)
 	d.t.Cleanup(relay.Cut) // so that nothing waits for a connection that has gone silent
 	return r, relay
 }

@@ -109,7 +109,7 @@ func TestAPoolThatIsAllTakenStallsNeitherRenewingNorSettling(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
 	pool := d.pool(d.url, func(c *pgxpool.Config) { c.MaxConns = 1 })
-	a := d.replicaOn(pool, still(Options{}))
+	a := d.replicaOn(pool, Options{})
 	claim := d.reserve(a, request("k"))
 	taken, err := pool.Acquire(d.ctx)
 	d.NoError(err)

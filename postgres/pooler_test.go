@@ -14,7 +14,7 @@ func TestAPoolerThatDropsPreparedStatementsIsRefusedAtTheStartWithARemedyThatWor
 			t.Parallel()
 			d := newDatabase(t)
 			url := pgtest.Pooler(t, d.url, "pool_mode = transaction", order)
-			a := d.replicaOn(d.pool(url+"&default_query_exec_mode=exec"), still(Options{}))
+			a := d.replicaOn(d.pool(url+"&default_query_exec_mode=exec"), Options{})
 			d.NoError(d.reserve(a, request("k")).Complete(d.ctx, response))
 			// This leaves the pooler with two sessions of the server.
 			tx, err := a.backend.pool.Begin(d.ctx)
@@ -35,6 +35,6 @@ func TestAPoolerThatDropsPreparedStatementsIsRefusedAtTheStartWithARemedyThatWor
 func TestAPoolerThatKeepsSessionsIsAccepted(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
-	a := d.replicaOn(d.pool(pgtest.Pooler(t, d.url, "pool_mode = session")+"&pool_max_conns=1"), still(Options{}))
+	a := d.replicaOn(d.pool(pgtest.Pooler(t, d.url, "pool_mode = session")+"&pool_max_conns=1"), Options{})
 	d.NoError(d.reserve(a, request("k")).Complete(d.ctx, response))
 }

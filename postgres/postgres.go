@@ -55,26 +55,32 @@ type Options struct {
 // Where commits wait for a standby, [DoTx] and [Commit] use up to eight more.
 // Close the store before the pool.
 func Open(ctx context.Context, pool *pgxpool.Pool, opts Options) (*onceward.Store, error) {
-	return open(ctx, pool, false, opts)
+	if pool == nil {
+		return nil, fmt.Errorf("%w: the pool is nil; make one with pgxpool.New", onceward.ErrInvalid)
+	}
+	return onceward.OpenDriver(connector(ctx, pool, false, opts), opts.Store)
 }
 
-func open(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) (*onceward.Store, error) {
-	opts.Lease, opts.Timeout = cmp.Or(opts.Lease, 15*time.Second), cmp.Or(opts.Timeout, 10*time.Second)
+// prepare fills in the defaults, and checks the options.
+func (o *Options) prepare() error {
+	o.Lease = cmp.Or(o.Lease, 15*time.Second)
+	o.Timeout = cmp.Or(o.Timeout, 10*time.Second)
 	switch {
-	case pool == nil:
-		return nil, fmt.Errorf("%w: the pool is nil; make one with pgxpool.New", onceward.ErrInvalid)
-	case opts.Lease < time.Second || opts.Lease > time.Hour:
-		return nil, fmt.Errorf("%w: Lease is %v; give from a second to an hour, or leave it zero", onceward.ErrInvalid, opts.Lease)
-	case opts.Store.MaxBytes != 0:
-		return nil, fmt.Errorf("%w: MaxBytes limits a file, and would not be kept here; leave it zero, and watch the database's disk", onceward.ErrInvalid)
-	case opts.Timeout < 0:
-		return nil, fmt.Errorf("%w: Timeout is negative (%v); leave it zero for the default", onceward.ErrInvalid, opts.Timeout)
+	case o.Lease < time.Second || o.Lease > time.Hour:
+		return fmt.Errorf("%w: Lease is %v; give from a second to an hour, or leave it zero", onceward.ErrInvalid, o.Lease)
+	case o.Store.MaxBytes != 0:
+		return fmt.Errorf("%w: MaxBytes limits a file, and would not be kept here; leave it zero, and watch the database's disk", onceward.ErrInvalid)
+	case o.Timeout < 0:
+		return fmt.Errorf("%w: Timeout is negative (%v); leave it zero for the default", onceward.ErrInvalid, o.Timeout)
 	}
-	return onceward.OpenDriver(connector(ctx, pool, ownsPool, opts), opts.Store)
+	return nil
 }
 
 func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) driver.Connector {
 	return func(config driver.Config) (driver.Driver, error) {
+		if err := opts.prepare(); err != nil {
+			return nil, err
+		}
 		opts.Store.Logger = config.Logger
 		b := newBackend(pool, opts)
 		b.ownsPool = ownsPool

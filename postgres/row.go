@@ -2,12 +2,10 @@ package postgres
 
 import (
 	"encoding/binary"
-	"fmt"
 	"hash/crc32"
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
 )
 
@@ -46,8 +44,7 @@ func eachRow(rows pgx.Rows, each func(driver.Row), extra ...any) error {
 			Since: driver.Time(since), Due: driver.Time(due), Data: data, Orphaned: orphaned,
 		}
 		if checksum(&row) != sum {
-			row.Damage = fmt.Errorf("%w: scope %q, key %q: the record fails its checksum; restore its row in onceward.records, or run `onceward check`",
-				onceward.ErrDamaged, row.Scope, row.Key)
+			row.Damage = driver.Damaged(row.ID, "the record fails its checksum")
 		}
 		each(row)
 		return nil

@@ -22,7 +22,7 @@ func (d *database) startTogether() string {
 	var starts errgroup.Group
 	for range 6 {
 		starts.Go(func() error {
-			s, err := Connect(d.ctx, d.url, still(Options{Store: onceward.Options{Logger: logger}}))
+			s, err := Connect(d.ctx, d.url, Options{Lease: time.Hour, Store: onceward.Options{Logger: logger}})
 			if err != nil {
 				return err
 			}
@@ -157,7 +157,7 @@ func TestARoleThatMayNotUpgradeIsGivenTheSQLAndKeepsItsRights(t *testing.T) {
 	d.True(found, err)
 	d.exec(sql)
 
-	a := d.replicaOn(service, still(Options{}))
+	a := d.replicaOn(service, Options{})
 	d.NoError(a.backend.SetSetting(d.ctx, "name", "value"))
 	d.is(a, "completed", onceward.StateCompleted)
 	d.NoError(a.Close())

@@ -128,9 +128,9 @@ func TestOneReplicaSweepsAtATimeAndAnotherTakesOverWhenItIsLost(t *testing.T) {
 	a, b := d.replica(Options{}), d.replica(Options{})
 	d.NoError(d.reserve(a, request("k")).Complete(d.ctx, response))
 	d.advance(25*time.Hour, a, b)
-	turn, err := a.backend.TakeTurn(d.ctx, driver.ID{Key: "sweep"}, driver.Never)
+	lock, err := a.backend.TryLock(d.ctx, driver.ID{Key: "sweep"}, driver.Never)
 	d.NoError(err)
-	d.NotNil(turn)
+	d.NotNil(lock)
 
 	b.tick()
 	d.Equal(1, d.count(`onceward.records`))

@@ -87,7 +87,7 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 
 	// Each check makes one kind of commit, and expects it not to count.
 	checksOn := func(name string, adjust func(*pgxpool.Config)) (checks []func()) {
-		open := func() replica { return d.replicaOn(d.pool(d.url, adjust), still(Options{Timeout: time.Second})) }
+		open := func() replica { return d.replicaOn(d.pool(d.url, adjust), Options{Timeout: time.Second}) }
 		reserving, settling := open(), open()
 		claim, txClaim := d.reserve(settling, request(name+" outcome")), d.reserve(settling, request(name+" tx"))
 		held := settling.backend.leases.current.Load()
@@ -119,7 +119,7 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 			func() {
 				ctx, cancel := context.WithTimeout(d.ctx, time.Second)
 				defer cancel()
-				started, err := Open(ctx, settling.backend.pool, still(Options{}))
+				started, err := Open(ctx, settling.backend.pool, Options{Lease: time.Hour})
 				if !check.Error(err, "a replica started under a lease that a failover would forget") {
 					go started.Close() // it waits for the standby
 				}
@@ -176,7 +176,7 @@ func TestAStandbyIsRefusedAndASettlementThatItsPromotionForgetsBecomesUnknown(t 
 			return nil
 		}
 	})
-	a := d.replicaOn(pool, still(Options{}))
+	a := d.replicaOn(pool, Options{})
 	declared := request("marked")
 	declared.MarksNoReturn = true
 	completed, marked := d.reserve(a, request("completed")), d.reserve(a, declared)

@@ -209,9 +209,9 @@ func TestAnyBytesAndTheLongestKeysAreKeptInEveryQueryMode(t *testing.T) {
 	for _, mode := range []pgx.QueryExecMode{
 		pgx.QueryExecModeCacheStatement, pgx.QueryExecModeCacheDescribe, pgx.QueryExecModeExec, pgx.QueryExecModeSimpleProtocol,
 	} {
-		a := d.replicaOn(d.pool(d.url, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode }), still(Options{
+		a := d.replicaOn(d.pool(d.url, func(c *pgxpool.Config) { c.ConnConfig.DefaultQueryExecMode = mode }), Options{
 			Store: onceward.Options{Reconcilers: map[string]onceward.Reconciler{"": onceward.Rerun}},
-		}))
+		})
 		req := request("")
 		req.Scope = random(onceward.MaxScopeBytes)
 		keys := []string{"a", "a\x00", "a\x00b", "\xff", "\xfe", `'); DELETE FROM onceward.records; --`, `\x61`, `{"a",NULL}`, random(onceward.MaxKeyBytes)}
@@ -247,6 +247,23 @@ func TestAnEditedRowIsDamageAndNeverAReplay(t *testing.T) {
 	d.refused(a, request("k"), onceward.ErrDamaged)
 	a.crowd()
 	d.refused(a, request("k"), onceward.ErrDamaged)
+}
+
+func TestRepairLeavesADamagedRowWhoseWorkIsRunning(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	a, b := d.replica(Options{}), d.replica(Options{})
+	d.reserve(a, request("k"))
+	d.exec(`UPDATE onceward.records SET checksum = ~checksum`)
+	_, err := b.Repair(d.ctx, nil)
+	d.ErrorIs(err, onceward.ErrInProgress)
+	d.refused(b, request("k"), onceward.ErrDamaged)
+
+	d.lapse(a)
+	removed, err := b.Repair(d.ctx, nil)
+	d.NoError(err)
+	d.Len(removed, 1)
+	d.refused(b, request("k"), onceward.ErrOutcomeUnknown)
 }
 
 func TestAWriteGetsPastAConnectionThatHasGoneSilent(t *testing.T) {

@@ -75,15 +75,28 @@ func TestBadRequestsAreRefusedAndChangeNothing(t *testing.T) {
 	assert.Equal(t, onceward.StateUnknown, rec.State)
 }
 
+// A command may be of another release than the service, so these bytes must not change.
+func TestTheWireFormatOfARecordIsFixed(t *testing.T) {
+	rec := onceward.Record{Key: "a b\xff", State: onceward.StateUnknown, Fingerprint: onceward.FingerprintBytes([]byte("tea"))}
+	want := `{"Key":"a+b%FF","State":5,"Fingerprint":"` + rec.Fingerprint.String() + `"}`
+	sent, err := json.Marshal(&rec, wire)
+	require.NoError(t, err)
+	assert.JSONEq(t, want, string(sent))
+
+	var got onceward.Record
+	require.NoError(t, json.Unmarshal([]byte(want), &got, wire))
+	assert.Equal(t, rec, got)
+}
+
 // Every request gets a whole answer, and none touches running work or damages the store.
 func FuzzAdminRequest(f *testing.F) {
 	for _, seed := range [][2]string{
 		{"stats", `{}`}, {"sweep", `null`}, {"check", `{}`}, {"repair", `{}`}, {"compact", `{}`}, {"reconcile", `[`}, {"\x00", ``},
 		{"get", `{"Scope":"s","Key":"%00%ff"}`},
 		{"list", `{"Filter":{"Key":"running","Since":"2026-01-01T00:00:00Z","Error":"OUT"},"AnyScope":true,"Brief":true}`},
-		{"count", `{"State":"unknown"}`}, {"count", `{"State":200}`},
+		{"count", `{"State":5}`}, {"count", `{"State":200}`},
 		{"purge", `{"Scope":"s"}`}, {"purge", `{"Scope":"s","Key":"running"}`},
-		{"resolve", `{"Records":[{"Scope":"s","Key":"running"},{"Scope":"s","Key":"unknown"}],"Verdict":{"State":"completed","Reason":"r","Response":{"Status":-1,"Header":{"":[]},"Body":"AA=="}}}`},
+		{"resolve", `{"Records":[{"Scope":"s","Key":"running"},{"Scope":"s","Key":"unknown"}],"Verdict":{"State":2,"Reason":"r","Response":{"Status":-1,"Header":{"":[]},"Body":"AA=="}}}`},
 		{"resolve", `{"Records":[{}],"DryRun":true}`},
 	} {
 		f.Add(seed[0], []byte(seed[1]))

@@ -34,30 +34,27 @@ type end struct{ Fault *Fault }
 
 // wire percent-encodes every string, because JSON cannot hold invalid UTF-8 and a key
 // can. Zero fields are left out, so that an older service refuses only the requests
-// that use what it lacks.
+// that use what it lacks. A state travels as its number, which every release reads.
 var wire = json.JoinOptions(
 	json.OmitZeroStructFields(true),
 	jsonv1.FormatDurationAsNano(true),
-	json.WithMarshalers(asText(url.QueryEscape)),
-	json.WithUnmarshalers(fromText(url.QueryUnescape)),
+	json.WithMarshalers(json.JoinMarshalers(
+		json.MarshalFunc(func(s string) ([]byte, error) { return jsontext.AppendQuote(nil, url.QueryEscape(s)) }),
+		json.MarshalFunc(func(s onceward.State) ([]byte, error) { return json.Marshal(uint8(s)) }),
+	)),
+	json.WithUnmarshalers(json.JoinUnmarshalers(
+		json.UnmarshalFunc(unescapeString),
+		json.UnmarshalFunc(func(number []byte, s *onceward.State) error { return json.Unmarshal(number, (*uint8)(s)) }),
+	)),
 )
 
-func asText[T any](format func(T) string) *json.Marshalers {
-	return json.MarshalToFunc(func(enc *jsontext.Encoder, v T) error { return enc.WriteToken(jsontext.String(format(v))) })
-}
-
-func fromText[T any](parse func(string) (T, error)) *json.Unmarshalers {
-	return json.UnmarshalFromFunc(func(dec *jsontext.Decoder, v *T) error {
-		token, err := dec.ReadToken()
-		if err != nil {
-			return err
-		}
-		if token.Kind() != '"' {
-			return errors.New("expected a string")
-		}
-		*v, err = parse(token.String())
+func unescapeString(quoted []byte, s *string) error {
+	escaped, err := jsontext.AppendUnquote(nil, quoted)
+	if err != nil {
 		return err
-	})
+	}
+	*s, err = url.QueryUnescape(string(escaped))
+	return err
 }
 
 // sentinels are the errors that still match after crossing the socket.
