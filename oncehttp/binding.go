@@ -4,12 +4,12 @@ package oncehttp
 // of one request under one random key. The request's own record stays in its
 // caller's scope, so lists, purges and the status handler need not know of bindings.
 //
-// A binding is two records in bindingScope, each with a note that names the holder:
+// A binding is two records, each with a note that names the holder:
 //
 //   - The lock is reserved after the request's own record and before its handler
 //     runs. Of two scopes that arrive at once, one gets it. If the process dies or
-//     the outcome is unknown, the lock is left retryable and never expires, as the
-//     request's record does not.
+//     the outcome is unknown, the lock is left retryable and does not expire, as the
+//     request's record does not. A sweep removes it once that record is gone.
 //   - The receipt replaces the lock when the outcome is known, and expires with it.
 //
 // A binding counts only while its holder has a record of the key. One that was
@@ -19,18 +19,19 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"regexp"
-	"strings"
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/redact"
 )
 
 const (
 	bindingScope = "onceward:random-keys"
-	bindingKind  = "onceward:random-key"
-	holderNote   = "scope"
+	// lockScope is apart from the receipts, so that a sweep has few records to list.
+	lockScope     = bindingScope + "/locks"
+	bindingKind   = "onceward:random-key"
+	holderNote    = "scope"
+	keyNote       = "key"
+	sweepInterval = time.Hour
 	// bindingWait is how long a request waits for a lock whose holder has finished.
 	bindingWait = 5 * time.Second
 )
@@ -48,14 +49,15 @@ type binding struct {
 // runBound is run, with a handler that starts only if no other scope holds the request.
 // A replay does not reach that handler, and so writes nothing.
 func (in *incoming) runBound(req onceward.Request) *problem {
-	if outer := exchangeFrom(in.r.Context()); outer != nil && outer.store == in.store && outer.scope == req.Scope && outer.key == req.Key {
-		return in.run(req) // guarded twice, and the binding is the outer guard's
+	if !in.BindRandomKeys || !isRandom(in.key) || in.guardedTwice(req) {
+		return in.run(req)
 	}
 	identity := onceward.JoinScope(append([]string{req.Key, req.Fingerprint.String()}, in.scopes.parts...)...)
 	b := &binding{guard: in.guard, scope: req.Scope, key: req.Key, digest: onceward.FingerprintBytes([]byte(identity)).String()}
 	defer b.settle(context.WithoutCancel(in.r.Context()))
 
 	next := in.next
+	defer func() { in.next = next }()
 	in.next = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		err := b.acquire(r.Context())
 		if err == nil {
@@ -76,20 +78,22 @@ func (b *binding) refusal(err error) *problem {
 	case errors.Is(err, onceward.ErrInProgress):
 		return &problem{code: CodeInProgress}
 	}
-	b.Logger.Error("onceward: a request was refused because its key could not be bound to its scope", "scope", b.scope, "key", b.key, "error", redact.URLs(err.Error()))
+	b.logError("onceward: a request was refused because its key could not be bound to its scope", err, "scope", b.scope, "key", b.key)
 	return &problem{code: CodeStoreUnavailable}
 }
 
-func (b *binding) request(key string, ttl time.Duration) onceward.Request {
+func (b *binding) request(ttl time.Duration) onceward.Request {
 	return onceward.Request{
-		Scope: bindingScope, Key: key, Kind: bindingKind, Fingerprint: onceward.NoFingerprint,
+		Scope: bindingScope, Key: b.digest, Kind: bindingKind, Fingerprint: onceward.NoFingerprint,
 		TTL: ttl, Timeout: b.Timeout, MarksNoReturn: true, Notes: map[string]string{holderNote: b.scope},
 	}
 }
 
 // acquire takes the lock and makes b.scope the holder, or says why not.
 func (b *binding) acquire(ctx context.Context) error {
-	req := b.request(b.digest+"/lock", onceward.Forever)
+	b.sweepLocksWhenDue()
+	req := b.request(onceward.Forever)
+	req.Scope, req.Notes[keyNote] = lockScope, b.key
 	lock, held, err := b.store.Reserve(ctx, req)
 	if errors.Is(err, onceward.ErrInProgress) && held != nil {
 		if err := b.checkHolder(ctx, held.Notes); err != nil {
@@ -164,7 +168,7 @@ func (b *binding) writeReceipt(ctx context.Context, rec *onceward.Record) bool {
 	if rec.ExpiresAt.IsZero() || rec.State == onceward.StateUnknown {
 		return false
 	}
-	req := b.request(b.digest, rec.ExpiresAt.Sub(rec.UpdatedAt))
+	req := b.request(rec.ExpiresAt.Sub(rec.UpdatedAt))
 	claim, earlier, err := b.store.Reserve(ctx, req)
 	if earlier != nil {
 		if _, err := b.store.Purge(ctx, onceward.Filter{Scope: req.Scope, Key: req.Key}); err != nil {
@@ -179,66 +183,25 @@ func (b *binding) writeReceipt(ctx context.Context, rec *onceward.Record) bool {
 	return claim.Complete(ctx, onceward.Response{}) == nil && claim.Attempt() == 1
 }
 
-var (
-	uuid = regexp.MustCompile(`(?i)[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}`)
-	// nameBasedUUID matches versions 3 and 5, which two callers get from the same name.
-	nameBasedUUID = regexp.MustCompile(`(?i)^.{14}[35].{4}[89ab]`)
-	// keyToken matches a stretch of a key that is long enough to be unguessable.
-	keyToken = regexp.MustCompile(`[A-Za-z0-9]{16,}`)
-	// encodedBytes matches a token that is 128 bits or more in hexadecimal, or in
-	// Base32 as crypto/rand.Text writes it.
-	encodedBytes = regexp.MustCompile(`^((?i:[0-9a-f]{32,})|[A-Z2-7]{26})$`)
-)
-
-// isRandom reports whether two callers could not have chosen key each by themselves.
-func isRandom(key string) bool {
-	if id := uuid.FindString(key); id != "" {
-		return !nameBasedUUID.MatchString(id)
+// sweepLocksWhenDue starts a sweep in the background, unless one has started lately.
+func (g *guard) sweepLocksWhenDue() {
+	due, now := g.nextSweep.Load(), time.Now()
+	if now.Unix() >= due && g.nextSweep.CompareAndSwap(due, now.Add(sweepInterval).Unix()) {
+		go g.sweepLocks(context.Background())
 	}
-	for _, token := range keyToken.FindAllString(key, -1) {
-		if encodedBytes.MatchString(token) || changesClassOften(token) || lacksVowels(token) {
-			return true
-		}
-	}
-	// Base64 and Nano IDs have punctuation among their random characters.
-	return len(key) >= 20 && key != strings.ToLower(key) && key != strings.ToUpper(key) && changesClassOften(key)
 }
 
-// changesClassOften reports whether text moves between digits, small letters and
-// capitals at one character in five, which words and dates do not. The step from a
-// capital to a small letter does not count.
-func changesClassOften(text string) bool {
-	const digit, small, capital = 1, 2, 3
-	changes, previous := 0, 0
-	for _, c := range text {
-		class := 0
-		switch {
-		case '0' <= c && c <= '9':
-			class = digit
-		case 'a' <= c && c <= 'z':
-			class = small
-		case 'A' <= c && c <= 'Z':
-			class = capital
+// sweepLocks purges the locks whose holder has no record of the key any more. It ends when
+// the store closes, and leaves whatever fails to the next sweep.
+func (g *guard) sweepLocks(ctx context.Context) {
+	for lock, err := range g.store.List(ctx, onceward.Filter{Scope: lockScope, State: onceward.StateRetryable}) {
+		if err != nil {
+			return
 		}
-		if class != 0 && previous != 0 && class != previous && (previous != capital || class != small) {
-			changes++
-		}
-		previous = class
-	}
-	return changes >= 4 && 5*changes >= len(text)
-}
-
-// lacksVowels reports whether a long token has too few vowels to be words. Base32
-// has so few digits that it may not change class often.
-func lacksVowels(token string) bool {
-	letters, vowels := 0, 0
-	for _, c := range strings.ToLower(token) {
-		if 'a' <= c && c <= 'z' {
-			letters++
-		}
-		if strings.ContainsRune("aeiou", c) {
-			vowels++
+		rec, err := g.find(ctx, lock.Notes[holderNote], lock.Notes[keyNote])
+		if rec == nil && err == nil {
+			// Until spares a lock that somebody has taken since it was listed.
+			_, _ = g.store.Purge(ctx, onceward.Filter{Scope: lockScope, Key: lock.Key, Until: lock.UpdatedAt.Add(time.Nanosecond)})
 		}
 	}
-	return letters >= 16 && 10*vowels < 3*letters
 }

@@ -136,3 +136,22 @@ func TestARequestThatIsGuardedTwiceRunsOnce(t *testing.T) {
 	assert.Equal(t, 201, first.status)
 	assertReplay(t, first, s.sendChunked(req))
 }
+
+func TestABindingThatWasKeptIsSweptOnceItsRecordIsGone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := serve(t, setup{Options: bound, piped: true})
+		for _, token := range []string{"resolved", "unknown"} {
+			s.send(paymentBy(token, randomKey+token).with("Answer: 500"))
+		}
+		synctest.Wait()
+		_, err := s.store.Purge(t.Context(), onceward.Filter{Scope: "resolved"})
+		require.NoError(t, err)
+		require.Len(t, s.records(), 3)
+
+		time.Sleep(time.Hour)
+		s.send(paymentBy("expired", randomKey).with("Answer: 401"))
+		synctest.Wait()
+		assert.Len(t, s.records(), 2, "the unknown record, and its binding")
+		assertBoundElsewhere(t, s.send(paymentBy("new", randomKey+"unknown")))
+	})
+}

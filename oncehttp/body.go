@@ -13,7 +13,6 @@ import (
 	"sync"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/redact"
 )
 
 const (
@@ -52,13 +51,10 @@ func (in *incoming) readBody() *problem {
 	if !in.memory.take(0) {
 		return &problem{code: CodeServerBusy}
 	}
-	if r.ContentLength > maxMemoryFallback {
-		if err := in.temp.checkRoom(r.ContentLength); err != nil {
-			return in.bufferFailed(err)
-		}
-	}
 	in.sent = newBuffer(&in.memory, in.temp)
-	in.sent.expected = r.ContentLength
+	if err := in.sent.expect(r.ContentLength); err != nil {
+		return in.bufferFailed(err)
+	}
 	origin := inspectBody(r.Body)
 	if r.Body != nil {
 		if err := fill(in.sent, r.Body, limit); err != nil {
@@ -142,14 +138,17 @@ func (in *incoming) decodeBody() *problem {
 	return nil
 }
 
-// claimForParsing waits for the memory in which to parse size bytes. The caller
-// must release it. The parse of a small body is too brief to be counted.
-func (in *incoming) claimForParsing(size int64) (*share, *problem) {
-	memory := &share{budget: in.budget}
-	if size > smallShare && !memory.wait(in.original.Context(), int(min(parseFactor*size, defaultMaxRequestBytes))) {
+// claimForParsing waits for the memory in which to parse size bytes, and returns the
+// function that gives it back. The parse of a small body is too brief to be counted.
+func (in *incoming) claimForParsing(size int64) (release func(), refused *problem) {
+	if size <= smallShare {
+		return func() {}, nil
+	}
+	release, err := in.budget.awaitParsing(in.original.Context(), min(parseFactor*size, defaultMaxRequestBytes))
+	if err != nil {
 		return nil, &problem{code: CodeServerBusy}
 	}
-	return memory, nil
+	return release, nil
 }
 
 // withBody returns a copy of r that reads body. It sets no GetBody, which would
@@ -173,7 +172,7 @@ func tooLarge(limit int64) *problem {
 
 // bufferFailed tells the operator why a body could not be kept, and the client to retry.
 func (g *guard) bufferFailed(err error) *problem {
-	g.Logger.Warn("onceward: a request was refused because its body could not be buffered", "error", redact.URLs(err.Error()))
+	g.logError("onceward: a request was refused because its body could not be buffered", err)
 	return &problem{code: CodeServerBusy}
 }
 

@@ -24,24 +24,25 @@ func TestLargeSharesLeaveRoomForSmallOnes(t *testing.T) {
 	assert.True(t, small.take(smallShare))
 }
 
-func TestWaitForMemoryIsBounded(t *testing.T) {
+func TestAParseWaitsItsTurnForAsLongAsItsClientDoes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := newBudget(4 << 20)
-		first, second := share{budget: b}, share{budget: b}
-		require.True(t, first.wait(t.Context(), 1<<30), "a claim larger than the budget runs alone")
-
-		start := time.Now()
-		assert.False(t, second.wait(t.Context(), 1<<30))
-		assert.Equal(t, maxMemoryWait, time.Since(start))
+		buffered := share{budget: b}
+		require.True(t, buffered.take(2<<20))
+		done, err := b.awaitParsing(t.Context(), 1<<30)
+		require.NoError(t, err, "it runs alone, and does not wait for buffers, one of which may be its own")
+		buffered.release()
+		assert.EqualValues(t, 2<<20, b.used)
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		assert.False(t, second.wait(ctx, 1<<30))
-		assert.Equal(t, maxMemoryWait+time.Second, time.Since(start))
+		_, err = b.awaitParsing(ctx, 1)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
 
-		time.AfterFunc(time.Second, first.release)
-		assert.True(t, second.wait(t.Context(), 1<<30))
-		second.release()
+		time.AfterFunc(time.Hour, done)
+		done, err = b.awaitParsing(t.Context(), 1<<30)
+		require.NoError(t, err)
+		done()
 		assert.Zero(t, b.used)
 	})
 }

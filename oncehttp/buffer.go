@@ -29,6 +29,15 @@ func newBuffer(memory *share, temp *tempDir) *buffer {
 	return &buffer{memory: memory, temp: temp}
 }
 
+// expect notes the body's declared size, and fails with errNoRoom if that cannot fit now.
+func (b *buffer) expect(size int64) error {
+	b.expected = size
+	if size > maxMemoryFallback {
+		return b.temp.checkRoom(size)
+	}
+	return nil
+}
+
 // Write appends all of p, or none of it with an error that matches errNoRoom.
 // It never waits for room.
 func (b *buffer) Write(p []byte) (int, error) {

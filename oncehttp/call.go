@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/redact"
 )
 
 // A call is one guarded request.
@@ -19,6 +18,10 @@ type call struct {
 	next     http.Handler
 	memory   share
 	lockOnly bool
+	// earlier is the operation ID of the record that the request has under earlier rules, if any.
+	earlier string
+	// replacedRedirect means that the request's record has taken a redirect's place.
+	replacedRedirect bool
 
 	// out has the handler's response. It is nil unless the handler was started.
 	out *recorder
@@ -39,15 +42,20 @@ type attempt struct {
 	answersLater bool
 }
 
+// guardedTwice reports whether an outer guard is running this very request.
+func (c *call) guardedTwice(req onceward.Request) bool {
+	outer := exchangeFrom(c.r.Context())
+	return outer != nil && outer.store == c.store && outer.scope == req.Scope && outer.key == req.Key
+}
+
 // run answers the request, or returns the refusal to answer it with.
 func (c *call) run(req onceward.Request) *problem {
-	if x := exchangeFrom(c.r.Context()); x != nil && x.store == c.store && x.scope == req.Scope && x.key == req.Key {
-		// Guarded twice. Reserving again would find our own record in progress,
+	if c.guardedTwice(req) {
+		// Reserving again would find our own record in progress,
 		// and the outer guard would store that refusal as the answer.
 		c.callNext(c.w, c.r)
 		return nil
 	}
-	c.out, c.stored = nil, nil
 	decided := false
 	defer func() {
 		if c.out != nil {
@@ -64,25 +72,20 @@ func (c *call) run(req onceward.Request) *problem {
 	case refused != nil:
 		return refused
 	case c.stored != nil:
-		c.abortUnless(c.stored.send(c.w))
+		c.abortOnError(c.stored.send(c.w))
 	case !c.out.transparent:
-		c.abortUnless(c.out.finish())
+		c.abortOnError(c.out.finish())
 	}
 	return nil
 }
 
-// abortUnless breaks the connection after an error, so that part of a response does not
+// abortOnError breaks the connection after an error, so that part of a response does not
 // pass for the whole.
-func (c *call) abortUnless(err error) {
+func (c *call) abortOnError(err error) {
 	if err != nil {
 		c.logError("onceward: a response could not be sent whole", err)
 		panic(http.ErrAbortHandler)
 	}
-}
-
-// logError leaves out the secrets of any URL in err.
-func (c *call) logError(message string, err error, args ...any) {
-	c.Logger.Error(message, append(args, "error", redact.URLs(err.Error()))...)
 }
 
 // decide runs the handler if the store lets it, and records the outcome. Unless it
@@ -100,14 +103,22 @@ func (c *call) decide(req onceward.Request) *problem {
 	req.AwaitMemory = permit.await
 
 	var a attempt
+	earlierEnded := false
 	rec, err := c.runPastRedirects(ctx, req, func(ctx context.Context, claim *onceward.Claim) error {
 		permit.release()
+		if c.earlier != "" && claim.OperationID() != c.earlier {
+			earlierEnded = true
+			return claim.Discard(ctx)
+		}
 		if !detach() {
 			return onceward.Retryable(fmt.Errorf("the client left before the handler started: %w", client.Err()))
 		}
 		a.claim = claim
 		return c.work(ctx, req.Scope, req.Key, &a)
 	})
+	if earlierEnded && err == nil {
+		return noEarlierRecord
+	}
 	if c.out == nil {
 		return c.answer(rec, err)
 	}

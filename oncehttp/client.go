@@ -44,8 +44,7 @@ type ClientOptions struct {
 	MinBackoff, MaxBackoff time.Duration
 
 	// MaxRequestBytes limits a request body, which is kept to be sent again: in
-	// memory up to 256 KiB, and in a private temporary file past that. Default: 1 GiB,
-	// or 10 MiB if the profile has a KeyMember, as such a body is read in memory.
+	// memory up to 256 KiB, and in a private temporary file past that. Default: 1 GiB.
 	MaxRequestBytes int
 
 	// TempDir and MaxTempBytes are the folder of the temporary files and their limit
@@ -116,8 +115,8 @@ func OperationOf(resp *http.Response) (op Operation) {
 // [onceward.ErrInvalid].
 //
 // The key is the request's own, in the profile's place for it or else in an
-// Idempotency-Key or X-Idempotency-Key header, or a new one. The caller's request is
-// never modified.
+// Idempotency-Key, X-Idempotency-Key or X-Idempotency header, or a new one. The caller's
+// request is never modified.
 //
 // It retries connection errors, 5xx, 408, 425, 429, [CodeInProgress], and a 409 that has
 // a Retry-After or, as in the IETF draft, no error code. It stops at any other status,
@@ -138,9 +137,6 @@ func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
 		return nil, invalid("the profile has no KeyHeaders or KeyMember to send a key in")
 	}
 	opts.Base = cmp.Or(opts.Base, http.DefaultTransport)
-	if opts.Profile.KeyMember != "" {
-		opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultMaxKeyedBody)
-	}
 	opts.MaxRequestBytes = cmp.Or(opts.MaxRequestBytes, defaultMaxRequestBytes)
 	opts.MaxBackoff = cmp.Or(opts.MaxBackoff, max(opts.MinBackoff, 10*time.Second))
 	opts.MinBackoff = cmp.Or(opts.MinBackoff, min(opts.MaxBackoff, 200*time.Millisecond))

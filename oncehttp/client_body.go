@@ -4,14 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"net/http"
 
 	"github.com/onceward/onceward"
 )
-
-// defaultMaxKeyedBody is the default limit of a body that holds the key, and so is read in memory.
-const defaultMaxKeyedBody = 10 << 20
 
 // bufferBody copies the body of an outgoing request to s.body, and closes it.
 func (s *sending) bufferBody(r *http.Request) error {
@@ -36,34 +32,21 @@ func (s *sending) bufferBody(r *http.Request) error {
 // copyBody refuses a body without reading it if its declared length cannot fit.
 func (s *sending) copyBody(body io.ReadCloser, declared int64) error {
 	defer body.Close()
-	limit := min(int64(s.MaxRequestBytes), math.MaxInt64-1)
+	limit := int64(s.MaxRequestBytes)
 	if declared > limit {
 		return errUploadTooLarge(limit)
 	}
-	if declared > maxMemoryFallback {
-		if err := s.temp.checkRoom(declared); err != nil {
-			return errUploadWithoutRoom(err)
-		}
+	err := s.body.expect(declared)
+	if err == nil {
+		err = fill(s.body, body, limit)
 	}
-	s.body.expected = declared
-	n, err := io.Copy(s.body, io.LimitReader(body, limit+1))
 	switch {
+	case errors.Is(err, errTooLarge):
+		return errUploadTooLarge(limit)
 	case errors.Is(err, errNoRoom):
 		return errUploadWithoutRoom(err)
 	case err != nil:
 		return fmt.Errorf("reading the request body: %w", err)
-	case n > limit:
-		return errUploadTooLarge(limit)
-	}
-	return nil
-}
-
-// replaceBody makes text the body that is sent.
-func (s *sending) replaceBody(text []byte) error {
-	s.body.Close()
-	s.body.expected = int64(len(text))
-	if _, err := s.body.Write(text); err != nil {
-		return errUploadWithoutRoom(err)
 	}
 	return nil
 }

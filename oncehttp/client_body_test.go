@@ -130,3 +130,23 @@ func BenchmarkClientUpload(b *testing.B) {
 		})
 	}
 }
+
+func TestClientAddsItsKeyToALargeBody(t *testing.T) {
+	t.Parallel()
+	members := `"scan":"` + strings.Repeat("a", 11<<20) + `"}`
+	server := uploadServer(t)
+	opts := oncehttp.ClientOptions{Base: server.Client().Transport, Profile: oncehttp.Tracer()}
+	got := retrying(t, opts, uploadTo(t, server.URL, strings.NewReader("{"+members), 0))
+	require.NoError(t, got.err)
+	assert.Equal(t, sumOfUpload(strings.NewReader(`{"requestId":"`+got.Key+`",`+members)), got.body)
+}
+
+func TestClientKeepsAKeyFromAnyUsualHeader(t *testing.T) {
+	t.Parallel()
+	s := serve(t, setup{})
+	for _, name := range []string{"Idempotency-Key", "X-Idempotency-Key", "X-Idempotency"} {
+		got := retrying(t, oncehttp.ClientOptions{Base: s.client.Transport}, s.build(t.Context(), post("/", "{}", name+": k")))
+		assert.Equal(t, "k", got.Key, name)
+	}
+	s.ran(1)
+}

@@ -1,11 +1,12 @@
 package oncehttp
 
 import (
-	"bytes"
 	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
+	"math"
 	"net/http"
 	"slices"
 	"strings"
@@ -13,15 +14,11 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 )
 
-// callerKeyHeaders are where a caller may put its key whatever the profile. They are
-// also the ones that let http.Transport resend a request.
-var callerKeyHeaders = []string{"Idempotency-Key", "X-Idempotency-Key"}
-
 // notResendable is for a request that no key protects. If it has one all the same,
 // http.Transport would resend it when a reused connection fails. That looks only
 // for the canonical spelling, and to a server any other is the same header.
 func notResendable(r *http.Request) *http.Request {
-	for _, name := range callerKeyHeaders {
+	for _, name := range usualKeyHeaders {
 		if values, has := r.Header[name]; has {
 			r = r.Clone(r.Context())
 			delete(r.Header, name)
@@ -36,14 +33,7 @@ func notResendable(r *http.Request) *http.Request {
 // looks for it. A request with no key of its own gets inherited, or else a new one.
 func (s *sending) placeKey(inherited string) (generated bool, err error) {
 	p, h := &s.Profile, s.req.Header
-	var body []byte
-	if p.KeyMember != "" {
-		body, err = s.body.Bytes()
-		if err != nil {
-			return false, fmt.Errorf("reading the request body: %w", err)
-		}
-	}
-	s.op.Key, err = p.ownKey(h, body)
+	s.op.Key, err = s.ownKey()
 	if err != nil {
 		return false, errUnsendableKey(err)
 	}
@@ -51,26 +41,25 @@ func (s *sending) placeKey(inherited string) (generated bool, err error) {
 		return false, nil
 	}
 
-	fields := takeCallerKeys(h)
-	if len(fields) == 0 {
-		fields, generated = []string{cmp.Or(inherited, p.newKey())}, inherited == ""
+	key, name, err := p.keyIn(h, usualKeyHeaders)
+	field := h.Get(name)
+	h.Del(name)
+	if err == nil && key == "" {
+		field, generated = cmp.Or(inherited, p.newKey()), inherited == ""
+		key, err = p.parseKey(field)
 	}
-	s.op.Key, err = p.soleKey(fields)
 	if err != nil {
 		return false, errUnsendableKey(err)
 	}
+	s.op.Key = key
 	if len(p.KeyHeaders) > 0 {
-		h.Set(p.KeyHeaders[0], fields[0])
+		h.Set(p.KeyHeaders[0], field)
 		return generated, nil
-	}
-	body, err = p.withKeyMember(body, s.op.Key)
-	if err != nil {
-		return false, errUnsendableKey(err)
 	}
 	if h.Get("Content-Type") == "" {
 		h.Set("Content-Type", "application/json")
 	}
-	return generated, s.replaceBody(body)
+	return generated, s.addKeyMember(key)
 }
 
 func errUnsendableKey(cause error) error {
@@ -78,62 +67,51 @@ func errUnsendableKey(cause error) error {
 }
 
 // ownKey returns the key that a request has where the profile looks for one, if any.
-func (p *Profile) ownKey(h http.Header, body []byte) (string, error) {
+func (s *sending) ownKey() (string, error) {
+	p, h := &s.Profile, s.req.Header
 	// A key put straight into the map, as h["webhook-id"], is still the caller's.
 	for name, values := range h {
 		canonical := http.CanonicalHeaderKey(name)
-		ours := slices.Contains(callerKeyHeaders, canonical) || canonical == p.TTLHeader || slices.Contains(p.KeyHeaders, canonical)
+		ours := slices.Contains(usualKeyHeaders, canonical) || canonical == p.TTLHeader || slices.Contains(p.KeyHeaders, canonical)
 		if ours && canonical != name {
 			h[canonical] = slices.Concat(h[canonical], values)
 			delete(h, name)
 		}
 	}
-	if slices.ContainsFunc(p.KeyHeaders, func(name string) bool { return len(h[name]) > 0 }) {
-		key, _, err := p.headerKey(h)
+	key, _, err := p.keyIn(h, p.KeyHeaders)
+	if key != "" || err != nil || p.KeyMember == "" {
 		return key, err
 	}
-	if p.KeyMember != "" {
-		return p.bodyKey(body)
-	}
-	return "", nil
+	finder := keyFinder{profile: p}
+	// A syntax error that may hide a key also stops addKeyMember.
+	_ = finder.visitDocument(s.jsonBody())
+	return finder.result(nil)
 }
 
-// takeCallerKeys removes the first of callerKeyHeaders that h has, and returns its values.
-func takeCallerKeys(h http.Header) []string {
-	for _, name := range callerKeyHeaders {
-		if fields := h[name]; len(fields) > 0 {
-			h.Del(name)
-			return fields
-		}
+// jsonBody returns a new reader of the body, past any byte order mark.
+func (s *sending) jsonBody() *io.SectionReader {
+	body, start := s.body.Reader(), make([]byte, len(byteOrderMark))
+	if n, _ := body.ReadAt(start, 0); string(start[:n]) == byteOrderMark {
+		return io.NewSectionReader(body, int64(n), body.Size()-int64(n))
+	}
+	return body
+}
+
+// addKeyMember puts key at KeyMember in the body.
+func (s *sending) addKeyMember(key string) error {
+	quoted, _ := jsontext.AppendQuote(nil, key) // parseKey has seen that it is UTF-8
+	e, err := memberEdit(jsontext.NewDecoder(s.jsonBody()), s.Profile.memberPath(), string(quoted))
+	if err != nil {
+		return errUnsendableKey(fmt.Errorf("it belongs at %s in a JSON body: %w", s.Profile.KeyMember, err))
+	}
+	text, old := s.jsonBody(), s.body
+	defer old.Close()
+	s.body = newBuffer(old.memory, old.temp)
+	edited := io.MultiReader(io.NewSectionReader(text, 0, e.start), strings.NewReader(e.text), io.NewSectionReader(text, e.end, text.Size()-e.end))
+	if err := fill(s.body, edited, math.MaxInt64); err != nil {
+		return errUploadWithoutRoom(err)
 	}
 	return nil
-}
-
-// soleKey returns the one key that all the fields hold.
-func (p *Profile) soleKey(fields []string) (string, error) {
-	var key string
-	for _, field := range fields {
-		next, err := p.parseKey(field)
-		if err != nil {
-			return "", err
-		}
-		if key != "" && next != key {
-			return "", errTwoKeys
-		}
-		key = next
-	}
-	return key, nil
-}
-
-// withKeyMember returns body with key at KeyMember.
-func (p *Profile) withKeyMember(body []byte, key string) ([]byte, error) {
-	quoted, _ := jsontext.AppendQuote(nil, key) // parseKey has seen that it is UTF-8
-	path := slices.Collect(jsontext.Pointer(p.KeyMember).Tokens())
-	body, err := withMember(bytes.TrimPrefix(body, []byte("\uFEFF")), path, quoted)
-	if err != nil {
-		return nil, fmt.Errorf("it belongs at %s in a JSON body: %w", p.KeyMember, err)
-	}
-	return body, nil
 }
 
 // newKey returns a random UUID, which some servers insist on, without its dashes
@@ -149,37 +127,47 @@ func (p *Profile) newKey() string {
 	return key
 }
 
-// withMember returns the JSON object with value at path, in place of a null or of
-// nothing. The rest stays byte for byte, numbers and the order of members included.
-func withMember(object []byte, path []string, value []byte) ([]byte, error) {
-	if len(path) == 0 {
-		return value, nil
-	}
-	if text := bytes.TrimSpace(object); len(text) == 0 || string(text) == "null" {
-		object = []byte("{}")
-	}
-	dec := jsontext.NewDecoder(bytes.NewBuffer(object))
-	if tok, err := dec.ReadToken(); err != nil || tok.Kind() != '{' {
-		return nil, errors.New("there is no object to hold it")
-	}
+// An edit replaces the bytes from start to end of a body with text.
+type edit struct {
+	start, end int64
+	text       string
+}
+
+// memberEdit returns the edit that puts value at path in dec's next value, in place of a null or
+// of nothing. The rest stays byte for byte, numbers and the order of members included.
+func memberEdit(dec *jsontext.Decoder, path []string, value string) (edit, error) {
+	token, err := dec.ReadToken()
 	open, separator := dec.InputOffset(), ""
+	switch {
+	case err == io.EOF:
+		return edit{text: nested(path, value)}, nil
+	case err == nil && token.Kind() == 'n':
+		return edit{open - int64(len("null")), open, nested(path, value)}, nil
+	case err != nil || token.Kind() != '{' || len(path) == 0:
+		return edit{}, errors.New("there is no object to hold it")
+	}
 	for dec.PeekKind() != '}' {
 		name, err := dec.ReadToken()
 		if err != nil {
-			return nil, err
+			return edit{}, err
 		}
-		found := name.String() == path[0]
-		member, err := dec.ReadValue()
-		if err != nil {
-			return nil, err
+		if name.String() == path[0] {
+			return memberEdit(dec, path[1:], value)
 		}
-		if separator = ","; found {
-			end := int(dec.InputOffset())
-			inner, err := withMember(member, path[1:], value)
-			return slices.Concat(object[:end-len(member)], inner, object[end:]), err
+		if err := dec.SkipValue(); err != nil {
+			return edit{}, err
 		}
+		separator = ","
 	}
-	name, _ := jsontext.AppendQuote(nil, path[0]) // a valid pointer is UTF-8
-	inner, err := withMember(nil, path[1:], value)
-	return slices.Concat(object[:open], name, []byte(":"), inner, []byte(separator), object[open:]), err
+	object := nested(path, value)
+	return edit{open, open, object[1:len(object)-1] + separator}, nil
+}
+
+// nested returns the JSON that has only value, at path.
+func nested(path []string, value string) string {
+	for _, name := range slices.Backward(path) {
+		quoted, _ := jsontext.AppendQuote(nil, name) // a valid pointer is UTF-8
+		value = "{" + string(quoted) + ":" + value + "}"
+	}
+	return value
 }

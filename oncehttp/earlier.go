@@ -39,27 +39,39 @@ func (g *guard) find(ctx context.Context, scope, key string) (*onceward.Record, 
 	return rec, err
 }
 
-// adoptEarlierRecord points req at the record that earlier rules gave the request,
-// if there is one. A placeholder is refused as a key unless there is.
-func (in *incoming) adoptEarlierRecord(req *onceward.Request) *problem {
+// noEarlierRecord is returned in place of a refusal, and is never sent.
+var noEarlierRecord = &problem{code: CodeStoreUnavailable}
+
+// runOnEarlierRecord answers req from the record that earlier rules gave it. It returns
+// noEarlierRecord if there is none, or if it ends before it is reserved. New work must not
+// start in that place, because a duplicate may have found it empty and gone to the current one.
+func (in *incoming) runOnEarlierRecord(req onceward.Request) *problem {
 	placeholder := isPlaceholder(in.key)
-	found, err := in.adoptFormat1Record(req, placeholder)
-	if err == nil && !found && !placeholder && in.scopes.former != req.Scope {
-		var rec *onceward.Record
-		if rec, err = in.find(in.original.Context(), in.scopes.former, req.Key); rec != nil {
-			req.Scope = rec.Scope
+	rec, err := in.adoptFormat1Record(&req, placeholder)
+	if err == nil && rec == nil && !placeholder && in.scopes.former != req.Scope {
+		rec, err = in.find(in.original.Context(), in.scopes.former, req.Key)
+	}
+	if rec != nil && rec.State == onceward.StateRetryable && !placeholder {
+		// The work may since have run in the current place, as under a refreshed token.
+		var current *onceward.Record
+		if current, err = in.find(in.original.Context(), req.Scope, req.Key); current != nil {
+			rec = nil
 		}
 	}
 	if err != nil {
 		return in.lookUpFailed(err)
 	}
-	if placeholder && !found {
-		return keyInvalid(errPlaceholder)
+	if rec == nil {
+		return noEarlierRecord
 	}
-	return nil
+	req.Scope, req.Key, in.earlier = rec.Scope, rec.Key, rec.OperationID
+	defer func() { in.earlier = "" }()
+	return in.runBound(req)
 }
 
-func (in *incoming) adoptFormat1Record(req *onceward.Request, placeholder bool) (found bool, err error) {
+// adoptFormat1Record returns the record that format 1 stored for req under another scope or
+// key, or nil. It gives req the fingerprint to use there.
+func (in *incoming) adoptFormat1Record(req *onceward.Request, placeholder bool) (*onceward.Record, error) {
 	key, repeated := in.key, false
 	switch {
 	case in.keyHeader != "" && !in.inUsualHeader:
@@ -76,15 +88,14 @@ func (in *incoming) adoptFormat1Record(req *onceward.Request, placeholder bool) 
 		}
 		rec, err := in.find(in.original.Context(), scope, key)
 		if err != nil {
-			return false, err
+			return nil, err
 		}
 		if rec == nil {
 			continue
 		}
 		// Nothing is stored under a repeated key any more, so that record is this key's.
 		if repeated && sameScope && !placeholder {
-			req.Scope, req.Key = scope, key
-			return true, nil
+			return rec, nil
 		}
 		// Other requests still use this scope and key, so the record must be this very
 		// request's. A new attempt stores a fingerprint that says whose it is.
@@ -93,11 +104,11 @@ func (in *incoming) adoptFormat1Record(req *onceward.Request, placeholder bool) 
 			onceward.Part{Name: "key", Fingerprint: onceward.FingerprintBytes([]byte(onceward.JoinScope(in.scopes.parts...) + " " + req.Key))},
 		).WithFormer(req.Fingerprint)
 		if adopted.Equal(rec.Fingerprint) {
-			req.Scope, req.Key, req.Fingerprint = scope, key, adopted
-			return true, nil
+			req.Fingerprint = adopted
+			return rec, nil
 		}
 	}
-	return false, nil
+	return nil, nil
 }
 
 // wasParsedWhole reports whether format 1 may have a record of this request with a

@@ -51,11 +51,11 @@ func (in *incoming) fingerprintOf(body *buffer, parseWhole bool) (onceward.Finge
 		// It is streamed, and at most its multipart headers are kept.
 		parsed = onceward.MaxParsedBytes / 2
 	}
-	memory, refused := in.claimForParsing(parsed)
+	release, refused := in.claimForParsing(parsed)
 	if refused != nil {
 		return onceward.Fingerprint{}, refused
 	}
-	defer memory.release()
+	defer release()
 
 	if parsed < body.Len() || !body.InMemory() && !parseWhole {
 		f, err := onceward.FingerprintReader(contentType, body.Reader(), body.Len(), in.JSONRules)

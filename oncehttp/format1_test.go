@@ -3,16 +3,20 @@ package oncehttp_test
 import (
 	"bytes"
 	"compress/gzip"
+	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/oncehttp"
 )
 
@@ -103,10 +107,64 @@ func TestRecordsInTheFormerScopeAreFound(t *testing.T) {
 	first := before.send(payment.with("Account: token-1"))
 	require.NoError(t, before.store.Close())
 
-	s := serve(t, setup{path: before.path, Options: oncehttp.Options{FormerScope: func(r *http.Request) string { return r.Header.Get("Token") }}})
+	s := serve(t, setup{path: before.path, Options: oncehttp.Options{FormerScope: formerToken}})
 	assertReplay(t, first, s.send(payment.with("Token: token-1")))
 	assert.Equal(t, 200, s.send(request{line: "GET /status?key=k"}.with("Token: token-1")).status)
 	s.ran(0)
 	s.send(payment.with("Token: token-2"))
 	assert.Equal(t, "acme", s.record().Scope)
+}
+
+func formerToken(r *http.Request) string { return r.Header.Get("Token") }
+
+func TestAnEarlierRecordThatEndsBetweenDuplicatesLetsOneRun(t *testing.T) {
+	t.Parallel()
+	s := serve(t, setup{})
+	s.send(payment.with("Account: token-1"))
+	require.NoError(t, s.store.Close())
+
+	// The record ends after the slow request has found it, and before that request reserves.
+	retry := payment.with("Token: token-1")
+	var duplicate reply
+	endRecord := func() {
+		_, err := s.store.Purge(t.Context(), onceward.Filter{Scope: "token-1"})
+		assert.NoError(t, err)
+		duplicate = s.try(retry)
+	}
+	s = serve(t, setup{path: s.path, Options: oncehttp.Options{FormerScope: formerToken}, outer: func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.Header.Get("Slow") != "" {
+				r = r.WithContext(&beforeReserving{Context: r.Context(), hook: sync.OnceFunc(endRecord)})
+			}
+			next.ServeHTTP(w, r)
+		})
+	}})
+	slow := s.send(retry.with("Slow: yes"))
+	assertReplay(t, duplicate, slow)
+	s.ran(1)
+	assert.Len(t, s.records(), 1)
+}
+
+// beforeReserving calls hook when a guard looks for an outer one, its last step before it reserves.
+type beforeReserving struct {
+	context.Context
+	hook func()
+}
+
+func (c *beforeReserving) Value(key any) any {
+	if fmt.Sprintf("%T", key) == "oncehttp.exchangeKey" {
+		c.hook()
+	}
+	return c.Context.Value(key)
+}
+
+func TestAReleasedRecordInTheFormerScopeDoesNotRunWhatHasRunSince(t *testing.T) {
+	t.Parallel()
+	before := serve(t, setup{})
+	before.send(payment.with("Account: token-1", "Answer: 429"))
+	require.NoError(t, before.store.Close())
+
+	s := serve(t, setup{path: before.path, Options: oncehttp.Options{FormerScope: formerToken}})
+	assertReplay(t, s.send(payment.with("Token: token-2")), s.send(payment.with("Token: token-1")))
+	s.ran(1)
 }

@@ -48,17 +48,20 @@ func (in *incoming) serve() *problem {
 	if refused != nil {
 		return refused
 	}
-	if in.BindRandomKeys && isRandom(in.key) {
-		return in.runBound(req)
+	if refused := in.runOnEarlierRecord(req); refused != noEarlierRecord {
+		return refused
 	}
-	return in.run(req)
+	if isPlaceholder(in.key) {
+		return keyInvalid(errPlaceholder)
+	}
+	return in.runBound(req)
 }
 
 // findKey looks in the profile's headers, then in its body member, and then in the usual headers.
 func (in *incoming) findKey() *problem {
 	p, h := &in.Profile, in.original.Header
 	var err error
-	if in.key, in.keyHeader, err = p.headerKey(h); err != nil {
+	if in.key, in.keyHeader, err = p.keyIn(h, p.KeyHeaders); err != nil {
 		return keyInvalid(err)
 	}
 	if in.key == "" && p.KeyMember != "" {
@@ -103,9 +106,6 @@ func (in *incoming) storeRequest() (onceward.Request, *problem) {
 		// Another host is a mismatch. As another scope, it would run a retry again.
 		req.Destination = hostName(r)
 	}
-	if refused = in.adoptEarlierRecord(&req); refused != nil {
-		return req, refused
-	}
 	req.Notes, refused = in.notes()
 	return req, refused
 }
@@ -117,11 +117,11 @@ func (in *incoming) notes() (map[string]string, *problem) {
 	}
 	var body []byte
 	if in.sent.Len() <= onceward.MaxParsedBytes {
-		memory, refused := in.claimForParsing(in.sent.Len())
+		release, refused := in.claimForParsing(in.sent.Len())
 		if refused != nil {
 			return nil, refused
 		}
-		defer memory.release()
+		defer release()
 		var err error
 		if body, err = in.sent.Bytes(); err != nil {
 			return nil, in.bufferFailed(err)

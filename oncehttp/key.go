@@ -26,13 +26,8 @@ var (
 	errPlaceholder = errors.New("it is a missing value or an unexpanded template, which other requests would share; send a key that names this request")
 )
 
-// headerKey returns the key in the profile's own headers and the header that held
-// it, or "" for both.
-func (p *Profile) headerKey(h http.Header) (key, name string, err error) {
-	return p.keyIn(h, p.KeyHeaders)
-}
-
-// keyIn returns the key in the first of the named headers that h has.
+// keyIn returns the key in the first of the named headers that h has, and that header's
+// name. It returns "" for both if h has none of them.
 func (p *Profile) keyIn(h http.Header, names []string) (key, name string, err error) {
 	for _, name := range names {
 		for _, field := range h[name] {

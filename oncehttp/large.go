@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 
@@ -23,7 +24,11 @@ var (
 	largeReads  = semaphore.NewWeighted(maxBytesInStore)
 )
 
-const maxBytesInStore = 24 << 20
+const (
+	maxBytesInStore = 24 << 20
+	// maxReadWait is how long a replay waits for its turn before it is refused.
+	maxReadWait = 30 * time.Second
+)
 
 // awaitWrite returns when a body of that size may be read into memory and stored.
 func awaitWrite(size int64) (done func()) {
@@ -41,7 +46,7 @@ type readPermit struct{ weight int64 }
 // await is a [onceward.Request.AwaitMemory].
 func (p *readPermit) await(ctx context.Context, size int) error {
 	p.release()
-	ctx, cancel := context.WithTimeout(ctx, maxMemoryWait)
+	ctx, cancel := context.WithTimeout(ctx, maxReadWait)
 	defer cancel()
 	weight := min(int64(size), maxBytesInStore)
 	if err := largeReads.Acquire(ctx, weight); err != nil {

@@ -26,7 +26,8 @@ import (
 const (
 	formMediaType = "application/x-www-form-urlencoded"
 	// sniffBytes is how much of a body tells text from binary data.
-	sniffBytes = 512
+	sniffBytes    = 512
+	byteOrderMark = "\uFEFF"
 )
 
 var (
@@ -47,11 +48,11 @@ func (in *incoming) findMemberKey() *problem {
 		return refused
 	}
 	size := min(in.content.Len(), onceward.MaxParsedBytes)
-	memory, refused := in.claimForParsing(size)
+	release, refused := in.claimForParsing(size)
 	if refused != nil {
 		return refused
 	}
-	defer memory.release()
+	defer release()
 	head := make([]byte, size)
 	if _, err := io.ReadFull(in.content.Reader(), head); err != nil {
 		return in.bufferFailed(err)
@@ -163,7 +164,7 @@ func (f *keyFinder) result(ifNone error) (string, error) {
 	return "", ifNone
 }
 
-func withoutBOM(body []byte) []byte { return bytes.TrimPrefix(body, []byte("\uFEFF")) }
+func withoutBOM(body []byte) []byte { return bytes.TrimPrefix(body, []byte(byteOrderMark)) }
 
 func startsLikeJSON(body []byte) bool {
 	body = bytes.TrimLeft(withoutBOM(body), " \t\r\n")
@@ -172,15 +173,19 @@ func startsLikeJSON(body []byte) bool {
 
 // bodyKey returns the key at KeyMember in a JSON body, or "" if there is none.
 func (p *Profile) bodyKey(body []byte) (string, error) {
-	dec := jsontext.NewDecoder(bytes.NewBuffer(withoutBOM(body)), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
 	finder := keyFinder{profile: p}
-	broken := finder.visit(dec, p.memberPath(), true)
+	broken := finder.visitDocument(bytes.NewBuffer(withoutBOM(body)))
 	// A syntax error is the handler's to report, unless it may hide a key: Python
 	// writes and reads NaN, and other decoders allow comments.
-	if broken != nil && startsLikeJSON(body) && bytes.Contains(bytes.ToLower(body), []byte(strings.ToLower(p.memberName()))) {
+	if broken != nil && bytes.Contains(bytes.ToLower(body), []byte(strings.ToLower(p.memberName()))) {
 		return finder.result(errBrokenJSON)
 	}
 	return finder.result(nil)
+}
+
+func (f *keyFinder) visitDocument(body io.Reader) error {
+	dec := jsontext.NewDecoder(body, jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	return f.visit(dec, f.profile.memberPath(), true)
 }
 
 // visit consumes one JSON value, and adds each value that is at path in it. The names
@@ -265,7 +270,7 @@ func (p *Profile) formKey(form string) (string, error) {
 		return matches, exact, value
 	}
 	var hidden error
-	for pair := range strings.SplitSeq(strings.TrimRight(strings.TrimPrefix(form, "\uFEFF"), "\r\n"), "&") {
+	for pair := range strings.SplitSeq(strings.TrimRight(strings.TrimPrefix(form, byteOrderMark), "\r\n"), "&") {
 		// Servers disagree on whether a semicolon separates fields.
 		if strings.Contains(pair, ";") {
 			for piece := range strings.SplitSeq(pair, ";") {

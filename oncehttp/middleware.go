@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"sync/atomic"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // Middleware returns a guard that runs a handler once for each key, and answers
@@ -38,6 +40,7 @@ type guard struct {
 	scopePattern pattern
 	budget       *budget
 	temp         *tempDir
+	nextSweep    atomic.Int64 // when the locks of bindings are next swept, in Unix seconds
 }
 
 func newGuard(store *onceward.Store, opts Options) (*guard, error) {
@@ -54,7 +57,10 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 			return nil, err
 		}
 	}
-	g := &guard{Options: opts, store: store, budget: newBudget(opts.MaxBufferedBytes), temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}
+	g := &guard{Options: opts, store: store, budget: defaultBudget, temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}
+	if opts.MaxBufferedBytes > 0 {
+		g.budget = newBudget(opts.MaxBufferedBytes)
+	}
 	for _, route := range g.Profile.Routes {
 		g.routes = append(g.routes, compilePattern(route.Pattern))
 	}
@@ -62,6 +68,11 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 		g.scopePattern = compilePattern(g.Profile.ScopePattern)
 	}
 	return g, nil
+}
+
+// logError leaves out the secrets of any URL in err.
+func (g *guard) logError(message string, err error, args ...any) {
+	g.Logger.Error(message, append(args, "error", redact.URLs(err.Error()))...)
 }
 
 // serve answers r, or returns the refusal to answer it with.

@@ -57,6 +57,7 @@ func (c *call) runPastRedirects(ctx context.Context, req onceward.Request, work 
 	case holder == nil:
 		return rec, err
 	case c.followsRedirect(holder, mismatch):
+		c.replacedRedirect = true
 		return c.store.Run(ctx, replacing(req, holder), work)
 	case mismatch == nil:
 		return rec, err

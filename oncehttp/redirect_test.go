@@ -98,3 +98,14 @@ func TestRedirectToAnotherHostLeadsOnlyItsOwnRequestThere(t *testing.T) {
 	assertRefused(t, sendTo("south.example", post("/a/", "", "Idempotency-Key: slash")), 422, "request_mismatch")
 	s.ran(3)
 }
+
+func TestARefusalAfterARedirectDoesNotLetItsHandlerRunAgain(t *testing.T) {
+	t.Parallel()
+	s := serve(t, setup{})
+	pay, receipt := post("/pay", "", keyK, "Answer: 307", "Answer-Location: /receipt"), post("/receipt", "", keyK)
+	s.send(pay)
+	assert.Equal(t, 401, s.send(receipt.with("Answer: 401")).status)
+	assert.Equal(t, "/receipt", s.send(pay).header.Get("Location"))
+	s.ran(2)
+	assert.Equal(t, 201, s.send(receipt).status)
+}

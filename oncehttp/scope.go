@@ -91,7 +91,7 @@ func (g *guard) joinScope(caller string, parts []string) (string, *problem) {
 	// A caller's name is stored as it is when nothing is added to it, so it could
 	// spell a scope that is not its own.
 	spellsHeader := func(name string) bool { return strings.Contains(caller, "/"+name+"=") }
-	if caller == bindingScope || slices.ContainsFunc(g.Profile.ScopeHeaders, spellsHeader) {
+	if strings.HasPrefix(caller, bindingScope) || slices.ContainsFunc(g.Profile.ScopeHeaders, spellsHeader) {
 		return "", &problem{code: CodeScopeMissing, detail: "The caller's scope has a reserved form."}
 	}
 	scope := caller

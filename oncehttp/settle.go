@@ -46,6 +46,9 @@ func (c *call) settle(ctx context.Context, claim *onceward.Claim, outcome Outcom
 	if cause == nil {
 		cause = fmt.Errorf("the handler answered %d%s", resp.Status, rpcError)
 	}
+	if outcome == Discard && c.replacedRedirect {
+		outcome = Release // without its record, the handler that redirected would run again
+	}
 	switch outcome {
 	case Fail:
 		return claim.Fail(ctx, kept, cause)

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/redact"
 )
 
 // StatusHandler returns a handler that tells a caller what became of a key in
@@ -84,7 +83,7 @@ func (g *guard) lookUp(w http.ResponseWriter, r *http.Request) (*onceward.Record
 	}
 	rec, err := g.findForStatus(r.Context(), scopes, key, format1Key(field))
 	if err != nil {
-		g.Logger.Error("onceward: a key's status could not be read", "scope", scopes.current, "key", key, "error", redact.URLs(err.Error()))
+		g.logError("onceward: a key's status could not be read", err, "scope", scopes.current, "key", key)
 		return nil, &problem{code: CodeStoreUnavailable, detail: "The key's status could not be read. Ask again later."}
 	}
 	if rec == nil {
