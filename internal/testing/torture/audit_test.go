@@ -76,7 +76,7 @@ func midCheckpoint(path string) (mid bool) {
 }
 
 func withStore(path string, opts onceward.Options, use func(*onceward.Store) error) error {
-	s, err := onceward.Open(path, opts)
+	s, err := openFile(path, opts, nil, nil)
 	if err != nil {
 		return err
 	}

@@ -278,7 +278,7 @@ func TestFlushThatNeverEndsHoldsABoundedQueue(t *testing.T) {
 		const limit, callers = 32, 2000
 		opts := m.options()
 		opts.MaxRunning = limit
-		s, err := onceward.Open(disk.path(), opts) // it could never be closed
+		s, err := openFile(disk.path(), opts, nil, nil) // it could never be closed
 		require.NoError(t, err)
 		var runs atomic.Int64
 		work := func(context.Context, *onceward.Claim) error { runs.Add(1); return nil }

@@ -16,6 +16,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/oncehttp"
 )
 
@@ -96,7 +99,7 @@ func waitingDuplicates(t *testing.T, opts onceward.Options) {
 func lasts(d time.Duration, state onceward.State, settle func(*onceward.Claim) error) func(*testing.T, onceward.Options) {
 	return func(t *testing.T, opts onceward.Options) {
 		c := newClocks()
-		s, err := rig.Open(tempPath(t), opts, c.read, nil)
+		s, err := openFile(tempPath(t), opts, c.read, nil)
 		require.NoError(t, err)
 		defer s.Close()
 		req, claim := claimed(t, s)
@@ -111,7 +114,7 @@ func lasts(d time.Duration, state onceward.State, settle func(*onceward.Claim) e
 
 func unknownStays(t *testing.T, opts onceward.Options) {
 	c := newClocks()
-	s, err := rig.Open(tempPath(t), opts, c.read, nil)
+	s, err := openFile(tempPath(t), opts, c.read, nil)
 	require.NoError(t, err)
 	defer s.Close()
 	req, claim := claimed(t, s)
@@ -132,14 +135,15 @@ func lockWait(t *testing.T, opts onceward.Options) {
 }
 
 // stuck opens a store with n unknown records, and a reconciler that ignores its deadline.
-func stuck(t *testing.T, opts onceward.Options, n int) (s *onceward.Store, calls *atomic.Int64) {
+func stuck(t *testing.T, opts onceward.Options, n int, wrap func(*filestore.Store) driver.Driver) (s *onceward.Store, calls *atomic.Int64) {
 	calls = new(atomic.Int64)
 	opts.Reconcilers = map[string]onceward.Reconciler{"": func(context.Context, *onceward.Record) (onceward.Verdict, error) {
 		calls.Add(1)
 		<-t.Context().Done()
 		return onceward.Verdict{}, nil
 	}}
-	s = open(t, tempPath(t), opts)
+	s, err := openFile(tempPath(t), opts, nil, wrap)
+	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Shutdown(context.Background())) })
 	spread(t, n, func(i int) error {
 		c, _, err := s.Reserve(t.Context(), request(fmt.Sprint(i)))
@@ -150,8 +154,7 @@ func stuck(t *testing.T, opts onceward.Options, n int) (s *onceward.Store, calls
 
 func reconcilerCalls(t *testing.T, opts onceward.Options) {
 	const most = 1024
-	rig.Still(&opts)
-	s, calls := stuck(t, opts, most+1)
+	s, calls := stuck(t, opts, most+1, func(file *filestore.Store) driver.Driver { return &rig.File{Store: file} }) // no background work
 	retry := func(i int) time.Duration {
 		start := time.Now()
 		assert.ErrorIs(t, store(s, request(fmt.Sprint(i)), 0), onceward.ErrOutcomeUnknown)
@@ -169,7 +172,7 @@ func reconcilerCalls(t *testing.T, opts onceward.Options) {
 }
 
 func backgroundCalls(t *testing.T, opts onceward.Options) {
-	_, calls := stuck(t, opts, 17)
+	_, calls := stuck(t, opts, 17, nil)
 	time.Sleep(10 * time.Second)
 	require.EqualValues(t, 16, calls.Load())
 }

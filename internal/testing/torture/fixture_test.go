@@ -9,11 +9,38 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/bridge"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 )
 
+// tuning is for a file with the tests' limits. source may be nil.
+func tuning(source clock.Source) filestore.Options {
+	return filestore.Options{Clock: source, Limits: limits, BundleBytes: 256}
+}
+
+// openFile is onceward.Open with the tests' limits. source and wrap may be nil.
+func openFile(path string, opts onceward.Options, source clock.Source, wrap func(*filestore.Store) driver.Driver) (*onceward.Store, error) {
+	return onceward.OpenDriver(func(config driver.Config) (driver.Driver, error) {
+		file, err := filestore.Open(path, config, tuning(source))
+		if err != nil {
+			return nil, err
+		}
+		if wrap != nil {
+			return wrap(file), nil
+		}
+		return file, nil
+	}, opts)
+}
+
+// openManual opens a store whose background work runs only in the file's Tick.
+func openManual(path string, opts onceward.Options, source clock.Source) (*onceward.Store, *rig.File, error) {
+	return rig.Open(path, opts, tuning(source), nil)
+}
+
 func open(t testing.TB, path string, opts onceward.Options) *onceward.Store {
-	s, err := onceward.Open(path, opts)
+	s, err := openFile(path, opts, nil, nil)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = s.Close() }) // some tests leave it failed
 	return s
@@ -24,8 +51,6 @@ func tempPath(t testing.TB) string { return filepath.Join(t.TempDir(), storeName
 func request(key string) onceward.Request {
 	return onceward.Request{Scope: "acme", Key: key, Fingerprint: onceward.NoFingerprint}
 }
-
-var rig = bridge.Lookup[bridge.Rig[onceward.Store, onceward.Options]]()
 
 // clocks are a machine's two clocks, moved by hand.
 type clocks struct {

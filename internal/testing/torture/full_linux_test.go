@@ -180,14 +180,13 @@ func TestRunningWorkSettlesOnceAQuotaIsReached(t *testing.T) {
 func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 	onSmallVolumes(t, int64(scale(2, 16))<<20, func(t *testing.T, m mode, v *volume) {
 		ctx, c, opts := t.Context(), newClocks(), m.options()
-		rig.Still(&opts)
-		start := func() *onceward.Store {
-			s, err := rig.Open(v.path(), opts, c.read, nil)
+		start := func() (*onceward.Store, func()) {
+			s, file, err := openManual(v.path(), opts, c.read)
 			require.NoError(t, err)
 			t.Cleanup(func() { _ = s.Close() })
-			return s
+			return s, file.Tick
 		}
-		s := start()
+		s, tick := start()
 		first := len(fillStore(t, s, "first", 300))
 		v.fill()
 		for _, relief := range []string{"sweep", "restart", "purge"} {
@@ -200,9 +199,9 @@ func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 			}
 			if relief == "restart" {
 				require.NoError(t, s.Close())
-				s = start()
+				s, tick = start()
 			}
-			rig.Tick(s)
+			tick()
 			require.NoError(t, s.Health(ctx), "after a %s", relief)
 			ran := fillStore(t, s, relief, 300)
 			require.Greater(t, len(ran), first/2, "after a %s", relief)

@@ -19,6 +19,8 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/filestore/wal"
 	"github.com/onceward/onceward/oncehttp"
 )
 
@@ -43,7 +45,7 @@ func TestTenTimesTheLoadTakesAtMostTenTimesTheMemory(t *testing.T) {
 	}
 	// The allowance covers a deeper tree, and buffers that double. A square would give 100.
 	const allowed = 15
-	useLimits(t, usualLimits)
+	useLimits(t, wal.DefaultLimits())
 	for _, m := range modes {
 		for _, l := range loads {
 			t.Run(string(m)+"/"+l.name, func(t *testing.T) {
@@ -64,7 +66,7 @@ func TestTenTimesTheLoadTakesAtMostTenTimesTheMemory(t *testing.T) {
 
 // BenchmarkTenTimes reports the time of each load at ten times its usual size, over that at the usual size.
 func BenchmarkTenTimes(b *testing.B) {
-	useLimits(b, usualLimits)
+	useLimits(b, wal.DefaultLimits())
 	for _, m := range modes {
 		for _, l := range loads {
 			b.Run(string(m)+"/"+l.name, func(b *testing.B) {
@@ -124,7 +126,6 @@ func store(s *onceward.Store, req onceward.Request, n int) error {
 func holding(scope func(i int) string) load {
 	return func(tb testing.TB, path string, opts onceward.Options, n int) func() {
 		ctx, c := context.Background(), newClocks()
-		rig.Still(&opts)
 		each := func(s *onceward.Store) {
 			spread(tb, n, func(i int) error {
 				req := request(fmt.Sprintf("%x", hash(fmt.Sprint(i))))
@@ -132,12 +133,12 @@ func holding(scope func(i int) string) load {
 				return store(s, req, 300)
 			})
 		}
-		s, err := rig.Open(path, opts, c.read, nil)
+		s, _, err := openManual(path, opts, c.read)
 		require.NoError(tb, err)
 		each(s)
 		require.NoError(tb, s.Close())
 		return func() {
-			s, err := rig.Open(path, opts, c.read, nil)
+			s, _, err := openManual(path, opts, c.read)
 			require.NoError(tb, err)
 			each(s)
 			for _, err := range s.List(ctx, onceward.Filter{}) {
@@ -188,7 +189,7 @@ func waiters(tb testing.TB, path string, opts onceward.Options, n int) func() {
 	var reads sync.WaitGroup
 	reads.Add(2 * n) // a duplicate reads, starts to watch, and reads again
 	left := make(chan struct{}, 2*n)
-	s, err := rig.Open(path, opts, newClocks().read, func(b driver.Driver) driver.Driver { return readCounter{b, left, &reads} })
+	s, err := openFile(path, opts, newClocks().read, func(file *filestore.Store) driver.Driver { return readCounter{file, left, &reads} })
 	require.NoError(tb, err)
 	c, _, err := s.Reserve(ctx, req)
 	require.NoError(tb, err)
@@ -210,7 +211,7 @@ func waiters(tb testing.TB, path string, opts onceward.Options, n int) func() {
 
 // A readCounter marks a read as done for each token that is left.
 type readCounter struct {
-	driver.Driver
+	*filestore.Store
 	left  chan struct{}
 	reads *sync.WaitGroup
 }
@@ -221,5 +222,5 @@ func (c readCounter) Get(ctx context.Context, id driver.ID) (driver.Row, error) 
 		defer c.reads.Done()
 	default:
 	}
-	return c.Backend.Get(ctx, id)
+	return c.Store.Get(ctx, id)
 }

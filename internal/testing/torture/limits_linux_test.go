@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward/internal/filestore/wal"
 )
 
 // memoryCap is what the checks of all the limits may take together.
@@ -38,7 +40,7 @@ func TestPastEachLimitComesAQuickRefusal(t *testing.T) {
 			m.count("limits probed", len(sizeLimits)+len(otherLimits))
 			return
 		}
-		useLimits(t, usualLimits)
+		useLimits(t, wal.DefaultLimits())
 		if !racing() {
 			capMemory(t)
 		}
@@ -70,7 +72,7 @@ func TestPastEachLimitComesAQuickRefusal(t *testing.T) {
 
 // documented returns what docs/limits.md gives as the limit in a row.
 func documented(t *testing.T, row string) string {
-	page, err := os.ReadFile("../../docs/limits.md")
+	page, err := os.ReadFile("../../../docs/limits.md")
 	require.NoError(t, err)
 	_, rest, found := strings.Cut(string(page), "\n| "+row+" |")
 	require.True(t, found, "docs/limits.md has no such row")

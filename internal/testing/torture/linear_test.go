@@ -99,7 +99,7 @@ func race(t *testing.T, m mode, rng *rand.Rand) *history {
 			})
 		}
 		began := h.clock.Add(1)
-		rig.Tick(s.Store)
+		s.tick()
 		for _, key := range keys {
 			h.add(operation{Verb: tick, Key: key, Now: now}, began, answer{})
 		}

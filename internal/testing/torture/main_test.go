@@ -15,7 +15,6 @@ import (
 	"testing"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/filestore/packed"
 	"github.com/onceward/onceward/internal/filestore/wal"
 )
 
@@ -24,19 +23,17 @@ var (
 	long        = os.Getenv("ONCEWARD_LONG") == "1"
 )
 
-// usualLimits are the journal's own. Other tests get small ones, so that a short run
-// has many checkpoints of several steps, and goes round the log.
-var usualLimits = wal.Default
+// limits are small, so that a short run has many checkpoints of several steps, and goes round the log.
+var limits = wal.Limits{Memory: 12 << 10, Logged: 48 << 10, StepBytes: 4 << 10, StepKeys: 4, BusyAt: 0.1, PendingGenerations: 4}
 
-func useLimits(t testing.TB, limits wal.Limits) {
-	was := wal.Default
-	wal.Default = limits
-	t.Cleanup(func() { wal.Default = was })
+// useLimits is for a test that has the process to itself.
+func useLimits(t testing.TB, other wal.Limits) {
+	was := limits
+	limits = other
+	t.Cleanup(func() { limits = was })
 }
 
 func TestMain(m *testing.M) {
-	wal.Default = wal.Limits{Memory: 12 << 10, Logged: 48 << 10, StepBytes: 4 << 10, StepKeys: 4, BusyAt: 0.1, Postpone: 4}
-	packed.BundleBytes = 256
 	if p := os.Getenv(planVariable); p != "" {
 		os.Exit(serve(p))
 	}

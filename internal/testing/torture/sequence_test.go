@@ -59,13 +59,13 @@ func TestStoreFollowsTheModel(t *testing.T) {
 					s.advance(time.Duration(units) * unit)
 					// Reading ends a lease too, and leaves what has expired unswept.
 					if everywhere(tick); rapid.Bool().Draw(t, "sweep") {
-						rig.Tick(s.Store)
+						s.tick()
 					}
 				},
 				"set the wall clock wrong for a while": func(t *rapid.T) {
 					_, wall := s.read()
 					s.set(wall.Add(-rapid.SampledFrom([]time.Duration{time.Hour, year, 70 * year}).Draw(t, "back")))
-					rig.Tick(s.Store)
+					s.tick()
 					s.set(wall)
 				},
 				"compact": func(t *rapid.T) { require.NoError(t, s.Compact(context.Background(), nil)) },
@@ -141,13 +141,13 @@ func TestRetentionHoldsWhileClocksJump(t *testing.T) {
 					d := spans.Draw(t, "for")
 					truth, uptime = truth.Add(d), uptime+d
 					c.advance(d)
-					rig.Tick(s.Store)
+					s.tick()
 				},
 				"jump": func(t *rapid.T) {
 					offset := rapid.SampledFrom(offsets).Draw(t, "offset")
 					ahead = max(ahead, offset)
 					c.set(truth.Add(offset))
-					rig.Tick(s.Store)
+					s.tick()
 					m.count("clock jumps", 1)
 				},
 				"restart": func(t *rapid.T) {

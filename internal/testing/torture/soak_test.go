@@ -24,8 +24,9 @@ import (
 func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 	const window = 4 * time.Second
 	windows, perSecond := scale(12, 60), scale(120, 500)
-	if useLimits(t, usualLimits); !long { // whose generations would outlast the quick run
-		useLimits(t, wal.Limits{Memory: 256 << 10, Logged: 512 << 10, StepBytes: 256 << 10, StepKeys: 256, BusyAt: 0.1, Postpone: 4})
+	useLimits(t, wal.DefaultLimits())
+	if !long { // whose generations would outlast the quick run
+		useLimits(t, wal.Limits{Memory: 256 << 10, Logged: 512 << 10, StepBytes: 256 << 10, StepKeys: 256, BusyAt: 0.1, PendingGenerations: 4})
 	}
 	for _, m := range modes {
 		t.Run(string(m), func(t *testing.T) {
@@ -62,7 +63,7 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 
 				// The log doubles whenever a checkpoint happens to be late, so it is held to a
 				// bound, and counts at its last size throughout.
-				assert.LessOrEqual(t, log, 4*wal.Default.Logged)
+				assert.LessOrEqual(t, log, 4*limits.Logged)
 				for i := range file {
 					file[i] += log
 				}

@@ -19,15 +19,15 @@ type subject struct {
 	*onceward.Store
 	*clocks
 	path string
+	tick func()
 }
 
 func (s *subject) open(t require.TestingT, m mode) {
 	opts := m.options()
 	opts.UnknownTTL = unknownUnits * unit
-	rig.Still(&opts)
-	var err error
-	s.Store, err = rig.Open(s.path, opts, s.read, nil)
+	store, file, err := openManual(s.path, opts, s.read)
 	require.NoError(t, err)
+	s.Store, s.tick = store, file.Tick
 }
 
 // A held claim is one that a client may use, however stale it is.

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward/internal/filestore/wal"
 )
 
 // A volume is a folder with little room.
@@ -31,7 +33,7 @@ func onSmallVolumes(t *testing.T, size int64, check func(*testing.T, mode, *volu
 					prepare(t, 2<<20) // a child cannot skip
 				}
 				if apart(t) != "" {
-					useLimits(t, usualLimits)
+					useLimits(t, wal.DefaultLimits())
 					check(t, m, prepare(t, size))
 				}
 			})

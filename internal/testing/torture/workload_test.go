@@ -16,7 +16,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/filestore"
 )
 
 // planVariable turns the test binary into a service under load.
@@ -110,14 +110,14 @@ func serve(text string) int {
 	return 0
 }
 
-// open is onceward.Open, which hands over its backend just before it recovers.
+// open is onceward.Open, which hands over its driver just before it recovers.
 func (s *service) open(opts onceward.Options) (err error) {
 	defer say(event{Kind: end, Text: phaseRecover})
-	s.store, err = rig.Open(filepath.Join(s.Dir, storeName), opts, clock.System(), func(b driver.Driver) driver.Driver {
-		if census, err := b.Usage(context.Background()); err == nil && census.Rows[driver.Running] > 0 {
+	s.store, err = openFile(filepath.Join(s.Dir, storeName), opts, nil, func(file *filestore.Store) driver.Driver {
+		if usage, err := file.Usage(context.Background()); err == nil && usage.Rows[driver.Running] > 0 {
 			s.begin(phaseRecover)
 		}
-		return b
+		return file
 	})
 	return err
 }
