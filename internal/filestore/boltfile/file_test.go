@@ -70,6 +70,7 @@ func requireFolder(t *testing.T, path string, want ...string) {
 }
 
 func TestAFileIsCreatedWholeOrNotAtAll(t *testing.T) {
+	t.Parallel()
 	path, opts, boom := tempPath(t), testOptions, errors.New("boom")
 	opts.Init = func(*bbolt.Tx) error {
 		assert.NoFileExists(t, path)
@@ -81,6 +82,7 @@ func TestAFileIsCreatedWholeOrNotAtAll(t *testing.T) {
 }
 
 func TestOfRacingCreatorsOneGetsTheFile(t *testing.T) {
+	t.Parallel()
 	path := tempPath(t)
 	var (
 		racers sync.WaitGroup
@@ -106,6 +108,7 @@ func TestOfRacingCreatorsOneGetsTheFile(t *testing.T) {
 }
 
 func TestOpenRemovesTheDraftsOfACrashAndNothingElse(t *testing.T) {
+	t.Parallel()
 	path := tempPath(t)
 	for _, suffix := range []string{".draft-123", ".draft-notes", ".draft-"} {
 		require.NoError(t, os.WriteFile(path+suffix, nil, 0o600))
@@ -115,6 +118,7 @@ func TestOpenRemovesTheDraftsOfACrashAndNothingElse(t *testing.T) {
 }
 
 func TestALinkToAMissingFileIsNotANewStore(t *testing.T) {
+	t.Parallel()
 	path, target := tempPath(t), tempPath(t)
 	if err := os.Symlink(target, path); err != nil {
 		t.Skip(err)
@@ -125,6 +129,7 @@ func TestALinkToAMissingFileIsNotANewStore(t *testing.T) {
 }
 
 func TestAFailedUpdateLeavesNoTrace(t *testing.T) {
+	t.Parallel()
 	f, boom := mustOpen(t, tempPath(t)), errors.New("boom")
 	for want, end := range map[error]func() error{boom: func() error { return boom }, driver.ErrDamaged: func() error { panic("bad page") }} {
 		require.ErrorIs(t, f.Update(t.Context(), func(tx *bbolt.Tx) error {
@@ -139,6 +144,7 @@ func TestAFailedUpdateLeavesNoTrace(t *testing.T) {
 }
 
 func TestViewWaitsForTheFlushOfWhatItSees(t *testing.T) {
+	t.Parallel()
 	for flush, want := range map[error]error{nil: nil, syscall.EIO: ErrFailed} {
 		synctest.Test(t, func(t *testing.T) {
 			f := mustOpen(t, tempPath(t))
@@ -159,6 +165,7 @@ func TestViewWaitsForTheFlushOfWhatItSees(t *testing.T) {
 }
 
 func TestOnlyARefusedWriteCountsAsAFullDisk(t *testing.T) {
+	t.Parallel()
 	for commit, want := range map[error]error{
 		&fs.PathError{Op: "write", Err: syscall.ENOSPC}:            driver.ErrFull,
 		errors.New("file resize error: " + syscall.EDQUOT.Error()): driver.ErrFull,
@@ -176,6 +183,7 @@ func copyInto(from pages.Snapshot, to *Draft) error {
 }
 
 func TestWriteCopiesMoreThanOneBatch(t *testing.T) {
+	t.Parallel()
 	f, path := mustOpen(t, tempPath(t)), tempPath(t)
 	const n = 2 * batchBytes / 1000
 	require.NoError(t, put(f, "a", n))
@@ -188,6 +196,7 @@ func TestWriteCopiesMoreThanOneBatch(t *testing.T) {
 }
 
 func TestPavingLeavesThePagesInUseAlone(t *testing.T) {
+	t.Parallel()
 	path := tempPath(t)
 	f := mustOpen(t, path)
 	total := 0
@@ -203,6 +212,7 @@ func TestPavingLeavesThePagesInUseAlone(t *testing.T) {
 }
 
 func TestAKeyThatOnlyADamagedPageCouldHoldIsDamage(t *testing.T) {
+	t.Parallel()
 	err := mustOpen(t, tempPath(t)).Update(t.Context(), func(tx *bbolt.Tx) error {
 		return tx.Bucket(things).Put(make([]byte, bbolt.MaxKeySize+1), nil)
 	}, func() {})

@@ -32,6 +32,7 @@ func lent(t *testing.T, p *Readers[*bbolt.Tx]) (tx *bbolt.Tx, n int) {
 func openReaders(f *File) int { return f.current.Load().db.Stats().OpenTxN }
 
 func TestAReaderIsLentAgainUntilACommitOrItsTimeIsUp(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		f := mustOpen(t, tempPath(t))
 		p := readersOf(f)
@@ -56,6 +57,7 @@ func TestAReaderIsLentAgainUntilACommitOrItsTimeIsUp(t *testing.T) {
 }
 
 func TestReadersThatFailedOrAreTooManyAreNotKept(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		f := mustOpen(t, tempPath(t))
 		p := readersOf(f)
@@ -77,6 +79,7 @@ func TestReadersThatFailedOrAreTooManyAreNotKept(t *testing.T) {
 }
 
 func TestNoReaderIsKeptDuringAPause(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		f := mustOpen(t, tempPath(t))
 		p := readersOf(f)
@@ -96,6 +99,7 @@ func TestNoReaderIsKeptDuringAPause(t *testing.T) {
 
 // A deletion shows before its flush ends, and must not seem undone to the next look-up.
 func TestLookUpsDoNotGoBackDuringAFlush(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		f := mustOpen(t, tempPath(t))
 		p := readersOf(f)
@@ -113,6 +117,7 @@ func TestLookUpsDoNotGoBackDuringAFlush(t *testing.T) {
 }
 
 func TestIdleReadersHoldUpNoRemapAndNoClose(t *testing.T) {
+	t.Parallel()
 	f, err := Open(tempPath(t), testOptions)
 	require.NoError(t, err)
 	// Without a large first mapping, each doubling of the file is a remap.
@@ -144,6 +149,7 @@ func TestIdleReadersHoldUpNoRemapAndNoClose(t *testing.T) {
 }
 
 func TestAReaderOfAReplacedFileIsNotLent(t *testing.T) {
+	t.Parallel()
 	if runtime.GOOS == "windows" {
 		t.Skip("an open file cannot be replaced")
 	}

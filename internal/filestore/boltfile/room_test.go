@@ -18,6 +18,7 @@ func change(t *testing.T, f *File, fn func(*bbolt.Bucket)) {
 }
 
 func TestTheCostOfACommitAndTheFreePagesAreReadFromBbolt(t *testing.T) {
+	t.Parallel()
 	const size = 1 << 20
 	f := mustOpen(t, tempPath(t))
 	change(t, f, func(b *bbolt.Bucket) {

@@ -51,6 +51,7 @@ func (l layout) harmed(t *testing.T, harm func([]byte)) string {
 }
 
 func TestOpenRefusesWhatBoltWouldNotSurvive(t *testing.T) {
+	t.Parallel()
 	setPage := func(b []byte, page int) { binary.NativeEndian.PutUint64(b, uint64(page/PageSize)) }
 	// The second is too large to be read whole.
 	for _, n := range []int{200, 2*vetPages + 500} {
@@ -80,12 +81,14 @@ func TestOpenRefusesWhatBoltWouldNotSurvive(t *testing.T) {
 }
 
 func TestOpenRefusesAFileWhoseTopPageWasNeverWritten(t *testing.T) {
+	t.Parallel()
 	l := newLayout(t, 0)
 	_, err := Open(l.harmed(t, func(b []byte) { copy(b[l.top:][:PageSize], l.before[l.top:]) }), testOptions)
 	require.ErrorIs(t, err, driver.ErrDamaged)
 }
 
 func TestOpenRefusesEitherStampGoingBack(t *testing.T) {
+	t.Parallel()
 	l := newLayout(t, 0)
 	for _, name := range stampBuckets {
 		path := l.harmed(t, func([]byte) {})
@@ -99,6 +102,7 @@ func TestOpenRefusesEitherStampGoingBack(t *testing.T) {
 }
 
 func TestAnUnreadableHeaderIsADoubtUntilTheNextCommit(t *testing.T) {
+	t.Parallel()
 	l := newLayout(t, 10)
 	for _, at := range []int{l.newest, l.older} {
 		f := mustOpen(t, l.harmed(t, func(b []byte) { clear(b[at:][:512]) }))
@@ -109,6 +113,7 @@ func TestAnUnreadableHeaderIsADoubtUntilTheNextCommit(t *testing.T) {
 }
 
 func TestAPanicInBoltsOpenDoesNotKeepTheLock(t *testing.T) {
+	t.Parallel()
 	l := newLayout(t, 10)
 	path := l.harmed(t, func(b []byte) { b[l.free+8] ^= 0x10 })
 	for range 2 {
@@ -128,6 +133,7 @@ func (c countingFile) ReadAt(b []byte, at int64) (int, error) {
 }
 
 func TestASkimPassesOverTheLeaves(t *testing.T) {
+	t.Parallel()
 	l, reads := newLayout(t, 2000), 0
 	meta, _ := pages.ParseMeta(l.file[l.newest:])
 	require.NoError(t, pages.Snapshot{File: countingFile{bytes.NewReader(l.file), &reads}, Meta: meta}.Skim(vetPages, pages.Visitor{}))
@@ -135,6 +141,7 @@ func TestASkimPassesOverTheLeaves(t *testing.T) {
 }
 
 func TestACommitNeverFreesPagesOnADamagedLeafsWord(t *testing.T) {
+	t.Parallel()
 	require.True(t, cacheKnown, "bbolt's fields have changed")
 	l := newLayout(t, 200)
 	// The second leaf is merged with the first, once that has shrunk.
@@ -155,6 +162,7 @@ func TestACommitNeverFreesPagesOnADamagedLeafsWord(t *testing.T) {
 }
 
 func TestACommitNeverLeavesAPointerToAPageThatItHasFreed(t *testing.T) {
+	t.Parallel()
 	l := newLayout(t, 200)
 	keyAt := func(page int64, element, offsetAt int) int64 {
 		at := page + 16 + 16*int64(element)
@@ -182,6 +190,7 @@ func TestACommitNeverLeavesAPointerToAPageThatItHasFreed(t *testing.T) {
 }
 
 func TestACommitChecksThePagesThatLeadToANestedBucket(t *testing.T) {
+	t.Parallel()
 	l, name := newLayout(t, 200), []byte("a000000 nested")
 	for want, harm := range map[string]func(branch, leaf []byte){
 		"do not add up":            func(_, leaf []byte) { binary.NativeEndian.PutUint32(leaf[12:], 1) },
@@ -210,6 +219,7 @@ func TestACommitChecksThePagesThatLeadToANestedBucket(t *testing.T) {
 }
 
 func TestNoCommitToASoundFileIsRefused(t *testing.T) {
+	t.Parallel()
 	f, r := mustOpen(t, newLayout(t, 200).harmed(t, func([]byte) {})), rand.New(rand.NewPCG(1, 0))
 	const keys = 1500
 	key := func(n int) []byte {
@@ -240,6 +250,7 @@ func TestNoCommitToASoundFileIsRefused(t *testing.T) {
 }
 
 func TestDeletingABucketNeverFreesPagesOnADamagedPagesWord(t *testing.T) {
+	t.Parallel()
 	sound := mustOpen(t, newLayout(t, 200).harmed(t, func([]byte) {}))
 	require.NoError(t, sound.Update(t.Context(), func(tx *bbolt.Tx) error { return tx.DeleteBucket(things) }, func() {}))
 

@@ -49,6 +49,7 @@ func gaps(c chain.Chain) (keys []string) {
 
 // Runs of deletions empty whole pages within a transaction, which bbolt's cursor handles badly.
 func TestAChainBehavesAsAMap(t *testing.T) {
+	t.Parallel()
 	in, model, r := newChain(t), map[string]string{}, rand.New(rand.NewPCG(1, 2))
 	const keys = 400
 	key := func(i int) string { return fmt.Sprintf("\x00%04d", i%keys) }
@@ -89,6 +90,7 @@ func TestAChainBehavesAsAMap(t *testing.T) {
 }
 
 func TestAHiddenKeyIsNeverAbsent(t *testing.T) {
+	t.Parallel()
 	for _, hidden := range []string{"b", "d", "f"} {
 		newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
 			for _, key := range []string{"b", "d", "f"} {
@@ -112,6 +114,7 @@ func TestAHiddenKeyIsNeverAbsent(t *testing.T) {
 }
 
 func TestAForcedKeyIsFoundAndMendsNothing(t *testing.T) {
+	t.Parallel()
 	for _, forced := range []string{"c", "e"} {
 		newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
 			for _, key := range []string{"b", "d", "f"} {
@@ -135,6 +138,7 @@ func TestAForcedKeyIsFoundAndMendsNothing(t *testing.T) {
 }
 
 func TestABrokenLinkCostsOnlyTheKeysBesideIt(t *testing.T) {
+	t.Parallel()
 	newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
 		for _, key := range []string{"b", "d", "f"} {
 			require.NoError(t, c.Put([]byte(key), []byte(key)))
@@ -149,6 +153,7 @@ func TestABrokenLinkCostsOnlyTheKeysBesideIt(t *testing.T) {
 }
 
 func TestOneChainsPagesDoNotPassForAnothers(t *testing.T) {
+	t.Parallel()
 	newChain(t)(func(_ chain.Chain, b *bbolt.Bucket) {
 		_, _, err := chain.Open(b, []byte("other")).Get([]byte("k"))
 		require.ErrorIs(t, err, chain.ErrBroken)
@@ -156,6 +161,7 @@ func TestOneChainsPagesDoNotPassForAnothers(t *testing.T) {
 }
 
 func TestKeysNeverPassOverAKey(t *testing.T) {
+	t.Parallel()
 	const keys = 200
 	path := filepath.Join(t.TempDir(), "db")
 	key := func(i int) []byte { return fmt.Appendf(nil, "key-%04d", i) }
@@ -199,6 +205,7 @@ func TestKeysNeverPassOverAKey(t *testing.T) {
 }
 
 func TestAWriteAmongDisorderedKeysCopiesNoEntry(t *testing.T) {
+	t.Parallel()
 	const keys = 24
 	key := func(i int) []byte { return fmt.Appendf(nil, "key %03d", i) }
 	update := func(path string, fn func(*bbolt.Tx) error) {

@@ -5,9 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"path/filepath"
-	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"testing/synctest"
 
@@ -15,55 +13,50 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/clock"
-	"github.com/onceward/onceward/internal/filestore/boltfile"
-	"github.com/onceward/onceward/internal/recent"
+	"github.com/onceward/onceward/internal/filestore/layout"
 )
 
-// sink is a base that stays empty, and does a step when it is let. The root package
+// sink is a file that stays empty, and does a step when it is let. Package filestore
 // tests the journal in front of a real one.
 type sink struct {
-	Base
+	File
 	let chan struct{}
 }
 
-func (sink) Read() clock.Reading               { return clock.Reading{} }
-func (sink) Failed() error                     { return nil }
-func (sink) Recent() *recent.Cache             { return recent.New() }
-func (sink) Admits() error                     { return nil }
-func (sink) Hold(_, _, _ int64) error          { return nil }
-func (sink) Named() error                      { return nil }
-func (sink) Locate(driver.ID) (Version, error) { return Version{}, nil }
-func (sink) Bind(Binding) error                { return nil }
-func (sink) Close() error                      { return nil }
+func (sink) Failed() error             { return nil }
+func (sink) Named() error              { return nil }
+func (sink) Bind(layout.Binding) error { return nil }
 
-func (sink) Get(_ context.Context, id driver.ID) (driver.Row, error) {
-	return driver.Row{ID: id}, nil
-}
-
-func (s sink) Apply(*Step) error {
+func (s sink) Apply(*layout.Step) error {
 	<-s.let
 	return nil
 }
 
-func openOnSink(t *testing.T, limits Limits) (*Journal, *volatile, sink) {
-	base, path := sink{let: make(chan struct{})}, filepath.Join(t.TempDir(), "log")
-	j, err := Open(base, newReplay(Binding{}, Head{}), Options{Path: path, Log: true, Limits: limits, Logger: slog.New(slog.DiscardHandler)})
-	require.NoError(t, err)
-	l, disk := j.log.Load(), &volatile{}
-	require.NoError(t, l.device.Close())
-	l.device = disk
+func openOnSink(t *testing.T, limits Limits) (*Journal, sink) {
+	base, recovery := sink{let: make(chan struct{})}, newRecovery(layout.Binding{}, layout.Head{})
+	j := New(base, recovery, Options{
+		Path: filepath.Join(t.TempDir(), "log"), Limits: limits, Logger: slog.New(slog.DiscardHandler),
+		WrapDevice: func(d Device) Device {
+			require.NoError(t, d.Close())
+			return &volatile{}
+		},
+	})
+	require.NoError(t, errors.Join(j.Resume(recovery), j.Start()))
 	t.Cleanup(func() {
 		close(base.let)
-		_ = j.Close() // some tests have broken it
+		j.Abandon()
 	})
-	return j, disk, base
+	return j, base
 }
 
+// put adds a row as the committer would.
 func put(j *Journal, n uint64) error {
-	s := &driver.Swap{Row: driver.Row{ID: nthID(n), State: driver.Completed, Data: make([]byte, 700)}}
-	j.Swap(context.Background(), s)
-	return s.Err
+	j.Pace()
+	if err := j.Failed(); err != nil {
+		return err
+	}
+	c := &layout.Change{Row: driver.Row{ID: nthID(n), State: driver.Completed, Data: make([]byte, 700)}}
+	return j.Append([]*layout.Change{c}, layout.Head{})
 }
 
 func visible(t *testing.T, j *Journal, n uint64) bool {
@@ -72,51 +65,13 @@ func visible(t *testing.T, j *Journal, n uint64) bool {
 	return row.State != driver.Absent
 }
 
-func TestWritersShareAFlushAndNothingShowsBeforeIt(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		j, disk, _ := openOnSink(t, Limits{})
-		flush := make(chan error)
-		disk.flushing = func() error { return <-flush }
-		var writers sync.WaitGroup
-		for n := range uint64(10) {
-			writers.Go(func() { assert.NoError(t, put(j, n)) })
-			synctest.Wait()
-		}
-		assert.False(t, visible(t, j, 0))
-		assert.Zero(t, j.Revision())
-		close(flush)
-		writers.Wait()
-		assert.True(t, visible(t, j, 0))
-		assert.Equal(t, 2, disk.flushes)
-	})
-}
-
-func TestAGroupAndTheLogKeepToTheirLimits(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		j, _, _ := openOnSink(t, Limits{})
-		var swaps []*driver.Swap
-		for n := range uint64(4) {
-			swaps = append(swaps, &driver.Swap{Row: driver.Row{ID: nthID(n), State: driver.Completed, Data: make([]byte, 500<<10)}})
-		}
-		j.Swap(t.Context(), swaps...)
-		assert.EqualValues(t, 2, j.lastFrame())
-
-		_, err := j.log.Load().place(256<<20, 0)
-		require.ErrorIs(t, err, errNoPlace)
-	})
-}
-
-// raced is a base whose reads are overtaken: each runs meanwhile, which says what it finds.
+// raced is a file whose reads are overtaken: each runs meanwhile, which says what it finds.
 type raced struct {
-	Base
+	File
 	meanwhile func() driver.Row
 }
 
-func (raced) Apply(*Step) error { return nil }
-
-func (raced) Order(driver.Set) func(a, b *driver.Row) int {
-	return func(a, b *driver.Row) int { return compareIDs(a.ID, b.ID) }
-}
+func (raced) Apply(*layout.Step) error { return nil }
 
 func (r raced) Get(context.Context, driver.ID) (driver.Row, error) {
 	row := r.meanwhile()
@@ -128,11 +83,12 @@ func (r raced) Scan(context.Context, driver.Query) (driver.Page, error) {
 }
 
 func TestAReadThatIsOvertakenStillFindsItsRow(t *testing.T) {
+	t.Parallel()
 	sound, halfMoved := driver.Row{ID: nthID(1), State: driver.Completed}, driver.Row{ID: nthID(1), Damage: driver.ErrDamaged}
 	for checkpoints, first := range []driver.Row{sound, halfMoved, halfMoved} {
 		for _, scans := range []bool{false, true} {
 			synctest.Test(t, func(t *testing.T) {
-				j, _, base := openOnSink(t, Limits{})
+				j, base := openOnSink(t, Limits{})
 				synctest.Wait()
 				overtake := true
 				j.base = raced{base, func() driver.Row {
@@ -141,11 +97,11 @@ func TestAReadThatIsOvertakenStillFindsItsRow(t *testing.T) {
 					}
 					overtake = false
 					if checkpoints == 2 {
-						require.NoError(t, errors.Join(put(j, 2), j.checkpoint(t.Context())))
+						require.NoError(t, errors.Join(put(j, 2), j.Checkpoint(t.Context())))
 					}
 					require.NoError(t, put(j, 1))
 					if checkpoints > 0 {
-						require.NoError(t, j.checkpoint(t.Context()))
+						require.NoError(t, j.Checkpoint(t.Context()))
 					}
 					return first
 				}}
@@ -162,36 +118,28 @@ func TestAReadThatIsOvertakenStillFindsItsRow(t *testing.T) {
 	}
 }
 
-func TestAFailedFlushRefusesEveryLaterWrite(t *testing.T) {
-	for _, errno := range []error{syscall.EIO, syscall.ENOSPC} {
-		synctest.Test(t, func(t *testing.T) {
-			j, disk, _ := openOnSink(t, Limits{})
-			require.NoError(t, put(j, 1))
-			disk.flushing = func() error { return errno }
-			require.ErrorIs(t, put(j, 2), boltfile.ErrFailed)
-			disk.flushing = nil
-
-			require.ErrorIs(t, put(j, 3), boltfile.ErrFailed)
-			require.ErrorIs(t, j.Direct(t.Context(), nil), boltfile.ErrFailed)
-			require.ErrorIs(t, j.Health(t.Context()), boltfile.ErrFailed)
-			assert.True(t, visible(t, j, 1))
-			assert.False(t, visible(t, j, 2))
-			require.ErrorContains(t, j.Close(), "must stay with its file")
-			assert.FileExists(t, j.opts.Path)
-		})
-	}
-}
-
 func TestWritersWaitForOneStepOfASlowCheckpoint(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		const perGeneration = 100
-		j, _, base := openOnSink(t, Limits{Memory: perGeneration * 1000, Logged: 1 << 30, StepBytes: 8000, StepKeys: 10})
+		j, base := openOnSink(t, Limits{Memory: perGeneration * 1000, Logged: 1 << 30, StepBytes: 8000, StepKeys: 10})
 		var (
 			written atomic.Uint64
 			stop    atomic.Bool
 		)
-		t.Cleanup(func() { stop.Store(true) })
+		stopped := make(chan struct{})
+		t.Cleanup(func() {
+			stop.Store(true)
+			for {
+				select {
+				case base.let <- struct{}{}:
+				case <-stopped:
+					return
+				}
+			}
+		})
 		go func() {
+			defer close(stopped)
 			for !stop.Load() && put(j, written.Load()) == nil {
 				written.Add(1)
 			}

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/layout"
 )
 
 // volatile is a device that knows what a power cut would leave of it.
@@ -87,7 +88,7 @@ type trail struct {
 
 func newTrail(tb testing.TB) *trail {
 	path := filepath.Join(tb.TempDir(), "log")
-	l, err := createLog(path)
+	l, err := createLog(path, func(d Device) Device { return d })
 	require.NoError(tb, err)
 	require.NoError(tb, l.device.Close())
 	start, err := os.ReadFile(path)
@@ -102,7 +103,7 @@ func nthID(n uint64) driver.ID { return driver.ID{Scope: "s", Key: fmt.Sprint(n)
 func (t *trail) add(data []byte) error {
 	n := t.seq + 1
 	row := driver.Row{ID: nthID(n), Revision: n, State: driver.Completed, Since: -5, Due: driver.Never, Data: data}
-	size, err := t.append(&frame{seq: n, head: Head{Revision: n}, changes: []*Change{{Row: row}}}, t.applied)
+	size, err := t.append(&frame{seq: n, head: layout.Head{Revision: n}, changes: []*layout.Change{{Row: row}}}, t.applied)
 	if err == nil {
 		t.seq, t.at[n] = n, int(t.end-size)
 	}
@@ -116,18 +117,21 @@ func (t *trail) fill(tb testing.TB, frames, size int) *trail {
 	return t
 }
 
-func (t *trail) binding() Binding { return Binding{ID: t.id, Needed: true, Applied: t.applied} }
+func (t *trail) binding() layout.Binding {
+	return layout.Binding{ID: t.id, Needed: true, Applied: t.applied}
+}
 
-func (t *trail) replay(image []byte) (*Replay, error) {
+func (t *trail) replay(image []byte) (*Recovery, error) {
 	return replayOf(image, t.binding(), t.applied)
 }
 
-func replayOf(image []byte, b Binding, revision uint64) (*Replay, error) {
-	r := newReplay(b, Head{Revision: revision})
+func replayOf(image []byte, b layout.Binding, revision uint64) (*Recovery, error) {
+	r := newRecovery(b, layout.Head{Revision: revision})
 	return r, r.read("log", bytes.NewReader(image), int64(len(image)))
 }
 
 func TestAPowerCutLosesNoAcknowledgedFrame(t *testing.T) {
+	t.Parallel()
 	r := rand.New(rand.NewPCG(1, 2))
 	l := newTrail(t)
 	torn, whole := 0, 0
@@ -156,6 +160,7 @@ func TestAPowerCutLosesNoAcknowledgedFrame(t *testing.T) {
 }
 
 func TestSpaceIsReusedAndAFrameCostsOneFlush(t *testing.T) {
+	t.Parallel()
 	l := newTrail(t).fill(t, 64, 100)
 	size, flushes := len(l.disk.seen), l.disk.flushes
 	for range 20 {
@@ -166,7 +171,14 @@ func TestSpaceIsReusedAndAFrameCostsOneFlush(t *testing.T) {
 	assert.Equal(t, flushes+400, l.disk.flushes)
 }
 
+func TestALogKeepsToItsLimit(t *testing.T) {
+	t.Parallel()
+	_, err := newTrail(t).place(256<<20, 0)
+	require.ErrorIs(t, err, ErrNoPlace)
+}
+
 func TestDamageIsAnErrorUnlessItIsInTheLastFrame(t *testing.T) {
+	t.Parallel()
 	l := newTrail(t).fill(t, 3, 5000)
 	for seq := uint64(1); seq <= 3; seq++ {
 		for _, offset := range []int{0, 20, 30, headerSize - 1, headerSize, 4500, 2*blockSize - 9, 2*blockSize - 1} {
@@ -185,6 +197,7 @@ func TestDamageIsAnErrorUnlessItIsInTheLastFrame(t *testing.T) {
 }
 
 func TestAStoredResponseCannotPassForAFrame(t *testing.T) {
+	t.Parallel()
 	other := newTrail(t).fill(t, 3, 100)
 	l := newTrail(t).fill(t, 1, 100)
 	image := slices.Clone(l.disk.seen)
@@ -195,23 +208,24 @@ func TestAStoredResponseCannotPassForAFrame(t *testing.T) {
 }
 
 func TestALogThatDoesNotFitItsFileIsRefused(t *testing.T) {
+	t.Parallel()
 	l := newTrail(t).fill(t, 40, 100)
 	newer := slices.Clone(l.disk.seen)
 	seal(append(bigEndian.AppendUint32(newer[:len(magic)], version+1), l.id[:]...))
 	for name, c := range map[string]struct {
 		image    []byte
-		binding  Binding
+		binding  layout.Binding
 		revision uint64
 		want     error
 		says     string
 	}{
-		"another file's":     {l.disk.seen, Binding{ID: ID{1}, Needed: true}, 0, driver.ErrForeignFile, "put back the journal"},
-		"beside a backup":    {l.disk.seen, Binding{}, 0, driver.ErrForeignFile, "if you restored a backup"},
-		"no journal at all":  {[]byte("notes"), Binding{}, 0, driver.ErrForeignFile, "is no journal"},
+		"another file's":     {l.disk.seen, layout.Binding{ID: layout.LogID{1}, Needed: true}, 0, driver.ErrForeignFile, "put back the journal"},
+		"beside a backup":    {l.disk.seen, layout.Binding{}, 0, driver.ErrForeignFile, "if you restored a backup"},
+		"no journal at all":  {[]byte("notes"), layout.Binding{}, 0, driver.ErrForeignFile, "is no journal"},
 		"emptied":            {nil, l.binding(), 0, driver.ErrDamaged, "no sound header"},
 		"cut between frames": {l.disk.seen[:l.at[30]], l.binding(), 0, driver.ErrDamaged, "truncated"},
-		"an older copy":      {l.disk.seen, Binding{ID: l.id, Needed: true, Applied: 50}, 50, driver.ErrDamaged, "older than the file"},
-		"behind a step":      {l.disk.seen, Binding{ID: l.id, Needed: true, Applying: 41}, 0, driver.ErrDamaged, "older than the file"},
+		"an older copy":      {l.disk.seen, layout.Binding{ID: l.id, Needed: true, Applied: 50}, 50, driver.ErrDamaged, "older than the file"},
+		"behind a step":      {l.disk.seen, layout.Binding{ID: l.id, Needed: true, Applying: 41}, 0, driver.ErrDamaged, "older than the file"},
 		"other revisions":    {l.disk.seen, l.binding(), 7, driver.ErrDamaged, "does not follow"},
 		"a newer format":     {newer, l.binding(), 0, driver.ErrNewerFile, "upgrade"},
 	} {
@@ -224,19 +238,21 @@ func TestALogThatDoesNotFitItsFileIsRefused(t *testing.T) {
 }
 
 func TestACheckpointGoesOnInABaseThatWasRepairedHalfway(t *testing.T) {
+	t.Parallel()
 	l := newTrail(t).fill(t, 5, 100)
-	got, err := replayOf(l.disk.seen, Binding{ID: l.id, Needed: true, Applying: 3}, 2)
+	got, err := replayOf(l.disk.seen, layout.Binding{ID: l.id, Needed: true, Applying: 3}, 2)
 	require.NoError(t, err)
 	assert.Len(t, got.frozen.changes, 3)
 	assert.EqualValues(t, 5, got.Head.Revision)
 }
 
 func TestAFrameThatFindsNoRoomLeavesNoTrace(t *testing.T) {
+	t.Parallel()
 	for name, size := range map[string]int{"while it is written": 3 * blockSize, "while the log grows": 3 * segmentSize} {
 		t.Run(name, func(t *testing.T) {
 			l := newTrail(t).fill(t, 2, 100)
 			l.disk.room = l.at[2] + 2*blockSize
-			require.ErrorIs(t, l.add(make([]byte, size)), errNoPlace)
+			require.ErrorIs(t, l.add(make([]byte, size)), ErrNoPlace)
 			got, err := l.replay(l.disk.seen)
 			require.NoError(t, err)
 			assert.EqualValues(t, 2, got.Head.Revision)
@@ -250,10 +266,11 @@ func TestAFrameThatFindsNoRoomLeavesNoTrace(t *testing.T) {
 }
 
 func TestAnUnflushedLastFrameIsWrittenAgainBeforeItIsUsed(t *testing.T) {
+	t.Parallel()
 	l := newTrail(t).fill(t, 3, 100)
 	path := filepath.Join(t.TempDir(), "log")
 	require.NoError(t, os.WriteFile(path, l.disk.seen, 0o600))
-	r, err := Read(path, l.binding(), Head{})
+	r, err := Recover(path, l.binding(), layout.Head{})
 	require.NoError(t, err)
 	require.NoError(t, r.secure(path))
 
@@ -269,7 +286,7 @@ func TestAnUnflushedLastFrameIsWrittenAgainBeforeItIsUsed(t *testing.T) {
 // frame, which is how they get as far as the parser.
 func FuzzRead(f *testing.F) {
 	l := newTrail(f).fill(f, 3, 100)
-	next := frame{head: Head{Revision: 4}, changes: []*Change{{Row: driver.Row{ID: nthID(4), State: driver.Running, Revision: 4}}}}
+	next := frame{head: layout.Head{Revision: 4}, changes: []*layout.Change{{Row: driver.Row{ID: nthID(4), State: driver.Running, Revision: 4}}}}
 	f.Add(uint32(l.at[2]), next.encode(nil)[headerSize:])
 	f.Add(uint32(blockSize), lengthBlock(1 << 62)[:12])
 	f.Add(uint32(l.at[3]+headerSize), bytes.Repeat([]byte{0xff}, 30))
@@ -287,7 +304,7 @@ func FuzzRead(f *testing.F) {
 		extended := slices.Concat(l.disk.seen, finish(append(make([]byte, headerSize), data...), l.id, h))
 		if got, err := l.replay(extended); err == nil {
 			require.GreaterOrEqual(t, got.Head.Revision, uint64(3))
-			require.NotEmpty(t, Default.plan(got.active, false))
+			require.NotEmpty(t, DefaultLimits().plan(got.active, false))
 		} else {
 			require.ErrorIs(t, err, driver.ErrDamaged)
 		}
