@@ -5,12 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"maps"
 	"math"
 	"math/rand/v2"
 	"os"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"strconv"
@@ -24,51 +22,33 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/clock"
-	"github.com/onceward/onceward/internal/filestore/boltfile"
+	"github.com/onceward/onceward/internal/filestore/layout"
 	"github.com/onceward/onceward/internal/filestore/wal"
 )
 
-// gatedBase does each step of a checkpoint when it is sent nil, or fails it.
-type gatedBase struct {
-	journalBase
+// gatedFile does each step of a checkpoint when it is sent nil, or fails it.
+type gatedFile struct {
+	journalFile
 	gate chan error
 }
 
-func (b gatedBase) Apply(s *wal.Step) error {
+func (b gatedFile) Apply(s *layout.Step) error {
 	if err := <-b.gate; err != nil {
 		return err
 	}
-	return b.journalBase.Apply(s)
-}
-
-// HalfApply leaves a crashed file as a checkpoint does that has moved its rows, and so many of their keys.
-func HalfApply(t *testing.T, path string, keys int) {
-	s, err := Open(path, Options{ReadOnly: true, Logger: slog.New(slog.DiscardHandler)})
-	require.NoError(t, err)
-	var half wal.Step
-	require.NoError(t, errors.Join(s.viewAll(t.Context(), func(_ *bbolt.Tx, left []*wal.Step) error {
-		half = *left[0]
-		return nil
-	}), s.Close()))
-	half.Link, half.Head = half.Link[:keys], nil
-
-	db, err := bbolt.Open(path, 0o600, nil)
-	require.NoError(t, err)
-	require.NoError(t, errors.Join(db.Update(func(tx *bbolt.Tx) error { return (&table{tx: tx}).apply(&half) }), db.Close()))
+	return b.journalFile.Apply(s)
 }
 
 // journalModel holds a journal on a real file to a map, between any two commits.
 type journalModel struct {
 	*testing.T
 	rand     *rand.Rand
-	path     string
 	store    *Store
 	gate     chan error
 	openGate func()
 	rows     map[driver.ID]driver.Row
 	revision uint64
-	walk     *rollCall
+	build    *filterBuild
 }
 
 var modelIDs = func() (ids []driver.ID) {
@@ -90,53 +70,55 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 	}
 	for seed := first; seed < first+seeds; seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
+			t.Parallel()
 			synctest.Test(t, func(t *testing.T) {
 				m := newJournalModel(t, seed)
-				hadTray := false
+				hadPending := false
 				for range 200 {
 					m.act()
-					hadTray = hadTray || featuresOf(t, m.store.file)&featureTray != 0
-					m.callRoll()
-					m.check(m.store.file.journal)
-					m.check(m.store.file.front()) // with the cache of recent rows
+					hadPending = hadPending || hasFeature(t, m.store, layout.FeaturePending)
+					m.buildFilter()
+					m.check(m.store)
 					if m.rand.IntN(12) == 0 {
 						m.checkCrash()
 					}
 				}
-				require.True(t, hadTray, "no checkpoint postponed a key")
+				require.True(t, hadPending, "no checkpoint used the pending index")
 			})
 		})
 	}
 }
 
-func TestAReplayDoesNotPostponeKeysThatAreFiledAlready(t *testing.T) {
+func TestAReplayDoesNotMakeMergedKeysPendingAgain(t *testing.T) {
+	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		m := newJournalModel(t, 0)
 		var swaps []*driver.Swap
 		for _, id := range modelIDs {
 			swaps = append(swaps, &driver.Swap{Row: driver.Row{ID: id, State: driver.Completed, Due: 1, Data: []byte("x")}})
 		}
-		m.store.file.journal.Swap(t.Context(), swaps...)
+		m.store.Swap(t.Context(), swaps...)
 		for _, s := range swaps {
 			m.acknowledge(s)
 		}
 		synctest.Wait()
 		for range 8 {
-			if featuresOf(t, m.store.file)&featureTray != 0 {
-				m.store.file.emptyTray()
+			if hasFeature(t, m.store, layout.FeaturePending) {
+				require.NoError(t, mergePending(t, m.store))
 				m.checkCrash()
 				return
 			}
 			m.step(nil)
 		}
-		t.Fatal("no checkpoint postponed a key")
+		t.Fatal("no checkpoint used the pending index")
 	})
 }
 
 func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
+	t.Parallel()
 	m := newJournalModel(t, 0)
 	m.openGate()
-	j, ctx := m.store.file.journal, t.Context()
+	ctx := t.Context()
 	acknowledged := make([]atomic.Uint64, len(modelIDs))
 	var writers, readers errgroup.Group
 	var done atomic.Bool
@@ -145,8 +127,8 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 			for n := range 40 {
 				s := &driver.Swap{From: acknowledged[i].Load(), Row: driver.Row{ID: id, State: driver.State(1 + (i+n)%5), Due: driver.Time(n + 1)}}
 				if i > 0 {
-					j.Swap(ctx, s)
-				} else if err := m.store.update(ctx, func(t *table) error { return t.swap(s) }); err != nil {
+					m.store.Swap(ctx, s)
+				} else if err := m.store.Update(ctx, true, func(tx *Tx) error { return tx.Swap(s) }); err != nil {
 					return err
 				}
 				if s.Err != nil {
@@ -160,7 +142,7 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 	readers.Go(func() error {
 		for i := 0; !done.Load(); i = (i + 1) % len(modelIDs) {
 			least := acknowledged[i].Load()
-			if row, err := m.store.file.front().Get(ctx, modelIDs[i]); err != nil || row.Revision < least {
+			if row, err := m.store.Get(ctx, modelIDs[i]); err != nil || row.Revision < least {
 				return errors.Join(err, fmt.Errorf("read revision %d after %d was acknowledged", row.Revision, least))
 			}
 			runtime.Gosched()
@@ -169,7 +151,7 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 	})
 	readers.Go(func() error {
 		for !done.Load() {
-			for row, err := range driver.Rows(ctx, j, driver.Query{Set: driver.RestByKey, Limit: 7}) {
+			for row, err := range driver.Rows(ctx, m.store, driver.Query{Set: driver.RestByKey, Limit: 7}) {
 				if err := cmp.Or(err, row.Damage); err != nil {
 					return err
 				}
@@ -180,7 +162,7 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 	})
 	readers.Go(func() (err error) {
 		for ; err == nil && !done.Load(); runtime.Gosched() {
-			err = m.store.file.makeRoster(ctx)
+			err = m.store.buildFilter(ctx)
 		}
 		return err
 	})
@@ -189,35 +171,24 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 	require.NoError(t, errors.Join(err, readers.Wait()))
 }
 
-func (m *journalModel) open(path string, opts Options) *file {
-	opts.Logger = slog.New(slog.DiscardHandler)
-	f, err := openFile(path, opts, clock.System())
-	require.NoError(m, err)
-	return f
-}
-
 func newJournalModel(t *testing.T, seed uint64) *journalModel {
-	if journalEverywhere {
-		t.Skip("this test brings its own journal, and runs without the tag")
-	}
-	m := &journalModel{
-		T: t, rand: rand.New(rand.NewPCG(seed, 0)), path: filepath.Join(t.TempDir(), "once.db"),
-		gate: make(chan error), rows: map[driver.ID]driver.Row{},
-	}
-	useSmallBundles(t)
-	f := m.open(m.path, Options{})
-	replay, err := wal.Read(m.path+wal.Suffix, wal.Binding{}, wal.Head{})
+	m := &journalModel{T: t, rand: rand.New(rand.NewPCG(seed, 0)), gate: make(chan error), rows: map[driver.ID]driver.Row{}}
+	m.openGate = sync.OnceFunc(func() { close(m.gate) })
+
+	// The store is opened without a log, and then given a journal whose checkpoints wait at the gate.
+	s := open(t, tempPath(t), driver.Config{}, Options{BundleBytes: 64})
+	t.Cleanup(m.openGate)
+	s.journal.Abandon()
+	s.config.Journal = true
+	s.initCommitter()
+	recovery, err := wal.Recover(s.Path()+wal.Suffix, layout.Binding{}, layout.Head{})
 	require.NoError(t, err)
-	f.journal, err = wal.Open(gatedBase{journalBase{f}, m.gate}, replay, wal.Options{
-		Path: m.path + wal.Suffix, Log: true, Logger: slog.New(slog.DiscardHandler),
-		Limits: wal.Limits{Memory: 8 << 10, Logged: 64 << 10, StepBytes: 1 << 10, StepKeys: 4, BusyAt: 0.5, Postpone: 1},
+	s.journal = wal.New(gatedFile{journalFile{s}, m.gate}, recovery, wal.Options{
+		Path: s.Path() + wal.Suffix, Logger: s.config.Logger,
+		Limits: wal.Limits{Memory: 8 << 10, Logged: 64 << 10, StepBytes: 1 << 10, StepKeys: 4, BusyAt: 0.5, PendingGenerations: 1},
 	})
-	require.NoError(t, err)
-	m.store, m.openGate = &Store{file: f}, sync.OnceFunc(func() { close(m.gate) })
-	t.Cleanup(func() {
-		m.openGate()
-		require.NoError(t, f.journal.Close())
-	})
+	require.NoError(t, errors.Join(s.journal.Resume(recovery), s.renewLog()))
+	m.store = s
 	return m
 }
 
@@ -276,39 +247,40 @@ func (m *journalModel) act() {
 	switch n := m.rand.IntN(100); {
 	case n < 60:
 		swaps := []*driver.Swap{m.randomSwap(), m.randomSwap(), m.randomSwap()}
-		m.await(func() { m.store.file.journal.Swap(ctx, swaps...) })
+		m.await(func() { m.store.Swap(ctx, swaps...) })
 		for _, s := range swaps {
 			m.acknowledge(s)
 		}
 	case n < 88:
 		m.step(nil)
 	case n < 94:
-		m.step(boltfile.ErrFull)
+		m.step(driver.ErrFull)
 	case n < 96:
 		s := m.randomSwap()
-		m.await(func() { err = m.store.update(ctx, func(t *table) error { return t.swap(s) }) })
+		m.await(func() { s.Err = m.store.Update(ctx, true, func(tx *Tx) error { return tx.Swap(s) }) })
 		m.acknowledge(s)
 	case n < 98:
 		s := m.randomSwap()
-		m.await(func() { err = m.store.update(ctx, func(t *table) error { return errors.Join(t.swap(s), errNothing) }) })
+		m.await(func() {
+			err = m.store.Update(ctx, true, func(tx *Tx) error { return errors.Join(tx.Swap(s), errNothing) })
+		})
 		require.ErrorIs(m, err, errNothing)
 		return
 	default:
-		m.await(func() { err = m.store.rebuild(ctx, func() error { return nil }) })
+		m.await(func() { err = m.store.exclusively(ctx, m.store.renewLog) })
 	}
 	require.NoError(m, err)
 }
 
-// callRoll goes a few keys further with the roster, or now and then starts another.
-func (m *journalModel) callRoll() {
-	var err error
+// buildFilter goes a few keys further with the key filter, or now and then starts another,
+// which empties the overlay.
+func (m *journalModel) buildFilter() {
 	switch {
-	case m.walk != nil && !m.walk.whole.Load():
-		err = m.walk.next(1 + m.rand.IntN(6))
-	case m.rand.IntN(4) == 0:
-		m.walk, err = m.store.file.beginRoster(context.Background())
+	case m.build != nil && !m.build.Done():
+		m.build.next(m.T, 1+m.rand.IntN(6))
+	case m.rand.IntN(20) == 0:
+		m.await(func() { m.build = beginBuild(m.T, m.store) })
 	}
-	require.NoError(m, err)
 }
 
 func (m *journalModel) check(b driver.Driver) {
@@ -360,55 +332,41 @@ func (m *journalModel) check(b driver.Driver) {
 			got = append(got, row)
 		}
 		if c.Set == driver.AllRunning {
-			slices.SortFunc(got, byKey) // its order is the backend's own
+			slices.SortFunc(got, byKey) // its order is the driver's own
 		}
 		require.Equal(m, append([]driver.Row{}, want...), got, "%+v", c.Query)
 	}
 }
 
-func (m *journalModel) copyOf(suffixes ...string) string {
-	path := filepath.Join(m.TempDir(), "once.db")
-	for _, suffix := range suffixes {
-		if data, err := os.ReadFile(m.path + suffix); !errors.Is(err, os.ErrNotExist) {
-			require.NoError(m, errors.Join(err, os.WriteFile(path+suffix, data, 0o600)))
-		}
-	}
-	return path
-}
-
 // checkCrash opens what a crash would leave: to read, to back up, and to go on.
 func (m *journalModel) checkCrash() {
-	crashed, backup := m.copyOf("", wal.Suffix), m.copyOf("")
-	checked := func(path string, opts Options) *file {
-		f := m.open(path, opts)
-		m.check(f.front())
-		require.Equal(m, m.revision, f.revision())
-		return f
+	crashed, backup := crashCopy(m.T, m.store), tempPath(m.T)
+	checked := func(path string, config driver.Config) *Store {
+		s := open(m.T, path, config, Options{BundleBytes: 64})
+		m.check(s)
+		require.Equal(m, m.revision, s.Revision())
+		return s
 	}
+	readOnly := driver.Config{ReadOnly: true}
 
-	f := checked(crashed, Options{ReadOnly: true})
-	require.NoError(m, (&Store{file: f}).viewAll(context.Background(), func(_ *bbolt.Tx, left []*wal.Step) error {
-		db, err := bbolt.Open(backup, 0o600, &bbolt.Options{NoSync: true})
-		require.NoError(m, err)
-		return errors.Join(db.Update(func(tx *bbolt.Tx) error { return detach(tx, left) }), db.Close())
-	}))
-	require.NoError(m, f.front().Close())
-	require.NoError(m, checked(backup, Options{ReadOnly: true}).front().Close())
+	s := checked(crashed, readOnly)
+	require.NoError(m, errors.Join(s.Backup(context.Background(), backup, nil), s.Close()))
+	require.NoError(m, checked(backup, readOnly).Close())
 
-	f = checked(crashed, Options{Journal: m.rand.IntN(2) == 0})
-	m.checkIndex(f)
-	require.NoError(m, f.front().Close())
+	s = checked(crashed, driver.Config{Journal: m.rand.IntN(2) == 0})
+	m.checkIndex(s)
+	require.NoError(m, s.Close())
 	require.NoFileExists(m, crashed+wal.Suffix)
-	f = checked(crashed, Options{ReadOnly: true})
-	require.Zero(m, featuresOf(m.T, f), "an earlier release would refuse the closed file")
-	require.NoError(m, f.front().Close())
+	s = checked(crashed, readOnly)
+	require.False(m, hasFeature(m.T, s, layout.FeatureJournal), "the closed file needs its log")
+	require.NoError(m, s.Close())
 }
 
 // checkIndex wants each pointer to lead to its row, and to be the only one.
-func (m *journalModel) checkIndex(f *file) {
+func (m *journalModel) checkIndex(s *Store) {
 	pointers := map[driver.ID]bool{}
-	require.NoError(m, f.db.View(func(tx *bbolt.Tx) error {
-		for _, row := range (&table{tx: tx}).scan(driver.Query{Set: driver.RestByKey, Limit: math.MaxInt}).Rows {
+	require.NoError(m, s.db.View(func(tx *bbolt.Tx) error {
+		for _, row := range layout.Open(tx).Scan(driver.Query{Set: driver.RestByKey, Limit: math.MaxInt}).Rows {
 			require.NoError(m, row.Damage)
 			require.False(m, pointers[row.ID], "%v is indexed twice", row.ID)
 			pointers[row.ID] = true

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"math"
 	"os"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -15,140 +14,119 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/bbolt"
-	"pgregory.net/rapid"
 
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/chain"
+	"github.com/onceward/onceward/internal/filestore/layout"
 	"github.com/onceward/onceward/internal/filestore/packed"
 	"github.com/onceward/onceward/internal/filestore/wal"
 )
 
-func useSmallBundles(tb testing.TB) {
-	usual := packed.BundleBytes
-	packed.BundleBytes = 64
-	tb.Cleanup(func() { packed.BundleBytes = usual })
+// applyStep does a step that is part of no checkpoint.
+func applyStep(w *writeTx, step layout.Step) error {
+	binding, err := layout.ReadBinding(w.Tx)
+	step.Seq = binding.Applying
+	return errors.Join(err, w.ApplyWithPending(&step, new([]byte), 1))
 }
 
-// MoveToTray leaves every nth key as a busy checkpoint would have.
-func MoveToTray(tb testing.TB, s *Store, n int) {
-	require.NoError(tb, s.update(tb.Context(), func(t *table) error {
-		var moved []*wal.Change
-		for rows := range slices.Chunk(t.scan(driver.Query{Set: driver.RestByKey, Limit: math.MaxInt}).Rows, n) {
-			moved = append(moved, &wal.Change{Row: rows[0]})
-			require.NoError(tb, t.unindex(rows[0].ID))
+// moveToPending leaves every key as a busy checkpoint would have, one to a bundle.
+func moveToPending(t *testing.T, s *Store) {
+	edit(t, s, func(w *writeTx) error {
+		var unlink, relink []*layout.Change
+		for _, row := range w.Scan(driver.Query{Set: driver.RestByKey, Limit: math.MaxInt}).Rows {
+			c := &layout.Change{Row: row}
+			unlink, relink = append(unlink, &layout.Change{Row: driver.Row{ID: row.ID}, Was: c.Version()}), append(relink, c)
 		}
-		return t.postpone(moved)
-	}))
+		return errors.Join(applyStep(w, layout.Step{Link: unlink}), applyStep(w, layout.Step{Link: relink, MaxPending: math.MaxInt}))
+	})
+	require.True(t, hasFeature(t, s, layout.FeaturePending))
 }
 
-func featuresOf(t *testing.T, f *file) uint64 {
-	var got format
-	require.NoError(t, f.db.View(func(tx *bbolt.Tx) error { return getHeader(tx, formatKey, &got) }))
-	return got.Features
+// mergePending moves every pending key to its scope, as the checkpoints of a calm store would.
+func mergePending(t *testing.T, s *Store) error {
+	links := slices.Repeat([]*layout.Change{{}}, 1000) // they change nothing, and each pays for two keys
+	return s.write(t.Context(), func(w *writeTx) error { return applyStep(w, layout.Step{Link: links}) })
 }
 
-// trayStore is rosterStore with its settled records in the tray, one to a bundle.
-func trayStore(t *testing.T) *Store {
-	useSmallBundles(t)
-	packed.BundleBytes = 1
-	s := rosterStore(t)
-	MoveToTray(t, s, 1)
+// pendingStore is filledStore with its settled rows in the pending index.
+func pendingStore(t *testing.T) *Store {
+	s := filledStore(t, journaled)
+	moveToPending(t, s)
 	return s
 }
 
-func damageIn(t *testing.T, s *Store) (found []Damage) {
-	for d, err := range s.Check(t.Context(), nil) {
-		require.NoError(t, err)
-		found = append(found, d)
-	}
-	return found
-}
-
-func TestNamesInTheTrayKeepTheOrderOfIDs(t *testing.T) {
-	part := rapid.StringOfN(rapid.SampledFrom([]rune{0, 1, 2, 'a'}), 1, 4, -1)
-	rapid.Check(t, func(t *rapid.T) {
-		a := driver.ID{Scope: part.Draw(t, "scope"), Key: part.Draw(t, "key")}
-		b := driver.ID{Scope: part.Draw(t, "scope"), Key: part.Draw(t, "key")}
-		require.Equal(t, a, parseName(appendName(nil, a)))
-		require.Equal(t, compareIDs(a, b), bytes.Compare(appendName(nil, a), appendName(nil, b)))
-	})
-}
+// pendingKey is for an ID without zero bytes.
+func pendingKey(id driver.ID) []byte { return []byte(id.Scope + "\x00\x00" + id.Key) }
 
 // generation is how many rows fill one of a busyFile's.
 const generation = 100
 
 type busyFile struct {
 	*testing.T
-	*file
+	*Store
 	log     bytes.Buffer
 	written []driver.ID
 }
 
 func newBusyFile(t *testing.T) *busyFile {
-	useSmallBundles(t)
-	usual := wal.Default
-	wal.Default.Memory, wal.Default.StepKeys = generation*300, 32
-	t.Cleanup(func() { wal.Default = usual })
-	b := &busyFile{T: t}
-	var err error
-	b.file, err = openFile(filepath.Join(t.TempDir(), "once.db"), Options{Journal: true, Logger: slog.New(slog.NewTextHandler(&b.log, nil))}, clock.System())
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, b.front().Close()) })
+	b, limits := &busyFile{T: t}, wal.DefaultLimits()
+	limits.Memory, limits.StepKeys = generation*300, 32
+	config := driver.Config{Journal: true, Logger: slog.New(slog.NewTextHandler(&b.log, nil))}
+	b.Store = open(t, tempPath(t), config, Options{Limits: limits, BundleBytes: 64})
 	return b
 }
 
 func scatteredID(n int) driver.ID { return driver.ID{Scope: "a", Key: fmt.Sprint(n * 7919 % 10007)} }
 
-// checkpoint writes so many new keys, moves them into the file, and returns how many the tray then holds.
+// checkpoint writes so many new keys, moves them into the file, and returns how many are then pending.
 func (b *busyFile) checkpoint(keys int) (held uint64) {
 	swaps := make([]*driver.Swap, keys)
 	for i := range swaps {
 		id := scatteredID(len(b.written))
 		b.written, swaps[i] = append(b.written, id), &driver.Swap{Row: driver.Row{ID: id, State: driver.Completed, Due: 1}}
 	}
-	b.journal.Swap(b.Context(), swaps...)
-	left, resume, err := b.journal.Settle(b.Context())
-	require.NoError(b, err)
-	resume()
-	require.Empty(b, left, "the checkpoint has failed")
+	b.Swap(b.Context(), swaps...)
+	require.NoError(b, b.journal.Checkpoint(b.Context()))
 	require.NoError(b, b.db.View(func(tx *bbolt.Tx) error {
-		if tr, _ := (&table{tx: tx}).tray(); tr != nil {
-			held = tr.Len()
+		if bucket := tx.Bucket(layout.PendingBucket); bucket != nil {
+			held = packed.Open(bucket, layout.PendingBucket).Len()
 		}
 		return nil
 	}))
 	return held
 }
 
-func TestTheTrayStaysSmallAndGoesWhenTheLoadDoes(t *testing.T) {
+func TestThePendingIndexStaysSmallAndGoesWhenTheLoadDoes(t *testing.T) {
+	t.Parallel()
 	b := newBusyFile(t)
 	for busy := 1; busy <= 8; busy++ {
-		require.InDelta(t, min(busy, wal.Default.Postpone)*generation, b.checkpoint(generation), 4)
+		require.InDelta(t, min(busy, wal.DefaultLimits().PendingGenerations)*generation, b.checkpoint(generation), 4)
 	}
 	for range 8 {
 		b.checkpoint(generation / 3)
 	}
-	require.Zero(t, featuresOf(t, b.file)&featureTray)
+	require.False(t, hasFeature(t, b.Store, layout.FeaturePending))
 }
 
-func TestARosterHasTheKeysThatArePostponed(t *testing.T) {
+func TestAFilterHasTheKeysThatBecomePending(t *testing.T) {
+	t.Parallel()
 	b := newBusyFile(t)
-	require.NoError(t, b.makeRoster(t.Context()))
+	require.NoError(t, b.buildFilter(t.Context()))
 	require.NotZero(t, b.checkpoint(generation))
-	requireKnown(t, &Store{file: b.file}, b.written...)
+	requireKnown(t, b.Store, b.written...)
 }
 
-func TestDamageToTheTrayCostsOnlyItsOwnKeys(t *testing.T) {
+func TestDamageToThePendingIndexCostsOnlyItsOwnKeys(t *testing.T) {
 	for name, spoil := range map[string]func(page []byte, at int){
 		"a flipped bit": func(page []byte, at int) { page[at] ^= 1 },
 		"a blank page":  func(page []byte, _ int) { clear(page) },
 	} {
 		for load, keys := range map[string]int{"calm": generation / 2, "busy": generation} {
 			t.Run(name+"/"+load, func(t *testing.T) {
+				t.Parallel()
 				b := newBusyFile(t)
-				for range wal.Default.Postpone {
+				for range wal.DefaultLimits().PendingGenerations {
 					b.checkpoint(generation)
 				}
 				b.spoilBundle("7", spoil)
@@ -168,13 +146,12 @@ func TestDamageToTheTrayCostsOnlyItsOwnKeys(t *testing.T) {
 				for range 10 {
 					require.LessOrEqual(t, b.checkpoint(keys), uint64(5*generation))
 				}
-				b.emptyTray()
+				_ = mergePending(t, b.Store) // it may meet the damage
 				for n := range refused() {
 					require.True(t, before[n], "the damage has spread to %v", scatteredID(n))
 				}
-				require.NoError(t, b.journal.Health(t.Context()))
+				require.NoError(t, b.Health(t.Context()))
 				require.Equal(t, 1, strings.Count(b.log.String(), "until a repair"))
-				require.Contains(t, b.log.String(), "keeps its tray")
 			})
 		}
 	}
@@ -184,7 +161,8 @@ func TestDamageToTheTrayCostsOnlyItsOwnKeys(t *testing.T) {
 func (b *busyFile) spoilBundle(key string, spoil func(page []byte, at int)) {
 	var bundle []byte
 	require.NoError(b, b.db.View(func(tx *bbolt.Tx) error {
-		bundle = bytes.Clone((&table{tx: tx}).chain(trayBucket).Ceiling(appendName(nil, driver.ID{Scope: "a", Key: key})).Payload)
+		bundles := chain.Open(tx.Bucket(layout.PendingBucket), layout.PendingBucket)
+		bundle = bytes.Clone(bundles.Ceiling(pendingKey(driver.ID{Scope: "a", Key: key})).Payload)
 		return nil
 	}))
 	content, err := os.ReadFile(b.db.Path())
@@ -201,77 +179,74 @@ func (b *busyFile) spoilBundle(key string, spoil func(page []byte, at int)) {
 	}
 }
 
-func TestACopyHasNoTrayAndNoTraceOfWhatWasPurgedFromIt(t *testing.T) {
+func TestACopyHasNoPendingIndexAndNoTraceOfWhatWasPurgedFromIt(t *testing.T) {
+	t.Parallel()
 	if runtime.GOOS == "windows" {
 		t.Skip("an open file cannot be replaced")
 	}
-	ctx, s, erased := t.Context(), rosterStore(t), driver.ID{Scope: "zoe@example.com", Key: "1"}
-	require.NoError(t, reserveID(t, s, erased).Complete(ctx, Response{}))
-	MoveToTray(t, s, 1)
-	require.NoError(t, s.update(ctx, func(t *table) error {
-		at, err := t.locate(erased)
-		return errors.Join(err, t.replace(at, &driver.Row{ID: erased}))
-	}))
-	backup := filepath.Join(t.TempDir(), "backup.db")
+	ctx, s, erased := t.Context(), filledStore(t, journaled), driver.ID{Scope: "zoe@example.com", Key: "1"}
+	revision := put(t, s, erased, driver.Completed, 0)
+	moveToPending(t, s)
+	put(t, s, erased, driver.Absent, revision)
+	backup := tempPath(t)
 	require.NoError(t, errors.Join(s.Backup(ctx, backup, nil), s.Compact(ctx, nil)))
-	restored, err := Open(backup, Options{Journal: true, Logger: slog.New(slog.DiscardHandler)})
-	require.NoError(t, err)
-	defer restored.Close()
+	restored := open(t, backup, journaled, Options{})
 	for _, s := range []*Store{s, restored} {
-		content, err := os.ReadFile(s.file.db.Path())
+		content, err := os.ReadFile(s.db.Path())
 		require.NoError(t, err)
 		require.False(t, bytes.Contains(content, []byte(erased.Scope)))
-		require.Zero(t, featuresOf(t, s.file)&featureTray)
+		require.False(t, hasFeature(t, s, layout.FeaturePending))
 		requireKnown(t, s, settledIDs...)
 		require.Empty(t, damageIn(t, s))
 	}
 }
 
-func TestARosterHasTheKeysInTheTrayWhileTheyAreFiled(t *testing.T) {
+func TestAFilterHasThePendingKeysWhileTheyAreMerged(t *testing.T) {
+	t.Parallel()
 	for pages := range len(runningIDs) + len(settledIDs) + 2 {
-		s := trayStore(t)
-		w, err := s.file.beginRoster(t.Context())
-		for i := 0; err == nil && !w.whole.Load(); i++ {
+		s := pendingStore(t)
+		b := beginBuild(t, s)
+		for i := 0; !b.Done(); i++ {
 			if i == pages {
-				s.file.emptyTray()
+				require.NoError(t, mergePending(t, s))
 			}
-			err = w.next(1)
+			b.next(t, 1)
 		}
-		require.NoError(t, err)
 		requireKnown(t, s, settledIDs...)
 	}
 }
 
-func TestDamageToTheTrayHidesNoKeyAndARepairLosesNone(t *testing.T) {
+func TestDamageToThePendingIndexHidesNoKeyAndARepairLosesNone(t *testing.T) {
+	t.Parallel()
 	hidden := settledIDs[1]
-	bound := append([]byte{1}, appendName(nil, hidden)...)
+	bound := chainKey(pendingKey(hidden))
 	for name, spoil := range map[string]func(*bbolt.Tx) error{
-		"the bucket is gone": func(tx *bbolt.Tx) error { return tx.DeleteBucket(trayBucket) },
-		"a bundle is gone":   func(tx *bbolt.Tx) error { return tx.Bucket(trayBucket).Delete(bound) },
+		"the bucket is gone": func(tx *bbolt.Tx) error { return tx.DeleteBucket(layout.PendingBucket) },
+		"a bundle is gone":   func(tx *bbolt.Tx) error { return tx.Bucket(layout.PendingBucket).Delete(bound) },
 		"a key has changed": func(tx *bbolt.Tx) error {
-			b := tx.Bucket(trayBucket)
-			return b.Put(bound, bytes.Replace(b.Get(bound), bound[1:], appendName(nil, driver.ID{Scope: "a", Key: "0"}), 1))
+			b := tx.Bucket(layout.PendingBucket)
+			return b.Put(bound, bytes.Replace(b.Get(bound), bound[1:], pendingKey(driver.ID{Scope: "a", Key: "0"}), 1))
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			ctx, s := t.Context(), trayStore(t)
+			ctx, s := t.Context(), pendingStore(t)
 			require.Empty(t, damageIn(t, s))
-			require.NoError(t, s.update(ctx, func(t *table) error { return spoil(t.tx) }))
+			edit(t, s, func(w *writeTx) error { return spoil(w.Tx) })
 			requireRefused := func() {
-				_, err := s.file.journal.Get(ctx, hidden)
-				require.ErrorIs(t, err, ErrDamaged, "it would run again")
+				_, err := s.Get(ctx, hidden)
+				require.ErrorIs(t, err, driver.ErrDamaged, "it would run again")
 			}
-			err := s.file.makeRoster(ctx)
+			err := s.buildFilter(ctx)
 			requireRefused()
 			require.ErrorIs(t, err, chain.ErrBroken)
-			page, err := s.file.Scan(ctx, driver.Query{Set: driver.RestByKey, Limit: 100})
+			page, err := s.Scan(ctx, driver.Query{Set: driver.RestByKey, Limit: 100})
 			require.NoError(t, err)
-			require.True(t, slices.ContainsFunc(page.Rows, func(row driver.Row) bool { return errors.Is(row.Damage, ErrDamaged) }))
+			require.True(t, slices.ContainsFunc(page.Rows, func(row driver.Row) bool { return errors.Is(row.Damage, driver.ErrDamaged) }))
 
-			s.file.emptyTray()
+			_ = mergePending(t, s) // it may meet the damage
 			requireRefused()
 
-			require.Contains(t, damageIn(t, s), hiddenRecord(hidden))
+			require.Contains(t, damageIn(t, s), driver.Damage{Scope: hidden.Scope, Key: hidden.Key, What: "the record is whole, but the way to it is broken"})
 			if runtime.GOOS == "windows" {
 				return
 			}
