@@ -107,8 +107,11 @@ type Row struct {
 	Since Time
 	// Due is when the row next needs attention: the deadline of a running row,
 	// and for any other the time at which the sweeper must look at it.
-	Due  Time
-	Data []byte
+	Due Time
+	// Expires means that nothing is left of the record at Due, unless there has been downtime
+	// since. An [Expirer] may then drop the row unread. No other driver needs to keep this.
+	Expires bool
+	Data    []byte
 	// Orphaned is set by a Shared driver on a running row whose lease has lapsed.
 	Orphaned bool
 	// Damage is set by Scan on a row that could not be read, so that one bad

@@ -81,6 +81,22 @@ func CutID(b []byte) (id driver.ID, rest []byte, ok bool) {
 	return driver.ID{Scope: parts[0], Key: parts[1]}, b, true
 }
 
+// expiresBit is beside the state of a row that Expires. Format 1 never set it.
+const expiresBit = 0x80
+
+// PackState returns the byte that holds a row's State and Expires.
+func PackState(state driver.State, expires bool) byte {
+	if expires {
+		return byte(state) | expiresBit
+	}
+	return byte(state)
+}
+
+// UnpackState reverses PackState.
+func UnpackState(b byte) (state driver.State, expires bool) {
+	return driver.State(b &^ expiresBit), b&expiresBit != 0
+}
+
 // PackRow returns a row's slot followed by its value.
 func PackRow(row *driver.Row) []byte {
 	b := make([]byte, 0, SlotSize+crc32.Size+1+3*binary.MaxVarintLen64+len(row.Scope)+len(row.Key)+len(row.Data))

@@ -126,7 +126,7 @@ func (l location) version() Version {
 		return Version{}
 	}
 	due, revision := ParseSlot(l.slot)
-	return Version{l.state, due, revision}
+	return Version{State: l.state, Due: due, Revision: revision}
 }
 
 func runningAt(payload []byte) (location, error) {

@@ -11,6 +11,7 @@ import (
 // Version is enough of a row to find it. Its State is Absent if there is none.
 type Version struct {
 	State    driver.State
+	Expires  bool
 	Due      driver.Time
 	Revision uint64
 }
@@ -22,7 +23,7 @@ type Change struct {
 }
 
 // Version returns the version that the change makes.
-func (c *Change) Version() Version { return Version{c.State, c.Due, c.Revision} }
+func (c *Change) Version() Version { return Version{c.State, c.Expires, c.Due, c.Revision} }
 
 // StartsWork reports whether the change adds a key or starts an attempt. Such a change is
 // refused sooner than one that follows up on work which has begun.

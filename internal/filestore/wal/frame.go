@@ -19,6 +19,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"hash/crc32"
+	"math"
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/clock"
@@ -108,7 +109,7 @@ func finish(b []byte, id layout.LogID, h header) []byte {
 
 func appendChange(b []byte, c *layout.Change) []byte {
 	for _, v := range [...]layout.Version{c.Version(), c.Was} {
-		b = binary.AppendUvarint(b, uint64(v.State))
+		b = binary.AppendUvarint(b, uint64(layout.PackState(v.State, v.Expires)))
 		b = binary.AppendUvarint(binary.AppendUvarint(b, uint64(v.Due)), v.Revision)
 	}
 	b = binary.AppendUvarint(b, uint64(c.Since))
@@ -162,14 +163,15 @@ func (p *parser) bytes() (b []byte) {
 }
 
 func (p *parser) version() layout.Version {
-	state := p.number()
-	p.require(state <= uint64(driver.Unknown))
-	return layout.Version{State: driver.State(state), Due: driver.Time(p.number()), Revision: p.number()}
+	packed := p.number()
+	state, expires := layout.UnpackState(byte(packed))
+	p.require(packed <= math.MaxUint8 && state <= driver.Unknown)
+	return layout.Version{State: state, Expires: expires, Due: driver.Time(p.number()), Revision: p.number()}
 }
 
 func (p *parser) change() *layout.Change {
 	v := p.version()
-	c := &layout.Change{Row: driver.Row{State: v.State, Due: v.Due, Revision: v.Revision}, Was: p.version()}
+	c := &layout.Change{Row: driver.Row{State: v.State, Expires: v.Expires, Due: v.Due, Revision: v.Revision}, Was: p.version()}
 	c.Since = driver.Time(p.number())
 	c.Scope = string(p.bytes())
 	c.Key = string(p.bytes())
