@@ -12,10 +12,6 @@ import (
 	"github.com/onceward/onceward/internal/operator"
 )
 
-type backupJSON struct {
-	Path string `json:"path"`
-}
-
 func (a *app) backupCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "backup FILE",
@@ -48,7 +44,8 @@ The copy knows that it is a backup, and starts no work until it is restored.`,
 			case err != nil:
 				return err
 			}
-			return report(a, cmd, backupJSON{path}, "Wrote "+word(path)+".")
+			report(a, cmd, map[string]string{"path": path}, "Wrote "+word(path)+".")
+			return nil
 		},
 	}
 }

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -24,9 +23,7 @@ is 1 if anything is, and the last line says what to do about it.`,
 			case found.count > 0:
 				return fmt.Errorf("found damage in %s; look into what is lost, then %s", counted(found.count, "place"), found.remedy())
 			}
-			if err := a.say(cmd, "The store is sound."); err != nil {
-				return err
-			}
+			a.say(cmd, "The store is sound.")
 			return a.warnOfGap(cmd)
 		},
 	}
@@ -58,15 +55,13 @@ func (a *app) purgeDamaged(cmd *cobra.Command, f *purgeFlags) error {
 	case err != nil:
 		return err
 	case found.count == 0:
-		return a.say(cmd, "The store is sound, and there is nothing to remove.")
+		a.say(cmd, "The store is sound, and there is nothing to remove.")
+		return nil
 	case found.irreparable:
 		return fmt.Errorf("this command cannot remove that damage; %s", found.remedy())
 	}
-	err = a.say(cmd, "Would remove what is lost, and mend the rest. A lost record becomes unknown. "+
+	a.say(cmd, "Would remove what is lost, and mend the rest. A lost record becomes unknown. "+
 		"If its key is lost too, the store starts no work until that loss is accepted.")
-	if err != nil {
-		return err
-	}
 	return f.unconfirmed()
 }
 
@@ -79,9 +74,7 @@ func (a *app) repair(cmd *cobra.Command) error {
 	if removed.named > 0 {
 		summary += " Each lost record that is named above is unknown, and waits for resolve."
 	}
-	if err := a.say(cmd, summary); err != nil {
-		return err
-	}
+	a.say(cmd, summary)
 	return a.warnOfGap(cmd)
 }
 
@@ -93,7 +86,6 @@ type damageJSON struct {
 
 // printDamage prints and counts what op yields.
 func (a *app) printDamage(cmd *cobra.Command, need access, doing string, op operator.Op[operator.None, onceward.Damage]) (found damageSummary, err error) {
-	p := a.printer(cmd)
 	err = stream(a, cmd, need, doing, op, operator.None{}, func(d onceward.Damage) error {
 		found.count++
 		found.irreparable = found.irreparable || d.Irreparable
@@ -104,7 +96,8 @@ func (a *app) printDamage(cmd *cobra.Command, need access, doing string, op oper
 		if d.Lost {
 			fate = "lost: "
 		}
-		return cmp.Or(emit(p, damageJSON{nameObject(d.Scope, d.Key), d.What, d.Lost}, fate+d.String()), p.flush())
+		report(a, cmd, damageJSON{nameObject(d.Scope, d.Key), d.What, d.Lost}, fate+d.String())
+		return nil
 	})
 	return found, err
 }

@@ -27,6 +27,7 @@ type app struct {
 	opts Options
 	db   string // --db; read it through database
 	json bool
+	out  *printer // use it through printer
 	// bar is the latest that was started, for the store's log to step around.
 	bar atomic.Pointer[progress]
 }
@@ -64,7 +65,7 @@ record, and 2 for wrong usage.`,
 		a.schemaCommand(),
 		a.proxyCommand(),
 	)
-	standardize(root)
+	a.standardize(root)
 	return root
 }
 

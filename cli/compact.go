@@ -25,7 +25,8 @@ it ends. A crash leaves the old file or the new one, whole.`,
 			if err != nil {
 				return err
 			}
-			return report(a, cmd, sizesJSON(sizes), fmt.Sprintf("Compacted from %s to %s.", size(sizes.Before), size(sizes.After)))
+			report(a, cmd, sizesJSON(sizes), fmt.Sprintf("Compacted from %s to %s.", size(sizes.Before), size(sizes.After)))
+			return nil
 		},
 	}
 }

@@ -143,7 +143,7 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 	if left.Messages > 0 {
 		done.LeftBehind = append(done.LeftBehind, counted(left.Messages, "undelivered outbox message"))
 	}
-	bar.aside(func() { err = cmp.Or(err, p.flush()) })
+	bar.aside(func() { _ = p.flush() })
 	return done, err
 }
 
@@ -152,11 +152,11 @@ func (a *app) reportCopy(cmd *cobra.Command, done copiedJSON) error {
 		warn(cmd, "note: only records are copied. Left behind in the source: %s. Keep that file until they are moved or delivered",
 			strings.Join(done.LeftBehind, ", "))
 	}
-	err := report(a, cmd, done, fmt.Sprintf("Copied %s: %d new, %d in place of an earlier state. The destination already had %d.",
+	report(a, cmd, done, fmt.Sprintf("Copied %s: %d new, %d in place of an earlier state. The destination already had %d.",
 		counted(done.Added+done.Replaced, "record"), done.Added, done.Replaced, done.Present))
-	if err == nil && done.Conflicts+done.Damaged > 0 {
-		err = fmt.Errorf("%s not copied (%d in conflict, %d damaged). Inspect each in both stores; to take the source's, purge it in the destination and copy again",
+	if done.Conflicts+done.Damaged > 0 {
+		return fmt.Errorf("%s not copied (%d in conflict, %d damaged). Inspect each in both stores; to take the source's, purge it in the destination and copy again",
 			counted(done.Conflicts+done.Damaged, "record"), done.Conflicts, done.Damaged)
 	}
-	return err
+	return nil
 }

@@ -25,7 +25,7 @@ func Execute(root *cobra.Command) int {
 	for _, cmd := range root.Commands() {
 		switch cmd.Name() {
 		case "completion":
-			standardize(cmd)
+			new(app).standardize(cmd)
 		case "help":
 			cmd.Args, cmd.SilenceUsage = namesCommand, true
 		}
@@ -58,7 +58,7 @@ func (e shownError) Unwrap() error { return e.error }
 
 // standardize gives cmd and all below it the same exit statuses and safe errors, so
 // that each command is written as plain cobra. One without Args takes no arguments.
-func standardize(cmd *cobra.Command) {
+func (a *app) standardize(cmd *cobra.Command) {
 	misuse := func(err error) error {
 		if err == nil {
 			return nil
@@ -81,9 +81,11 @@ func standardize(cmd *cobra.Command) {
 		return misuse(cmp.Or(args(cmd, given), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()))
 	}
 	cmd.RunE = func(cmd *cobra.Command, given []string) error {
-		switch err := run(cmd, given); {
+		err := run(cmd, given)
+		writeErr := a.finishOutput(cmd)
+		switch {
 		case err == nil:
-			return nil
+			return writeErr
 		case errors.Is(err, onceward.ErrInvalid):
 			return misuse(err)
 		case errors.Is(err, context.Canceled):
@@ -93,7 +95,7 @@ func standardize(cmd *cobra.Command) {
 		}
 	}
 	for _, sub := range cmd.Commands() {
-		standardize(sub)
+		a.standardize(sub)
 	}
 }
 

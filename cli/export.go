@@ -34,7 +34,7 @@ func (f *exportFlags) addFlags(cmd *cobra.Command) {
 	flags.StringArrayVar(&f.absentFrom, "absent-from", nil, "only the records whose operation ID is nowhere in the export `FILE`; repeat it for an export in parts")
 	flags.StringArrayVar(&f.foundIn, "found-in", nil, "only the records whose operation ID is in the export `FILE`; may be repeated")
 	flags.StringArrayVar(&f.children, "child", nil, "also look for the ID that ChildID(`NAME`) gives; may be repeated")
-	addFlag(cmd, timeFlag{&f.exportedAt}, "exported-at", "the export has all that happened until `T` (default: when its file was last written)")
+	addFlag(cmd, setTime(&f.exportedAt), "exported-at", "the export has all that happened until `T` (default: when its file was last written)")
 	flags.BoolVar(&f.allowNoneFound, "allow-none-found", false, "believe an export that has none of the operation IDs")
 	flags.BoolVar(&f.noChildren, "no-children", false, "the child IDs in the export are not those of this work")
 	cmd.MarkFlagsMutuallyExclusive("child", "no-children")

@@ -2,8 +2,8 @@ package cli
 
 import (
 	"errors"
-	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,65 +12,56 @@ import (
 	"github.com/onceward/onceward"
 )
 
-// The flags here refuse an empty value. It is what an unset shell variable gives, and
-// taken as "no filter" it would pick every record.
-var errEmpty = errors.New("it is empty")
+// setter parses the value of a flag, and stores it.
+type setter func(value string) error
 
-// textFlag is a string that is not empty.
-type textFlag struct{ to *string }
-
-func (f textFlag) String() string { return *f.to }
-func (textFlag) Type() string     { return "string" }
-func (f textFlag) Set(s string) error {
-	if *f.to = s; s == "" {
-		return errEmpty
-	}
-	return nil
-}
-
-// once refuses a second value, which would silently replace the first.
-type once struct {
-	flagValue
-	given bool
-}
-
-type flagValue interface {
-	fmt.Stringer
-	Set(string) error
-	Type() string
-}
-
-func (f *once) Set(s string) error {
-	if f.given {
-		return errors.New("the flag is given twice, and takes one value")
-	}
-	f.given = true
-	return f.flagValue.Set(s)
-}
-
-func addFlag(cmd *cobra.Command, value flagValue, name, usage string, choices ...string) {
-	cmd.Flags().Var(&once{flagValue: value}, name, usage)
+// addFlag adds a flag that takes one value, for which a shell offers choices and no files.
+func addFlag(cmd *cobra.Command, set setter, name, usage string, choices ...string) {
+	cmd.Flags().Func(name, usage, once(set))
 	_ = cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp)) // the flag is new
 }
 
-type stateFlag struct{ to *onceward.State }
-
-func (stateFlag) String() string { return "" }
-func (stateFlag) Type() string   { return "state" }
-func (f stateFlag) Set(s string) error {
-	if f.to.UnmarshalText([]byte(s)) != nil || *f.to == 0 {
-		return errors.New("use running, completed, failed, retryable or unknown")
+// once refuses a second value, which would silently replace the first.
+func once(set setter) setter {
+	given := false
+	return func(value string) error {
+		if given {
+			return errors.New("the flag is given twice, and takes one value")
+		}
+		given = true
+		return set(value)
 	}
-	return nil
 }
 
-type timeFlag struct{ to *time.Time }
+// setText refuses an empty value. That is what an unset shell variable gives, and
+// taken as "no filter" it would pick every record.
+func setText(to *string) setter {
+	return func(value string) error {
+		if value == "" {
+			return errors.New("it is empty")
+		}
+		*to = value
+		return nil
+	}
+}
 
-func (timeFlag) String() string { return "" }
-func (timeFlag) Type() string   { return "time" }
-func (f timeFlag) Set(s string) (err error) {
-	*f.to, err = parseTime(s, time.Now())
-	return err
+// addStateFlag adds a flag that takes the name of one of some states. Their list ends its usage.
+func addStateFlag(cmd *cobra.Command, to *onceward.State, name, usage string, states ...string) {
+	last := len(states) - 1
+	list := strings.Join(states[:last], ", ") + " or " + states[last]
+	addFlag(cmd, func(value string) error {
+		if to.UnmarshalText([]byte(value)) != nil || !slices.Contains(states, to.String()) {
+			return errors.New("use " + list)
+		}
+		return nil
+	}, name, usage+": "+list, states...)
+}
+
+func setTime(to *time.Time) setter {
+	return func(value string) (err error) {
+		*to, err = parseTime(value, time.Now())
+		return err
+	}
 }
 
 var (
@@ -118,18 +109,17 @@ type selection struct {
 
 // addNameFlags adds the flags that name one record, together with a KEY.
 func (s *selection) addNameFlags(cmd *cobra.Command) {
-	addFlag(cmd, textFlag{&s.Scope}, "scope", "only in the scope `S`")
+	addFlag(cmd, setText(&s.Scope), "scope", "only in the scope `S`")
 	cmd.Flags().BoolVar(&s.escaped, "escaped", false, `the names have backslash escapes, such as \x00, as tables show them`)
 }
 
 func (s *selection) addFilterFlags(cmd *cobra.Command) {
 	s.addNameFlags(cmd)
-	addFlag(cmd, stateFlag{&s.State}, "state", "only in this `STATE`: running, completed, failed, retryable or unknown",
-		"running", "completed", "failed", "retryable", "unknown")
-	addFlag(cmd, textFlag{&s.Kind}, "kind", "only of the kind `K`")
-	addFlag(cmd, timeFlag{&s.Since}, "since", "only those that entered their state at or after `T`: 90m, 7d, 2026-03-31 or RFC 3339")
-	addFlag(cmd, timeFlag{&s.Until}, "until", "only those that entered their state before `T`")
-	addFlag(cmd, textFlag{&s.Error}, "error", "only those whose last error contains `TEXT`, in any letter case")
+	addStateFlag(cmd, &s.State, "state", "only in this `STATE`", "running", "completed", "failed", "retryable", "unknown")
+	addFlag(cmd, setText(&s.Kind), "kind", "only of the kind `K`")
+	addFlag(cmd, setTime(&s.Since), "since", "only those that entered their state at or after `T`: 90m, 7d, 2026-03-31 or RFC 3339")
+	addFlag(cmd, setTime(&s.Until), "until", "only those that entered their state before `T`")
+	addFlag(cmd, setText(&s.Error), "error", "only those whose last error contains `TEXT`, in any letter case")
 }
 
 // finish takes the KEY from args, if it is there, and checks the flags together.

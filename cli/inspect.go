@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -31,22 +30,21 @@ that has this key. Put -- before a key that starts with a dash.`,
 			if err := pick.finish(args); err != nil {
 				return err
 			}
-			p, damage, found := a.printer(cmd), damageLog{cmd: cmd}, 0
+			found := 0
 			show := func(e operator.Entry) error {
-				if damage.noted(e.Damage) {
+				found++
+				if a.json {
+					report(a, cmd, recordObject(e.Record))
 					return nil
 				}
-				if found++; a.json {
-					return cmp.Or(emit(p, recordObject(e.Record)), p.flush())
-				}
-				rows := append(story(e.Record, time.Now()), a.nextSteps(cmd, e.Record)...)
 				if found > 1 {
-					_ = p.row()
+					a.say(cmd, "")
 				}
-				return p.rows(rows)
+				a.printer(cmd).rows(append(story(e.Record, time.Now()), a.nextSteps(cmd, e.Record)...))
+				return nil
 			}
 			err := stream(a, cmd, reading, "searching", operator.List, operator.Listing{Filter: pick.Filter, AnyScope: pick.Scope == ""}, show)
-			if err = cmp.Or(err, damage.err()); err != nil || found > 0 {
+			if err != nil || found > 0 {
 				return err
 			}
 			where := "any scope"

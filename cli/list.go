@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 	"strconv"
 
@@ -28,13 +27,9 @@ resolve --stdin reads.`,
 				return err
 			}
 			p := a.printer(cmd, "STATE", "SINCE", "ATTEMPT", "KIND", "SCOPE", "KEY", "LAST ERROR")
-			damage := damageLog{cmd: cmd}
 			listed := 0
 			in := operator.Listing{Filter: pick.Filter, Brief: true}
 			err := stream(a, cmd, reading, listing("listing", cmd.OutOrStdout()), operator.List, in, func(e operator.Entry) error {
-				if damage.noted(e.Damage) {
-					return nil
-				}
 				listed++
 				if a.json {
 					return emit(p, recordObject(e.Record))
@@ -42,9 +37,9 @@ resolve --stdin reads.`,
 				return p.row(listRow(e.Record)...)
 			})
 			if err == nil && listed == 0 {
-				err = pick.blameNames()
+				return pick.blameNames()
 			}
-			return cmp.Or(err, p.flush(), damage.err())
+			return err
 		},
 	}
 	pick.addFilterFlags(cmd)
@@ -69,26 +64,4 @@ func errorCell(text string) string {
 		cell += "..."
 	}
 	return cell
-}
-
-// damageLog reports the damaged records that a command goes past, and then fails it:
-// its answer is not the whole.
-type damageLog struct {
-	cmd *cobra.Command
-	n   int
-}
-
-func (d *damageLog) noted(damage *operator.Fault) bool {
-	if damage != nil {
-		d.n++
-		warn(d.cmd, "%s", explain(damage))
-	}
-	return damage != nil
-}
-
-func (d *damageLog) err() error {
-	if d.n == 0 {
-		return nil
-	}
-	return fmt.Errorf("passed over damage in %s; run check", counted(d.n, "place"))
 }

@@ -2,14 +2,12 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
@@ -82,31 +80,21 @@ behind another with its topic and key. --json also gives the body and the whole 
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			p := a.printer(cmd, "STATE", "ID", "CREATED", "ATTEMPTS", "NEXT ATTEMPT", "TOPIC", "KEY", "LAST ERROR")
 			_, err := a.eachMessage(cmd, &pick, !a.json, func(m *outbox.Pending) error { return emit(p, messageObject(m), messageRow(m)...) })
-			return cmp.Or(p.flush(), err)
+			return err
 		},
 	}, false)
 }
 
 func (a *app) eachMessage(cmd *cobra.Command, pick *messagePick, brief bool, visit func(*outbox.Pending) error) (n int, err error) {
-	damage := damageLog{cmd: cmd}
-	err = a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
-		return operator.ListMessages.Stream(ctx, t, operator.MessageListing{Filter: pick.Filter, Brief: brief}, operator.Sink[operator.MessageEntry]{
-			Item: func(e operator.MessageEntry) error {
-				if damage.noted(e.Damage) {
-					return nil
-				}
-				n++
-				return visit(&e.Message)
-			},
-		})
+	in := operator.MessageListing{Filter: pick.Filter, Brief: brief}
+	err = stream(a, cmd, reading, unseen, operator.ListMessages, in, func(e operator.MessageEntry) error {
+		n++
+		return visit(&e.Message)
 	})
-	return n, cmp.Or(err, damage.err(), pick.missing(n))
-}
-
-type messageCountJSON struct {
-	Retried   *int `json:"retried,omitzero"`
-	Dropped   *int `json:"dropped,omitzero"`
-	WouldDrop *int `json:"would_drop,omitzero"`
+	if err != nil {
+		return n, err
+	}
+	return n, pick.missing(n)
 }
 
 func (a *app) outboxRetryCommand() *cobra.Command {
@@ -122,7 +110,8 @@ service's relay delivers them in their order: at once, or when it next starts.`,
 			if err != nil {
 				return err
 			}
-			return cmp.Or(report(a, cmd, messageCountJSON{Retried: &n}, fmt.Sprintf("The relay will retry %s.", counted(n, "message"))), pick.missing(n))
+			report(a, cmd, map[string]int{"retried": n}, fmt.Sprintf("The relay will retry %s.", counted(n, "message")))
+			return pick.missing(n)
 		},
 	}, true)
 }
@@ -142,14 +131,15 @@ under way may still arrive. Without --yes it only says how many it would drop.`,
 				if err != nil {
 					return err
 				}
-				return cmp.Or(report(a, cmd, messageCountJSON{WouldDrop: &n}, fmt.Sprintf("Would drop %s.", counted(n, "message"))),
-					usagef("nothing was dropped; add --yes to go ahead"))
+				report(a, cmd, map[string]int{"would_drop": n}, fmt.Sprintf("Would drop %s.", counted(n, "message")))
+				return usagef("nothing was dropped; add --yes to go ahead")
 			}
 			n, err := await(a, cmd, writing, "dropping", operator.DropMessages, pick.Filter)
 			if err != nil {
 				return err
 			}
-			return cmp.Or(report(a, cmd, messageCountJSON{Dropped: &n}, fmt.Sprintf("Dropped %s.", counted(n, "message"))), pick.missing(n))
+			report(a, cmd, map[string]int{"dropped": n}, fmt.Sprintf("Dropped %s.", counted(n, "message")))
+			return pick.missing(n)
 		},
 	}, true)
 	cmd.Flags().BoolVar(&yes, "yes", false, "really delete")
@@ -165,8 +155,7 @@ type messageJSON struct {
 	Attempts    int       `json:"attempts"`
 	NextAttempt time.Time `json:"next_attempt_at,omitzero"`
 	Error       string    `json:"error,omitzero"`
-	Body        string    `json:"body,omitzero"`
-	BodyBytes   []byte    `json:"body_base64,omitzero"`
+	bodyJSON
 }
 
 func messageState(m *outbox.Pending) string {
@@ -180,16 +169,10 @@ func messageState(m *outbox.Pending) string {
 }
 
 func messageObject(m *outbox.Pending) messageJSON {
-	object := messageJSON{
+	return messageJSON{
 		ID: m.ID, State: messageState(m), Topic: m.Topic, Key: m.Key, CreatedAt: m.CreatedAt.UTC(),
-		Attempts: m.Attempts, NextAttempt: m.NextAttempt.UTC(), Error: m.Error,
+		Attempts: m.Attempts, NextAttempt: m.NextAttempt.UTC(), Error: m.Error, bodyJSON: bodyObject(m.Body),
 	}
-	if utf8.Valid(m.Body) {
-		object.Body = string(m.Body)
-	} else {
-		object.BodyBytes = m.Body
-	}
-	return object
 }
 
 func messageRow(m *outbox.Pending) []string {

@@ -2,9 +2,10 @@ package cli
 
 import (
 	"bufio"
-	"cmp"
+	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -18,18 +19,32 @@ import (
 const blockRows = 500
 
 // printer writes a command's results as JSON lines or as a table, in constant memory.
-// Call flush at the end.
+// It remembers a failed write, and finishOutput reports that when the command ends.
 type printer struct {
 	json   bool
 	out    *bufio.Writer
 	table  *tabwriter.Writer
 	header []string // printed before the first row
 	lines  int
+	// encodeErr is the last failure to encode an object. out keeps that of a write.
+	encodeErr error
 }
 
+// printer returns the printer of the running command. A header starts a new table.
 func (a *app) printer(cmd *cobra.Command, header ...string) *printer {
-	out := bufio.NewWriterSize(cmd.OutOrStdout(), 64<<10)
-	return &printer{json: a.json, out: out, table: tabwriter.NewWriter(out, 0, 0, 2, ' ', 0), header: header}
+	if a.out == nil {
+		out := bufio.NewWriterSize(cmd.OutOrStdout(), 64<<10)
+		a.out = &printer{json: a.json, out: out, table: tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)}
+	}
+	a.out.header = header
+	return a.out
+}
+
+// finishOutput writes what is still buffered, and returns the error of any write that failed.
+func (a *app) finishOutput(cmd *cobra.Command) error {
+	p := a.printer(cmd)
+	a.out = nil
+	return errors.Join(p.encodeErr, p.flush())
 }
 
 // Invalid UTF-8 becomes U+FFFD, which can make two names one.
@@ -42,6 +57,7 @@ func emit[T any](p *printer, object T, cells ...string) error {
 	}
 	line, err := json.Marshal(&object, jsonOutput)
 	if err != nil {
+		p.encodeErr = err
 		return err
 	}
 	// Only whole lines go out, or the progress bar would be drawn over half of one.
@@ -72,27 +88,32 @@ func (p *printer) row(cells ...string) error {
 }
 
 // rows prints a whole table.
-func (p *printer) rows(rows [][]string) error {
+func (p *printer) rows(rows [][]string) {
 	for _, cells := range rows {
-		_ = p.row(cells...) // flush reports a failed write
+		_ = p.row(cells...)
 	}
-	return p.flush()
+	_ = p.flush()
 }
 
-func (p *printer) flush() error { return cmp.Or(p.table.Flush(), p.out.Flush()) }
-
-// report prints the one result of a command: object with --json, and otherwise a sentence.
-func report[T any](a *app, cmd *cobra.Command, object T, sentence string) error {
-	p := a.printer(cmd)
-	return cmp.Or(emit(p, object, sentence), p.flush())
+func (p *printer) flush() error {
+	_ = p.table.Flush() // it writes to out, which keeps the error
+	return p.out.Flush()
 }
 
-// say prints a sentence for people, which --json does without.
-func (a *app) say(cmd *cobra.Command, sentence string) error {
+// report prints the one result of a command: object with --json, and otherwise sentences, one to a line.
+func report[T any](a *app, cmd *cobra.Command, object T, sentences ...string) {
 	if a.json {
-		return nil
+		_ = emit(a.printer(cmd), object)
+		_ = a.out.flush()
 	}
-	return a.printer(cmd).rows([][]string{{sentence}})
+	a.say(cmd, sentences...)
+}
+
+// say prints sentences for people, one to a line. With --json it prints nothing.
+func (a *app) say(cmd *cobra.Command, sentences ...string) {
+	if !a.json {
+		a.printer(cmd).rows(slices.Collect(slices.Chunk(sentences, 1)))
+	}
 }
 
 // warn prints a line on standard error.

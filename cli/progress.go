@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -39,11 +40,10 @@ func (a *app) startProgress(cmd *cobra.Command, doing string) *progress {
 		return p
 	}
 	p.loop.Go(func() {
-		ticker := time.NewTicker(redrawEvery)
-		defer ticker.Stop()
+		ticks := time.Tick(redrawEvery)
 		for {
 			select {
-			case <-ticker.C:
+			case <-ticks:
 				p.draw(screen, doing)
 			case <-p.over:
 				return
@@ -116,16 +116,33 @@ func listing(doing string, out io.Writer) string {
 	return doing
 }
 
-// stream runs an operation and shows its progress, except while each is called.
+// errSkippedDamage fails a command that went on past damaged items, since its answer is incomplete.
+var errSkippedDamage = errors.New("passed over damage")
+
+// stream runs an operation and calls each with its results, while it shows the progress. It
+// warns of each damaged item and goes on, and then returns errSkippedDamage.
 func stream[In, Out any](a *app, cmd *cobra.Command, need access, doing string, op operator.Op[In, Out], in In, each func(Out) error) error {
-	return a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
+	damaged := 0
+	handle := func(out Out) error {
+		if item, ok := any(out).(operator.Damageable); ok && item.Fault() != nil {
+			damaged++
+			warn(cmd, "%s", explain(item.Fault()))
+			return nil
+		}
+		return each(out)
+	}
+	err := a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
 		bar := a.startProgress(cmd, doing)
 		defer bar.stop()
 		return op.Stream(ctx, t, in, operator.Sink[Out]{Progress: bar.set, Item: func(out Out) (err error) {
-			bar.aside(func() { err = each(out) })
+			bar.aside(func() { err = handle(out) })
 			return err
 		}})
 	})
+	if err == nil && damaged > 0 {
+		return fmt.Errorf("%w in %s; run check", errSkippedDamage, counted(damaged, "place"))
+	}
+	return err
 }
 
 // await is stream for an operation that has one result.

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -101,7 +100,8 @@ func (a *app) purge(cmd *cobra.Command, f onceward.Filter) error {
 	} else if errors.Is(err, onceward.ErrDamaged) {
 		err = fmt.Errorf("passed over damage; check says how to remove it: %w", err)
 	}
-	return cmp.Or(report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record"))), err)
+	report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record")))
+	return err
 }
 
 type previewJSON struct {
@@ -111,14 +111,11 @@ type previewJSON struct {
 
 func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
 	var sum tallyJSON
-	damage := damageLog{cmd: cmd}
 	err := stream(a, cmd, reading, "counting", operator.Count, f.pick.Filter, func(t operator.Tally) error {
-		if !damage.noted(t.Damage) {
-			sum.add(t)
-		}
+		sum.add(t)
 		return nil
 	})
-	if err != nil {
+	if err != nil && !errors.Is(err, errSkippedDamage) {
 		return err
 	}
 	doomed := sum.Records - sum.Running
@@ -131,5 +128,9 @@ func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
 	if sum.Running > 0 {
 		fmt.Fprintf(&text, " Would keep %d running.", sum.Running)
 	}
-	return cmp.Or(report(a, cmd, previewJSON{doomed, sum}, text.String()), damage.err(), f.unconfirmed())
+	report(a, cmd, previewJSON{doomed, sum}, text.String())
+	if err != nil {
+		return err
+	}
+	return f.unconfirmed()
 }

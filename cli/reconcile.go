@@ -44,8 +44,8 @@ The exit status is 1 if a record was not asked about, or if a look-up failed.`,
 			return a.reconcile(cmd, &f)
 		},
 	}
-	addFlag(cmd, textFlag{&f.url}, "reconcile-url", "ask `URL`, as the proxy does")
-	addFlag(cmd, textFlag{&f.kind}, "kind", "ask it about the records of the kind `K` (default: those that have none)")
+	addFlag(cmd, setText(&f.url), "reconcile-url", "ask `URL`, as the proxy does")
+	addFlag(cmd, setText(&f.kind), "kind", "ask it about the records of the kind `K` (default: those that have none)")
 	cmd.Flags().Var(spanFlag{to: &f.quietPeriod}, "quiet-period", "the proxy's --quiet-period `D`, if it has one")
 	return cmd
 }
@@ -110,9 +110,7 @@ func (a *app) reconcile(cmd *cobra.Command, f *reconcileFlags) error {
 		return err
 	}
 	summary := fmt.Sprintf("Resolved %s; %d still unknown, %d not asked about.", counted(done.Resolved, "record"), done.Unresolved, done.Skipped)
-	if err := report(a, cmd, reconciledJSON(done), summary); err != nil {
-		return err
-	}
+	report(a, cmd, reconciledJSON(done), summary)
 	if done.Unresolved > 0 && failures > 0 {
 		return fmt.Errorf("%s failed; the log has the cause", counted(int(failures), "look-up"))
 	}

@@ -56,23 +56,30 @@ type recordJSON struct {
 }
 
 type responseJSON struct {
-	Gone      bool                `json:"gone,omitzero"`
-	Status    int                 `json:"status,omitzero"`
-	Header    map[string][]string `json:"header,omitempty"`
-	Body      string              `json:"body,omitzero"`
-	BodyBytes []byte              `json:"body_base64,omitzero"`
-	Trailer   map[string][]string `json:"trailer,omitempty"`
+	Gone   bool                `json:"gone,omitzero"`
+	Status int                 `json:"status,omitzero"`
+	Header map[string][]string `json:"header,omitempty"`
+	bodyJSON
+	Trailer map[string][]string `json:"trailer,omitempty"`
+}
+
+// bodyJSON has a body as text or, if it is not valid UTF-8, in base64.
+type bodyJSON struct {
+	Body      string `json:"body,omitzero"`
+	BodyBytes []byte `json:"body_base64,omitzero"`
+}
+
+func bodyObject(body []byte) bodyJSON {
+	if utf8.Valid(body) {
+		return bodyJSON{Body: string(body)}
+	}
+	return bodyJSON{BodyBytes: body}
 }
 
 func recordObject(r *onceward.Record) recordJSON {
-	response := responseJSON{Gone: r.ResponseGone, Status: r.Response.Status}
+	response := responseJSON{Gone: r.ResponseGone, Status: r.Response.Status, bodyJSON: bodyObject(r.Response.Body)}
 	if len(r.Response.Header) > 0 || len(r.Response.Trailer) > 0 {
 		response.Header, response.Trailer = withoutCredentials(r.Response.Header), withoutCredentials(r.Response.Trailer)
-	}
-	if body := r.Response.Body; utf8.Valid(body) {
-		response.Body = string(body)
-	} else {
-		response.BodyBytes = body
 	}
 	return recordJSON{
 		nameJSON: nameObject(r.Scope, r.Key), State: r.State, Revision: r.Revision, Kind: r.Kind,

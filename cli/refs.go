@@ -36,11 +36,7 @@ type listedRecord struct {
 
 // readListed reads the output of list --json. A line that repeats another counts once.
 // With forExport, each must also have what the search of an export needs.
-func readListed(r io.Reader, forExport bool) ([]listedRecord, error) {
-	return readListedUpTo(r, forExport, maxRefs)
-}
-
-func readListedUpTo(r io.Reader, forExport bool, limit int) ([]listedRecord, error) {
+func readListed(r io.Reader, forExport bool, limit int) ([]listedRecord, error) {
 	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 	lines.Buffer(nil, maxLineBytes)
 	searched := 0 // ScanLines alone would search a long line from its start after each read

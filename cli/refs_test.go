@@ -36,7 +36,7 @@ func savedForms(tb testing.TB) map[string]string {
 }
 
 func readRefs(r io.Reader) (refs []operator.Ref, err error) {
-	records, err := readListed(r, false)
+	records, err := readListed(r, false, maxRefs)
 	for _, rec := range records {
 		refs = append(refs, rec.Ref)
 	}
@@ -84,7 +84,7 @@ func TestEndlessInputIsRefused(t *testing.T) {
 	require.ErrorContains(t, err, "line 2: it is longer than 16 MiB")
 
 	n := 0
-	_, err = readListedUpTo(endless(func(p []byte) int {
+	_, err = readListed(endless(func(p []byte) int {
 		n++
 		return copy(p, fmt.Sprintf(`{"scope":"s","key":"k","revision":%d}`+"\n", n))
 	}), false, 100)

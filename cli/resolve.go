@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -93,7 +92,7 @@ func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
 		return choice{refs: []operator.Ref{{Scope: f.pick.Scope, Key: f.pick.Key, Revision: f.revision}}}, nil
 	}
 	// Offline, the list at the other end of the pipe has the file until its last line.
-	records, err := readListed(cmd.InOrStdin(), f.export.given())
+	records, err := readListed(cmd.InOrStdin(), f.export.given(), maxRefs)
 	if err != nil {
 		return choice{}, err
 	}
@@ -135,13 +134,13 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	if failure != nil && len(outcomes) == 0 {
 		return failure
 	}
-	resolved, skipped, err := a.reportOutcomes(cmd, f, chosen, outcomes)
+	resolved, skipped := a.reportOutcomes(cmd, f, chosen, outcomes)
 	if resolved > 0 && verdict.State == onceward.StateCompleted && verdict.Response.Status == 0 && len(verdict.Response.Body) == 0 {
 		warn(cmd, "note: with no --status or --body, retries are told that the work ran and its response is gone (410, or ErrResponseGone)")
 	}
 	switch {
-	case failure != nil || err != nil || skipped == 0:
-		return cmp.Or(failure, err)
+	case failure != nil || skipped == 0:
+		return failure
 	case f.stdin:
 		return fmt.Errorf("skipped %d of %s", skipped, counted(len(chosen.refs)+len(chosen.excluded), "record"))
 	}
@@ -195,7 +194,7 @@ type outcomeJSON struct {
 }
 
 // reportOutcomes prints every outcome with --json. A table has only the skipped ones, and a count.
-func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice, outcomes []operator.Outcome) (resolved, skipped int, err error) {
+func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice, outcomes []operator.Outcome) (resolved, skipped int) {
 	p := a.printer(cmd)
 	result, verb := "resolved", "Resolved"
 	if f.dryRun {
@@ -203,7 +202,7 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice,
 	}
 	show := func(object outcomeJSON) {
 		if a.json || f.stdin && object.Result == "skipped" {
-			_ = emit(p, object, object.Result, word(object.Scope), word(object.Key), object.Why) // flush reports a failed write
+			_ = emit(p, object, object.Result, word(object.Scope), word(object.Key), object.Why)
 		}
 	}
 	for i, outcome := range outcomes {
@@ -232,7 +231,8 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice,
 		}
 		_ = p.row(fmt.Sprintf("%s %s as %v.", verb, count, f.verdict.state))
 	}
-	return resolved, skipped, p.flush()
+	_ = p.flush()
+	return resolved, skipped
 }
 
 // refusal says why a verdict did not apply.

@@ -57,8 +57,9 @@ give that file as both BACKUP and --db. Its service may be running.`,
 			if err != nil {
 				return err
 			}
-			if err := a.reportRestore(cmd, done, yes); err != nil || yes || dryRun {
-				return err
+			report(a, cmd, restoredJSON{yes, done.Gap.Since.UTC(), done.Until.UTC(), done.Unknown, done.Kept}, describeRestore(done, yes)...)
+			if yes || dryRun {
+				return nil
 			}
 			return usagef("nothing was changed; add --yes to accept the loss")
 		},
@@ -108,27 +109,22 @@ func acceptLive(ctx context.Context, service operator.Target, yes bool) (oncewar
 	return done, err
 }
 
-func (a *app) reportRestore(cmd *cobra.Command, done onceward.Restored, restored bool) error {
-	p := a.printer(cmd)
-	if a.json {
-		_ = emit(p, restoredJSON{restored, done.Gap.Since.UTC(), done.Until.UTC(), done.Unknown, done.Kept}) // flush reports a failed write
-		return p.flush()
-	}
+func describeRestore(done onceward.Restored, restored bool) []string {
 	period := "work of any age, up to " + moment(done.Until)
 	if since := done.Gap.Since; !since.IsZero() {
 		period = fmt.Sprintf("the work from %s to %s (%s)", moment(since), moment(done.Until), span(max(done.Until.Sub(since), 0)))
 	}
 	if !restored {
-		return p.rows([][]string{{"Would lose " + period + ". A retry of that work would run again."}})
+		return []string{"Would lose " + period + ". A retry of that work would run again."}
 	}
-	rows := [][]string{{"Restored. The store has lost " + period + ". A retry of that work runs again."}}
+	sentences := []string{"Restored. The store has lost " + period + ". A retry of that work runs again."}
 	if done.Unknown > 0 {
-		rows = append(rows, []string{counted(done.Unknown, "retryable record") + " may have run in that period, and became unknown."})
+		sentences = append(sentences, counted(done.Unknown, "retryable record")+" may have run in that period, and became unknown.")
 	}
 	if done.Kept != "" {
-		rows = append(rows, []string{"The file that was replaced is kept as " + word(done.Kept) + "."})
+		sentences = append(sentences, "The file that was replaced is kept as "+word(done.Kept)+".")
 	}
-	return p.rows(rows)
+	return sentences
 }
 
 // warnOfGap says so if the store starts no work until a loss is accepted.

@@ -8,10 +8,6 @@ import (
 	"github.com/onceward/onceward/postgres"
 )
 
-type schemaJSON struct {
-	SQL string `json:"sql"`
-}
-
 func (a *app) schemaCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "schema",
@@ -21,7 +17,7 @@ migrations. It connects to nothing.`,
 		Example: `  onceward schema | psql --single-transaction -v ON_ERROR_STOP=1 "$DATABASE_URL"`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if a.json {
-				return report(a, cmd, schemaJSON{postgres.Schema()}, "")
+				return emit(a.printer(cmd), map[string]string{"sql": postgres.Schema()})
 			}
 			_, err := io.WriteString(cmd.OutOrStdout(), postgres.Schema())
 			return err

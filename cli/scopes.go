@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -40,17 +39,12 @@ func (a *app) scopesCommand() *cobra.Command {
 		Short: "List the scopes, with the number of records in each state",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			p := a.printer(cmd, "SCOPE", "RECORDS", "RUNNING", "COMPLETED", "FAILED", "RETRYABLE", "UNKNOWN")
-			damage := damageLog{cmd: cmd}
-			err := stream(a, cmd, reading, listing("counting", cmd.OutOrStdout()), operator.Count, onceward.Filter{}, func(t operator.Tally) error {
-				if damage.noted(t.Damage) {
-					return nil
-				}
+			return stream(a, cmd, reading, listing("counting", cmd.OutOrStdout()), operator.Count, onceward.Filter{}, func(t operator.Tally) error {
 				s := scopeJSON{Scope: t.Scope, ScopeBytes: nameObject(t.Scope, "").ScopeBytes}
 				s.add(t)
 				return emit(p, s, word(t.Scope), fmt.Sprint(s.Records), fmt.Sprint(s.Running), fmt.Sprint(s.Completed),
 					fmt.Sprint(s.Failed), fmt.Sprint(s.Retryable), fmt.Sprint(s.Unknown))
 			})
-			return cmp.Or(err, p.flush(), damage.err())
 		},
 	}
 }

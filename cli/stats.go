@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -23,11 +22,11 @@ func (a *app) statsCommand() *cobra.Command {
 					return err
 				}
 				_, live := t.(*operator.Remote)
-				p := a.printer(cmd)
 				if a.json {
-					return cmp.Or(emit(p, statsObject(&st, live)), p.flush())
+					return emit(a.printer(cmd), statsObject(&st, live))
 				}
-				return p.rows(statsRows(&st, live))
+				a.printer(cmd).rows(statsRows(&st, live))
+				return nil
 			})
 		},
 	}

@@ -8,10 +8,6 @@ import (
 	"github.com/onceward/onceward/internal/operator"
 )
 
-type sweptJSON struct {
-	Swept int `json:"swept"`
-}
-
 func (a *app) sweepCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "sweep",
@@ -21,7 +17,8 @@ func (a *app) sweepCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return report(a, cmd, sweptJSON{n}, fmt.Sprintf("Swept %s.", counted(n, "record")))
+			report(a, cmd, map[string]int{"swept": n}, fmt.Sprintf("Swept %s.", counted(n, "record")))
+			return nil
 		},
 	}
 }

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -26,21 +25,12 @@ type verdictFlags struct {
 	headers          []string
 }
 
-type verdictState struct{ stateFlag }
-
-func (f verdictState) Set(s string) error {
-	if f.stateFlag.Set(s) != nil || *f.to == onceward.StateRunning || *f.to == onceward.StateUnknown {
-		return errors.New("use completed, failed or retryable")
-	}
-	return nil
-}
-
 func (f *verdictFlags) addFlags(cmd *cobra.Command) {
-	addFlag(cmd, verdictState{stateFlag{&f.state}}, "as", "the `VERDICT`: completed, failed or retryable", "completed", "failed", "retryable")
-	addFlag(cmd, textFlag{&f.reason}, "reason", "how you know, as `TEXT` that stays on the record")
-	addFlag(cmd, textFlag{&f.by}, "by", "the `NAME` of who says so (default your user name)")
-	addFlag(cmd, textFlag{&f.body}, "body", "the body that retries get, or the value of Do as JSON `TEXT`")
-	cmd.Flags().Var(&once{flagValue: textFlag{&f.bodyFile}}, "body-file", "take the body from `FILE`, or with - from standard input")
+	addStateFlag(cmd, &f.state, "as", "the `VERDICT`", "completed", "failed", "retryable")
+	addFlag(cmd, setText(&f.reason), "reason", "how you know, as `TEXT` that stays on the record")
+	addFlag(cmd, setText(&f.by), "by", "the `NAME` of who says so (default your user name)")
+	addFlag(cmd, setText(&f.body), "body", "the body that retries get, or the value of Do as JSON `TEXT`")
+	cmd.Flags().Func("body-file", "take the body from `FILE`, or with - from standard input", once(setText(&f.bodyFile)))
 	cmd.MarkFlagsMutuallyExclusive("body", "body-file")
 	cmd.Flags().IntVar(&f.status, "status", 0, "the HTTP status `N` that retries get (default 200 for a completed JSON body)")
 	cmd.Flags().StringArrayVar(&f.headers, "header", nil, "a header that retries get, as `'Name: value'`; may be repeated")

@@ -89,16 +89,6 @@ func (b *backend) giveUp(id int64, cause error) {
 	}
 }
 
-func (b *backend) leaseHealth() error {
-	if _, err := b.Lease(); err != nil {
-		return err
-	}
-	if failure := b.leases.failure.Load(); failure != nil {
-		return fmt.Errorf("onceward: the lease could not be renewed: %w", *failure)
-	}
-	return nil
-}
-
 func (b *backend) takeLease(ctx context.Context) error {
 	l, sent := &lease{id: newID()}, time.Since(origin)
 	var seen snapshot

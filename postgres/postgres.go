@@ -81,9 +81,11 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 		if err := opts.prepare(); err != nil {
 			return nil, err
 		}
-		opts.Store.Logger = config.Logger
-		b := newBackend(pool, opts)
-		b.ownsPool = ownsPool
+		b := &backend{opts: opts, log: config.Logger, pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows)}
+		b.open, b.stop = context.WithCancelCause(context.Background())
+		b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
+		b.receipts.writer = newID()
+		b.turns.held = map[int64]struct{}{}
 		if err := b.start(ctx); err != nil {
 			return nil, errors.Join(fmt.Errorf("opening the store in PostgreSQL: %w", err), b.Close())
 		}
@@ -123,27 +125,13 @@ var _ interface {
 	driver.Shared
 } = (*backend)(nil)
 
-// backendOf returns the backend in a store's driver, which a test may have wrapped.
-func backendOf(d driver.Driver) (*backend, bool) {
-	wrapper, ok := d.(interface{ unwrap() *backend })
-	if !ok {
-		return nil, false
-	}
-	return wrapper.unwrap(), true
-}
+// ownDriver is a backend, or a driver that embeds one.
+type ownDriver interface{ unwrap() *backend }
 
 func (b *backend) unwrap() *backend { return b }
 
 // Downtime is always zero, because the server's clock is the store's.
 func (*backend) Downtime(driver.Time) driver.Downtime { return driver.Downtime{} }
-
-func newBackend(pool *pgxpool.Pool, opts Options) *backend {
-	b := &backend{opts: opts, log: opts.Store.Logger, pool: pool, reads: make(chan *read, maxReadRows)}
-	b.open, b.stop = context.WithCancelCause(context.Background())
-	b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
-	b.receipts.writer = newID()
-	return b
-}
 
 func (b *backend) start(ctx context.Context) error {
 	if err := b.checkPooler(ctx); err != nil {
@@ -203,8 +191,11 @@ func (b *backend) sidePool(ctx context.Context) (*pgxpool.Pool, error) {
 func newID() int64 { return rand.Int64N(1<<63-1) + 1 }
 
 func (b *backend) Health(ctx context.Context) error {
-	if err := b.leaseHealth(); err != nil {
+	if _, err := b.Lease(); err != nil {
 		return err
+	}
+	if failure := b.leases.failure.Load(); failure != nil {
+		return fmt.Errorf("onceward: the lease could not be renewed: %w", *failure)
 	}
 	return b.fetch(ctx, statement{sql: `SELECT`})
 }

@@ -1,6 +1,7 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"math"
@@ -68,10 +69,7 @@ func (b *backend) Scan(ctx context.Context, q driver.Query) (p driver.Page, err 
 	st := statement{sql: scans[q.Set], args: []any{q.Limit, driver.MaxPageBytes, scope, key}}
 	switch {
 	case q.Set == driver.UnknownByDue || q.Set == driver.SettledByDue:
-		if q.DueBy == 0 {
-			q.DueBy = driver.Never
-		}
-		st.args = append(st.args[:2], due, revision, int64(q.DueBy))
+		st.args = append(st.args[:2], due, revision, int64(cmp.Or(q.DueBy, driver.Never)))
 	case q.Set == driver.RestByKey && q.Scope != "":
 		st.sql, st.args[2] = scanScope, []byte(q.Scope)
 	}
@@ -99,7 +97,7 @@ func (b *backend) UnknownDigest(ctx context.Context) (digest int64, err error) {
 
 // censusBytes is how much of the table Usage reads. PostgreSQL keeps no count of
 // rows, and one kept here would be a row for every replica to queue on.
-var censusBytes int64 = 128 << 20
+const censusBytes int64 = 128 << 20
 
 // Usage counts running and unknown rows, and estimates the others from a sample
 // once the table is larger than censusBytes.

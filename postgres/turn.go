@@ -27,9 +27,6 @@ type turns struct {
 func (t *turns) begin() int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.held == nil {
-		t.held = map[int64]struct{}{}
-	}
 	t.last++
 	t.held[t.last] = struct{}{}
 	return t.last

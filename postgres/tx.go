@@ -20,10 +20,11 @@ import (
 // a crash does; an error wrapped by [onceward.Final] fails it for good. Work that also
 // acts elsewhere must call [onceward.Claim.MarkNoReturn] first.
 func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, work func(context.Context, pgx.Tx, *onceward.Claim) (T, error)) (v T, replayed bool, err error) {
-	b, ok := backendOf(s.Driver())
+	own, ok := s.Driver().(ownDriver)
 	if !ok {
 		return v, false, fmt.Errorf("onceward: postgres.DoTx needs a store from postgres.Open; for a file, use onceward.DoTx: %w", errors.ErrUnsupported)
 	}
+	b := own.unwrap()
 	req.MarksNoReturn = true
 	return onceward.Do(ctx, s, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
 		tx, err := b.pool.Begin(ctx)
@@ -68,11 +69,11 @@ func Commit(ctx context.Context, tx pgx.Tx, claim *onceward.Claim, resp onceward
 	ctx = context.WithoutCancel(ctx)
 	t := &transaction{tx: tx}
 	err := claim.CompleteIn(ctx, resp, func(d driver.Driver) (driver.Transaction, error) {
-		b, ok := backendOf(d)
+		own, ok := d.(ownDriver)
 		if !ok {
 			return nil, fmt.Errorf("onceward: the claim is of a store in a file, which cannot commit with another database: %w", errors.ErrUnsupported)
 		}
-		t.backend = b
+		t.backend = own.unwrap()
 		return t, nil
 	})
 	switch {

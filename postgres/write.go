@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/onceward/onceward"
@@ -129,9 +128,7 @@ func (b *backend) persist(ctx context.Context, swaps []*driver.Swap) {
 
 func (b *backend) flush(group [][]*driver.Swap) {
 	swaps := slices.Concat(group...)
-	slices.SortStableFunc(swaps, func(x, y *driver.Swap) int {
-		return cmp.Or(strings.Compare(x.Row.Scope, y.Row.Scope), strings.Compare(x.Row.Key, y.Row.Key))
-	})
+	slices.SortStableFunc(swaps, func(x, y *driver.Swap) int { return x.Row.Compare(y.Row.ID) })
 	// A statement can change a row only once, so only the first swap of each goes.
 	firsts := slices.CompactFunc(slices.Clone(swaps), func(x, y *driver.Swap) bool { return x.Row.ID == y.Row.ID })
 	b.commit(firsts, time.Now().Add(b.opts.Timeout))

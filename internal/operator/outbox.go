@@ -21,6 +21,9 @@ type MessageEntry struct {
 	Damage  *Fault
 }
 
+// Fault implements [Damageable].
+func (e MessageEntry) Fault() *Fault { return e.Damage }
+
 // ListMessages yields the undelivered messages that match.
 var ListMessages = define("outbox-list", func(ctx context.Context, s *onceward.Store, in MessageListing, out Sink[MessageEntry]) error {
 	for m, err := range outbox.List(ctx, s, in.Filter) {

@@ -28,11 +28,17 @@ type Listing struct {
 	Brief bool
 }
 
-// Entry is a record, or word of one that is damaged.
+// Damageable is an item of a listing that may stand for one that could not be read.
+type Damageable interface{ Fault() *Fault }
+
+// Entry is a record, or the error of one that is damaged.
 type Entry struct {
 	Record *onceward.Record
 	Damage *Fault
 }
+
+// Fault implements [Damageable].
+func (e Entry) Fault() *Fault { return e.Damage }
 
 // List yields the records that match.
 var List = define("list", func(ctx context.Context, s *onceward.Store, in Listing, out Sink[Entry]) error {
@@ -63,6 +69,9 @@ type Tally struct {
 	Running, Completed, Failed, Retryable, Unknown int64
 	Damage                                         *Fault
 }
+
+// Fault implements [Damageable].
+func (t Tally) Fault() *Fault { return t.Damage }
 
 func (t *Tally) count(state onceward.State) {
 	switch state {

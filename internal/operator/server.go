@@ -109,13 +109,12 @@ func (r *replier) keepFlushing() (stop func()) {
 	var loop sync.WaitGroup
 	done := make(chan struct{})
 	loop.Go(func() {
-		ticker := time.NewTicker(flushEvery)
-		defer ticker.Stop()
+		ticks := time.Tick(flushEvery)
 		for {
 			select {
 			case <-done:
 				return
-			case <-ticker.C:
+			case <-ticks:
 			}
 			// If the caller has gone, the operation's context says so.
 			if p := r.progress.Swap(nil); p != nil {
