@@ -112,7 +112,8 @@ func TestAStalledReaderHoldsUpNothingAndLearnsThatItsListWasCutShort(t *testing.
 		last error
 	)
 	for _, last = range client.List(t.Context(), onceward.Filter{}) {
-		if read++; read > 1 {
+		read++
+		if read > 1 {
 			continue
 		}
 		leaveUnknown(t, store, "meanwhile", nil)

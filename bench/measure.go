@@ -45,11 +45,14 @@ func measure(callers int, duration time.Duration, limit int, op func(n int) erro
 				if n >= int64(limit) {
 					break
 				}
-				if errs[caller] = op(int(n)); errs[caller] != nil {
+				errs[caller] = op(int(n))
+				if errs[caller] != nil {
 					break
 				}
 				ended := time.Since(start)
-				if mine, began = append(mine, ended-began), ended; ended >= duration {
+				mine = append(mine, ended-began)
+				began = ended
+				if ended >= duration {
 					break
 				}
 			}
@@ -58,7 +61,8 @@ func measure(callers int, duration time.Duration, limit int, op func(n int) erro
 	}
 	wg.Wait()
 	elapsed := time.Since(start)
-	if err := errors.Join(cmp.Or(errs...), stopWatching()); err != nil {
+	firstErr := cmp.Or(errs...)
+	if err := errors.Join(firstErr, stopWatching()); err != nil {
 		return sample{}, err
 	}
 

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -62,7 +61,7 @@ func (r *results) runSize(ctx context.Context, size int, note func(string)) (err
 	var children []*child
 	defer func() {
 		for _, c := range children {
-			err = cmp.Or(err, c.stop())
+			err = errors.Join(err, c.stop())
 		}
 		err = errors.Join(err, os.RemoveAll(root))
 	}()
@@ -186,12 +185,18 @@ func (c *child) turn(ctx context.Context, orders ...order) (s sample, err error)
 		defer context.AfterFunc(ctx, c.kill)()
 	}
 	for _, o := range orders {
-		if err := cmp.Or(context.Cause(ctx), flushFilesystem(c.dir)); err != nil {
+		if err := context.Cause(ctx); err != nil {
+			return s, err
+		}
+		if err := flushFilesystem(c.dir); err != nil {
 			return s, err
 		}
 		if err := errors.Join(json.NewEncoder(c.orders).Encode(o), c.samples.Decode(&s)); err != nil {
 			c.kill()
-			return s, cmp.Or(context.Cause(ctx), fmt.Errorf("%s failed at %s: %w", c.name, o.Task, err))
+			if ctx.Err() != nil {
+				return s, context.Cause(ctx)
+			}
+			return s, fmt.Errorf("%s failed at %s: %w", c.name, o.Task, err)
 		}
 	}
 	pauseTree(c.pid())

@@ -132,7 +132,8 @@ func (s *pebbleStore) sweep(context.Context) (removed int, err error) {
 		mu := s.lock(key)
 		var e entry
 		// The key may have been used again since it expired.
-		if e, err = s.get(key); e != nil && !e.live() {
+		e, err = s.get(key)
+		if e != nil && !e.live() {
 			err = s.db.Delete(recordKey(key), pebble.NoSync)
 			removed++
 		}

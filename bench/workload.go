@@ -68,7 +68,8 @@ func requests(first, count int, shortest, longest time.Duration) iter.Seq[reques
 func inBatches(reqs iter.Seq[request], size int, write func([]request) error) error {
 	var batch []request
 	for req := range reqs {
-		if batch = append(batch, req); len(batch) == size {
+		batch = append(batch, req)
+		if len(batch) == size {
 			if err := write(batch); err != nil {
 				return err
 			}

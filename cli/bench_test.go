@@ -45,7 +45,8 @@ func BenchmarkListMemory(b *testing.B) {
 			}
 			base, peak, writes := heap(), int64(0), 0
 			sample := writerFunc(func([]byte) {
-				if writes++; writes%20 == 0 {
+				writes++
+				if writes%20 == 0 {
 					peak = max(peak, heap()-base)
 				}
 			})

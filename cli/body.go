@@ -1,7 +1,7 @@
 package cli
 
 // A verdict's body is replayed for as long as the record is kept, and cannot be changed.
-// So what is plainly a slip is refused here, whichever kind of work the record is of.
+// So what is plainly a mistake is refused here, whichever kind of work the record is of.
 
 import (
 	"bytes"
@@ -69,24 +69,24 @@ func checkBody(body []byte, contentType string) error {
 	if len(body) == 0 || isJSON(body) || contentType != "" && !declaredJSON {
 		return nil
 	}
-	var slip string
+	var mistake string
 	switch text := bytes.TrimSpace(body); {
 	case len(text) == 0:
-		slip = "is blank"
+		mistake = "is blank"
 	case unexpanded.Match(text):
-		slip = "is a variable that no shell has expanded"
+		mistake = "is a variable that no shell has expanded"
 	case bytes.HasPrefix(text, []byte("HTTP/")):
-		slip = "begins with a status line, which belongs in --status, and the headers in --header"
+		mistake = "begins with a status line, which belongs in --status, and the headers in --header"
 	case stray(string(text)) != "":
-		slip = stray(string(text))
+		mistake = stray(string(text))
 	case isJSONLines(text) && declaredJSON:
 		return nil
 	case declaredJSON || text[0] == '{' || text[0] == '[':
-		slip = "is not valid JSON, perhaps because it was cut short or a shell took its quotes"
+		mistake = "is not valid JSON, perhaps because it was cut short or a shell took its quotes"
 	default:
 		return nil
 	}
-	return usagef("the body %s. Correct it or, if it is meant as it stands, give its type, as in --header 'Content-Type: text/plain'", slip)
+	return usagef("the body %s. Correct it or, if it is meant as it stands, give its type, as in --header 'Content-Type: text/plain'", mistake)
 }
 
 func isJSONLines(text []byte) bool {

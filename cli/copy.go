@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -81,7 +80,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 	case err != nil:
 		return fmt.Errorf("the source: %w", err)
 	}
-	defer func() { err = cmp.Or(err, source.Close()) }()
+	defer func() { err = errors.Join(err, source.Close()) }()
 	if err := source.CheckCopySource(cmd.Context()); err != nil {
 		return err
 	}
@@ -95,7 +94,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 	if err != nil {
 		return fmt.Errorf("the destination: %w", err)
 	}
-	defer func() { err = cmp.Or(err, destination.Close()) }()
+	defer func() { err = errors.Join(err, destination.Close()) }()
 
 	done, err := a.copyRecords(cmd, source, destination)
 	if err != nil {
@@ -119,7 +118,8 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 	left, err := onceward.Copy(cmd.Context(), source, destination, func(c onceward.Copied) (err error) {
 		counts[c.Result]++
 		seen++
-		if bar.set(seen, total); c.Why == "" {
+		bar.set(seen, total)
+		if c.Why == "" {
 			return nil
 		}
 		bar.aside(func() {

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -78,7 +77,13 @@ func (a *app) standardize(cmd *cobra.Command) {
 		cmd.ValidArgsFunction = cobra.NoFileCompletions
 	}
 	cmd.Args = func(cmd *cobra.Command, given []string) error {
-		return misuse(cmp.Or(args(cmd, given), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()))
+		if err := args(cmd, given); err != nil {
+			return misuse(err)
+		}
+		if err := cmd.ValidateRequiredFlags(); err != nil {
+			return misuse(err)
+		}
+		return misuse(cmd.ValidateFlagGroups())
 	}
 	cmd.RunE = func(cmd *cobra.Command, given []string) error {
 		err := run(cmd, given)
@@ -129,7 +134,7 @@ func noSuchCommand(cmd *cobra.Command, args []string) error {
 var errInterrupted = errors.New("interrupted; what was done stays done, and the command can be run again")
 
 // interruptible makes the first SIGINT or SIGTERM end cmd.Context(), until stop. A
-// second one ends the process. Commands with nothing to tidy do without it, and so
+// second one ends the process. Commands with nothing to clean up do without it, and so
 // also end at once when they are blocked on a pipe.
 func interruptible(cmd *cobra.Command) (stop func()) {
 	parent := cmd.Context()

@@ -95,8 +95,8 @@ func (f *exportFlags) idsOf(rec *listedRecord) []string {
 	return ids
 }
 
-// sift returns an exclusion for each record, and how many of them the export has.
-func (f *exportFlags) sift(records []listedRecord) (exclusions []exclusion, found int, err error) {
+// exclusions returns an exclusion for each record, and how many of them the export has.
+func (f *exportFlags) exclusions(records []listedRecord) (exclusions []exclusion, found int, err error) {
 	if len(records)*(1+len(f.children)) > maxSought {
 		return nil, 0, fmt.Errorf("one run looks for %d IDs, children included; split the list", maxSought)
 	}

@@ -125,7 +125,8 @@ func (s *selection) addFilterFlags(cmd *cobra.Command) {
 // finish takes the KEY from args, if it is there, and checks the flags together.
 func (s *selection) finish(args []string) (err error) {
 	if len(args) > 0 {
-		if s.Key = args[0]; s.Key == "" {
+		s.Key = args[0]
+		if s.Key == "" {
 			return usagef("the key is empty")
 		}
 	}

@@ -40,7 +40,7 @@ that has this key. Put -- before a key that starts with a dash.`,
 				if found > 1 {
 					a.say(cmd, "")
 				}
-				a.printer(cmd).rows(append(story(e.Record, time.Now()), a.nextSteps(cmd, e.Record)...))
+				a.printer(cmd).rows(append(recordRows(e.Record, time.Now()), a.nextSteps(cmd, e.Record)...))
 				return nil
 			}
 			err := stream(a, cmd, reading, "searching", operator.List, operator.Listing{Filter: pick.Filter, AnyScope: pick.Scope == ""}, show)
@@ -65,8 +65,8 @@ func oneKey(_ *cobra.Command, args []string) error {
 	return nil
 }
 
-// story returns the rows that describe a record.
-func story(r *onceward.Record, now time.Time) (rows [][]string) {
+// recordRows returns the rows that describe a record.
+func recordRows(r *onceward.Record, now time.Time) (rows [][]string) {
 	add := func(label, text string) {
 		if text != "" {
 			rows = append(rows, []string{label, text})

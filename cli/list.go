@@ -37,7 +37,7 @@ resolve --stdin reads.`,
 				return p.row(listRow(e.Record)...)
 			})
 			if err == nil && listed == 0 {
-				return pick.blameNames()
+				return pick.suspectNameError()
 			}
 			return err
 		},

@@ -102,9 +102,9 @@ func (s *selection) strayNames() string {
 	return cmp.Or(suspect("--scope", s.Scope), suspect("the key", s.Key), suspect("--kind", s.Kind), suspect("--error", s.Error))
 }
 
-// blameNames is the error of a command that found no record and was given a stray name.
+// suspectNameError is the error of a command that found no record and was given a stray name.
 // It is nil if every name is clean.
-func (s *selection) blameNames() error {
+func (s *selection) suspectNameError() error {
 	if s.suspect == "" {
 		return nil
 	}

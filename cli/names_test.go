@@ -12,8 +12,8 @@ import (
 	"github.com/onceward/onceward"
 )
 
-// slips are the ways in which a name gets mistyped, by the cause that the message gives.
-var slips = map[string]func(string) string{
+// mistakes are the ways in which a name gets mistyped, by the cause that the message gives.
+var mistakes = map[string]func(string) string{
 	"carriage return":         func(s string) string { return s + "\r" },
 	"ends with white space":   func(s string) string { return s + " " },
 	"begins with white space": func(s string) string { return "\u00a0" + s },
@@ -28,11 +28,11 @@ func TestAMistypedPathIsNamedAndMakesNoFile(t *testing.T) {
 	t.Chdir(filepath.Dir(f.path))
 	// The port cannot be had, so a proxy that is not refused fails in another way.
 	proxy := []string{"proxy", "--listen=127.0.0.1:99999", "--upstream=http://127.0.0.1:1", "--shared-scope"}
-	for cause, slip := range slips {
-		assert.Contains(t, f.run(2, "list", "--db", slip("once.db")), cause)
-		assert.Contains(t, f.run(2, append(proxy, "--db", slip("once.db"))...), cause)
-		assert.Contains(t, f.run(2, "copy", "--to", slip("other.db")), cause)
-		assert.Contains(t, f.run(2, "backup", slip("other.db")), cause)
+	for cause, mistake := range mistakes {
+		assert.Contains(t, f.run(2, "list", "--db", mistake("once.db")), cause)
+		assert.Contains(t, f.run(2, append(proxy, "--db", mistake("once.db"))...), cause)
+		assert.Contains(t, f.run(2, "copy", "--to", mistake("other.db")), cause)
+		assert.Contains(t, f.run(2, "backup", mistake("other.db")), cause)
 	}
 	for _, path := range []string{"$STORE", "${STORE}", "%STORE%", "~/other.db", "--json"} {
 		f.run(2, "copy", "--to", path)
@@ -52,15 +52,15 @@ func TestAMistypedNameIsNeverTakenForOneWithNoRecords(t *testing.T) {
 	f := newStoreFile(t)
 	f.outage(1)
 	const key = "order-0000000"
-	for cause, slip := range slips {
-		assert.Contains(t, f.run(2, "purge", "--yes", "--scope", slip("acme")), cause)
-		assert.Contains(t, f.run(2, "purge", "--dry-run", "--scope", "acme", slip(key)), cause)
-		assert.Contains(t, f.run(2, "purge", "--yes", "--kind", slip("charge")), cause)
-		assert.Contains(t, f.run(2, "list", "--scope", slip("acme")), cause)
-		assert.Contains(t, f.run(2, "list", "--error", slip("refused")), cause)
-		assert.Contains(t, f.run(2, "outbox", "drop", "--yes", "--topic", slip("mail")), cause)
-		assert.Contains(t, f.run(1, "inspect", slip(key)), cause)
-		assert.Contains(t, f.run(1, "resolve", "--as=failed", "--reason=x", "--scope", slip("acme"), key), cause)
+	for cause, mistake := range mistakes {
+		assert.Contains(t, f.run(2, "purge", "--yes", "--scope", mistake("acme")), cause)
+		assert.Contains(t, f.run(2, "purge", "--dry-run", "--scope", "acme", mistake(key)), cause)
+		assert.Contains(t, f.run(2, "purge", "--yes", "--kind", mistake("charge")), cause)
+		assert.Contains(t, f.run(2, "list", "--scope", mistake("acme")), cause)
+		assert.Contains(t, f.run(2, "list", "--error", mistake("refused")), cause)
+		assert.Contains(t, f.run(2, "outbox", "drop", "--yes", "--topic", mistake("mail")), cause)
+		assert.Contains(t, f.run(1, "inspect", mistake(key)), cause)
+		assert.Contains(t, f.run(1, "resolve", "--as=failed", "--reason=x", "--scope", mistake("acme"), key), cause)
 	}
 	assert.Contains(t, f.run(2, "purge", "--yes", "--escaped", "--scope", "acme\r"), "carriage return")
 	assert.Contains(t, f.run(0, "purge", "--yes", "--scope", "ACME"), "letter case")

@@ -87,7 +87,7 @@ behind another with its topic and key. --json also gives the body and the whole 
 
 func (a *app) eachMessage(cmd *cobra.Command, pick *messagePick, brief bool, visit func(*outbox.Pending) error) (n int, err error) {
 	in := operator.MessageListing{Filter: pick.Filter, Brief: brief}
-	err = stream(a, cmd, reading, unseen, operator.ListMessages, in, func(e operator.MessageEntry) error {
+	err = stream(a, cmd, reading, noProgress, operator.ListMessages, in, func(e operator.MessageEntry) error {
 		n++
 		return visit(&e.Message)
 	})

@@ -65,7 +65,8 @@ func emit[T any](p *printer, object T, cells ...string) error {
 	if len(text) > p.out.Available() {
 		_ = p.out.Flush() // a failed write fails the next one too
 	}
-	if _, err = p.out.WriteString(text); err == nil && len(text) > p.out.Size() {
+	_, err = p.out.WriteString(text)
+	if err == nil && len(text) > p.out.Size() {
 		err = p.out.Flush()
 	}
 	return err
@@ -81,7 +82,8 @@ func (p *printer) row(cells ...string) error {
 		cells[i] = prose(cell)
 	}
 	_, err := io.WriteString(p.table, strings.TrimRight(strings.Join(cells, "\t"), "\t")+"\n")
-	if p.lines++; p.lines%blockRows == 0 {
+	p.lines++
+	if p.lines%blockRows == 0 {
 		return p.flush()
 	}
 	return err

@@ -36,7 +36,7 @@ func (a *app) startProgress(cmd *cobra.Command, doing string) *progress {
 	p := &progress{over: make(chan struct{})}
 	a.bar.Store(p)
 	screen, ok := cmd.ErrOrStderr().(*os.File)
-	if !ok || !term.IsTerminal(int(screen.Fd())) || doing == unseen {
+	if !ok || !term.IsTerminal(int(screen.Fd())) || doing == noProgress {
 		return p
 	}
 	p.loop.Go(func() {
@@ -102,15 +102,15 @@ func (p *progress) stop() {
 	p.aside(func() {})
 }
 
-// unseen, as what a command is doing, shows no progress.
-const unseen = ""
+// noProgress is the label of work for which no progress is shown.
+const noProgress = ""
 
-// listing is what a command with much output is doing. It is unseen if that goes down a
-// pipe, since a pager at the other end would have the terminal.
+// listing returns the progress label for a command with much output. That is noProgress if the
+// output goes to a pipe, since a pager at the other end may be using the terminal.
 func listing(doing string, out io.Writer) string {
 	if file, ok := out.(*os.File); ok {
 		if info, err := file.Stat(); err == nil && info.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) != 0 {
-			return unseen
+			return noProgress
 		}
 	}
 	return doing

@@ -71,7 +71,7 @@ func TestProgressLeavesTheTerminalToAPager(t *testing.T) {
 	require.NoError(t, err)
 	defer r.Close()
 	defer w.Close()
-	assert.Equal(t, unseen, listing("listing", w))
+	assert.Equal(t, noProgress, listing("listing", w))
 	file, err := os.Create(filepath.Join(t.TempDir(), "listed"))
 	require.NoError(t, err)
 	defer file.Close()

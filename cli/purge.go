@@ -55,7 +55,7 @@ unknown, so that its retry does not run. A file is rebuilt from all that is soun
 			case err != nil:
 				return err
 			case f.pick.suspect != "":
-				return f.pick.blameNames()
+				return f.pick.suspectNameError()
 			case (f.damaged || f.all) && f.filtered():
 				return usagef("--all and --damaged cannot be narrowed; leave out either that flag, or KEY and the flags that pick records")
 			case f.damaged:
@@ -118,17 +118,17 @@ func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
 	if err != nil && !errors.Is(err, errSkippedDamage) {
 		return err
 	}
-	doomed := sum.Records - sum.Running
+	deletable := sum.Records - sum.Running
 	var text strings.Builder
 	fmt.Fprintf(&text, "Would delete %s: %d completed, %d failed, %d retryable, %d unknown.",
-		counted(doomed, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
-	if doomed > 0 {
+		counted(deletable, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
+	if deletable > 0 {
 		text.WriteString(" A retry of any of them would run the work again.")
 	}
 	if sum.Running > 0 {
 		fmt.Fprintf(&text, " Would keep %d running.", sum.Running)
 	}
-	report(a, cmd, previewJSON{doomed, sum}, text.String())
+	report(a, cmd, previewJSON{deletable, sum}, text.String())
 	if err != nil {
 		return err
 	}

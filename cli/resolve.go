@@ -99,7 +99,7 @@ func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
 	exclusions := make([]exclusion, len(records))
 	if f.export.given() {
 		var found int
-		if exclusions, found, err = f.export.sift(records); err != nil {
+		if exclusions, found, err = f.export.exclusions(records); err != nil {
 			return choice{}, err
 		}
 		warn(cmd, "the export has %d of the %s listed", found, counted(len(records), "record"))
@@ -158,9 +158,9 @@ func (a *app) applyVerdict(cmd *cobra.Command, batch operator.Batch, refs []oper
 		defer bar.stop()
 		// A body can suit one record's work and not another's. Then none gets it.
 		if !batch.DryRun && len(refs) > 1 && len(batch.Verdict.Response.Body) > 0 {
-			rehearsal := batch
-			rehearsal.DryRun = true
-			if _, err := resolveInBatches(ctx, t, rehearsal, refs, bar); err != nil {
+			dryRun := batch
+			dryRun.DryRun = true
+			if _, err := resolveInBatches(ctx, t, dryRun, refs, bar); err != nil {
 				return err
 			}
 		}
@@ -175,7 +175,7 @@ func resolveInBatches(ctx context.Context, t operator.Target, batch operator.Bat
 		if err := ctx.Err(); err != nil {
 			return outcomes, err
 		}
-		// A batch that has begun is let finish, so that the report is exact.
+		// A batch that has begun is not cancelled, so that the report is exact.
 		done, err := operator.Resolve.Call(context.WithoutCancel(ctx), t, batch)
 		if err != nil {
 			return outcomes, err

@@ -133,7 +133,7 @@ func (a *app) warnOfGap(cmd *cobra.Command) error {
 	if err != nil || server.MatchString(db) {
 		return err
 	}
-	gap, err := await(a, cmd, checking, unseen, operator.Gap, operator.None{})
+	gap, err := await(a, cmd, checking, noProgress, operator.Gap, operator.None{})
 	if errors.Is(err, errors.ErrUnsupported) {
 		return nil // the service's release knows no gaps
 	}

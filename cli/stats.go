@@ -164,7 +164,8 @@ func spread(h onceward.Histogram) string {
 	bound := func(percent uint64) string {
 		last := time.Duration(0)
 		for i, n := range h.Counts {
-			if last = h.Bounds[i]; n*100 >= h.Count*percent {
+			last = h.Bounds[i]
+			if n*100 >= h.Count*percent {
 				return "within " + span(last)
 			}
 		}

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -66,7 +65,8 @@ func (a *app) withTarget(cmd *cobra.Command, need access, fn func(context.Contex
 	if need.writes() {
 		defer interruptible(cmd)()
 	}
-	return cmp.Or(fn(cmd.Context(), target), target.Close())
+	err = fn(cmd.Context(), target)
+	return errors.Join(err, target.Close())
 }
 
 func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target, error) {

@@ -90,7 +90,7 @@ func (f *verdictFlags) header() (http.Header, error) {
 	return header, nil
 }
 
-// readBody returns the body that the flags give, unless it is plainly a slip.
+// readBody returns the body that the flags give, unless it is plainly a mistake.
 func (f *verdictFlags) readBody(stdin io.Reader, contentType string) (body []byte, err error) {
 	switch {
 	case f.bodyFile != "":

@@ -35,7 +35,7 @@ type Harness struct {
 
 	mu     sync.Mutex
 	store  *onceward.Store
-	file   *mortal
+	file   *crashDriver
 	opened []*onceward.Store // those that crashed too, whose work may still be running
 }
 
@@ -50,7 +50,7 @@ func New(tb testing.TB, opts onceward.Options) *Harness {
 	h.Store()
 	tb.Cleanup(func() {
 		h.shutDown()
-		if crashPoint(h.armed.Load()) != nowhere {
+		if crashPoint(h.armed.Load()) != noCrash {
 			tb.Error("oncetest: a crash was asked for, and no work reached it")
 		}
 	})
@@ -64,14 +64,14 @@ func (h *Harness) Store() *onceward.Store {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.store != nil {
-		if !h.file.dead.Load() {
+		if !h.file.crashed.Load() {
 			return h.store
 		}
 		_ = h.file.Close()  // waits for the lock to be free
 		_ = h.store.Close() // cancels the work of the process that died
 	}
 	store, _, err := rig.Open(h.path, h.opts, filestore.Options{Clock: h.now}, func(f *rig.File) driver.Driver {
-		h.file = newMortal(f, &h.armed)
+		h.file = newCrashDriver(f, &h.armed)
 		return h.file
 	})
 	if err != nil {
@@ -110,7 +110,7 @@ func (h *Harness) Advance(d time.Duration) {
 	}
 	store := h.Store()
 	h.elapsed.Add(int64(d))
-	store.Driver().(*mortal).Tick()
+	store.Driver().(*crashDriver).Tick()
 }
 
 // Crash stops the store as a kill -9 would: nothing more is written, and whatever

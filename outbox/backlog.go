@@ -68,8 +68,8 @@ func Drop(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
 	return f.change(ctx, store, driver.Outbox.Drop)
 }
 
-// change edits the newest first. The other way, each commit of a drop would uncover a
-// message that is yet to be dropped, and the relay would deliver it.
+// change edits the newest first. If a drop began with the oldest, the relay could
+// deliver the next message of a lane before a later commit dropped it.
 func (f Filter) change(ctx context.Context, store *onceward.Store, edit func(driver.Outbox, context.Context, []uint64) (int, error)) (total int, err error) {
 	box, err := store.Outbox(ctx)
 	if err != nil {

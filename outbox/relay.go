@@ -29,8 +29,8 @@ type Options struct {
 	MaxAttempts int
 }
 
-// storeRetry is how long the relay waits after the store has failed it.
-const storeRetry = time.Second
+// storeRetryDelay is how long the relay waits after the store has failed it.
+const storeRetryDelay = time.Second
 
 func (o *Options) prepare() error {
 	if o.Concurrency < 0 || o.Timeout < 0 || o.MinDelay < 0 || o.MaxDelay < 0 || o.MaxAttempts < 0 {
@@ -52,7 +52,7 @@ func (o *Options) delay(attempt int, err error) time.Duration {
 		d = o.MinDelay << doublings
 	}
 	d -= rand.N(d/2 + 1)
-	if asked, ok := errors.AsType[*postponed](err); ok {
+	if asked, ok := errors.AsType[*retryAfterError](err); ok {
 		d = max(d, min(asked.atLeast, o.MaxDelay))
 	}
 	return d
@@ -124,7 +124,7 @@ type relay struct {
 	lanes map[lane]bool
 	// running counts the deliveries that have not returned.
 	running int
-	// releases has those that have returned, and that still keep the file open.
+	// releases end the holds on the store of the deliveries that have returned.
 	releases []func()
 	// results are yet to be recorded. While they cannot be, nothing more is delivered, so
 	// a full disk stops the relay and does not make it repeat itself.
@@ -136,16 +136,16 @@ type relay struct {
 // attempt is a delivery that has returned.
 type attempt struct {
 	driver.DeliveryResult
-	// void means that the relay was stopped, which is not the message's failure.
-	void    bool
-	release func()
+	// cancelled means that the relay was stopped, which is not the message's failure.
+	cancelled bool
+	release   func()
 }
 
 // pass does what can be done now, and returns how soon there may be more without
 // anything else happening, or zero.
 func (r *relay) pass(ctx context.Context) time.Duration {
 	if !r.record(ctx) {
-		return storeRetry
+		return storeRetryDelay
 	}
 	free := r.Concurrency - r.running
 	if free == 0 {
@@ -153,7 +153,7 @@ func (r *relay) pass(ctx context.Context) time.Duration {
 	}
 	due, next, err := r.box.Due(ctx, free, func(topic, key string) bool { return r.lanes[lane{topic, key}] })
 	if err != nil {
-		return storeRetry
+		return storeRetryDelay
 	}
 	for _, m := range due {
 		release, err := r.hold()
@@ -176,7 +176,9 @@ func (r *relay) try(ctx context.Context, m driver.Message, release func()) {
 		}
 		a := attempt{DeliveryResult: driver.DeliveryResult{Number: m.Number, Attempts: m.Attempts, Err: err}, release: release}
 		if err != nil {
-			a.void, a.Park, a.Delay = ctx.Err() != nil, d.Attempt >= r.MaxAttempts || onceward.StateOf(err) == onceward.StateFailed, r.delay(d.Attempt, err)
+			a.cancelled = ctx.Err() != nil
+			a.Park = d.Attempt >= r.MaxAttempts || onceward.StateOf(err) == onceward.StateFailed
+			a.Delay = r.delay(d.Attempt, err)
 		}
 		r.returned <- a
 	}()
@@ -190,7 +192,7 @@ func (r *relay) collect(a attempt) {
 	for {
 		r.running--
 		r.releases = append(r.releases, a.release)
-		if !a.void {
+		if !a.cancelled {
 			r.results = append(r.results, a.DeliveryResult)
 		}
 		select {

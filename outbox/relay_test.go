@@ -58,7 +58,8 @@ func (o *office) send(bodies ...string) (ids []string) {
 	require.NoError(o.t, o.store.Update(o.t.Context(), func(_ context.Context, tx *onceward.Tx) error {
 		for _, body := range bodies {
 			id, err := outbox.Send(tx, outbox.Message{Topic: "t", Key: body[:1], Body: []byte(body)})
-			if ids = append(ids, id); err != nil {
+			ids = append(ids, id)
+			if err != nil {
 				return err
 			}
 		}

@@ -59,7 +59,8 @@ func Webhook(endpoint string, opts WebhookOptions) (Deliver, error) {
 		w.header.Del(name)
 		for _, value := range values {
 			// A token read from a file ends in a newline, which would fail every delivery.
-			if value = strings.TrimSpace(value); strings.ContainsAny(value, "\r\n\x00") {
+			value = strings.TrimSpace(value)
+			if strings.ContainsAny(value, "\r\n\x00") {
 				return nil, invalid("the header %q has a line break or a NUL inside its value", name)
 			}
 			w.header.Add(name, value)
@@ -108,16 +109,16 @@ func (w *webhook) deliver(ctx context.Context, d Delivery) error {
 	if resp.StatusCode == http.StatusGone {
 		return onceward.Final(err)
 	}
-	return &postponed{retryAfter(resp.Header.Get("Retry-After")), err}
+	return &retryAfterError{retryAfter(resp.Header.Get("Retry-After")), err}
 }
 
-// postponed is a failure whose receiver has said how long to stay away.
-type postponed struct {
+// retryAfterError is a failure whose receiver has said how long to wait before the next attempt.
+type retryAfterError struct {
 	atLeast time.Duration
 	error
 }
 
-func (p *postponed) Unwrap() error { return p.error }
+func (p *retryAfterError) Unwrap() error { return p.error }
 
 func retryAfter(value string) time.Duration {
 	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil || errors.Is(err, strconv.ErrRange) {

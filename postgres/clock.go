@@ -4,8 +4,8 @@ package postgres
 // reads it with each renewal, and counts on from there with its own monotonic clock.
 // Its wall clock plays no part.
 //
-// Retention is a minimum, so a replica never supposes the time later than it knows it
-// to be, and a step of the server's clock is taken out by moving the offset.
+// A record must be kept for at least its retention, so a replica errs towards an earlier
+// time, and a step of the server's clock is cancelled out by moving the offset.
 
 import (
 	"context"
@@ -18,14 +18,14 @@ import (
 const (
 	// serverTime is in Unix nanoseconds.
 	serverTime = `(extract(epoch FROM clock_timestamp()) * 1000000)::bigint * 1000`
-	// leastStep is the least jump of the server's clock that is not put down to drift.
-	leastStep = 2 * time.Second
+	// minClockStep is the least jump of the server's clock that is not put down to drift.
+	minClockStep = 2 * time.Second
 )
 
 // origin is the zero of this process's monotonic clock.
 var origin = time.Now()
 
-// clock has one writer.
+// clock is store time in this process. Only one goroutine at a time adjusts it.
 type clock struct {
 	base   atomic.Int64 // store time at origin
 	offset atomic.Int64
@@ -35,7 +35,8 @@ func (c *clock) Now() driver.Time { return driver.Time(c.base.Load() + int64(tim
 
 func (c *clock) Epoch() time.Time { return time.Unix(0, -c.offset.Load()) }
 
-// reading is what one look at the server's clock proves: base is from least to most.
+// reading is the result of one query of the server's clock. The query takes time, so it
+// only shows that the clock's base lies between least and most.
 type reading struct{ least, most, offset int64 }
 
 // step returns how far the reading is ahead of the clock, or behind it.
@@ -44,8 +45,8 @@ func (c *clock) step(r reading) time.Duration {
 	return time.Duration(min(max(base, r.least), r.most) - base)
 }
 
-// follow moves the clock as little as agrees with the reading. One that is ahead
-// goes back to what is certain.
+// follow leaves the clock alone if it is within the reading's bounds. Otherwise it sets it to the
+// lower bound, so that the clock is never ahead of the server.
 func (c *clock) follow(r reading) {
 	if c.step(r) != 0 {
 		c.base.Store(r.least)
@@ -57,7 +58,7 @@ func (b *backend) readClock(ctx context.Context) (r reading, err error) {
 	var now int64
 	var version int
 	asked := time.Since(origin)
-	err = send(ctx, b.keeper, statement{
+	err = send(ctx, b.leasePool, statement{
 		sql:  `SELECT ` + serverTime + ` + clock_offset, clock_offset, version FROM onceward.store`,
 		rows: into(&now, &r.offset, &version),
 	})
@@ -80,19 +81,19 @@ func (b *backend) setClock(ctx context.Context) error {
 	return nil
 }
 
-// keepClock follows store time, after taking out a step of the server's clock.
+// syncClock follows store time, after taking out a step of the server's clock.
 //
 // A replica whose own machine was suspended sees a step too. A real one lapses every
 // lease, so the step is believed only if no other replica is alive. Believing wrongly
 // sets store time back, which keeps records longer.
-func (b *backend) keepClock(ctx context.Context) error {
+func (b *backend) syncClock(ctx context.Context) error {
 	r, err := b.readClock(ctx)
 	if err != nil {
 		return err
 	}
-	if step := b.step(r); step.Abs() >= leastStep && r.offset == b.offset.Load() && !b.opts.Store.ReadOnly {
+	if step := b.step(r); step.Abs() >= minClockStep && r.offset == b.offset.Load() && !b.opts.Store.ReadOnly {
 		var undone bool
-		err = send(ctx, b.keeper, statement{sql: `
+		err = send(ctx, b.leasePool, statement{sql: `
 			UPDATE onceward.store SET clock_offset = clock_offset - $2
 			WHERE clock_offset = $1 AND NOT EXISTS (SELECT FROM onceward.leases WHERE id <> $3 AND ` + live + `)
 			RETURNING true`,

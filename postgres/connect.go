@@ -32,14 +32,15 @@ func Connect(ctx context.Context, url string, opts Options) (*onceward.Store, er
 	return store, err
 }
 
-// parseURL quotes nothing of a URL that it refuses: where a malformed one has its
-// password is anybody's guess.
+// parseURL never quotes a URL that it refuses, because the password could be anywhere in a
+// malformed one.
 func parseURL(url string) (*pgxpool.Config, error) {
 	refuse := func(why string) (*pgxpool.Config, error) {
 		return nil, fmt.Errorf("%w: the database URL, not shown because it may hold a password, %s", onceward.ErrInvalid, why)
 	}
 	scheme, rest, _ := strings.Cut(strings.TrimSpace(url), "://")
-	if scheme = strings.ToLower(scheme); scheme != "postgres" && scheme != "postgresql" {
+	scheme = strings.ToLower(scheme)
+	if scheme != "postgres" && scheme != "postgresql" {
 		return refuse("does not begin with postgres:// or postgresql://")
 	}
 	// Otherwise part of a password could be taken for a host or a database, and be

@@ -118,7 +118,7 @@ func (d *database) lapse(r replica) {
 func (d *database) advance(by time.Duration, all ...replica) {
 	d.exec(`UPDATE onceward.store SET clock_offset = clock_offset + $1`, int64(by))
 	for _, r := range all {
-		d.NoError(r.backend.keepClock(d.ctx))
+		d.NoError(r.backend.syncClock(d.ctx))
 	}
 }
 

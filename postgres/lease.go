@@ -23,8 +23,9 @@ import (
 )
 
 // live is true of a row of leases that has not lapsed. One that was renewed in the
-// future has lapsed too, or a clock that is set back would keep the dead alive. Each
-// side uses the clock that a slow statement cannot turn against the lease.
+// future has lapsed too, or a clock that is set back would keep the dead alive. The
+// expiry is compared with the transaction's start, and the renewal with the current time, so
+// that a slow statement never takes a live lease for lapsed.
 const live = `renewed + length > now() AND renewed - length < clock_timestamp()`
 
 var (
@@ -46,7 +47,7 @@ type lease struct {
 type leases struct {
 	// current is nil in a read-only store.
 	current atomic.Pointer[lease]
-	// failure is why the last round of keepLoop failed, or nil.
+	// failure is why the last round of heartbeatLoop failed, or nil.
 	failure atomic.Pointer[error]
 	// confirmed is the snapshot of the last commit that took or renewed a lease. The
 	// synchronous standbys have all that it includes.
@@ -61,7 +62,7 @@ func (l *lease) check() error {
 	return context.Cause(l.held)
 }
 
-// extend counts a renewal that was sent at a time since origin.
+// extend restarts the timer after a renewal. sent is when that was sent, measured from origin.
 func (l *lease) extend(sent, length time.Duration) {
 	until := sent + length*2/3
 	l.until.Store(int64(until))
@@ -82,17 +83,17 @@ func (b *backend) Lease() (driver.Lease, error) {
 	return driver.Lease{ID: l.id, Held: l.held}, nil
 }
 
-// giveUp ends the lease with this id, if it is still the current one.
-func (b *backend) giveUp(id int64, cause error) {
+// abandonLease ends the lease with this id, if it is still the current one.
+func (b *backend) abandonLease(id int64, cause error) {
 	if l := b.leases.current.Load(); l.id == id {
 		l.end(cause)
 	}
 }
 
-func (b *backend) takeLease(ctx context.Context) error {
+func (b *backend) acquireLease(ctx context.Context) error {
 	l, sent := &lease{id: newID()}, time.Since(origin)
 	var seen snapshot
-	if err := send(ctx, b.keeper, statement{
+	if err := send(ctx, b.leasePool, statement{
 		sql:  `INSERT INTO onceward.leases VALUES ($1, clock_timestamp(), $2::bigint * interval '1 microsecond') RETURNING ` + snapshotColumns,
 		args: []any{l.id, b.opts.Lease.Microseconds()}, rows: into(&seen.xmax, &seen.active),
 	}); err != nil {
@@ -113,7 +114,7 @@ func (b *backend) renew(ctx context.Context, l *lease) error {
 	var renewed bool
 	var seen snapshot
 	sent := time.Since(origin)
-	if err := send(ctx, b.keeper, statement{
+	if err := send(ctx, b.leasePool, statement{
 		sql:  `UPDATE onceward.leases SET renewed = clock_timestamp() WHERE id = $1 AND ` + live + ` RETURNING true, ` + snapshotColumns,
 		args: []any{l.id}, rows: into(&renewed, &seen.xmax, &seen.active),
 	}); err != nil {
@@ -128,30 +129,30 @@ func (b *backend) renew(ctx context.Context, l *lease) error {
 	return nil
 }
 
-// roundLimit leaves time for a second round after one whose connection has gone silent.
-func (b *backend) roundLimit() time.Duration { return b.opts.Lease / 3 }
+// heartbeatTimeout leaves time for a second round after one whose connection has gone silent.
+func (b *backend) heartbeatTimeout() time.Duration { return b.opts.Lease / 3 }
 
-// keep reads the clock, and then renews the lease or takes a new one.
-func (b *backend) keep() error {
-	ctx, cancel := context.WithTimeout(b.open, b.roundLimit())
+// heartbeat reads the clock, and then renews the lease or takes a new one.
+func (b *backend) heartbeat() error {
+	ctx, cancel := context.WithTimeout(b.open, b.heartbeatTimeout())
 	defer cancel()
-	if err := b.keepClock(ctx); err != nil {
+	if err := b.syncClock(ctx); err != nil {
 		return err
 	}
 	switch l := b.leases.current.Load(); {
 	case l == nil:
 		return nil
 	case l.check() != nil:
-		return b.takeLease(ctx)
+		return b.acquireLease(ctx)
 	default:
 		return b.renew(ctx, l)
 	}
 }
 
-func (b *backend) keepLoop() {
+func (b *backend) heartbeatLoop() {
 	interval := b.opts.Lease / 10
 	for wait := interval; sleep(b.open, wait); {
-		err := b.keep()
+		err := b.heartbeat()
 		if err == nil {
 			wait = interval
 			b.leases.failure.Store(nil)

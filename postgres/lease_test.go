@@ -60,10 +60,10 @@ func TestNoWorkStartsUnderALapsedLeaseAndItIsNeverRenewed(t *testing.T) {
 	d.refused(a, request("k"), onceward.ErrUnavailable)
 	d.Zero(d.count(`onceward.records WHERE key = 'k'`))
 	<-starting.ctx.Done()
-	d.ErrorIs(b.backend.keep(), errLapsed)
+	d.ErrorIs(b.backend.heartbeat(), errLapsed)
 	<-renewing.ctx.Done()
 
-	d.NoError(b.backend.keep())
+	d.NoError(b.backend.heartbeat())
 	d.reserve(b, request("k"))
 	d.is(a, "k", onceward.StateRunning)
 	d.is(a, "b's", onceward.StateUnknown)
@@ -102,7 +102,7 @@ func TestRenewalGetsPastAConnectionThatHasGoneSilent(t *testing.T) {
 	var silenced time.Time
 	d.NoError(d.admin.QueryRow(d.ctx, `SELECT now() + '1s'`).Scan(&silenced))
 	d.Eventually(func() bool { return d.count(`onceward.leases WHERE renewed > $1`, silenced) > 0 }, patience, 10*poll)
-	d.Less(length/10+a.backend.roundLimit()+longestBackoff, length*2/3, "the second try must begin before the lease is given up")
+	d.Less(length/10+a.backend.heartbeatTimeout()+longestBackoff, length*2/3, "the second try must begin before the lease is given up")
 }
 
 func TestAPoolThatIsAllTakenStallsNeitherRenewingNorSettling(t *testing.T) {
@@ -117,7 +117,7 @@ func TestAPoolThatIsAllTakenStallsNeitherRenewingNorSettling(t *testing.T) {
 
 	var before time.Time
 	d.NoError(d.admin.QueryRow(d.ctx, `SELECT renewed FROM onceward.leases`).Scan(&before))
-	d.NoError(a.backend.keep())
+	d.NoError(a.backend.heartbeat())
 	d.Equal(1, d.count(`onceward.leases WHERE renewed > $1`, before))
 	d.NoError(claim.Complete(d.ctx, response))
 
@@ -139,7 +139,7 @@ func TestAJumpOfTheServersClockExpiresNothing(t *testing.T) {
 	d.exec(`UPDATE onceward.records SET since = since - $1, due = due - $1`, year)
 	a.backend.base.Add(-year)
 
-	d.NoError(a.backend.keepClock(d.ctx))
+	d.NoError(a.backend.syncClock(d.ctx))
 	a.tick()
 	d.is(a, "k", onceward.StateCompleted)
 	d.is(d.replica(Options{}), "k", onceward.StateCompleted)

@@ -25,7 +25,7 @@ func TestAPoolerThatDropsPreparedStatementsIsRefusedAtTheStartWithARemedyThatWor
 			for _, readOnly := range []bool{true, false} {
 				_, err := Connect(d.ctx, url, Options{Store: onceward.Options{ReadOnly: readOnly}})
 				d.ErrorContains(err, "default_query_exec_mode=exec")
-				d.Equal(code, refusal(err))
+				d.Equal(code, abortCode(err))
 				d.NotErrorIs(err, onceward.ErrDamaged)
 			}
 		})

@@ -85,7 +85,7 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 		b.open, b.stop = context.WithCancelCause(context.Background())
 		b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
 		b.receipts.writer = newID()
-		b.turns.held = map[int64]struct{}{}
+		b.locks.held = map[int64]struct{}{}
 		if err := b.start(ctx); err != nil {
 			return nil, errors.Join(fmt.Errorf("opening the store in PostgreSQL: %w", err), b.Close())
 		}
@@ -97,11 +97,11 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 type backend struct {
 	opts Options
 	log  *slog.Logger
-	// pool is the user's. The others are the store's own: writer for records, keeper
-	// for the lease, and confirmer to look up commits of the user's transactions.
-	// A read-only store has none of its own, and its keeper is pool.
-	pool, writer, keeper, confirmer *pgxpool.Pool
-	ownsPool                        bool
+	// pool is the user's. The others are the store's own: writer for records, leasePool
+	// for the lease, and confirmPool to look up commits of the user's transactions.
+	// A read-only store has none of its own, and its leasePool is pool.
+	pool, writer, leasePool, confirmPool *pgxpool.Pool
+	ownsPool                             bool
 	// id tells this store from one in another database.
 	id string
 
@@ -117,7 +117,7 @@ type backend struct {
 	writes   groupcommit.Queue[[]*driver.Swap]
 	receipts receipts
 	leases   leases
-	turns    turns
+	locks    locks
 }
 
 var _ interface {
@@ -141,23 +141,23 @@ func (b *backend) start(ctx context.Context) error {
 		return withRemedy(err)
 	}
 	if b.opts.Store.ReadOnly {
-		b.keeper = b.pool
+		b.leasePool = b.pool
 	} else if err := b.makeSidePools(ctx); err != nil {
 		return err
 	}
-	if err := send(ctx, b.keeper, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
+	if err := send(ctx, b.leasePool, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
 		return explainSchema(err)
 	}
 	if err := b.setClock(ctx); err != nil {
 		return err
 	}
 	if !b.opts.Store.ReadOnly {
-		if err := b.takeLease(ctx); err != nil {
+		if err := b.acquireLease(ctx); err != nil {
 			return err
 		}
-		b.loops.Go(b.tidyLoop)
+		b.loops.Go(b.cleanupLoop)
 	}
-	b.loops.Go(b.keepLoop)
+	b.loops.Go(b.heartbeatLoop)
 	for range readers {
 		b.loops.Go(b.readLoop)
 	}
@@ -165,9 +165,9 @@ func (b *backend) start(ctx context.Context) error {
 }
 
 // makeSidePools connects the writer, so that a lack of connections shows at the start.
-// The keeper is used next, and the confirmer may never be.
+// The leasePool connects right afterwards, and the confirmPool may never be needed.
 func (b *backend) makeSidePools(ctx context.Context) (err error) {
-	for _, pool := range []**pgxpool.Pool{&b.keeper, &b.writer, &b.confirmer} {
+	for _, pool := range []**pgxpool.Pool{&b.leasePool, &b.writer, &b.confirmPool} {
 		if *pool, err = b.sidePool(ctx); err != nil {
 			return err
 		}
@@ -175,9 +175,9 @@ func (b *backend) makeSidePools(ctx context.Context) (err error) {
 	return b.writer.Ping(ctx)
 }
 
-// sidePool returns a pool of the store's own, which connects when it is used. One with
-// a single user needs its other places for broken connections, which pgx can take many
-// seconds to give up.
+// sidePool returns a pool of the store's own, which connects when it is used. It has room for
+// several connections even if it has one user, because pgx can take many seconds to discard a
+// broken one.
 func (b *backend) sidePool(ctx context.Context) (*pgxpool.Pool, error) {
 	config := b.pool.Config()
 	config.MaxConns, config.MinConns, config.MinIdleConns = 8, 0, 0
@@ -208,14 +208,14 @@ func (b *backend) Close() error {
 		b.loops.Wait()
 		if held := b.leases.current.Load(); held != nil {
 			held.timer.Stop()
-			ctx, cancel := context.WithTimeout(context.Background(), b.roundLimit())
+			ctx, cancel := context.WithTimeout(context.Background(), b.heartbeatTimeout())
 			defer cancel()
-			_ = send(ctx, b.keeper, statement{sql: `
+			_ = send(ctx, b.leasePool, statement{sql: `
 				WITH given_up AS (DELETE FROM onceward.leases WHERE id = $1)
 				DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY($3)`,
 				args: []any{held.id, b.receipts.writer, b.receipts.takeSpent()}})
 		}
-		for _, pool := range []*pgxpool.Pool{b.writer, b.keeper, b.confirmer} {
+		for _, pool := range []*pgxpool.Pool{b.writer, b.leasePool, b.confirmPool} {
 			if pool != nil && pool != b.pool {
 				pool.Close()
 			}

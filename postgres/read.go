@@ -83,7 +83,8 @@ func (b *backend) getVisible(ctx context.Context, id driver.ID) (visibleRow, err
 
 const selectRow = `SELECT ` + columns + `, ` + outcomeXID + ` FROM onceward.records r WHERE scope = $1 AND key = $2`
 
-// readAlone is for a read that has no other to go with. Handing it to a reader and
+// readAlone queries in the caller's goroutine, for when no other Get is under way.
+// Handing it to a reader and
 // back would take longer than the query.
 func (b *backend) readAlone(ctx context.Context, id driver.ID) (found visibleRow, err error) {
 	err = b.fetch(ctx, statement{sql: selectRow, under: byKey, args: []any{[]byte(id.Scope), []byte(id.Key)}, rows: func(rows pgx.Rows) error {
@@ -137,14 +138,15 @@ func (b *backend) readGroup(group []*read) {
 			return eachVisibleRow(rows, func(row visibleRow) { found[row.ID] = row })
 		},
 	})
-	if refusal(err) != "" && len(ids) > 1 {
+	if abortCode(err) != "" && len(ids) > 1 {
 		// A row that the server cannot read must fail its own callers only.
 		b.readGroup(group[:len(group)/2])
 		b.readGroup(group[len(group)/2:])
 		return
 	}
 	for _, r := range group {
-		if r.row = found[r.row.ID]; err != nil {
+		r.row = found[r.row.ID]
+		if err != nil {
 			r.row.Damage = err
 		}
 		close(r.done)

@@ -41,13 +41,13 @@ func (r *receipts) takeSpent() []int64 {
 	return spent
 }
 
-// lookUp finds out what became of a commit that ended with lost. It returns the
+// commitResult finds out what became of a commit whose answer was the error lost. It returns the
 // results, or lost if there are none and never will be, or else ErrInDoubt.
 //
 // It writes even when the receipt is there, so that its own commit waits for whatever
 // standbys the first was still waiting for. pool must be one of the store's own, which
 // notice if that wait is cancelled too.
-func (b *backend) lookUp(pool *pgxpool.Pool, number int64, lost error) (results []int64, err error) {
+func (b *backend) commitResult(pool *pgxpool.Pool, number int64, lost error) (results []int64, err error) {
 	ctx, cancel := context.WithTimeout(b.open, b.opts.Timeout)
 	defer cancel()
 	for wait := backoff(0); ; {

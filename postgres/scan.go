@@ -95,12 +95,12 @@ func (b *backend) UnknownDigest(ctx context.Context) (digest int64, err error) {
 	return digest, err
 }
 
-// censusBytes is how much of the table Usage reads. PostgreSQL keeps no count of
+// sampleBytes is how much of the table Usage reads. PostgreSQL keeps no count of
 // rows, and one kept here would be a row for every replica to queue on.
-const censusBytes int64 = 128 << 20
+const sampleBytes int64 = 128 << 20
 
 // Usage counts running and unknown rows, and estimates the others from a sample
-// once the table is larger than censusBytes.
+// once the table is larger than sampleBytes.
 func (b *backend) Usage(ctx context.Context) (c driver.Usage, err error) {
 	err = b.fetch(ctx, statement{sql: `
 		WITH sample AS MATERIALIZED (SELECT least(1, $1::bigint::float8 / (pg_relation_size('onceward.records') + 1)) AS part)
@@ -114,7 +114,7 @@ func (b *backend) Usage(ctx context.Context) (c driver.Usage, err error) {
 				UNION ALL SELECT FROM onceward.records WHERE ` + settled + ` AND due <= $2 LIMIT $3) backlog),
 			pg_total_relation_size('onceward.records')
 		FROM onceward.records TABLESAMPLE SYSTEM ((SELECT 100 * part FROM sample)) REPEATABLE (0)`,
-		args: []any{censusBytes, int64(b.Now()), driver.MaxBacklog},
+		args: []any{sampleBytes, int64(b.Now()), driver.MaxBacklog},
 		rows: into(&c.Rows[driver.Running], &c.Rows[driver.Completed], &c.Rows[driver.Failed],
 			&c.Rows[driver.Retryable], &c.Rows[driver.Unknown], &c.Backlog, &c.Bytes),
 	})

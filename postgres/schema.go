@@ -102,7 +102,7 @@ func (b *backend) create(ctx context.Context, tx pgx.Tx, hasSchema bool) error {
 // upgrade takes the schema from version 1 to version 2. It rewrites no record.
 func upgrade(ctx context.Context, tx pgx.Tx) error {
 	_, err := tx.Exec(ctx, upgradeSQL)
-	if refusal(err) == notPermitted {
+	if abortCode(err) == notPermitted {
 		return fmt.Errorf("the schema has version 1, and this role may not upgrade it: %w; "+
 			"stop the replicas of the older release, and have an administrator apply this SQL:\n%s", err, upgradeSQL)
 	}
@@ -110,7 +110,7 @@ func upgrade(ctx context.Context, tx pgx.Tx) error {
 }
 
 func explainSchema(err error) error {
-	switch refusal(err) {
+	switch abortCode(err) {
 	case duplicateTable, undefinedColumn:
 		return fmt.Errorf("%w: the schema \"onceward\" holds other tables: %w; move them, or use another database", onceward.ErrForeignFile, err)
 	case notPermitted:

@@ -65,7 +65,7 @@ func TestASchemaThatIsMissingForeignOrNewerIsRefusedUntouched(t *testing.T) {
 	d.exec(`UPDATE onceward.store SET version = version + 1`)
 	refused(onceward.Options{}, onceward.ErrNewerFile)
 	d.Equal(1, d.count(`onceward.leases`))
-	d.ErrorIs(old.backend.keep(), onceward.ErrNewerFile, "a replica that is already running stops renewing")
+	d.ErrorIs(old.backend.heartbeat(), onceward.ErrNewerFile, "a replica that is already running stops renewing")
 }
 
 func (d *database) loadVersion1() {

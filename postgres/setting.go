@@ -14,7 +14,7 @@ func (b *backend) Setting(ctx context.Context, name string) (string, error) {
 		sql:  `SELECT value FROM onceward.settings WHERE name = $1`,
 		args: []any{[]byte(name)}, rows: into(&value),
 	})
-	if b.opts.Store.ReadOnly && refusal(err) == undefinedTable {
+	if b.opts.Store.ReadOnly && abortCode(err) == undefinedTable {
 		// A read-only store leaves a schema of version 1 as it is, and that has no settings.
 		return "", nil
 	}

@@ -151,8 +151,8 @@ func TestWhatReplicasLeaveBehindIsDeleted(t *testing.T) {
 
 	d.lapse(a)
 	d.exec(`UPDATE onceward.receipts SET written = written - interval '8 days'`)
-	d.advance(2*keepTurns, b)
-	d.NoError(b.backend.collect())
+	d.advance(2*lockRetention, b)
+	d.NoError(b.backend.deleteGarbage())
 	d.NoError(b.Close())
 	for _, table := range []string{"receipts", "turns", "leases"} {
 		d.Zero(d.count(`onceward.`+table), table)

@@ -82,7 +82,7 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 	}
 	patient, hasty := d.replica(Options{Timeout: patience}), d.replica(Options{Timeout: time.Second})
 	d.NoError(d.reserve(patient, request("old")).Complete(d.ctx, response))
-	d.NoError(hasty.backend.keep())
+	d.NoError(hasty.backend.heartbeat())
 	pendingClaim, pendingTx := d.reserve(patient, request("pending")), d.reserve(patient, request("pending tx"))
 
 	// Each check makes one kind of commit, and expects it not to count.

@@ -28,7 +28,7 @@ const settings = `SELECT ` + durable + `,
 	set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
 	set_config('jit', 'off', true), set_config('client_min_messages', 'warning', true)`
 
-// byKey is all of settings that matters to a read of one row.
+// byKey replaces settings for a read of one row, which needs only this of them.
 const byKey = `SET LOCAL enable_seqscan = off`
 
 // statement is SQL that is constant, its values, and what to do with its rows.
@@ -51,17 +51,17 @@ func into(targets ...any) func(pgx.Rows) error {
 	}
 }
 
-// unsent is the error of a statement for which there was no connection.
-type unsent struct{ error }
+// unsentError is the error of a statement for which there was no connection.
+type unsentError struct{ error }
 
-func (u unsent) Unwrap() error { return u.error }
+func (u unsentError) Unwrap() error { return u.error }
 
 // send runs st as a transaction, in one round trip. A replica that is paused
 // therefore holds no lock. Rows count only if send returns nil.
 func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	conn, err := pool.Acquire(ctx)
 	if err != nil {
-		return unsent{err}
+		return unsentError{err}
 	}
 	defer conn.Release()
 	var batch pgx.Batch
@@ -75,9 +75,9 @@ func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	if takeCancelledWait(conn.Conn().PgConn()) {
 		return errUnconfirmed
 	}
-	// The pool drops a connection that is left in its transaction, which is what
-	// one to a server that is no longer the primary needs.
-	if code := refusal(err); code != "" && code != readOnlyServer {
+	// The pool drops a connection that is left in its transaction, so one to a server
+	// that is no longer the primary gets no rollback.
+	if code := abortCode(err); code != "" && code != readOnlyServer {
 		_, _ = conn.Exec(ctx, `ROLLBACK`)
 	}
 	return withRemedy(err)
@@ -85,7 +85,7 @@ func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 
 // withRemedy says what to do about an error that comes of connecting to the wrong place.
 func withRemedy(err error) error {
-	switch refusal(err) {
+	switch abortCode(err) {
 	case readOnlyServer:
 		return fmt.Errorf("%w; the server is a standby, or default_transaction_read_only is on: "+
 			"connect to the primary, and add target_session_attrs=read-write to a URL with several hosts", err)
@@ -109,9 +109,9 @@ const (
 	lockTimeout        = "55P03"
 )
 
-// refusal returns the code with which the server aborted a transaction, or "" if
+// abortCode returns the code with which the server aborted a transaction, or "" if
 // it did not say so. A session that is ended may have committed first.
-func refusal(err error) string {
+func abortCode(err error) string {
 	e, ok := errors.AsType[*pgconn.PgError](err)
 	if !ok || e.SeverityUnlocalized != "ERROR" || strings.HasPrefix(e.Code, "08") {
 		return ""
@@ -121,17 +121,17 @@ func refusal(err error) string {
 
 // inDoubt reports whether a transaction that ended with err may have committed, or may yet.
 func inDoubt(err error) bool {
-	_, neverSent := errors.AsType[unsent](err)
-	return err != nil && !neverSent && refusal(err) == ""
+	_, neverSent := errors.AsType[unsentError](err)
+	return err != nil && !neverSent && abortCode(err) == ""
 }
 
-// passing reports whether trying again may help.
-func passing(err error) bool {
-	code := refusal(err)
+// isTransient reports whether trying again may help.
+func isTransient(err error) bool {
+	code := abortCode(err)
 	return err != nil && (code == "" || code == lockTimeout || code == deadlock || code == readOnlyServer)
 }
 
-// fetch is repeat on the user's pool.
+// fetch runs a statement that is safe to repeat on the user's pool.
 func (b *backend) fetch(ctx context.Context, st statement) error { return b.repeat(ctx, b.pool, st) }
 
 // repeat runs a statement that is safe to repeat. It gets past connections that have
@@ -146,12 +146,23 @@ func (b *backend) repeat(ctx context.Context, pool *pgxpool.Pool, st statement) 
 	for wait := backoff(0); ; {
 		err := send(limited, pool, st)
 		if err != nil && limited.Err() != nil {
-			return cmp.Or(context.Cause(b.open), ctx.Err(), b.noAnswer())
+			return b.whyStopped(ctx, b.noAnswer())
 		}
-		if _, down := errors.AsType[unsent](err); down || !passing(err) || !wait.next(limited) {
+		if _, down := errors.AsType[unsentError](err); down || !isTransient(err) || !wait.next(limited) {
 			return err
 		}
 	}
+}
+
+// whyStopped returns why retries ended: the store was closed, ctx ended, or else timedOut.
+func (b *backend) whyStopped(ctx context.Context, timedOut error) error {
+	switch {
+	case b.open.Err() != nil:
+		return context.Cause(b.open)
+	case ctx.Err() != nil:
+		return ctx.Err()
+	}
+	return timedOut
 }
 
 func (b *backend) noAnswer() error {

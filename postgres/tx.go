@@ -32,7 +32,7 @@ func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, w
 			return v, err
 		}
 		defer b.rollBack(tx)
-		if v, err = work(ctx, lentTx{tx}, c); err != nil {
+		if v, err = work(ctx, workTx{tx}, c); err != nil {
 			return v, err
 		}
 		done, err := onceward.Completed(v)
@@ -43,10 +43,10 @@ func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, w
 	})
 }
 
-// lentTx keeps work from committing its effect without the record.
-type lentTx struct{ pgx.Tx }
+// workTx keeps work from committing its effect without the record.
+type workTx struct{ pgx.Tx }
 
-func (lentTx) Commit(context.Context) error {
+func (workTx) Commit(context.Context) error {
 	return fmt.Errorf("%w: DoTx commits this transaction; return from the work instead", onceward.ErrInvalid)
 }
 
@@ -63,7 +63,7 @@ func (lentTx) Commit(context.Context) error {
 //
 // With a nil claim, as for a request without a key, it only commits.
 func Commit(ctx context.Context, tx pgx.Tx, claim *onceward.Claim, resp onceward.Response) error {
-	if _, lent := tx.(lentTx); lent || claim == nil {
+	if _, inDoTx := tx.(workTx); inDoTx || claim == nil {
 		return tx.Commit(ctx)
 	}
 	ctx = context.WithoutCancel(ctx)
@@ -86,7 +86,7 @@ func Commit(ctx context.Context, tx pgx.Tx, claim *onceward.Claim, resp onceward
 	return err
 }
 
-// rollBack needs no answer: pgx closes a connection on which it fails.
+// rollBack ignores a failure, after which pgx closes the connection.
 func (b *backend) rollBack(tx pgx.Tx) {
 	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout)
 	defer cancel()
@@ -160,7 +160,7 @@ func (t *transaction) Commit(ctx context.Context, s *driver.Swap) {
 			s.Err = errUnconfirmed
 		}
 		if inDoubt(s.Err) {
-			_, s.Err = t.lookUp(t.confirmer, number, s.Err)
+			_, s.Err = t.commitResult(t.confirmPool, number, s.Err)
 		}
 		if s.Err == nil {
 			s.Row.Revision = uint64(revision)

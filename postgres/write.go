@@ -5,7 +5,6 @@ package postgres
 // the keys, and then passes over any row that is locked instead of waiting for it.
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,10 +75,10 @@ INSERT INTO onceward.receipts (writer, number, results) VALUES ($2, $3, ARRAY(
 	FROM w ORDER BY n))
 RETURNING results`
 
-// again is the error of a swap that was not applied, and is worth another try.
-type again struct{ error }
+// transientError is the error of a swap that was not applied, and is worth another try.
+type transientError struct{ error }
 
-var errLocked = again{errors.New("another transaction holds the record's row")}
+var errLocked = transientError{errors.New("another transaction holds the record's row")}
 
 func (b *backend) Swap(ctx context.Context, swaps ...*driver.Swap) {
 	if b.opts.Store.ReadOnly {
@@ -87,13 +86,14 @@ func (b *backend) Swap(ctx context.Context, swaps ...*driver.Swap) {
 		return
 	}
 	for len(swaps) > 0 {
-		n := 1
-		for total := weight(swaps[:1]); n < len(swaps); n++ {
-			if total += weight(swaps[n : n+1]); total > maxGroupBytes {
+		n, total := 1, weight(swaps[:1])
+		for ; n < len(swaps); n++ {
+			total += weight(swaps[n : n+1])
+			if total > maxGroupBytes {
 				break
 			}
 		}
-		b.persist(ctx, swaps[:n])
+		b.swapWithRetry(ctx, swaps[:n])
 		swaps = swaps[n:]
 	}
 }
@@ -105,25 +105,26 @@ func weight(swaps []*driver.Swap) (total int) {
 	return total
 }
 
-// persist queues swaps until each has its result, or the time is up. It waits
+// swapWithRetry queues swaps until each has its result, or the time is up. It waits
 // outside the queue, so that a locked row holds up nobody else.
-func (b *backend) persist(ctx context.Context, swaps []*driver.Swap) {
+func (b *backend) swapWithRetry(ctx context.Context, swaps []*driver.Swap) {
 	limited, cancel := context.WithTimeout(ctx, b.opts.Timeout)
 	defer cancel()
 	cause := errors.New("earlier writes are still waiting for the database")
 	for wait := backoff(0); b.open.Err() == nil && b.writes.Submit(limited, swaps, weight(swaps)) == nil; {
 		var left []*driver.Swap
 		for _, s := range swaps {
-			if a, ok := errors.AsType[again](s.Err); ok {
+			if a, ok := errors.AsType[transientError](s.Err); ok {
 				left, cause = append(left, s), a.error
 			}
 		}
-		if swaps = left; len(swaps) == 0 {
+		if len(left) == 0 {
 			return
 		}
+		swaps = left
 		wait.next(limited)
 	}
-	driver.Fail(swaps, cmp.Or(context.Cause(b.open), ctx.Err(), fmt.Errorf("not written in %v: %w", b.opts.Timeout, cause)))
+	driver.Fail(swaps, b.whyStopped(ctx, fmt.Errorf("not written in %v: %w", b.opts.Timeout, cause)))
 }
 
 func (b *backend) flush(group [][]*driver.Swap) {
@@ -155,25 +156,25 @@ func (b *backend) commit(swaps []*driver.Swap, splitUntil time.Time) {
 		// After a pause, work must not start under a lease whose timer has yet to fire.
 		_ = b.leases.current.Load().check()
 		for i, s := range swaps {
-			b.deliver(s, results[i])
+			b.setResult(s, results[i])
 		}
 	case errors.Is(err, driver.ErrInDoubt):
 		// A reservation that landed after all would run for as long as its lease does.
 		for _, s := range swaps {
-			b.giveUp(s.Lease, fmt.Errorf("%w: it was given up when a commit was left in doubt", errLeaseLost))
+			b.abandonLease(s.Lease, fmt.Errorf("%w: it was given up when a commit was left in doubt", errLeaseLost))
 		}
 		driver.Fail(swaps, err)
-	case refusal(err) != "" && len(swaps) > 1 && time.Now().Before(splitUntil):
+	case abortCode(err) != "" && len(swaps) > 1 && time.Now().Before(splitUntil):
 		b.commit(swaps[:len(swaps)/2], splitUntil)
 		b.commit(swaps[len(swaps)/2:], splitUntil)
-	case passing(err):
-		driver.Fail(swaps, again{err})
+	case isTransient(err):
+		driver.Fail(swaps, transientError{err})
 	default:
 		driver.Fail(swaps, err)
 	}
 }
 
-func (b *backend) deliver(s *driver.Swap, result int64) {
+func (b *backend) setResult(s *driver.Swap, result int64) {
 	s.Err, s.Row.Revision = nil, 0
 	switch {
 	case result == resultConflict:
@@ -181,7 +182,7 @@ func (b *backend) deliver(s *driver.Swap, result int64) {
 	case result == resultLocked:
 		s.Err = errLocked
 	case result == resultLapsed:
-		b.giveUp(s.Lease, errLapsed)
+		b.abandonLease(s.Lease, errLapsed)
 		s.Err = errLapsed
 	case s.Row.State != driver.Absent:
 		s.Row.Revision = uint64(result)
@@ -201,7 +202,7 @@ func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
 		was[i], since[i], due[i], lease[i] = int64(s.From), int64(s.Row.Since), int64(s.Row.Due), s.Lease
 		states[i], sums[i] = int16(s.Row.State), checksum(&s.Row)
 	}
-	// The other half is for sending them again, if this connection has gone silent.
+	// This takes half of the timeout, and leaves the rest to send the swaps again, if this connection has gone silent.
 	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout/2)
 	defer cancel()
 	number := b.receipts.last.Add(1)
@@ -210,7 +211,7 @@ func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
 		scopes, keys, was, states, since, due, lease, sums, data,
 	}})
 	if inDoubt(err) {
-		results, err = b.lookUp(b.writer, number, err)
+		results, err = b.commitResult(b.writer, number, err)
 	}
 	if err == nil {
 		b.receipts.spend(number)

@@ -234,7 +234,7 @@ func TestAnyBytesAndTheLongestKeysAreKeptInEveryQueryMode(t *testing.T) {
 			d.Equal(key, rec.Key)
 		}
 		_, err := a.Stats(d.ctx)
-		d.NoError(errors.Join(err, a.backend.keep(), a.backend.tidy(), a.backend.collect()), fmt.Sprint(mode))
+		d.NoError(errors.Join(err, a.backend.heartbeat(), a.backend.releaseStaleLocks(), a.backend.deleteGarbage()), fmt.Sprint(mode))
 	}
 }
 

@@ -56,7 +56,8 @@ func (b *bank) charge(operation string, amount int32) (payment, error) {
 		return payment{}, b.broken
 	}
 	c := charge{operation, payment{fmt.Sprintf("pay_%d", len(b.charges)+1), amount}}
-	if b.broken = errors.Join(json.NewEncoder(b.file).Encode(c), b.file.Sync()); b.broken != nil {
+	b.broken = errors.Join(json.NewEncoder(b.file).Encode(c), b.file.Sync())
+	if b.broken != nil {
 		return payment{}, b.broken
 	}
 	b.charges = append(b.charges, c)

@@ -3,7 +3,7 @@
 // There is no timer and no goroutine. A caller that finds nobody flushing
 // becomes the leader and flushes at once, so a lone caller waits for nobody.
 // Callers that arrive meanwhile queue up, and the first of them leads the next
-// group, once the last group's callers have had a turn to come back. The invariants:
+// group, once the last group's callers have had time to submit again. The invariants:
 //
 //   - One flush runs at a time, and items are flushed in the order of arrival.
 //   - Submit returns nil only after the flush that held its item has returned.
@@ -32,30 +32,31 @@ type Queue[T any] struct {
 	// MaxWeight bounds a group. An item that is heavier goes alone.
 	MaxWeight int
 
-	// spare holds waiters that nobody else refers to, each with an empty channel.
-	spare sync.Pool
+	// freeWaiters holds waiters that nobody else refers to, each with an empty channel.
+	freeWaiters sync.Pool
 
-	mu      sync.Mutex
-	waiting []*waiter[T]
-	led     bool
-	// group and crowded belong to the leader.
-	group   []T
-	crowded bool
+	mu        sync.Mutex
+	waiting   []*waiter[T]
+	hasLeader bool
+	// group and contended belong to the leader. contended means that the last flush had, or
+	// held up, other callers.
+	group     []T
+	contended bool
 }
 
 type waiter[T any] struct {
 	item   T
 	weight int
-	// bound is set, under Queue.mu, once it is too late to withdraw.
-	bound bool
-	// called gets nil when the waiter is to lead, or else the group in which it was flushed.
-	called chan *flushed
+	// taken is set, under Queue.mu, once it is too late to withdraw.
+	taken bool
+	// signal gets nil when the waiter is to lead, or else the group in which it was flushed.
+	signal chan *flushed
 }
 
-// flushed is a group whose callers are waking up. Most come straight back with another
-// write, so the lead passes only when the last of them is awake: that makes one group of
-// what would be two, and waits for nothing but the scheduler. If the cores are busy, it
-// passes sooner: with the first to wake after as long as another flush would have taken.
+// flushed is a group whose callers are waking up. Most submit another write at once, so the
+// last of them to wake appoints the next leader, whose group then includes those writes.
+// If the cores are busy, that could take long. So once as much time has passed as the flush
+// took, the next caller to wake appoints the leader instead.
 type flushed struct {
 	asleep atomic.Int64
 	until  time.Time
@@ -72,32 +73,32 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	w, _ := q.spare.Get().(*waiter[T])
+	w, _ := q.freeWaiters.Get().(*waiter[T])
 	if w == nil {
-		w = &waiter[T]{called: make(chan *flushed, 1)}
+		w = &waiter[T]{signal: make(chan *flushed, 1)}
 	}
 	w.item, w.weight = item, weight
 	defer func() {
-		*w = waiter[T]{called: w.called}
-		q.spare.Put(w)
+		*w = waiter[T]{signal: w.signal}
+		q.freeWaiters.Put(w)
 	}()
 	q.mu.Lock()
 	q.waiting = append(q.waiting, w)
-	leads := !q.led
-	q.led = true
+	leads := !q.hasLeader
+	q.hasLeader = true
 	q.mu.Unlock()
 
 	var g *flushed
 	if !leads && ctx.Done() == nil {
-		g = <-w.called // cheaper than a select, and no settlement can be cancelled
+		g = <-w.signal // cheaper than a select, for a context that never ends
 	} else if !leads {
 		select {
-		case g = <-w.called:
+		case g = <-w.signal:
 		case <-ctx.Done():
 			if q.withdraw(w) {
 				return ctx.Err()
 			}
-			g = <-w.called
+			g = <-w.signal
 		}
 	}
 	if g == nil {
@@ -112,7 +113,7 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 func (q *Queue[T]) withdraw(w *waiter[T]) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if w.bound {
+	if w.taken {
 		return false
 	}
 	i := slices.Index(q.waiting, w)
@@ -124,7 +125,7 @@ func (q *Queue[T]) withdraw(w *waiter[T]) bool {
 func (q *Queue[T]) flushGroup() *flushed {
 	q.mu.Lock()
 	// The last group's callers are awake, but some are still on their way.
-	for i, had := 0, 0; q.crowded && i < maxYields && len(q.waiting) > had; i++ {
+	for i, had := 0, 0; q.contended && i < maxYields && len(q.waiting) > had; i++ {
 		had = len(q.waiting)
 		q.mu.Unlock()
 		runtime.Gosched()
@@ -138,7 +139,7 @@ func (q *Queue[T]) flushGroup() *flushed {
 	members := q.waiting[:n]
 	q.waiting = append(make([]*waiter[T], 0, len(q.waiting)), q.waiting[n:]...)
 	for _, w := range members {
-		w.bound = true
+		w.taken = true
 		q.group = append(q.group, w.item)
 	}
 	q.mu.Unlock()
@@ -146,13 +147,13 @@ func (q *Queue[T]) flushGroup() *flushed {
 	start := time.Now()
 	q.Flush(q.group)
 	clear(q.group)
-	q.group, q.crowded = q.group[:0], n > 1
+	q.group, q.contended = q.group[:0], n > 1
 
 	now := time.Now()
 	g := &flushed{until: now.Add(now.Sub(start))}
 	g.asleep.Store(int64(n))
 	for _, w := range members[1:] {
-		w.called <- g
+		w.signal <- g
 	}
 	return g
 }
@@ -160,8 +161,9 @@ func (q *Queue[T]) flushGroup() *flushed {
 func (q *Queue[T]) passLead() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.led = len(q.waiting) > 0; q.led {
-		q.crowded, q.waiting[0].bound = true, true
-		q.waiting[0].called <- nil
+	q.hasLeader = len(q.waiting) > 0
+	if q.hasLeader {
+		q.contended, q.waiting[0].taken = true, true
+		q.waiting[0].signal <- nil
 	}
 }

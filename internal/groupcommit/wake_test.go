@@ -44,7 +44,8 @@ func TestTheLeadPassesExactlyOnce(t *testing.T) {
 				}
 			})
 		}
-		if wg.Wait(); passed.Load() != 1 {
+		wg.Wait()
+		if passed.Load() != 1 {
 			t.Fatalf("%d of %d callers passed the lead", passed.Load(), callers)
 		}
 	}

@@ -16,7 +16,8 @@ func alias(path string) (short string, release func(), err error) {
 	folder, err := os.MkdirTemp("", "")
 	if err == nil {
 		short, release = filepath.Join(folder, "l"), func() { _ = os.RemoveAll(folder) }
-		if err = os.Symlink(path, short); err == nil {
+		err = os.Symlink(path, short)
+		if err == nil {
 			return short, release, nil
 		}
 		release()

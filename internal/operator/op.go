@@ -7,7 +7,6 @@
 package operator
 
 import (
-	"cmp"
 	"context"
 
 	"github.com/onceward/onceward"
@@ -49,7 +48,13 @@ func define[In, Out any](name string, run func(context.Context, *onceward.Store,
 
 // last ends an operation with its one result. That is yielded with an error too, because
 // it may count what was done before the error.
-func (out Sink[Out]) last(result Out, err error) error { return cmp.Or(err, out.Item(result)) }
+func (out Sink[Out]) last(result Out, err error) error {
+	sendErr := out.Item(result)
+	if err != nil {
+		return err
+	}
+	return sendErr
+}
 
 // single adapts a quick function with one result to define.
 func single[In, Out any](fn func(context.Context, *onceward.Store, In) (Out, error)) func(context.Context, *onceward.Store, In, Sink[Out]) error {
@@ -67,7 +72,7 @@ func (op Op[In, Out]) Stream(ctx context.Context, t Target, in In, out Sink[Out]
 		out.Progress = func(int64, int64) {}
 	}
 	if remote, live := t.(*Remote); live {
-		return op.ask(ctx, remote, in, out)
+		return op.runRemotely(ctx, remote, in, out)
 	}
 	return op.run(ctx, t.(Local).Store, in, out)
 }

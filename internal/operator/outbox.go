@@ -15,7 +15,7 @@ type MessageListing struct {
 	Brief bool
 }
 
-// MessageEntry is a message, or word of one that is damaged.
+// MessageEntry is a message, or the error of one that is damaged.
 type MessageEntry struct {
 	Message outbox.Pending
 	Damage  *Fault

@@ -1,7 +1,6 @@
 package operator
 
 import (
-	"cmp"
 	"context"
 	"errors"
 
@@ -46,7 +45,7 @@ var List = define("list", func(ctx context.Context, s *onceward.Store, in Listin
 	if in.AnyScope {
 		in.Filter.Key = ""
 	}
-	for rec, err := range s.List(metered(ctx, s, out.Progress, extentOf(in.Filter)), in.Filter) {
+	for rec, err := range s.List(metered(ctx, s, out.Progress, rowsToScan(in.Filter)), in.Filter) {
 		switch {
 		case errors.Is(err, onceward.ErrDamaged):
 			err = out.Item(Entry{Damage: faultOf(err)})
@@ -63,7 +62,7 @@ var List = define("list", func(ctx context.Context, s *onceward.Store, in Listin
 	return nil
 })
 
-// Tally counts records of one scope, or is word of one that is damaged.
+// Tally counts records of one scope, or has the error of one that is damaged.
 type Tally struct {
 	Scope                                          string
 	Running, Completed, Failed, Retryable, Unknown int64
@@ -117,7 +116,7 @@ var Count = define("count", func(ctx context.Context, s *onceward.Store, f oncew
 
 // Purge deletes the records that match.
 var Purge = define("purge", func(ctx context.Context, s *onceward.Store, f onceward.Filter, out Sink[onceward.Purged]) error {
-	return out.last(s.Purge(metered(ctx, s, out.Progress, extentOf(f)), f))
+	return out.last(s.Purge(metered(ctx, s, out.Progress, rowsToScan(f)), f))
 })
 
 // Sweep removes what has expired, and counts it.
@@ -128,5 +127,8 @@ var Sweep = define("sweep", func(ctx context.Context, s *onceward.Store, _ None,
 // Reconcile asks the reconcilers about every unknown record.
 var Reconcile = define("reconcile", func(ctx context.Context, s *onceward.Store, _ None, out Sink[onceward.Reconciled]) error {
 	done, err := s.Reconcile(metered(ctx, s, out.Progress, func(st *onceward.Stats) int64 { return st.Unknown }))
-	return out.last(done, cmp.Or(err, ctx.Err())) // look-ups that were cut short are no answer
+	if err == nil {
+		err = ctx.Err() // calls of a reconciler were cut short
+	}
+	return out.last(done, err)
 })

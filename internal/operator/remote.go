@@ -47,7 +47,7 @@ func Dial(ctx context.Context, db string) (*Remote, error) {
 // Close does nothing, because each request has a connection of its own.
 func (r *Remote) Close() error { return nil }
 
-func (op Op[In, Out]) ask(ctx context.Context, r *Remote, in In, out Sink[Out]) error {
+func (op Op[In, Out]) runRemotely(ctx context.Context, r *Remote, in In, out Sink[Out]) error {
 	body, err := json.Marshal(&in, wire)
 	if err != nil {
 		return err
@@ -63,14 +63,14 @@ func (op Op[In, Out]) ask(ctx context.Context, r *Remote, in In, out Sink[Out]) 
 	if errors.Is(err, ErrNoService) {
 		return err
 	} else if err != nil {
-		return cutShort(ctx, err)
+		return incompleteAnswer(ctx, err)
 	}
 	defer resp.Body.Close()
 	for dec := jsontext.NewDecoder(resp.Body, wire); ; {
 		var f frame[Out]
 		switch err := json.UnmarshalDecode(dec, &f); {
 		case err != nil:
-			return cutShort(ctx, err)
+			return incompleteAnswer(ctx, err)
 		case f.End != nil:
 			return f.End.Fault.Err()
 		case f.Progress != nil:
@@ -83,7 +83,7 @@ func (op Op[In, Out]) ask(ctx context.Context, r *Remote, in In, out Sink[Out]) 
 	}
 }
 
-func cutShort(ctx context.Context, err error) error {
+func incompleteAnswer(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}

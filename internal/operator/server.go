@@ -35,7 +35,7 @@ func Serve(ctx context.Context, l net.Listener, store *onceward.Store) {
 		ReadHeaderTimeout: time.Minute,
 	}
 	stop := context.AfterFunc(ctx, func() { _ = server.Close() })
-	_ = server.Serve(l) // it retries passing errors itself; after any other, callers find no socket
+	_ = server.Serve(l) // it retries temporary errors itself; after any other, callers find no socket
 	stop()
 	_ = server.Close()
 	for range maxRequests {

@@ -43,18 +43,18 @@ func Listen(db string) (net.Listener, error) {
 	if info, err := os.Lstat(path); err == nil && info.Mode().Type() != fs.ModeSocket {
 		return nil, fmt.Errorf("%q is in the way of the admin socket; move it", path)
 	}
-	// A socket is born with the umask's mode. In a private folder nobody can connect
-	// before that is put right.
-	nest := path + ".new"
-	draft := filepath.Join(nest, "s")
-	tidy := func() { _, _ = os.Remove(draft), os.Remove(nest) }
-	tidy()
-	if err := os.Mkdir(nest, 0o700); err != nil {
+	// A socket is created with the umask's mode. It is made in a private folder, so that
+	// nobody can connect before its mode is set.
+	privateDir := path + ".new"
+	tempSocket := filepath.Join(privateDir, "s")
+	removeTemp := func() { _, _ = os.Remove(tempSocket), os.Remove(privateDir) }
+	removeTemp()
+	if err := os.Mkdir(privateDir, 0o700); err != nil {
 		return nil, err
 	}
-	defer tidy()
+	defer removeTemp()
 
-	short, release, err := within(nest, maxAddress-len("/s"))
+	short, release, err := shortName(privateDir, maxAddress-len("/s"))
 	if err != nil {
 		return nil, err
 	}
@@ -64,8 +64,9 @@ func Listen(db string) (net.Listener, error) {
 		return nil, err
 	}
 	l.SetUnlinkOnClose(false)
-	if err = os.Chmod(draft, 0o600); err == nil {
-		err = os.Rename(draft, path)
+	err = os.Chmod(tempSocket, 0o600)
+	if err == nil {
+		err = os.Rename(tempSocket, path)
 	}
 	if err != nil {
 		return nil, errors.Join(err, l.Close())
@@ -81,7 +82,7 @@ type listener struct {
 func (l *listener) Close() error { return errors.Join(os.Remove(l.path), l.Listener.Close()) }
 
 func dial(ctx context.Context, path string) (net.Conn, error) {
-	short, release, err := within(path, maxAddress)
+	short, release, err := shortName(path, maxAddress)
 	if err != nil {
 		return nil, err
 	}
@@ -89,8 +90,8 @@ func dial(ctx context.Context, path string) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "unix", short)
 }
 
-// within returns a name for path of at most limit bytes, which is good until release.
-func within(path string, limit int) (short string, release func(), err error) {
+// shortName returns a name for path of at most limit bytes, which is good until release.
+func shortName(path string, limit int) (short string, release func(), err error) {
 	if len(path) <= limit {
 		return path, func() {}, nil
 	}

@@ -193,7 +193,8 @@ func (s *Server) launchOnFreePort(ctx context.Context) (err error) {
 		if s.port, err = FreePort(); err != nil {
 			return err
 		}
-		if err = s.launch(ctx); err == nil || ctx.Err() != nil {
+		err = s.launch(ctx)
+		if err == nil || ctx.Err() != nil {
 			break
 		}
 	}

@@ -12,38 +12,38 @@ import (
 type crashPoint int32
 
 const (
-	nowhere crashPoint = iota
+	noCrash crashPoint = iota
 	beforeWork
 	afterWork
 )
 
-// mortal is a driver that can be closed under its store, which then can write
+// crashDriver is a driver that can be closed under its store, which then can write
 // nothing more. Closing a driver settles no record, so the next Open finds what
 // it would after a kill.
-type mortal struct {
+type crashDriver struct {
 	*rig.File
-	armed *atomic.Int32
-	dead  atomic.Bool
-	close func() error
+	armed   *atomic.Int32
+	crashed atomic.Bool
+	close   func() error
 
 	mu sync.Mutex
 	// running holds the revision of each record that this store has left running.
 	running map[driver.ID]uint64
 }
 
-func newMortal(f *rig.File, armed *atomic.Int32) *mortal {
-	return &mortal{File: f, armed: armed, close: sync.OnceValue(f.Close), running: map[driver.ID]uint64{}}
+func newCrashDriver(f *rig.File, armed *atomic.Int32) *crashDriver {
+	return &crashDriver{File: f, armed: armed, close: sync.OnceValue(f.Close), running: map[driver.ID]uint64{}}
 }
 
-func (m *mortal) Close() error {
-	m.dead.Store(true)
+func (m *crashDriver) Close() error {
+	m.crashed.Store(true)
 	return m.close()
 }
 
-func (m *mortal) Swap(ctx context.Context, swaps ...*driver.Swap) {
+func (m *crashDriver) Swap(ctx context.Context, swaps ...*driver.Swap) {
 	// Work writes one record at a time.
 	point := m.pointOf(swaps[0])
-	if m.dead.Load() || point == afterWork && m.crashesAt(point) {
+	if m.crashed.Load() || point == afterWork && m.crashesAt(point) {
 		driver.Fail(swaps, driver.ErrClosed)
 		return
 	}
@@ -66,21 +66,22 @@ func (m *mortal) Swap(ctx context.Context, swaps ...*driver.Swap) {
 }
 
 // pointOf says whether a write begins an attempt, ends one, or does neither.
-func (m *mortal) pointOf(s *driver.Swap) crashPoint {
+func (m *crashDriver) pointOf(s *driver.Swap) crashPoint {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	was, is := s.From != 0 && m.running[s.Row.ID] == s.From, s.Row.State == driver.Running
+	wasRunning := s.From != 0 && m.running[s.Row.ID] == s.From
+	isRunning := s.Row.State == driver.Running
 	switch {
-	case is && !was:
+	case isRunning && !wasRunning:
 		return beforeWork
-	case was && !is:
+	case wasRunning && !isRunning:
 		return afterWork
 	}
-	return nowhere
+	return noCrash
 }
 
-func (m *mortal) crashesAt(point crashPoint) bool {
-	if !m.armed.CompareAndSwap(int32(point), int32(nowhere)) {
+func (m *crashDriver) crashesAt(point crashPoint) bool {
+	if !m.armed.CompareAndSwap(int32(point), int32(noCrash)) {
 		return false
 	}
 	_ = m.Close() // a process that is killed reports nothing
