@@ -84,7 +84,7 @@ func TestEachFailureGetsItsOwnAction(t *testing.T) {
 	s.enqueue("declined", `{"cents":999999}`)
 	s.enqueue("garbled", `{`)
 	s.enqueue("good", `{"cents":5}`)
-	assert.Regexp(t, `^"declined": dead-letter.*\n"garbled": dead-letter.*\n"good": redeliver.*\n"good": acknowledge ch_1\n$`, s.consume(0, "-busy", "1"))
+	assert.Regexp(t, `^.*created a new file.*\n"declined": dead-letter.*\n"garbled": dead-letter.*\n"good": redeliver.*\n"good": acknowledge ch_1\n$`, s.consume(0, "-busy", "1"))
 	assert.FileExists(t, filepath.Join(s.dir, "dead-declined"))
 
 	s.enqueue("good", `{"cents":6}`) // another payment under an ID that is taken
