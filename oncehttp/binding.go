@@ -128,10 +128,7 @@ func (b *binding) takeOver(ctx context.Context, lock *onceward.Claim) error {
 	}
 	// The note is an earlier holder's if one left the lock behind.
 	notes := lock.Notes()
-	if notes[holderNote] == b.scope {
-		return nil
-	}
-	if err := b.checkHolder(ctx, notes); err != nil {
+	if err := b.checkHolder(ctx, notes); err != nil || notes[holderNote] == b.scope {
 		return err
 	}
 	return lock.Note(ctx, holderNote, b.scope)

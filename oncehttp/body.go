@@ -2,17 +2,15 @@ package oncehttp
 
 import (
 	"cmp"
-	"compress/gzip"
-	"compress/zlib"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
-	"strings"
 	"sync"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/httpmsg"
 )
 
 const (
@@ -99,29 +97,15 @@ func fill(b *buffer, from io.Reader, limit int64) error {
 	}
 }
 
-// contentCoding returns the request's Content-Encoding in lower case, or "" for none.
-func contentCoding(h http.Header) string {
-	coding := strings.ToLower(strings.TrimSpace(strings.Join(h["Content-Encoding"], ",")))
-	if coding == "identity" {
-		return ""
-	}
-	return coding
-}
-
 // decodeBody sets in.content. A body that does not decode, or decodes past the
 // limit, is left as it is: a decompressor in front of us may have left the header.
 func (in *incoming) decodeBody() *problem {
 	in.content = in.sent
-	var decoder io.Reader
-	var err error
-	switch contentCoding(in.original.Header) {
-	case "gzip", "x-gzip":
-		decoder, err = gzip.NewReader(in.sent.Reader())
-	case "deflate":
-		decoder, err = zlib.NewReader(in.sent.Reader())
-	default:
+	coding := httpmsg.Coding(in.original.Header)
+	if coding == "" {
 		return nil
 	}
+	decoder, err := httpmsg.Decode(coding, in.sent.Reader())
 	decoded := newBuffer(&in.memory, in.temp)
 	if err == nil {
 		err = fill(decoded, decoder, min(in.requestLimit(), max(onceward.MaxParsedBytes, maxExpansion*in.sent.Len())))

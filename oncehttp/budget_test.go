@@ -60,7 +60,7 @@ func TestLargeBodyMovesToAPrivateFileWithinTheLimit(t *testing.T) {
 	if runtime.GOOS != "windows" {
 		names, _ := os.ReadDir(temp.path)
 		assert.Empty(t, names)
-		info, err := b.file.file.Stat()
+		info, err := b.file.Stat()
 		require.NoError(t, err)
 		assert.EqualValues(t, 0o600, info.Mode().Perm())
 	}
@@ -92,6 +92,6 @@ func TestTemporaryFilesNeverFillTheirVolume(t *testing.T) {
 	if v.size == 0 {
 		t.Skip("this system does not report free space")
 	}
-	_, err := temp.create(v.free - min(v.size/4, maxVolumeReserve)/2)
+	err := temp.claim(v.free - min(v.size/4, maxVolumeReserve)/2)
 	assert.ErrorContains(t, err, "nearly full")
 }

@@ -3,7 +3,9 @@ package oncehttp
 import (
 	"bytes"
 	"errors"
+	"fmt"
 	"io"
+	"os"
 )
 
 // maxMemoryFallback is the largest body that stays in memory when it cannot have
@@ -21,8 +23,11 @@ type buffer struct {
 	// expected is the likely final size, or zero. It only saves copying.
 	expected int64
 
-	data []byte    // the body, until it moves to file
-	file *tempFile // nil while the body is in memory
+	data []byte   // the body, until it moves to file
+	file *os.File // nil while the body is in memory
+	// size is how much of the file is written, and claimed how much temp counts for it.
+	size, claimed int64
+	unlinked      bool
 }
 
 func newBuffer(memory *share, temp *tempDir) *buffer {
@@ -52,7 +57,7 @@ func (b *buffer) Write(p []byte) (int, error) {
 		}
 	}
 	if b.file != nil {
-		return b.file.Write(p)
+		return b.appendToFile(p, 0)
 	}
 	b.data = append(b.data, p...)
 	return len(p), nil
@@ -80,33 +85,56 @@ func (b *buffer) grow(size int) bool {
 	return true
 }
 
-// moveToFile moves the body to a file that has room for more bytes as well.
+// moveToFile moves the body to a file that has room for more bytes as well. Only its owner
+// can read the file, and where the system allows it has no name, so that a crash leaves nothing.
 func (b *buffer) moveToFile(more int) error {
-	file, err := b.temp.create(int64(len(b.data) + more))
+	file, err := os.CreateTemp(b.temp.path, "onceward-body-")
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: %w", errNoRoom, err)
 	}
-	if _, err := file.Write(b.data); err != nil {
-		file.Close()
+	b.file, b.unlinked = file, os.Remove(file.Name()) == nil
+	if _, err := b.appendToFile(b.data, more); err != nil {
+		b.removeFile()
 		return err
 	}
 	b.memory.add(-cap(b.data))
-	b.data, b.file = nil, file
+	b.data = nil
 	return nil
 }
 
-// Len returns the number of bytes written.
-func (b *buffer) Len() int64 {
-	if b.file != nil {
-		return b.file.size
+// appendToFile writes p, once it has claimed room for p and for more bytes.
+func (b *buffer) appendToFile(p []byte, more int) (int, error) {
+	if lacking := b.size + int64(len(p)+more) - b.claimed; lacking > 0 {
+		step := max(lacking, min(tempStep, b.temp.limit-b.claimed))
+		if err := b.temp.claim(step); err != nil {
+			return 0, err
+		}
+		b.claimed += step
 	}
-	return int64(len(b.data))
+	if _, err := b.file.WriteAt(p, b.size); err != nil {
+		return 0, fmt.Errorf("%w: %w", errNoRoom, err)
+	}
+	b.size += int64(len(p))
+	return len(p), nil
 }
+
+// removeFile ignores errors, since nothing in the file is needed any more.
+func (b *buffer) removeFile() {
+	_ = b.file.Close()
+	if !b.unlinked {
+		_ = os.Remove(b.file.Name())
+	}
+	b.temp.used.Add(-b.claimed)
+	b.file, b.size, b.claimed = nil, 0, 0
+}
+
+// Len returns the number of bytes written.
+func (b *buffer) Len() int64 { return b.size + int64(len(b.data)) }
 
 // Reader returns a new reader of what has been written so far.
 func (b *buffer) Reader() *io.SectionReader {
 	if b.file != nil {
-		return io.NewSectionReader(b.file.file, 0, b.file.size)
+		return io.NewSectionReader(b.file, 0, b.size)
 	}
 	return io.NewSectionReader(bytes.NewReader(b.data), 0, int64(len(b.data)))
 }
@@ -117,7 +145,7 @@ func (b *buffer) Bytes() ([]byte, error) {
 	if b.file == nil {
 		return b.data, nil
 	}
-	data := make([]byte, b.file.size)
+	data := make([]byte, b.size)
 	_, err := io.ReadFull(b.Reader(), data)
 	return data, err
 }
@@ -128,8 +156,8 @@ func (b *buffer) InMemory() bool { return b.file == nil }
 // Close gives back the memory or removes the file, and leaves the buffer empty.
 func (b *buffer) Close() {
 	if b.file != nil {
-		b.file.Close()
+		b.removeFile()
 	}
 	b.memory.add(-cap(b.data))
-	b.data, b.file = nil, nil
+	b.data = nil
 }

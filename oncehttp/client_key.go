@@ -2,7 +2,6 @@ package oncehttp
 
 import (
 	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +11,8 @@ import (
 	"strings"
 
 	"github.com/go-json-experiment/json/jsontext"
+
+	"github.com/onceward/onceward/internal/uuid"
 )
 
 // notResendable is for a request that no key protects. If it has one all the same,
@@ -117,10 +118,7 @@ func (s *sending) addKeyMember(key string) error {
 // newKey returns a random UUID, which some servers insist on, without its dashes
 // if the profile would refuse it with them.
 func (p *Profile) newKey() string {
-	var u [16]byte
-	rand.Read(u[:])
-	u[6], u[8] = u[6]&0x0f|0x40, u[8]&0x3f|0x80
-	key := fmt.Sprintf("%x-%x-%x-%x-%x", u[:4], u[4:6], u[6:8], u[8:10], u[10:])
+	key := uuid.New().String()
 	if p.checkKey(key) != nil {
 		return strings.ReplaceAll(key, "-", "")
 	}

@@ -41,7 +41,8 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 	out := newMemoryRecorder(x.outer)
 	out.header = w.Header().Clone()
 	// A compressor between the guard and w never sees the committed bytes.
-	if delete(out.header, "Content-Encoding"); x.outer["Content-Encoding"] != nil {
+	delete(out.header, "Content-Encoding")
+	if x.outer["Content-Encoding"] != nil {
 		out.header["Content-Encoding"] = x.outer["Content-Encoding"]
 	}
 	respond := func(ctx context.Context, tx *onceward.Tx) (onceward.Response, error) {

@@ -6,8 +6,6 @@ package oncehttp
 
 import (
 	"context"
-	"errors"
-	"strings"
 
 	"github.com/onceward/onceward"
 )
@@ -24,19 +22,6 @@ func format1Key(field string) string {
 
 func storedInFormat1(rec *onceward.Record) bool {
 	return rec != nil && rec.Fingerprint == rec.Fingerprint.Former()
-}
-
-// find returns a record without its response's body. It returns nil if there is none,
-// as when the scope or the key is empty.
-func (g *guard) find(ctx context.Context, scope, key string) (*onceward.Record, error) {
-	if scope == "" || key == "" {
-		return nil, nil
-	}
-	rec, err := g.get(ctx, scope, key)
-	if errors.Is(err, onceward.ErrNotFound) {
-		return nil, nil
-	}
-	return rec, err
 }
 
 // noEarlierRecord is returned in place of a refusal, and is never sent.
@@ -119,7 +104,7 @@ func (in *incoming) wasParsedWhole() (bool, *problem) {
 		return false, nil
 	}
 	mediaType := mediaTypeOf(in.original.Header.Get("Content-Type"))
-	if mediaType != "application/json" && !strings.HasSuffix(mediaType, "+json") && mediaType != formMediaType {
+	if !isJSONType(mediaType) && mediaType != formMediaType {
 		return false, nil
 	}
 	if in.Profile.DeriveKey && (in.key == "" || in.inUsualHeader) {

@@ -6,6 +6,8 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+
+	"github.com/onceward/onceward/internal/httpmsg"
 )
 
 // encodedBodyHeaders describe a body's bytes in their content coding.
@@ -15,25 +17,18 @@ var encodedBodyHeaders = []string{"Content-Encoding", "Content-Length", "Content
 // Accept-Encoding has not: such clients seldom decode anything.
 func acceptsGzip(h http.Header) bool {
 	byWildcard := false
-	for _, value := range h["Accept-Encoding"] {
-		for item := range strings.SplitSeq(strings.ToLower(value), ",") {
-			coding, parameter, _ := strings.Cut(item, ";")
-			weight, err := strconv.ParseFloat(strings.TrimPrefix(strings.TrimSpace(parameter), "q="), 64)
-			wanted := err != nil || weight > 0
-			if isGzipCoding(coding) {
-				return wanted
-			}
-			if strings.TrimSpace(coding) == "*" {
-				byWildcard = wanted
-			}
+	for item := range strings.SplitSeq(strings.ToLower(strings.Join(h["Accept-Encoding"], ",")), ",") {
+		coding, parameter, _ := strings.Cut(item, ";")
+		weight, err := strconv.ParseFloat(strings.TrimPrefix(strings.TrimSpace(parameter), "q="), 64)
+		wanted := err != nil || weight > 0
+		switch strings.TrimSpace(coding) {
+		case "gzip", "x-gzip":
+			return wanted
+		case "*":
+			byWildcard = wanted
 		}
 	}
 	return byWildcard
-}
-
-func isGzipCoding(coding string) bool {
-	coding = strings.TrimSpace(coding)
-	return strings.EqualFold(coding, "gzip") || strings.EqualFold(coding, "x-gzip")
 }
 
 // withDecodableCodings returns h, or a copy of it, in which Accept-Encoding offers only
@@ -54,8 +49,7 @@ func withDecodableCodings(h http.Header) http.Header {
 // decodedFor returns a stored body as the client of r can read it, and edits the
 // response's header h to match.
 func decodedFor(r *http.Request, h http.Header, body *io.SectionReader) io.Reader {
-	codings := h["Content-Encoding"]
-	if len(codings) != 1 || !isGzipCoding(codings[0]) || acceptsGzip(r.Header) {
+	if httpmsg.Coding(h) != "gzip" || acceptsGzip(r.Header) {
 		return body
 	}
 	decoded, err := gzip.NewReader(io.NewSectionReader(body, 0, body.Size()))

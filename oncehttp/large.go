@@ -2,6 +2,7 @@ package oncehttp
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,9 +64,12 @@ func (p *readPermit) release() {
 	}
 }
 
-// get is Store.Get for a caller that has no use for the response's body, which it leaves
-// out. A large record waits for its turn as a replay does.
-func (g *guard) get(ctx context.Context, scope, key string) (*onceward.Record, error) {
+// find returns a record without its response's body, or nil if there is none, as when the
+// scope or the key is empty. A large record waits for its turn as a replay does.
+func (g *guard) find(ctx context.Context, scope, key string) (*onceward.Record, error) {
+	if scope == "" || key == "" {
+		return nil, nil
+	}
 	rec, err := g.store.Get(driver.SmallRowsOnly(ctx), scope, key)
 	if large, ok := errors.AsType[*driver.LargeRowError](err); ok {
 		var permit readPermit
@@ -75,11 +79,13 @@ func (g *guard) get(ctx context.Context, scope, key string) (*onceward.Record, e
 		defer permit.release()
 		rec, err = g.store.Get(ctx, scope, key)
 	}
-	if err != nil {
-		return nil, err
+	if errors.Is(err, onceward.ErrNotFound) {
+		return nil, nil
 	}
-	rec.Response.Body = nil
-	return rec, nil
+	if err == nil {
+		rec.Response.Body = nil
+	}
+	return rec, err
 }
 
 // A replayID names one stored response. A store never uses a revision twice.
@@ -120,50 +126,41 @@ func (c *call) holdForReplay(body []byte, revision uint64) (heldBody, error) {
 	if len(body) <= smallShare {
 		return c.holdInMemory(body), nil
 	}
-	id := replayID{c.store, revision}
-	file := joinReplay(id)
+	file, leave := joinReplay(replayID{c.store, revision})
 	file.fill.Do(func() {
 		file.body = newBuffer(&share{budget: c.budget}, c.temp)
 		_, file.err = file.body.Write(body)
 	})
 	if file.err != nil {
-		leaveReplay(id)
+		leave()
 		return heldBody{}, file.err
 	}
-	return heldBody{file.body.Reader(), func() { leaveReplay(id) }}, nil
+	return heldBody{file.body.Reader(), leave}, nil
 }
 
 // holdForFirstAnswer is holdForReplay for work that has just run, which is never refused.
 func (c *call) holdForFirstAnswer(body []byte) heldBody {
-	if len(body) > smallShare {
-		file := newBuffer(&c.memory, c.temp)
-		if _, err := file.Write(body); err == nil {
-			return heldBody{file.Reader(), file.Close}
-		}
-		file.Close()
+	kept := newBuffer(&c.memory, c.temp)
+	if _, err := kept.Write(body); err != nil {
+		return c.holdInMemory(body)
 	}
-	return c.holdInMemory(body)
+	return heldBody{kept.Reader(), kept.Close}
 }
 
-func joinReplay(id replayID) *replayFile {
+// joinReplay returns the file of a response, which is closed when its last reader leaves.
+func joinReplay(id replayID) (file *replayFile, leave func()) {
 	replayFiles.mu.Lock()
 	defer replayFiles.mu.Unlock()
-	file := replayFiles.byID[id]
-	if file == nil {
-		file = &replayFile{}
-		replayFiles.byID[id] = file
-	}
+	file = cmp.Or(replayFiles.byID[id], &replayFile{})
+	replayFiles.byID[id] = file
 	file.readers++
-	return file
-}
-
-func leaveReplay(id replayID) {
-	replayFiles.mu.Lock()
-	defer replayFiles.mu.Unlock()
-	file := replayFiles.byID[id]
-	file.readers--
-	if file.readers == 0 {
-		delete(replayFiles.byID, id)
-		file.body.Close()
+	return file, func() {
+		replayFiles.mu.Lock()
+		defer replayFiles.mu.Unlock()
+		file.readers--
+		if file.readers == 0 {
+			delete(replayFiles.byID, id)
+			file.body.Close()
+		}
 	}
 }

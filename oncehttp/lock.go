@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/onceward/onceward"
@@ -19,20 +20,20 @@ const (
 
 // serveLocked holds a record as a lock. The record is removed when the work is known
 // to have stopped, and is otherwise unknown until lockTTL has passed.
-func (c *call) serveLocked(key string) {
+func (c *call) serveLocked(key string) *problem {
 	c.lockOnly = true
-	scope, refused := c.scope(c.r, c.r.Method, requestPath(c.r), true)
-	if refused == nil {
-		refused = c.run(onceward.Request{
-			Scope: scope, Key: key, Kind: lockKind, Fingerprint: onceward.NoFingerprint,
-			TTL: lockTTL, UnknownTTL: lockTTL, Timeout: c.Timeout, IgnoreMismatch: true,
-			// Work that is only a transaction of this process cannot outlive its handler.
-			MarksNoReturn: c.Transactional,
-		})
-	}
+	// Locks have a scope of their own, so that no client's key can name one.
+	parts := slices.Concat(c.patternParts(requestPath(c.r)), []string{"locks"}, c.headerParts(c.r.Header))
+	scope, refused := c.joinScope(c.Scope(c.r), parts)
 	if refused != nil {
-		c.Profile.refuse(c.w, refused)
+		return refused
 	}
+	return c.run(onceward.Request{
+		Scope: scope, Key: key, Kind: lockKind, Fingerprint: onceward.NoFingerprint,
+		TTL: lockTTL, UnknownTTL: lockTTL, Timeout: c.Timeout, IgnoreMismatch: true,
+		// Work that is only a transaction of this process cannot outlive its handler.
+		MarksNoReturn: c.Transactional,
+	})
 }
 
 // settleLock frees the lock, unless the handler has only stopped waiting for the work.

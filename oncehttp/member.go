@@ -21,6 +21,7 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/httpmsg"
 )
 
 const (
@@ -33,7 +34,7 @@ const (
 var (
 	errBrokenJSON  = errors.New("it cannot be read, because the body is not valid JSON")
 	errBrokenForm  = errors.New("it cannot be read, because the body is not a valid form")
-	errOtherFormat = errors.New("it can only be read from JSON in UTF-8 or from a form; send one of those, or the key in a header")
+	errOtherFormat = errors.New("it can only be read from a JSON body in UTF-8 or from a form's own field; send one of those, or the key in a header")
 	errCompressed  = errors.New("it cannot be read from this compressed body; send the body without a Content-Encoding, or the key in a header")
 	errNotScalar   = errors.New("it is not a string or a number")
 	errKeyTooDeep  = fmt.Errorf("it is not in the first %d bytes of the body; send it earlier, or in a header", onceward.MaxParsedBytes)
@@ -102,10 +103,15 @@ func (in *incoming) keyInContent(head []byte) (string, error) {
 		return "", errKeyTooDeep
 	case key != "" || err != nil:
 		return key, err
-	case contentCoding(h) != "" && in.content == in.sent && !jsontext.Value(head).IsValid():
+	case httpmsg.Coding(h) != "" && in.content == in.sent && !jsontext.Value(head).IsValid():
 		return "", errCompressed
-	case isJSON && bytes.IndexByte(head, 0) < 0, isForm && !isJSON:
+	case isJSON && bytes.IndexByte(head, 0) < 0:
 		return "", nil
+	case isForm && !isJSON:
+		// A field may hold a JSON document, as "payload" does for GitHub and Slack.
+		if text, _ := url.QueryUnescape(string(head)); assignsInText([]byte(text), `"`+p.memberName()) {
+			return "", errOtherFormat
+		}
 	case binaryEncoding.MatchString(mediaType) || assignsInText(head, p.memberName()):
 		return "", errOtherFormat
 	}
@@ -191,10 +197,10 @@ func (f *keyFinder) visitDocument(body io.Reader) error {
 // visit consumes one JSON value, and adds each value that is at path in it. The names
 // that led to it were as written if exact is set.
 func (f *keyFinder) visit(dec *jsontext.Decoder, path []string, exact bool) error {
-	kind := dec.PeekKind()
 	if len(path) == 0 {
 		return f.addValue(dec, exact)
 	}
+	kind := dec.PeekKind()
 	if kind != '{' && kind != '[' {
 		return dec.SkipValue()
 	}
@@ -230,29 +236,25 @@ func (f *keyFinder) visit(dec *jsontext.Decoder, path []string, exact bool) erro
 
 // addValue consumes the member's value. A null is no key.
 func (f *keyFinder) addValue(dec *jsontext.Decoder, exact bool) error {
-	switch dec.PeekKind() {
-	case '"', '0':
-		token, err := dec.ReadToken()
-		if err == nil {
-			f.add(exact, token.String(), nil)
-		}
-		return err
-	case '{', '[':
+	if kind := dec.PeekKind(); kind == '{' || kind == '[' {
 		f.add(exact, "", errNotScalar)
-	case 't', 'f':
-		err := dec.SkipValue()
-		if err == nil {
-			f.add(exact, "", errNotScalar)
-		}
-		return err
+		return dec.SkipValue()
 	}
-	return dec.SkipValue()
+	token, err := dec.ReadToken()
+	switch token.Kind() {
+	case '"', '0':
+		f.add(exact, token.String(), nil)
+	case 't', 'f':
+		f.add(exact, "", errNotScalar)
+	}
+	return err
 }
 
 // fieldMatcher returns a function that tells whether a form's field is the member,
-// and whether it is so as written. The member /event/id is event[id] or event.id.
+// and whether it is so as written. The member /event/id is event[id] or event.id,
+// and /entry/0/id is also entry[][id].
 func (p *Profile) fieldMatcher() func(name string) (matches, exact bool) {
-	dotted := strings.NewReplacer("[", ".", "]", "")
+	dotted := strings.NewReplacer("[]", ".0", "[", ".", "]", "")
 	want := dotted.Replace(strings.Join(p.memberPath(), "."))
 	return func(name string) (bool, bool) {
 		name = dotted.Replace(name)

@@ -24,12 +24,7 @@ func Middleware(store *onceward.Store, opts Options) (func(http.Handler) http.Ha
 		return nil, err
 	}
 	return func(next http.Handler) http.Handler {
-		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if refused := g.serve(w, r, next); refused != nil {
-				g.Profile.markFirst(w.Header())
-				g.Profile.refuse(w, refused)
-			}
-		})
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { g.serve(w, r, next) })
 	}, nil
 }
 
@@ -75,21 +70,24 @@ func (g *guard) logError(message string, err error, args ...any) {
 	g.Logger.Error(message, append(args, "error", redact.URLs(err.Error()))...)
 }
 
-// serve answers r, or returns the refusal to answer it with.
-func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler) *problem {
+func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
 	lock, guarded := g.route(r)
 	if !guarded {
 		next.ServeHTTP(w, r)
-		return nil
+		return
 	}
 	c := &call{guard: g, w: w, r: r, next: next, memory: share{budget: g.budget}}
 	defer c.memory.release()
 	if lock != "" {
-		c.serveLocked(lock)
-		return nil
+		if refused := c.serveLocked(lock); refused != nil {
+			g.Profile.refuse(w, refused)
+		}
+		return
 	}
-
 	in := &incoming{call: c, original: r, path: requestPath(r)}
 	defer in.close()
-	return in.serve()
+	if refused := in.serve(); refused != nil {
+		g.Profile.markFirst(w.Header())
+		g.Profile.refuse(w, refused)
+	}
 }

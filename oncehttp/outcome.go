@@ -26,6 +26,19 @@ const (
 	Unknown
 )
 
+// State returns the state that o stands for. A record that is discarded is retryable, if it is kept.
+func (o Outcome) State() onceward.State {
+	switch o {
+	case Complete:
+		return onceward.StateCompleted
+	case Fail:
+		return onceward.StateFailed
+	case Release, Discard:
+		return onceward.StateRetryable
+	}
+	return onceward.StateUnknown
+}
+
 // An exchange is what a guarded handler reaches through its context.
 type exchange struct {
 	store      *onceward.Store

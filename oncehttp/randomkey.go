@@ -6,7 +6,7 @@ import (
 )
 
 var (
-	uuid = regexp.MustCompile(`(?i)[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}`)
+	anyUUID = regexp.MustCompile(`(?i)[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}`)
 	// nameBasedUUID matches versions 3 and 5, which two callers get from the same name.
 	nameBasedUUID = regexp.MustCompile(`(?i)^.{14}[35].{4}[89ab]`)
 	// keyToken matches a stretch of a key that is long enough to be unguessable.
@@ -18,7 +18,7 @@ var (
 
 // isRandom reports whether two callers could not have chosen key each by themselves.
 func isRandom(key string) bool {
-	if id := uuid.FindString(key); id != "" {
+	if id := anyUUID.FindString(key); id != "" {
 		return !nameBasedUUID.MatchString(id)
 	}
 	for _, token := range keyToken.FindAllString(key, -1) {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/httpmsg"
 )
 
 const (
@@ -196,8 +197,7 @@ func (r *recorder) Flush() {
 		return
 	}
 	r.WriteHeader(http.StatusOK)
-	mediaType := mediaTypeOf(r.frozen.Get("Content-Type"))
-	if r.withholds() || r.length >= 0 || !bodyAllowed(r.status) || mediaType == "application/json" || strings.HasSuffix(mediaType, "+json") {
+	if r.withholds() || r.length >= 0 || !bodyAllowed(r.status) || isJSONType(mediaTypeOf(r.frozen.Get("Content-Type"))) {
 		return
 	}
 	r.start()
@@ -256,21 +256,15 @@ func (r *recorder) start() {
 }
 
 func (r *recorder) trailer() http.Header {
-	var trailer http.Header
-	set := func(name string, values []string) {
-		if trailer == nil {
-			trailer = http.Header{}
-		}
-		trailer[name] = values
-	}
-	for _, name := range listedNames(r.frozen["Trailer"]) {
+	trailer := http.Header{}
+	for _, name := range httpmsg.ListedNames(r.frozen["Trailer"]) {
 		if values := r.header[name]; len(values) > 0 {
-			set(name, values)
+			trailer[name] = values
 		}
 	}
 	for prefixed, values := range r.header {
 		if name, ok := strings.CutPrefix(prefixed, http.TrailerPrefix); ok {
-			set(http.CanonicalHeaderKey(name), values)
+			trailer[http.CanonicalHeaderKey(name)] = values
 		}
 	}
 	return trailer
@@ -287,7 +281,7 @@ func (r *recorder) whole() bool {
 func (r *recorder) response() (resp onceward.Response, err error) {
 	r.seal(false)
 	resp = onceward.Response{Status: r.status, Header: r.stored}
-	if trailer := r.trailer(); trailer != nil {
+	if trailer := r.trailer(); len(trailer) > 0 {
 		resp.Trailer = storedHeader(trailer, nil)
 	}
 	if !r.whole() {
@@ -322,6 +316,10 @@ func (r *recorder) finish() error {
 func (r *recorder) close() {
 	r.closed = true
 	r.body.close()
+}
+
+func isJSONType(mediaType string) bool {
+	return mediaType == "application/json" || strings.HasSuffix(mediaType, "+json")
 }
 
 func mediaTypeOf(contentType string) string {

@@ -105,6 +105,7 @@ func TestARefusalAfterARedirectDoesNotLetItsHandlerRunAgain(t *testing.T) {
 	pay, receipt := post("/pay", "", keyK, "Answer: 307", "Answer-Location: /receipt"), post("/receipt", "", keyK)
 	s.send(pay)
 	assert.Equal(t, 401, s.send(receipt.with("Answer: 401")).status)
+	assert.Empty(t, s.record().Response.Body, "a released record keeps no response")
 	assert.Equal(t, "/receipt", s.send(pay).header.Get("Location"))
 	s.ran(2)
 	assert.Equal(t, 201, s.send(receipt).status)

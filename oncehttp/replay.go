@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/httpmsg"
 	"github.com/onceward/onceward/internal/redact"
 )
 
@@ -20,29 +21,16 @@ import (
 // an empty list for a header that the handler removed.
 const addedSuffix = " (added)"
 
-var hopByHop = map[string]bool{
-	"Connection": true, "Keep-Alive": true, "Proxy-Authenticate": true, "Proxy-Connection": true,
-	"Te": true, "Trailer": true, "Transfer-Encoding": true, "Upgrade": true,
-}
-
-// neverReplayed reports whether a header or trailer, by its canonical name, is only for
+// neverReplayed reports whether a header or trailer of h, by its canonical name, is only for
 // the first client: it is about that connection, or carries a credential.
-func neverReplayed(name string) bool { return hopByHop[name] || redact.CredentialHeader(name) }
+func neverReplayed(h http.Header, name string) bool {
+	return httpmsg.HopByHop(h, name) || redact.CredentialHeader(name)
+}
 
 func finalStatus(status int) bool { return status >= 200 && status <= 999 }
 
 func bodyAllowed(status int) bool {
 	return status >= 200 && status != http.StatusNoContent && status != http.StatusNotModified
-}
-
-// listedNames returns the header names in the values of Connection or Trailer.
-func listedNames(values []string) (names []string) {
-	for _, value := range values {
-		for name := range strings.SplitSeq(value, ",") {
-			names = append(names, http.CanonicalHeaderKey(strings.TrimSpace(name)))
-		}
-	}
-	return names
 }
 
 // storedHeader returns what a handler did to outer to make it h, without what
@@ -62,10 +50,9 @@ func storedHeader(h, outer http.Header) http.Header {
 			stored[name] = nil
 		}
 	}
-	hops := listedNames(h["Connection"])
 	maps.DeleteFunc(stored, func(name string, _ []string) bool {
 		name = http.CanonicalHeaderKey(strings.TrimSuffix(name, addedSuffix))
-		return neverReplayed(name) || slices.Contains(hops, name) || strings.HasPrefix(name, http.TrailerPrefix)
+		return neverReplayed(h, name) || strings.HasPrefix(name, http.TrailerPrefix)
 	})
 	return stored
 }
@@ -80,7 +67,7 @@ func restoreHeader(h http.Header, resp onceward.Response) {
 		values := resp.Header[stored]
 		name, added := strings.CutSuffix(stored, addedSuffix)
 		switch name = http.CanonicalHeaderKey(name); {
-		case neverReplayed(name):
+		case neverReplayed(resp.Header, name):
 		case name == "Content-Length" && !slices.Equal(values, []string{strconv.Itoa(len(resp.Body))}):
 		case added || restored[name]:
 			h[name] = slices.Concat(h[name], values)
@@ -200,7 +187,7 @@ func (c *call) answerFirst(rec *onceward.Record, base http.Header) *problem {
 func (c *call) restore(resp onceward.Response, body heldBody) {
 	restoreHeader(c.w.Header(), resp)
 	trailer := maps.Clone(resp.Trailer)
-	maps.DeleteFunc(trailer, func(name string, _ []string) bool { return neverReplayed(http.CanonicalHeaderKey(name)) })
+	maps.DeleteFunc(trailer, func(name string, _ []string) bool { return neverReplayed(nil, http.CanonicalHeaderKey(name)) })
 	c.stored = &storedAnswer{status: resp.Status, body: body, size: body.Size(), trailer: trailer, release: body.release}
 }
 

@@ -24,7 +24,13 @@ type scopes struct {
 // scopesOf calls each of the two scope options once.
 func (g *guard) scopesOf(r *http.Request, method, path string) (scopes, *problem) {
 	caller := g.Scope(r)
-	fromPath := g.pathParts(method, path, false)
+	fromPath := g.patternParts(path)
+	if g.Profile.ScopeMethod {
+		fromPath = append(fromPath, method)
+	}
+	if g.Profile.ScopePath {
+		fromPath = append(fromPath, path)
+	}
 	s := scopes{parts: slices.Concat(fromPath, g.headerParts(r.Header))}
 	var refused *problem
 	if s.current, refused = g.joinScope(caller, s.parts); refused != nil {
@@ -43,34 +49,18 @@ func (g *guard) scopesOf(r *http.Request, method, path string) (scopes, *problem
 	return s, nil
 }
 
-// scope returns the caller's scope with the profile's parts added. Locks have a
-// scope of their own, so that no client's key can name one.
-func (g *guard) scope(r *http.Request, method, path string, lock bool) (string, *problem) {
-	return g.joinScope(g.Scope(r), slices.Concat(g.pathParts(method, path, lock), g.headerParts(r.Header)))
-}
-
-// pathParts returns what the profile adds to a scope from the method and the path.
-func (g *guard) pathParts(method, path string, lock bool) []string {
-	var parts []string
-	if g.scopePattern != nil {
-		segments := segmentsOf(path)
-		for i := range segments {
-			if values, ok := g.scopePattern.matchAt(segments, i); ok {
-				parts = values
-				break
-			}
+// patternParts returns what the wildcards of the profile's ScopePattern match in path.
+func (g *guard) patternParts(path string) []string {
+	if g.scopePattern == nil {
+		return nil
+	}
+	segments := segmentsOf(path)
+	for i := range segments {
+		if values, ok := g.scopePattern.matchAt(segments, i); ok {
+			return values
 		}
 	}
-	if lock {
-		return append(parts, "locks")
-	}
-	if g.Profile.ScopeMethod {
-		parts = append(parts, method)
-	}
-	if g.Profile.ScopePath {
-		parts = append(parts, path)
-	}
-	return parts
+	return nil
 }
 
 // headerParts returns "Name=value" for each of the profile's ScopeHeaders that h has.

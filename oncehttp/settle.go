@@ -39,27 +39,17 @@ func (c *call) settle(ctx context.Context, claim *onceward.Claim, outcome Outcom
 	if outcome == 0 {
 		outcome = c.Profile.judge(status, resp, claim.Progress().NoReturn)
 	}
+	// Without the record of a redirect, the handler that sent it would run again.
+	if outcome == Discard && !c.replacedRedirect {
+		return claim.Discard(ctx)
+	}
 	if outcome == Complete {
 		c.noteRedirectHost(ctx, claim, resp.Status)
-		return claim.Complete(ctx, kept)
-	}
-	if cause == nil {
+	} else if cause == nil {
 		cause = fmt.Errorf("the handler answered %d%s", resp.Status, rpcError)
 	}
-	if outcome == Discard && c.replacedRedirect {
-		outcome = Release // without its record, the handler that redirected would run again
-	}
-	switch outcome {
-	case Fail:
-		return claim.Fail(ctx, kept, cause)
-	case Release:
-		return claim.Release(ctx, cause)
-	case Discard:
-		return claim.Discard(ctx)
-	default:
-		c.abandoned = true
-		return claim.Abandon(ctx, kept, cause)
-	}
+	c.abandoned = outcome.State() == onceward.StateUnknown
+	return claim.Settle(ctx, outcome.State(), kept, cause)
 }
 
 // judge returns the outcome of a response that means status. With noReturn, the handler
@@ -84,7 +74,7 @@ func (p *Profile) judge(status int, resp onceward.Response, noReturn bool) Outco
 
 // invitesRetry reports whether a response asks for the same request again later.
 func invitesRetry(h map[string][]string) bool {
-	for _, name := range []string{"Stripe-Should-Retry", "X-Should-Retry"} {
+	for _, name := range []string{shouldRetryHeader, "X-Should-Retry"} {
 		if advice := fieldValue(h, name); advice != "" {
 			return strings.EqualFold(advice, "true")
 		}

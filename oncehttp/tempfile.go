@@ -3,6 +3,7 @@ package oncehttp
 import (
 	"fmt"
 	"os"
+	"sync"
 	"sync/atomic"
 )
 
@@ -20,13 +21,18 @@ const (
 )
 
 // defaultTempUsage is shared by all guards and clients that set no limit.
-var defaultTempUsage atomic.Int64
+var defaultTempUsage tempUsage
 
-// A tempDir hands out temporary files, and limits their size together.
+type tempUsage struct {
+	atomic.Int64
+	claiming sync.Mutex // held from a check to the claim that it allows
+}
+
+// A tempDir is a folder for temporary files, and the limit of their size together.
 type tempDir struct {
 	path  string
 	limit int64
-	used  *atomic.Int64
+	used  *tempUsage
 }
 
 // A volume describes the file system that holds a folder. It is zero where that
@@ -46,7 +52,7 @@ func newTempDir(path string, limit int64) *tempDir {
 	}
 	switch {
 	case limit > 0:
-		return &tempDir{path: path, limit: limit, used: new(atomic.Int64)}
+		return &tempDir{path: path, limit: limit, used: new(tempUsage)}
 	case volumeOf(path).inMemory:
 		return &tempDir{path: path, limit: defaultMaxBufferedBytes, used: &defaultTempUsage}
 	}
@@ -77,72 +83,11 @@ func (d *tempDir) checkRoom(n int64) error {
 
 // claim counts n bytes against the limit, if they fit.
 func (d *tempDir) claim(n int64) error {
-	for {
-		used := d.used.Load()
-		if err := d.checkRoom(n); err != nil {
-			return err
-		}
-		if used+n <= d.limit && d.used.CompareAndSwap(used, used+n) {
-			return nil
-		}
+	d.used.claiming.Lock()
+	defer d.used.claiming.Unlock()
+	err := d.checkRoom(n)
+	if err == nil {
+		d.used.Add(n)
 	}
-}
-
-// create returns an empty file with room for size bytes. Only its owner can read
-// it, and where the system allows it has no name, so that a crash leaves nothing.
-func (d *tempDir) create(size int64) (*tempFile, error) {
-	f := &tempFile{dir: d}
-	if err := f.reserve(size); err != nil {
-		return nil, err
-	}
-	file, err := os.CreateTemp(d.path, "onceward-body-")
-	if err != nil {
-		d.used.Add(-f.claimed)
-		return nil, fmt.Errorf("%w: %w", errNoRoom, err)
-	}
-	f.file = file
-	f.unlinked = os.Remove(file.Name()) == nil
-	return f, nil
-}
-
-// A tempFile is a file that is only appended to, and is counted by its tempDir.
-type tempFile struct {
-	dir           *tempDir
-	file          *os.File
-	unlinked      bool
-	size, claimed int64
-}
-
-// reserve claims room for the file to reach size bytes.
-func (f *tempFile) reserve(size int64) error {
-	if size <= f.claimed {
-		return nil
-	}
-	more := max(size-f.claimed, min(tempStep, f.dir.limit-f.claimed))
-	if err := f.dir.claim(more); err != nil {
-		return err
-	}
-	f.claimed += more
-	return nil
-}
-
-// Write appends all of p, or none of it with an error that matches errNoRoom.
-func (f *tempFile) Write(p []byte) (int, error) {
-	if err := f.reserve(f.size + int64(len(p))); err != nil {
-		return 0, err
-	}
-	if _, err := f.file.WriteAt(p, f.size); err != nil {
-		return 0, fmt.Errorf("%w: %w", errNoRoom, err)
-	}
-	f.size += int64(len(p))
-	return len(p), nil
-}
-
-// Close removes the file. Nothing in it is needed any more, so errors are ignored.
-func (f *tempFile) Close() {
-	_ = f.file.Close()
-	if !f.unlinked {
-		_ = os.Remove(f.file.Name())
-	}
-	f.dir.used.Add(-f.claimed)
+	return err
 }

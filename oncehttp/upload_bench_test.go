@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -12,7 +11,6 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"runtime/metrics"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -25,8 +23,8 @@ import (
 
 // BenchmarkLargeRequests sends large keyed bodies at once to a guard with default
 // options, and small requests one after another meanwhile. It reports the most memory
-// that the process held, clients included, the slowest small request, and how many large
-// ones were told to come back. It fails if a small one is refused. Run it with -benchtime 1x.
+// that the process held, clients included, and the slowest small request. It fails if
+// any request is refused. Run it with -benchtime 1x.
 func BenchmarkLargeRequests(b *testing.B) {
 	// Tiny members in no order are the most costly JSON to fingerprint.
 	document := []byte("{")
@@ -51,7 +49,6 @@ func BenchmarkLargeRequests(b *testing.B) {
 			defer stop()
 			var watchers errgroup.Group
 			var peak uint64
-			var busy atomic.Int32
 			var slowest time.Duration
 			watchers.Go(func() error {
 				for ctx.Err() == nil {
@@ -75,21 +72,13 @@ func BenchmarkLargeRequests(b *testing.B) {
 			for b.Loop() {
 				var clients errgroup.Group
 				for range c.clients {
-					clients.Go(func() error {
-						err := postRepeated(ctx, server, c.contentType, c.chunk, c.repeats)
-						if errors.Is(err, errUploadTurnedAway) {
-							busy.Add(1)
-							return nil
-						}
-						return err
-					})
+					clients.Go(func() error { return postRepeated(ctx, server, c.contentType, c.chunk, c.repeats) })
 				}
 				require.NoError(b, clients.Wait())
 			}
 			stop()
 			require.NoError(b, watchers.Wait())
 			b.ReportMetric(float64(peak)/(1<<20), "peak-MiB")
-			b.ReportMetric(float64(busy.Load()), "busy")
 			b.ReportMetric(float64(slowest.Milliseconds()), "slowest-small-ms")
 		})
 	}
@@ -116,8 +105,6 @@ func memoryHeld() uint64 {
 	return samples[0].Value.Uint64() - samples[1].Value.Uint64()
 }
 
-var errUploadTurnedAway = errors.New("the server is busy")
-
 // postRepeated sends a body of chunk, repeated, under a new key.
 func postRepeated(ctx context.Context, server *httptest.Server, contentType string, chunk []byte, repeats int) error {
 	readers := make([]io.Reader, repeats)
@@ -135,9 +122,6 @@ func postRepeated(ctx context.Context, server *httptest.Server, contentType stri
 		return err
 	}
 	defer resp.Body.Close()
-	if resp.StatusCode == http.StatusServiceUnavailable {
-		return errUploadTurnedAway
-	}
 	if resp.StatusCode != http.StatusCreated {
 		return fmt.Errorf("answered %s", resp.Status)
 	}

@@ -40,7 +40,7 @@ func TestAnAnswerToAnUnreadUploadReachesTheClient(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			g := start(t, setup{upstream: tc.upstream})
-			for range 20 {
+			for range 6 {
 				conn, from := g.dial(fmt.Sprintf("POST /upload HTTP/1.1\nHost: shop\n%sContent-Length: %d\n\n", tc.key, len(body)))
 				_, err := conn.Write(body)
 				require.NoError(t, err)

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/onceward/onceward/internal/httpmsg"
 	"github.com/onceward/onceward/oncehttp"
 )
 
@@ -50,16 +51,8 @@ func removeSpellings(h http.Header, prefix string, names []string) {
 
 // removeHopByHop deletes the headers that concern one connection only.
 func removeHopByHop(h http.Header) {
-	for _, list := range h["Connection"] {
-		for name := range strings.SplitSeq(list, ",") {
-			h.Del(strings.TrimSpace(name))
-		}
-	}
-	for _, name := range [...]string{
-		"Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade",
-	} {
-		h.Del(name)
-	}
+	listed := http.Header{"Connection": h["Connection"]} // which is itself deleted on the way
+	maps.DeleteFunc(h, func(name string, _ []string) bool { return httpmsg.HopByHop(listed, name) })
 }
 
 // setForwarded says where a request came from. What a gateway in front has said

@@ -82,19 +82,14 @@ func verdict(w http.ResponseWriter, resp *http.Response) (onceward.Verdict, erro
 	if err != nil {
 		return none, fmt.Errorf("the reconcile endpoint's response was cut off: %w", err)
 	}
-	v := onceward.Verdict{Reason: resp.Header.Get(causeHeader)}
-	switch outcome {
-	case oncehttp.Complete:
-		v.State = onceward.StateCompleted
-	case oncehttp.Fail:
-		v.State = onceward.StateFailed
-	case oncehttp.Release, oncehttp.Discard:
-		v.State = onceward.StateRetryable
+	v := onceward.Verdict{State: outcome.State(), Reason: resp.Header.Get(causeHeader)}
+	switch v.State {
+	case onceward.StateUnknown:
+		return none, nil
+	case onceward.StateRetryable:
 		// Only a plain yes counts, since a wrong one lets the work run twice.
 		v.Certain = strings.EqualFold(strings.Join(resp.Header[certainHeader], ","), "true")
 		return v, nil
-	default:
-		return none, nil
 	}
 	if omitsResponse(resp.Header) || len(body) > maxVerdictBytes {
 		return v, nil // the verdict stands, with no response to replay

@@ -2,8 +2,6 @@ package proxy
 
 import (
 	"bufio"
-	"compress/gzip"
-	"compress/zlib"
 	"encoding/xml"
 	"errors"
 	"io"
@@ -11,6 +9,8 @@ import (
 	"mime/multipart"
 	"net/http"
 	"strings"
+
+	"github.com/onceward/onceward/internal/httpmsg"
 )
 
 // maxXMLBytes is how much XML is followed. The decoder holds a whole token in memory.
@@ -71,16 +71,7 @@ func (b *checkedBody) Close() error {
 // endsEarly reports whether body is a mere beginning of what its header announces.
 // A body that is malformed in another way is the upstream's own business.
 func endsEarly(body io.Reader, header http.Header, succeeded bool) bool {
-	var err error
-	switch strings.ToLower(header.Get("Content-Encoding")) {
-	case "", "identity":
-	case "gzip", "x-gzip":
-		body, err = gzip.NewReader(body)
-	case "deflate":
-		body, err = zlib.NewReader(body)
-	default:
-		return false
-	}
+	body, err := httpmsg.Decode(httpmsg.Coding(header), body)
 	if err != nil {
 		return errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, io.EOF) && succeeded
 	}
