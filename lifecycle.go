@@ -45,7 +45,8 @@ func (l *lifecycle) hold(userCode bool) bool {
 	if l.stopped {
 		return false
 	}
-	if l.holds++; userCode {
+	l.holds++
+	if userCode {
 		l.userCode++
 	}
 	return true
@@ -54,7 +55,8 @@ func (l *lifecycle) hold(userCode bool) bool {
 func (l *lifecycle) release(userCode bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.holds--; userCode {
+	l.holds--
+	if userCode {
 		l.userCode--
 	}
 	if l.stopped && l.holds == 0 {
@@ -67,7 +69,8 @@ func (l *lifecycle) release(userCode bool) {
 func (l *lifecycle) visit() (leave func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.userCode++; !l.stopped {
+	l.userCode++
+	if !l.stopped {
 		l.holds++
 		return func() { l.release(true) }
 	}
@@ -82,7 +85,8 @@ func (l *lifecycle) visit() (leave func()) {
 func (l *lifecycle) stop() (busy bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.stopped = true; l.holds == 0 {
+	l.stopped = true
+	if l.holds == 0 {
 		l.cancelBackground()
 	}
 	return l.userCode > 0

@@ -231,7 +231,8 @@ func (h *histogram) observe(b *bounds, d time.Duration) {
 func (h *histogram) snapshot(b *bounds) Histogram {
 	out := Histogram{Bounds: slices.Clone(b[:]), Seconds: float64(h.micros.Load()) / 1e6}
 	for i := range h.counts {
-		if out.Count += h.counts[i].Load(); i < len(b) {
+		out.Count += h.counts[i].Load()
+		if i < len(b) {
 			out.Counts = append(out.Counts, out.Count)
 		}
 	}

@@ -78,7 +78,8 @@ func (r *Restore) readGap(tx *bbolt.Tx, inPlace bool) (err error) {
 	if err := layout.GetHeader(tx, layout.HeadKey, &head); err != nil {
 		return err
 	}
-	if r.Gap, err = layout.ReadGap(tx); err != nil || r.Gap.Backup || inPlace && r.Gap != (driver.Gap{}) {
+	r.Gap, err = layout.ReadGap(tx)
+	if err != nil || r.Gap.Backup || inPlace && r.Gap != (driver.Gap{}) {
 		return err
 	}
 	unmarked := driver.Gap{Backup: true}

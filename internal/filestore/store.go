@@ -133,7 +133,8 @@ func (s *Store) readSaved() (saved savedState, err error) {
 		if doubt := s.db.Doubt(); doubt != "" {
 			s.config.Logger.Error("onceward: damage found", "path", s.db.Path(), "error", doubt)
 		}
-		if saved.jumps, err = layout.ReadJumps(tx); err != nil && !s.config.Salvage {
+		saved.jumps, err = layout.ReadJumps(tx)
+		if err != nil && !s.config.Salvage {
 			return err
 		}
 		if saved.gap, err = layout.ReadGap(tx); err != nil {

@@ -89,13 +89,15 @@ func (pl planner) members(sf reflect.StructField, outer []reflect.Type) ([]field
 	// An absent member is the one way to tell a nil json.RawMessage from null.
 	f := field{name: cmp.Or(name, sf.Name), plan: p, omitZero: p.form == asRaw}
 	for option := range strings.SplitSeq(options, ",") {
-		switch option, _, _ = strings.Cut(option, ":"); option {
+		option, _, _ = strings.Cut(option, ":")
+		switch option {
 		case "omitzero":
 			f.omitZero = true
 		case "omitempty": // an empty slice or map is still written, or it would come back nil
 			f.omitZero = f.omitZero || kind != reflect.Struct && kind != reflect.Array
 		case "string":
-			if f.quoted = isNumber(inner.Kind()) && !marshals(inner); !f.quoted {
+			f.quoted = isNumber(inner.Kind()) && !marshals(inner)
+			if !f.quoted {
 				return nil, errors.New(`the "string" option is for plain numbers only; remove it`)
 			}
 		case "embed", "inline", "unknown", "format":

@@ -55,7 +55,8 @@ func planFor(t reflect.Type, use purpose) (*plan, error) {
 	cached, ok := plans[use].Load(t)
 	if !ok {
 		p, err := planner{use, map[reflect.Type]*plan{}, map[string]bool{}}.plan(t)
-		if cached = p; err != nil {
+		cached = p
+		if err != nil {
 			cached = at(t.String(), err)
 		}
 		plans[use].Store(t, cached)

@@ -64,7 +64,8 @@ func nameAnew(draft, path string) error {
 	if !errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
-	if err = os.Link(draft, path); err == nil || errors.Is(err, fs.ErrExist) {
+	err = os.Link(draft, path)
+	if err == nil || errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return renameInTurn(draft, path)

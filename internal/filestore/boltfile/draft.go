@@ -31,7 +31,8 @@ func (d *Draft) Tx() *bbolt.Tx { return d.tx }
 
 // Wrote counts an entry of n bytes, and moves to a new transaction when there are enough.
 func (d *Draft) Wrote(n int) error {
-	if d.pending += n + entryBytes; d.pending < batchBytes {
+	d.pending += n + entryBytes
+	if d.pending < batchBytes {
 		return nil
 	}
 	return d.commit()

@@ -135,7 +135,10 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 				return err
 			}
 		}
-		err := cmp.Or(stamp(tx), v.vetRewrites(tx.Cursor().Bucket()))
+		if err := stamp(tx); err != nil {
+			return err
+		}
+		err := v.vetRewrites(tx.Cursor().Bucket())
 		committing = err == nil
 		return err
 	})

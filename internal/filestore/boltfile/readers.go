@@ -42,7 +42,8 @@ func (p *Readers[T]) Peek(fn func(T) error) error {
 	if err != nil {
 		return err
 	}
-	if err = guard(func() error { return fn(r.prepared) }); err != nil || !p.keep(r) {
+	err = guard(func() error { return fn(r.prepared) })
+	if err != nil || !p.keep(r) {
 		r.end()
 	}
 	return err

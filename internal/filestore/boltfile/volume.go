@@ -119,7 +119,8 @@ func (v *volume) transact(writable bool, fn func(*bbolt.Tx) error) (began bool, 
 	oldest := v.durable.Load()
 	run := func(t *bbolt.Tx) error {
 		// bbolt falls back on the older header at any time, and says nothing.
-		if tx = t; int64(t.ID()) < oldest || writable && int64(t.ID()) == oldest {
+		tx = t
+		if int64(t.ID()) < oldest || writable && int64(t.ID()) == oldest {
 			return errWentBack
 		}
 		return fn(t)

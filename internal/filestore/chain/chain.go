@@ -115,7 +115,8 @@ func before(cur *bbolt.Cursor, at []byte) (key, value []byte) {
 	}
 	// Prev gives nil on each page that this transaction has emptied.
 	for range maxEmptyPages {
-		if key, value = cur.Prev(); key != nil || bytes.Equal(at, head) {
+		key, value = cur.Prev()
+		if key != nil || bytes.Equal(at, head) {
 			break
 		}
 		if !cur.Bucket().Writable() {
@@ -324,7 +325,8 @@ func NewReader(name []byte) *Reader { return &Reader{chain: Open(nil, name)} }
 // Next takes the bucket's keys and values in order, and last a nil key. ok is false
 // for the head, which is no entry.
 func (r *Reader) Next(key, value []byte) (e Entry, ok bool) {
-	if _, ok = Parse(key, value); ok || r.prev != nil {
+	_, ok = Parse(key, value)
+	if ok || r.prev != nil {
 		e = r.chain.step(r.prev, r.link, key, value)
 	}
 	r.prev, r.link = append(r.prev[:0], key...), append(r.link[:0], value[:min(linkSize, len(value))]...)

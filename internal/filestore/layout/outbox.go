@@ -55,7 +55,8 @@ func UnpackMessage(key, payload []byte) (m Message, err error) {
 		return m, errChecksum
 	}
 	m.Created, m.ID = driver.Time(binary.BigEndian.Uint64(b)), uuid.UUID(b[8:])
-	if m.Lane, m.Body, ok = CutID(b[8+len(m.ID):]); !ok {
+	m.Lane, m.Body, ok = CutID(b[8+len(m.ID):])
+	if !ok {
 		return m, errChecksum
 	}
 	return m, nil

@@ -58,7 +58,8 @@ func (t *Table) findPending(id driver.ID) (pointer []byte, found bool, err error
 // deletePending removes a key if it can be found. One that damage hides reads as damaged, and not as absent.
 func (t *Table) deletePending(id driver.ID) (found bool, err error) {
 	if index, _ := t.pending(); index != nil {
-		if found, err = index.Delete(t.pendingKey(id)); found {
+		found, err = index.Delete(t.pendingKey(id))
+		if found {
 			return true, err
 		}
 	}

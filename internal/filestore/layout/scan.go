@@ -97,7 +97,8 @@ func (t *Table) scanByDue(state driver.State, q driver.Query, p *pager) {
 		if q.DueBy != 0 && row.Due > q.DueBy {
 			return
 		}
-		if p.add(row.ID, row, nil); p.full() {
+		p.add(row.ID, row, nil)
+		if p.full() {
 			p.Next = successor(slot)
 			return
 		}
@@ -109,7 +110,8 @@ func (t *Table) scanByKey(q driver.Query, p *pager) {
 	from.Scope = cmp.Or(q.Scope, from.Scope)
 	pending := &pendingScan{Table: t, next: appendPendingKey(nil, from)}
 	if q.Scope != "" {
-		if t.scanScope(from, pending, p); p.Next == nil {
+		t.scanScope(from, pending, p)
+		if p.Next == nil {
 			pending.upTo(appendPendingKey(nil, driver.ID{Scope: q.Scope + "\x00"}), p)
 		}
 		return
@@ -125,7 +127,8 @@ func (t *Table) scanByKey(q driver.Query, p *pager) {
 		if string(e.Key) != from.Scope {
 			from = driver.ID{Scope: string(e.Key)}
 		}
-		if t.scanScope(from, pending, p); p.Next != nil {
+		t.scanScope(from, pending, p)
+		if p.Next != nil {
 			return
 		}
 	}
@@ -172,7 +175,8 @@ func (s *pendingScan) upTo(end []byte, p *pager) bool {
 	for {
 		for ; len(s.entries) > 0 && within(s.entries[0].Key); s.entries = s.entries[1:] {
 			id := ParsePendingKey(s.entries[0].Key)
-			if s.collect(p, id, s.entries[0].Value, pointedAt); p.full() {
+			s.collect(p, id, s.entries[0].Value, pointedAt)
+			if p.full() {
 				p.Next = afterID(id)
 				return false
 			}
@@ -182,7 +186,8 @@ func (s *pendingScan) upTo(end []byte, p *pager) bool {
 		}
 		tr, err := s.pending()
 		from := s.next
-		if s.next = nil; tr != nil {
+		s.next = nil
+		if tr != nil {
 			s.entries, s.next, err = tr.From(from)
 		}
 		if err != nil {

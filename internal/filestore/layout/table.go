@@ -210,7 +210,8 @@ func (t *Table) read(id driver.ID, at location) (driver.Row, error) {
 		return driver.Row{ID: id}, nil
 	}
 	if at.state != driver.Running {
-		if _, at.value = t.seek(at); at.value == nil {
+		_, at.value = t.seek(at)
+		if at.value == nil {
 			return driver.Row{}, driver.Damaged(id, "the index leads to no record")
 		}
 	}

@@ -57,7 +57,8 @@ func Entries(bound, bundle []byte) iter.Seq2[Entry, error] {
 				yield(Entry{}, chain.ErrBroken)
 				return
 			}
-			if key, rest = append(key[:shared], suffix...), after; !yield(Entry{key, value}, nil) {
+			key, rest = append(key[:shared], suffix...), after
+			if !yield(Entry{key, value}, nil) {
 				return
 			}
 		}

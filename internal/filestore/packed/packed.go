@@ -136,7 +136,8 @@ func (t *Map) Take(key []byte) (entries []Entry, next []byte, err error) {
 
 // Delete leaves a bundle even if that is empty, and so touches no other.
 func (t *Map) Delete(key []byte) (found bool, err error) {
-	if _, found, err = t.Get(key); !found {
+	_, found, err = t.Get(key)
+	if !found {
 		return false, err
 	}
 	// The key was found, so the bundle is sound even if the link to it is not.
@@ -160,7 +161,8 @@ func (t *Map) Put(entries []Entry) error {
 		had, merged := len(held), t.merged[:0]
 		for ; len(entries) > 0 && bytes.Compare(entries[0].Key, bound) <= 0; entries = entries[1:] {
 			i, same := slices.BinarySearchFunc(held, entries[0], compareKeys)
-			if merged, held = append(append(merged, held[:i]...), entries[0]), held[i:]; same {
+			merged, held = append(append(merged, held[:i]...), entries[0]), held[i:]
+			if same {
 				held = held[1:]
 			}
 		}
@@ -192,7 +194,8 @@ func (t *Map) write(bound []byte, had int, entries []Entry) error {
 func (t *Map) split(bound []byte, entries []Entry, parts int) error {
 	for part := range slices.Chunk(entries, (len(entries)+parts-1)/parts) {
 		last := part[len(part)-1].Key
-		if entries = entries[len(part):]; len(entries) == 0 {
+		entries = entries[len(part):]
+		if len(entries) == 0 {
 			last = bound
 		}
 		t.packed = pack(t.packed, last, part)

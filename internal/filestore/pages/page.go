@@ -118,7 +118,8 @@ func Child(file io.ReaderAt, pageSize int64, id uint64, pages int, key []byte) (
 	if !found {
 		i = max(i-1, 0)
 	}
-	if first, _, _ = p.element(i, false); first == nil {
+	first, _, _ = p.element(i, false)
+	if first == nil {
 		return 0, nil
 	}
 	return p.child(i), first

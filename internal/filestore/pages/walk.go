@@ -57,7 +57,8 @@ type Visitor struct {
 // Walk reads every page of the snapshot, and goes on past each fault.
 func (s Snapshot) Walk(v Visitor) error {
 	w := s.walker(v)
-	if w.root(); w.err == nil {
+	w.root()
+	if w.err == nil {
 		w.unclaimed()
 	}
 	return w.err
@@ -120,7 +121,8 @@ func (w *walker) broken(t *tree, id uint64, what string) {
 func (w *walker) within(id uint64) bool { return id >= firstPage && id < w.End }
 
 func (w *walker) pass(pages int64) {
-	if w.passed += pages; w.err == nil && w.visit.Progress != nil {
+	w.passed += pages
+	if w.err == nil && w.visit.Progress != nil {
 		w.err = w.visit.Progress(min(w.passed, int64(w.End)))
 	}
 }
@@ -246,7 +248,8 @@ func (w *walker) leaf(t *tree, id uint64, p page, high []byte) {
 			continue
 		}
 		ordered = ordered && bytes.Compare(prev, key) < 0 && (high == nil || bytes.Compare(key, high) < 0)
-		if prev = key; !ordered && p.repeats(i) {
+		prev = key
+		if !ordered && p.repeats(i) {
 			continue // met twice, it would make up in a count for the entry that it hides
 		}
 		if p.flags(i)&flagBucket != 0 {
@@ -356,7 +359,8 @@ func (w *walker) unclaimed() {
 		if w.known.has(id) {
 			continue
 		}
-		if lost++; w.visit.Stray != nil {
+		lost++
+		if w.visit.Stray != nil {
 			buf = w.stray(id, buf)
 		}
 		w.pass(1)

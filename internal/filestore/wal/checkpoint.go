@@ -110,10 +110,10 @@ func (j *Journal) apply(ctx context.Context, s *layout.Step) error {
 	if err := j.Failed(); err != nil {
 		return err
 	}
-	err := j.base.Apply(s)
+	err := j.file.Apply(s)
 	for errors.Is(err, driver.ErrFull) && s.Rows() > 1 {
 		s = j.splitNext()
-		err = j.base.Apply(s)
+		err = j.file.Apply(s)
 	}
 	j.stepped(err)
 	return err
@@ -256,7 +256,7 @@ func (j *Journal) Shrink(ctx context.Context) error {
 func (j *Journal) Pace() {
 	j.mu.RLock()
 	defer j.mu.RUnlock()
-	for j.stall == nil && j.failure == nil && j.base.Failed() == nil && j.limits.load(j.active) > j.room() {
+	for j.stall == nil && j.failure == nil && j.file.Failed() == nil && j.limits.load(j.active) > j.room() {
 		j.wakeCheckpointer()
 		j.moved.Wait()
 	}

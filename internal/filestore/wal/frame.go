@@ -145,7 +145,8 @@ func (p *parser) require(ok bool) {
 
 func (p *parser) number() uint64 {
 	v, n := binary.Uvarint(p.rest)
-	if p.require(n > 0); p.bad {
+	p.require(n > 0)
+	if p.bad {
 		return 0
 	}
 	p.rest = p.rest[n:]
@@ -154,7 +155,8 @@ func (p *parser) number() uint64 {
 
 func (p *parser) bytes() (b []byte) {
 	n := p.number()
-	if p.require(n <= uint64(len(p.rest))); p.bad || n == 0 {
+	p.require(n <= uint64(len(p.rest)))
+	if p.bad || n == 0 {
 		return nil
 	}
 	b, p.rest = p.rest[:n], p.rest[n:]

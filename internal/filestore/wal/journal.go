@@ -81,7 +81,7 @@ type Options struct {
 // Journal is safe for concurrent use, as the package comment says. Without a log it has an
 // overlay all the same, which is empty or holds what was recovered.
 type Journal struct {
-	base   File
+	file   File
 	opts   Options
 	limits Limits
 
@@ -113,7 +113,7 @@ type Journal struct {
 }
 
 // New returns a journal that serves what was recovered, which may be nil. It touches no file until Resume.
-func New(base File, r *Recovery, opts Options) *Journal {
+func New(file File, r *Recovery, opts Options) *Journal {
 	if r == nil {
 		r = newRecovery(layout.Binding{}, layout.Head{})
 	}
@@ -124,7 +124,7 @@ func New(base File, r *Recovery, opts Options) *Journal {
 		opts.WrapDevice = func(d Device) Device { return d }
 	}
 	j := &Journal{
-		base: base, opts: opts, limits: cmp.Or(opts.Limits, DefaultLimits()),
+		file: file, opts: opts, limits: cmp.Or(opts.Limits, DefaultLimits()),
 		applying: ctxmutex.New(), wake: make(chan struct{}, 1),
 		binding: r.binding, overlay: r.overlay, applied: r.binding.Applied,
 	}
@@ -145,7 +145,7 @@ func (j *Journal) Resume(r *Recovery) error {
 
 // Start begins a new log. The old one must have been retired.
 func (j *Journal) Start() error {
-	if err := j.base.Named(); err != nil {
+	if err := j.file.Named(); err != nil {
 		return err
 	}
 	j.retired = false
@@ -154,7 +154,7 @@ func (j *Journal) Start() error {
 		return fmt.Errorf("creating the journal: %w", err)
 	}
 	binding := layout.Binding{ID: l.id, Needed: true}
-	if err := j.base.Bind(binding); err != nil {
+	if err := j.file.Bind(binding); err != nil {
 		return errors.Join(err, l.device.Close()) // the file may need it all the same
 	}
 	j.binding = binding
@@ -206,12 +206,12 @@ func (j *Journal) Retire(ctx context.Context) error {
 		return err
 	}
 	if j.binding.Needed {
-		if err := j.base.Bind(layout.Binding{ID: j.binding.ID}); err != nil {
+		if err := j.file.Bind(layout.Binding{ID: j.binding.ID}); err != nil {
 			return err
 		}
 		j.binding.Needed = false
 	}
-	if j.base.Named() != nil {
+	if j.file.Named() != nil {
 		return nil //nolint:nilerr // another store may have its log there now
 	}
 	for _, path := range []string{j.opts.Path, j.opts.Path + draftSuffix} {
@@ -258,7 +258,7 @@ func (j *Journal) Failed() error {
 	if j.failure != nil {
 		return j.failure
 	}
-	return j.base.Failed()
+	return j.file.Failed()
 }
 
 func (j *Journal) fail(err error) {

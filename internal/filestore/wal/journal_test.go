@@ -91,7 +91,7 @@ func TestAReadThatIsOvertakenStillFindsItsRow(t *testing.T) {
 				j, base := openOnSink(t, Limits{})
 				synctest.Wait()
 				overtake := true
-				j.base = raced{base, func() driver.Row {
+				j.file = raced{base, func() driver.Row {
 					if !overtake {
 						return sound
 					}

@@ -23,7 +23,7 @@ const (
 	draftSuffix = ".draft"
 )
 
-// MaxRevisions is more than a log can have given out beyond those in its base.
+// MaxRevisions is more than a log can have given out beyond those in its file.
 const MaxRevisions = maxLength
 
 // ErrNoPlace means that a frame was not written, and left no trace.

@@ -21,7 +21,7 @@ func (j *Journal) Get(ctx context.Context, id driver.ID) (driver.Row, error) {
 	if c != nil {
 		return c.Row, nil
 	}
-	row, err := j.base.Get(ctx, id)
+	row, err := j.file.Get(ctx, id)
 	if errors.Is(err, driver.ErrDamaged) && j.movedSince(seen) {
 		return j.Get(ctx, id) // the row may have been written since, and be half moved
 	}
@@ -105,13 +105,13 @@ func (v view) outrun() bool {
 	return v.active != v.j.active && v.active != v.j.frozen
 }
 
-// scanBase returns a view, the rows of a page of the file that the overlay leaves as
+// scanFile returns a view, the rows of a page of the file that the overlay leaves as
 // they are, and the page's last row unless the scan ends with it.
-func (j *Journal) scanBase(ctx context.Context, q driver.Query) (v view, rows []driver.Row, end *driver.Row, err error) {
+func (j *Journal) scanFile(ctx context.Context, q driver.Query) (v view, rows []driver.Row, end *driver.Row, err error) {
 	// Damage may be a row that was caught half moved. Real damage is there every time.
 	for range 8 {
 		v = j.view(q.Set)
-		page, err := j.base.Scan(ctx, q)
+		page, err := j.file.Scan(ctx, q)
 		if err != nil {
 			return v, nil, nil, err
 		}
@@ -142,7 +142,7 @@ func (j *Journal) Scan(ctx context.Context, q driver.Query) (driver.Page, error)
 		after = &(&parser{rest: q.After}).change().Row
 		q.After = layout.After(q.Set, after)
 	}
-	v, rows, end, err := j.scanBase(ctx, q)
+	v, rows, end, err := j.scanFile(ctx, q)
 	if err != nil {
 		return driver.Page{}, err
 	}
@@ -155,12 +155,14 @@ func (j *Journal) Scan(ctx context.Context, q driver.Query) (driver.Page, error)
 		var row *driver.Row
 		// A damaged row has no sure place, so it is reported as soon as it is reached.
 		if len(rows) > 0 && (len(above) == 0 || rows[0].Damage != nil || order(&rows[0], &above[0].Row) < 0) {
-			if row, rows = &rows[0], rows[1:]; row.Damage == nil && end != nil && order(row, end) > 0 {
+			row, rows = &rows[0], rows[1:]
+			if row.Damage == nil && end != nil && order(row, end) > 0 {
 				break
 			}
 		} else {
 			c := v.latest(above[0], q.Set)
-			if above = above[1:]; c == nil {
+			above = above[1:]
+			if c == nil {
 				continue
 			}
 			row = &c.Row
@@ -202,7 +204,8 @@ func (v view) candidates(q driver.Query, order func(a, b *driver.Row) int, after
 			case q.Set == driver.RestByKey && q.Scope != "" && row.Scope != q.Scope:
 			case after != nil && order(row, after) <= 0, end != nil && order(row, end) > 0:
 			default:
-				if found = append(found, d.change); len(found)/2 > limit {
+				found = append(found, d.change)
+				if len(found)/2 > limit {
 					trim()
 				}
 			}
@@ -216,9 +219,9 @@ func (v view) candidates(q driver.Query, order func(a, b *driver.Row) int, after
 func (j *Journal) Backlog(now driver.Time) (int64, error) {
 	v := j.view(driver.RestByKey)
 	if v.idle {
-		return j.base.Backlog(now, nil)
+		return j.file.Backlog(now, nil)
 	}
-	n, err := j.base.Backlog(now, v.hides)
+	n, err := j.file.Backlog(now, v.hides)
 	for _, list := range v.lists {
 		for _, d := range list {
 			if d.due <= now && n < driver.MaxBacklog && v.latest(d.change, driver.SettledByDue) != nil {

@@ -156,7 +156,8 @@ func (r *Recovery) secure(path string) (err error) {
 	b := r.last.encode(nil)
 	for _, at := range []int64{roundUp(end, blockSize), r.last.at} {
 		h := header{at: at, seq: r.last.seq, length: int64(len(b) - headerSize)}
-		if _, err = file.WriteAt(finish(b, r.binding.ID, h), at); !boltfile.IsNoRoom(err) {
+		_, err = file.WriteAt(finish(b, r.binding.ID, h), at)
+		if !boltfile.IsNoRoom(err) {
 			break
 		}
 	}
@@ -204,7 +205,8 @@ func (r *Recovery) findFrames(file io.ReaderAt, size int64, id layout.LogID, app
 			return nil, 0, err
 		}
 		if h, ok := parseHeader(block, id, at); ok {
-			if last = max(last, h.seq); h.seq > applied && at+h.size() <= size {
+			last = max(last, h.seq)
+			if h.seq > applied && at+h.size() <= size {
 				headers[h.seq] = append(headers[h.seq], h)
 			}
 		} else if at > 0 && spoiltHeader(block, id) {
@@ -245,7 +247,8 @@ func readFrame(file io.ReaderAt, candidates []header) (*frame, int64, error) {
 func follows(f *frame, revision uint64) bool {
 	for _, c := range f.changes {
 		if c.State != driver.Absent {
-			if revision++; c.Revision != revision {
+			revision++
+			if c.Revision != revision {
 				return false
 			}
 		}
