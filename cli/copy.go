@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -81,7 +80,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 	case err != nil:
 		return fmt.Errorf("the source: %w", err)
 	}
-	defer func() { err = cmp.Or(err, source.Close()) }()
+	defer func() { err = errors.Join(err, source.Close()) }()
 	if err := source.CheckCopySource(cmd.Context()); err != nil {
 		return err
 	}
@@ -95,7 +94,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 	if err != nil {
 		return fmt.Errorf("the destination: %w", err)
 	}
-	defer func() { err = cmp.Or(err, destination.Close()) }()
+	defer func() { err = errors.Join(err, destination.Close()) }()
 
 	done, err := a.copyRecords(cmd, source, destination)
 	if err != nil {
@@ -119,7 +118,8 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 	left, err := onceward.Copy(cmd.Context(), source, destination, func(c onceward.Copied) (err error) {
 		counts[c.Result]++
 		seen++
-		if bar.set(seen, total); c.Why == "" {
+		bar.set(seen, total)
+		if c.Why == "" {
 			return nil
 		}
 		bar.aside(func() {
@@ -143,7 +143,7 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 	if left.Messages > 0 {
 		done.LeftBehind = append(done.LeftBehind, counted(left.Messages, "undelivered outbox message"))
 	}
-	bar.aside(func() { err = cmp.Or(err, p.flush()) })
+	bar.aside(func() { _ = p.flush() })
 	return done, err
 }
 
@@ -152,11 +152,11 @@ func (a *app) reportCopy(cmd *cobra.Command, done copiedJSON) error {
 		warn(cmd, "note: only records are copied. Left behind in the source: %s. Keep that file until they are moved or delivered",
 			strings.Join(done.LeftBehind, ", "))
 	}
-	err := report(a, cmd, done, fmt.Sprintf("Copied %s: %d new, %d in place of an earlier state. The destination already had %d.",
+	report(a, cmd, done, fmt.Sprintf("Copied %s: %d new, %d in place of an earlier state. The destination already had %d.",
 		counted(done.Added+done.Replaced, "record"), done.Added, done.Replaced, done.Present))
-	if err == nil && done.Conflicts+done.Damaged > 0 {
-		err = fmt.Errorf("%s not copied (%d in conflict, %d damaged). Inspect each in both stores; to take the source's, purge it in the destination and copy again",
+	if done.Conflicts+done.Damaged > 0 {
+		return fmt.Errorf("%s not copied (%d in conflict, %d damaged). Inspect each in both stores; to take the source's, purge it in the destination and copy again",
 			counted(done.Conflicts+done.Damaged, "record"), done.Conflicts, done.Damaged)
 	}
-	return err
+	return nil
 }

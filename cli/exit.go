@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -25,7 +24,7 @@ func Execute(root *cobra.Command) int {
 	for _, cmd := range root.Commands() {
 		switch cmd.Name() {
 		case "completion":
-			standardize(cmd)
+			new(app).standardize(cmd)
 		case "help":
 			cmd.Args, cmd.SilenceUsage = namesCommand, true
 		}
@@ -58,7 +57,7 @@ func (e shownError) Unwrap() error { return e.error }
 
 // standardize gives cmd and all below it the same exit statuses and safe errors, so
 // that each command is written as plain cobra. One without Args takes no arguments.
-func standardize(cmd *cobra.Command) {
+func (a *app) standardize(cmd *cobra.Command) {
 	misuse := func(err error) error {
 		if err == nil {
 			return nil
@@ -78,12 +77,20 @@ func standardize(cmd *cobra.Command) {
 		cmd.ValidArgsFunction = cobra.NoFileCompletions
 	}
 	cmd.Args = func(cmd *cobra.Command, given []string) error {
-		return misuse(cmp.Or(args(cmd, given), cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups()))
+		if err := args(cmd, given); err != nil {
+			return misuse(err)
+		}
+		if err := cmd.ValidateRequiredFlags(); err != nil {
+			return misuse(err)
+		}
+		return misuse(cmd.ValidateFlagGroups())
 	}
 	cmd.RunE = func(cmd *cobra.Command, given []string) error {
-		switch err := run(cmd, given); {
+		err := run(cmd, given)
+		writeErr := a.finishOutput(cmd)
+		switch {
 		case err == nil:
-			return nil
+			return writeErr
 		case errors.Is(err, onceward.ErrInvalid):
 			return misuse(err)
 		case errors.Is(err, context.Canceled):
@@ -93,7 +100,7 @@ func standardize(cmd *cobra.Command) {
 		}
 	}
 	for _, sub := range cmd.Commands() {
-		standardize(sub)
+		a.standardize(sub)
 	}
 }
 
@@ -127,7 +134,7 @@ func noSuchCommand(cmd *cobra.Command, args []string) error {
 var errInterrupted = errors.New("interrupted; what was done stays done, and the command can be run again")
 
 // interruptible makes the first SIGINT or SIGTERM end cmd.Context(), until stop. A
-// second one ends the process. Commands with nothing to tidy do without it, and so
+// second one ends the process. Commands with nothing to clean up do without it, and so
 // also end at once when they are blocked on a pipe.
 func interruptible(cmd *cobra.Command) (stop func()) {
 	parent := cmd.Context()

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -35,15 +36,14 @@ func (a *app) startProgress(cmd *cobra.Command, doing string) *progress {
 	p := &progress{over: make(chan struct{})}
 	a.bar.Store(p)
 	screen, ok := cmd.ErrOrStderr().(*os.File)
-	if !ok || !term.IsTerminal(int(screen.Fd())) || doing == unseen {
+	if !ok || !term.IsTerminal(int(screen.Fd())) || doing == noProgress {
 		return p
 	}
 	p.loop.Go(func() {
-		ticker := time.NewTicker(redrawEvery)
-		defer ticker.Stop()
+		ticks := time.Tick(redrawEvery)
 		for {
 			select {
-			case <-ticker.C:
+			case <-ticks:
 				p.draw(screen, doing)
 			case <-p.over:
 				return
@@ -102,30 +102,47 @@ func (p *progress) stop() {
 	p.aside(func() {})
 }
 
-// unseen, as what a command is doing, shows no progress.
-const unseen = ""
+// noProgress is the label of work for which no progress is shown.
+const noProgress = ""
 
-// listing is what a command with much output is doing. It is unseen if that goes down a
-// pipe, since a pager at the other end would have the terminal.
+// listing returns the progress label for a command with much output. That is noProgress if the
+// output goes to a pipe, since a pager at the other end may be using the terminal.
 func listing(doing string, out io.Writer) string {
 	if file, ok := out.(*os.File); ok {
 		if info, err := file.Stat(); err == nil && info.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) != 0 {
-			return unseen
+			return noProgress
 		}
 	}
 	return doing
 }
 
-// stream runs an operation and shows its progress, except while each is called.
+// errSkippedDamage fails a command that went on past damaged items, since its answer is incomplete.
+var errSkippedDamage = errors.New("passed over damage")
+
+// stream runs an operation and calls each with its results, while it shows the progress. It
+// warns of each damaged item and goes on, and then returns errSkippedDamage.
 func stream[In, Out any](a *app, cmd *cobra.Command, need access, doing string, op operator.Op[In, Out], in In, each func(Out) error) error {
-	return a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
+	damaged := 0
+	handle := func(out Out) error {
+		if item, ok := any(out).(operator.Damageable); ok && item.Fault() != nil {
+			damaged++
+			warn(cmd, "%s", explain(item.Fault()))
+			return nil
+		}
+		return each(out)
+	}
+	err := a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) error {
 		bar := a.startProgress(cmd, doing)
 		defer bar.stop()
 		return op.Stream(ctx, t, in, operator.Sink[Out]{Progress: bar.set, Item: func(out Out) (err error) {
-			bar.aside(func() { err = each(out) })
+			bar.aside(func() { err = handle(out) })
 			return err
 		}})
 	})
+	if err == nil && damaged > 0 {
+		return fmt.Errorf("%w in %s; run check", errSkippedDamage, counted(damaged, "place"))
+	}
+	return err
 }
 
 // await is stream for an operation that has one result.

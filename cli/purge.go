@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -56,7 +55,7 @@ unknown, so that its retry does not run. A file is rebuilt from all that is soun
 			case err != nil:
 				return err
 			case f.pick.suspect != "":
-				return f.pick.blameNames()
+				return f.pick.suspectNameError()
 			case (f.damaged || f.all) && f.filtered():
 				return usagef("--all and --damaged cannot be narrowed; leave out either that flag, or KEY and the flags that pick records")
 			case f.damaged:
@@ -101,7 +100,8 @@ func (a *app) purge(cmd *cobra.Command, f onceward.Filter) error {
 	} else if errors.Is(err, onceward.ErrDamaged) {
 		err = fmt.Errorf("passed over damage; check says how to remove it: %w", err)
 	}
-	return cmp.Or(report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record"))), err)
+	report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record")))
+	return err
 }
 
 type previewJSON struct {
@@ -111,25 +111,26 @@ type previewJSON struct {
 
 func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
 	var sum tallyJSON
-	damage := damageLog{cmd: cmd}
 	err := stream(a, cmd, reading, "counting", operator.Count, f.pick.Filter, func(t operator.Tally) error {
-		if !damage.noted(t.Damage) {
-			sum.add(t)
-		}
+		sum.add(t)
 		return nil
 	})
-	if err != nil {
+	if err != nil && !errors.Is(err, errSkippedDamage) {
 		return err
 	}
-	doomed := sum.Records - sum.Running
+	deletable := sum.Records - sum.Running
 	var text strings.Builder
 	fmt.Fprintf(&text, "Would delete %s: %d completed, %d failed, %d retryable, %d unknown.",
-		counted(doomed, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
-	if doomed > 0 {
+		counted(deletable, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
+	if deletable > 0 {
 		text.WriteString(" A retry of any of them would run the work again.")
 	}
 	if sum.Running > 0 {
 		fmt.Fprintf(&text, " Would keep %d running.", sum.Running)
 	}
-	return cmp.Or(report(a, cmd, previewJSON{doomed, sum}, text.String()), damage.err(), f.unconfirmed())
+	report(a, cmd, previewJSON{deletable, sum}, text.String())
+	if err != nil {
+		return err
+	}
+	return f.unconfirmed()
 }

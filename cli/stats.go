@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -23,11 +22,11 @@ func (a *app) statsCommand() *cobra.Command {
 					return err
 				}
 				_, live := t.(*operator.Remote)
-				p := a.printer(cmd)
 				if a.json {
-					return cmp.Or(emit(p, statsObject(&st, live)), p.flush())
+					return emit(a.printer(cmd), statsObject(&st, live))
 				}
-				return p.rows(statsRows(&st, live))
+				a.printer(cmd).rows(statsRows(&st, live))
+				return nil
 			})
 		},
 	}
@@ -165,7 +164,8 @@ func spread(h onceward.Histogram) string {
 	bound := func(percent uint64) string {
 		last := time.Duration(0)
 		for i, n := range h.Counts {
-			if last = h.Bounds[i]; n*100 >= h.Count*percent {
+			last = h.Bounds[i]
+			if n*100 >= h.Count*percent {
 				return "within " + span(last)
 			}
 		}

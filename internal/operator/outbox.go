@@ -15,11 +15,14 @@ type MessageListing struct {
 	Brief bool
 }
 
-// MessageEntry is a message, or word of one that is damaged.
+// MessageEntry is a message, or the error of one that is damaged.
 type MessageEntry struct {
 	Message outbox.Pending
 	Damage  *Fault
 }
+
+// Fault implements [Damageable].
+func (e MessageEntry) Fault() *Fault { return e.Damage }
 
 // ListMessages yields the undelivered messages that match.
 var ListMessages = define("outbox-list", func(ctx context.Context, s *onceward.Store, in MessageListing, out Sink[MessageEntry]) error {

@@ -35,7 +35,7 @@ func Serve(ctx context.Context, l net.Listener, store *onceward.Store) {
 		ReadHeaderTimeout: time.Minute,
 	}
 	stop := context.AfterFunc(ctx, func() { _ = server.Close() })
-	_ = server.Serve(l) // it retries passing errors itself; after any other, callers find no socket
+	_ = server.Serve(l) // it retries temporary errors itself; after any other, callers find no socket
 	stop()
 	_ = server.Close()
 	for range maxRequests {
@@ -109,13 +109,12 @@ func (r *replier) keepFlushing() (stop func()) {
 	var loop sync.WaitGroup
 	done := make(chan struct{})
 	loop.Go(func() {
-		ticker := time.NewTicker(flushEvery)
-		defer ticker.Stop()
+		ticks := time.Tick(flushEvery)
 		for {
 			select {
 			case <-done:
 				return
-			case <-ticker.C:
+			case <-ticks:
 			}
 			// If the caller has gone, the operation's context says so.
 			if p := r.progress.Swap(nil); p != nil {
