@@ -43,6 +43,10 @@ type Options struct {
 	// must stay with the first until a clean shutdown. Every Open replays a log that
 	// it finds, with or without this option.
 	Journal bool
+	// SingleFile keeps the store to one file, and writes straight to it. Writes are as
+	// durable, but slower, and put several times as many bytes on the device. A journal
+	// that a crash has left is still replayed. It is an error to set Journal too.
+	SingleFile bool
 
 	// MaxBytes is the quota. New keys are refused while the data in the file takes
 	// this much; nothing is evicted, and work under way still settles. The default
@@ -85,6 +89,9 @@ func (o *Options) prepare() error {
 			return invalid("the reconciler for kind %q is nil; leave it out", kind)
 		}
 	}
+	if o.Journal && o.SingleFile {
+		return invalid("Journal and SingleFile contradict each other; set one of them, or neither")
+	}
 	if o.MaxResponseBytes > maxResponseLimit {
 		return invalid("MaxResponseBytes is %d, and the most is %d", o.MaxResponseBytes, maxResponseLimit)
 	}
@@ -108,7 +115,8 @@ func (o *Options) prepare() error {
 
 func (o *Options) driverConfig(records driver.Records) driver.Config {
 	return driver.Config{
-		ReadOnly: o.ReadOnly, MustExist: o.MustExist, Salvage: o.Salvage, Journal: o.Journal,
+		ReadOnly: o.ReadOnly, MustExist: o.MustExist, Salvage: o.Salvage,
+		Journal: o.Journal, SingleFile: o.SingleFile,
 		LockWait: o.LockWait, MaxBytes: o.MaxBytes, Logger: o.Logger, Records: records,
 	}
 }

@@ -81,6 +81,7 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.BoolVar(&f.RerunUnknown, "rerun-unknown", false, "forward the retry of an unknown outcome; only for an upstream that deduplicates by itself")
 
 	flags.BoolVar(&f.store.Journal, "journal", f.store.Journal, "acknowledge writes from a log beside the file: as durable, and faster")
+	flags.BoolVar(&f.store.SingleFile, "single-file", f.store.SingleFile, "keep no journal, and write straight to the file: as durable, but slower")
 	flags.BoolVar(&f.store.MustExist, "must-exist", f.store.MustExist, "do not create the store, so that a missing volume is not taken for an empty one")
 	flags.Var(spanFlag{to: &f.store.LockWait}, "lock-wait", "wait `D` for another process to let go of the file, as in an upgrade")
 	flags.Var(spanFlag{to: &f.lease}, "lease", "on PostgreSQL, take this replica for dead `D` after it was last heard from (default: 15s)")
@@ -108,6 +109,9 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 // finish checks the flags before anything is opened or created.
 func (f *proxyFlags) finish(cmd *cobra.Command, db string) (err error) {
 	given := cmd.Flags().Changed
+	if f.store.Journal && f.store.SingleFile {
+		return usagef("--journal and --single-file contradict each other; give one of them, or neither")
+	}
 	// An unset shell variable must not turn a feature off, or pick a random port.
 	for _, name := range []string{
 		"listen", "monitor-listen", "auth-url", "scope-header", "scope-credential", "former-scope-credential",

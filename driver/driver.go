@@ -26,10 +26,11 @@ type Connector func(Config) (Driver, error)
 // Config has the store's options that concern a driver, with their defaults filled in.
 // onceward.Options describes them.
 type Config struct {
-	ReadOnly, MustExist, Salvage, Journal bool
-	LockWait                              time.Duration
-	MaxBytes                              int64
-	Logger                                *slog.Logger
+	ReadOnly, MustExist, Salvage bool
+	Journal, SingleFile          bool
+	LockWait                     time.Duration
+	MaxBytes                     int64
+	Logger                       *slog.Logger
 	// Records answers what a check or a repair needs to know about the data in rows.
 	Records Records
 }

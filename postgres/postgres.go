@@ -30,7 +30,7 @@ import (
 // Options configures a replica. The zero value is safe and durable.
 type Options struct {
 	// Store is what [onceward.Open] would be given. MustExist and ReadOnly keep the
-	// schema from being created. Journal and LockWait have no effect, and MaxBytes
+	// schema from being created. Journal, SingleFile and LockWait have no effect, and MaxBytes
 	// is refused.
 	Store onceward.Options
 	// Lease is how long after a replica was last heard from its running records become
