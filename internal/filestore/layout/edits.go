@@ -1,0 +1,110 @@
+package layout
+
+import (
+	"errors"
+
+	"github.com/google/btree"
+	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/filestore/chain"
+)
+
+// ValuesBucket is the chain that holds the application's data. Package appdata says what is in it.
+var ValuesBucket = []byte("values")
+
+// Space is a part of the file that transactions write. Its number is stored in the log.
+type Space uint8
+
+// The outbox has the spaces from SpaceMessages on. SpaceHeader is the header bucket, and the others are chains.
+const (
+	SpaceValues Space = iota
+	SpaceUnique
+	SpaceMessages
+	SpaceLanes
+	SpaceReady
+	SpaceHeader
+	Spaces
+)
+
+func (s Space) bucket() []byte {
+	return [...][]byte{ValuesBucket, UniqueBucket, MessagesBucket, LanesBucket, ReadyBucket, HeaderBucket}[s]
+}
+
+// Edit sets or deletes one entry of a space. It is never modified, and does no harm if it is applied again.
+type Edit struct {
+	Space   Space
+	Deleted bool
+	// Adds means that the key is known to have been absent. It is not stored.
+	Adds    bool
+	Key     string
+	Payload []byte
+}
+
+// Size returns about how many bytes the edit takes in the file.
+func (e *Edit) Size() int {
+	const overhead = 24
+	return overhead + len(e.Key) + len(e.Payload)
+}
+
+// Edits holds the last edit of each key, in order. A clone shares its memory, and either may then change.
+type Edits = btree.BTreeG[*Edit]
+
+// NewEdits returns an empty set.
+func NewEdits() *Edits {
+	const degree = 8 // small nodes are cheap to copy on a write
+	return btree.NewG(degree, func(a, b *Edit) bool { return a.Space < b.Space || a.Space == b.Space && a.Key < b.Key })
+}
+
+// valuesFill suits a chain in which some buckets grow at their ends and others at random places.
+const valuesFill = 0.8
+
+// ApplyEdits writes edits in their order. They may have been acknowledged, so a broken chain cannot refuse them.
+func (t *Table) ApplyEdits(edits []*Edit) error {
+	if len(edits) == 0 {
+		return nil
+	}
+	t.Tx.Bucket(ValuesBucket).FillPercent = valuesFill
+	t.Tx.Bucket(MessagesBucket).FillPercent = 1 // messages arrive in the order of their numbers
+	var chains [SpaceHeader]chain.Chain
+	for space := range SpaceHeader {
+		chains[space] = t.chain(space.bucket()).Kept()
+	}
+	for i, e := range edits {
+		yield(i)
+		var err error
+		switch key := []byte(e.Key); {
+		case e.Space == SpaceHeader:
+			err = t.Tx.Bucket(HeaderBucket).Put(key, e.Payload)
+		case e.Deleted:
+			err = forceDelete(chains[e.Space], key)
+		default:
+			err = chains[e.Space].Force(key, e.Payload)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// forceDelete removes a key if it is there. If damage may hide it, it gets a payload that
+// fails its checksum, so that the old one cannot come back.
+func forceDelete(c chain.Chain, key []byte) error {
+	if err := c.Delete(key); !errors.Is(err, chain.ErrBroken) {
+		return err
+	}
+	if _, found, err := c.Get(key); found || err != nil {
+		return c.Force(key, nil)
+	}
+	return nil
+}
+
+// createValues makes the chain that format 1 lacks.
+func createValues(tx *bbolt.Tx) error {
+	b, err := tx.CreateBucket(ValuesBucket)
+	if err != nil {
+		return err
+	}
+	_, err = chain.Create(b, ValuesBucket)
+	return err
+}
