@@ -18,6 +18,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"os"
@@ -39,6 +40,7 @@ import (
 // TestMain puts the test binary on PATH under each of these names.
 func TestMain(m *testing.M) {
 	_ = os.Setenv("GORACE", os.Getenv("GORACE")+" atexit_sleep_ms=0")
+	_ = flag.Set("test.parallel", "8") // most of these tests wait for a process or a flush; -parallel overrides it
 	testscript.Main(m, map[string]func(){
 		"onceward": func() { os.Exit(cli.Execute(cli.New(cli.Options{}))) },
 		"shop":     func() { os.Exit(shop()) },

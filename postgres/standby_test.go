@@ -3,6 +3,7 @@ package postgres
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -28,7 +29,10 @@ func privateDatabase(t *testing.T) (*database, *pgtest.Server) {
 	return databaseAt(t, server.URL()), server
 }
 
-// cancelWaits cancels every wait for a standby until stop is called, and counts them.
+// selfCancelling names the sessions that cancel their own waits.
+const selfCancelling = "self-cancelling"
+
+// cancelWaits cancels every other session's wait for a standby until stop is called, and counts them.
 func (d *database) cancelWaits() (cancelled *atomic.Int64, stop func()) {
 	cancelled = new(atomic.Int64)
 	conn := d.pool(d.url)
@@ -36,7 +40,7 @@ func (d *database) cancelWaits() (cancelled *atomic.Int64, stop func()) {
 	var loop sync.WaitGroup
 	loop.Go(func() {
 		for sleep(ctx, poll) {
-			tag, _ := conn.Exec(d.ctx, `SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'`)
+			tag, _ := conn.Exec(d.ctx, `SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND application_name <> $1`, selfCancelling)
 			cancelled.Add(tag.RowsAffected())
 		}
 	})
@@ -76,6 +80,7 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 		}
 	}
 	cancelOnTimeout := func(c *pgxpool.Config) {
+		c.ConnConfig.RuntimeParams["application_name"] = selfCancelling
 		c.ConnConfig.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 			return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: patience}
 		}
@@ -126,30 +131,24 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 			},
 		}
 	}
-	runAll := func(checks []func()) {
-		var all sync.WaitGroup
-		for _, check := range checks {
-			all.Go(check)
-		}
-		all.Wait()
-	}
 	byDriver, byOperator := checksOn("driver", cancelOnTimeout), checksOn("operator", ownHandler)
 	d.requireStandby()
-	runAll(byDriver)
-
 	_, stop := d.cancelWaits()
+	var checks sync.WaitGroup
+	defer checks.Wait()
+	for _, check := range slices.Concat(byDriver, byOperator) {
+		checks.Go(check)
+	}
 	var pending errgroup.Group
 	pending.Go(func() error { return pendingClaim.Complete(d.ctx, response) })
 	tx, err := d.admin.Begin(d.ctx)
 	d.NoError(err)
 	pending.Go(func() error { return Commit(d.ctx, tx, pendingTx, response) })
-	replay := background(func() error {
-		_, _, err := hasty.Reserve(d.ctx, request("driver tx"))
-		return err
-	})
-	runAll(byOperator)
+	d.Eventually(func() bool { return d.count(`onceward.records WHERE key = 'operator tx' AND state = 2`) == 1 }, patience, poll)
+	_, _, err = hasty.Reserve(d.ctx, request("operator tx"))
+	d.ErrorIs(err, onceward.ErrUnavailable, "a retry was told of an effect that a failover would undo")
+	checks.Wait()
 	d.Equal(1, d.count(`onceward.records WHERE key = 'driver tx' AND state = 2`))
-	d.ErrorIs(replay(), onceward.ErrUnavailable, "a retry was told of an effect that a failover would undo")
 	d.is(hasty, "old", onceward.StateCompleted)
 	stop()
 	d.Positive(notices.Load(), "the pool's own handler is still called")

@@ -50,6 +50,11 @@ type Server struct {
 // Start makes a new cluster and returns once it accepts connections. The caller must Close it.
 // On Linux the server also dies with this process, though its folder then stays.
 func Start(ctx context.Context, opts Options) (*Server, error) {
+	return start(ctx, opts, (*Server).initCluster)
+}
+
+// start is Start with the way in which the data folder is made.
+func start(ctx context.Context, opts Options, makeCluster func(*Server) error) (*Server, error) {
 	bin, err := findBinaries("/usr/lib/postgresql")
 	if err != nil {
 		return nil, err
@@ -59,7 +64,7 @@ func Start(ctx context.Context, opts Options) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{bin: bin, dir: dir, password: rand.Text(), settings: opts.Settings}
-	if err := s.create(ctx); err != nil {
+	if err := s.create(ctx, makeCluster); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
@@ -166,10 +171,17 @@ func findBinaries(root string) (string, error) {
 	return bin, nil
 }
 
-func (s *Server) create(ctx context.Context) (err error) {
+func (s *Server) create(ctx context.Context, makeCluster func(*Server) error) (err error) {
 	if s.dir, err = filepath.Abs(s.dir); err != nil {
 		return err
 	}
+	if err := makeCluster(s); err != nil {
+		return err
+	}
+	return s.launchOnFreePort(ctx)
+}
+
+func (s *Server) initCluster() (err error) {
 	// Any local user can reach a loopback port, and a superuser can run programs: hence a password.
 	// It is random, so the slow hash of SCRAM would add only time to each connection.
 	passwordFile := filepath.Join(s.dir, "password")
@@ -184,7 +196,7 @@ func (s *Server) create(ctx context.Context) (err error) {
 	if out, err := initdb.CombinedOutput(); err != nil {
 		return fmt.Errorf("initdb in %s: %w\n%s", s.dir, err, out)
 	}
-	return s.launchOnFreePort(ctx)
+	return nil
 }
 
 func (s *Server) launchOnFreePort(ctx context.Context) (err error) {

@@ -163,7 +163,7 @@ func sharedDatabase(t testing.TB) (db reusable) {
 
 func mustStart(t testing.TB, opts Options) *Server {
 	t.Helper()
-	s, err := Start(t.Context(), opts)
+	s, err := start(t.Context(), opts, (*Server).copyCluster)
 	if errors.Is(err, ErrNotInstalled) {
 		Unavailable(t, err)
 	}
