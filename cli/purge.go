@@ -3,7 +3,6 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -119,16 +118,15 @@ func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
 		return err
 	}
 	deletable := sum.Records - sum.Running
-	var text strings.Builder
-	fmt.Fprintf(&text, "Would delete %s: %d completed, %d failed, %d retryable, %d unknown.",
+	text := fmt.Sprintf("Would delete %s: %d completed, %d failed, %d retryable, %d unknown.",
 		counted(deletable, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
 	if deletable > 0 {
-		text.WriteString(" A retry of any of them would run the work again.")
+		text += " A retry of any of them would run the work again."
 	}
 	if sum.Running > 0 {
-		fmt.Fprintf(&text, " Would keep %d running.", sum.Running)
+		text += fmt.Sprintf(" Would keep %d running.", sum.Running)
 	}
-	report(a, cmd, previewJSON{deletable, sum}, text.String())
+	report(a, cmd, previewJSON{deletable, sum}, text)
 	if err != nil {
 		return err
 	}

@@ -92,13 +92,7 @@ func (a *app) reconcile(cmd *cobra.Command, f *reconcileFlags) error {
 		if err != nil {
 			return err
 		}
-		err = operator.Reconcile.Stream(ctx, t, operator.None{}, operator.Sink[onceward.Reconciled]{
-			Progress: bar.set,
-			Item: func(result onceward.Reconciled) error {
-				done = result
-				return nil
-			},
-		})
+		done, err = operator.Reconcile.CallWithProgress(ctx, t, operator.None{}, bar.set)
 		if err != nil {
 			return err
 		}

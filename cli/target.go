@@ -71,8 +71,7 @@ func (a *app) withTarget(cmd *cobra.Command, need access, fn func(context.Contex
 
 func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target, error) {
 	if server.MatchString(db) { // any number of processes can have it open
-		store, err := openStore(cmd.Context(), db, a.storeOptions(cmd, need), 0)
-		return operator.Local{Store: store}, err
+		return openStore(cmd.Context(), db, a.storeOptions(cmd, need), 0)
 	}
 	if remote, err := dial(cmd, db); !errors.Is(err, operator.ErrNoService) {
 		return remote, err
@@ -82,7 +81,7 @@ func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target
 	case errors.Is(err, fs.ErrNotExist):
 		return nil, errNoStore(db)
 	case !errors.Is(err, onceward.ErrLocked):
-		return operator.Local{Store: store}, err
+		return store, err
 	}
 	// A service may have started since the first try.
 	remote, err := dial(cmd, db)

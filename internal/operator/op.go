@@ -12,11 +12,8 @@ import (
 	"github.com/onceward/onceward"
 )
 
-// Target is where operations run: a [Local] store or a [*Remote] one.
+// Target is where operations run: a [*onceward.Store] that this process has open, or a [*Remote].
 type Target interface{ Close() error }
-
-// Local is a store that this process has open.
-type Local struct{ *onceward.Store }
 
 // Sink takes what an operation yields.
 type Sink[Out any] struct {
@@ -74,12 +71,17 @@ func (op Op[In, Out]) Stream(ctx context.Context, t Target, in In, out Sink[Out]
 	if remote, live := t.(*Remote); live {
 		return op.runRemotely(ctx, remote, in, out)
 	}
-	return op.run(ctx, t.(Local).Store, in, out)
+	return op.run(ctx, t.(*onceward.Store), in, out)
 }
 
 // Call runs an operation that has one result.
-func (op Op[In, Out]) Call(ctx context.Context, t Target, in In) (result Out, err error) {
-	err = op.Stream(ctx, t, in, Sink[Out]{Item: func(out Out) error {
+func (op Op[In, Out]) Call(ctx context.Context, t Target, in In) (Out, error) {
+	return op.CallWithProgress(ctx, t, in, nil)
+}
+
+// CallWithProgress is Call for a long operation. progress is as in [Sink].
+func (op Op[In, Out]) CallWithProgress(ctx context.Context, t Target, in In, progress func(done, total int64)) (result Out, err error) {
+	err = op.Stream(ctx, t, in, Sink[Out]{Progress: progress, Item: func(out Out) error {
 		result = out
 		return nil
 	}})
