@@ -127,7 +127,7 @@ func stream[In, Out any](a *app, cmd *cobra.Command, need access, doing string, 
 		if item, ok := any(out).(operator.Damageable); ok && item.Fault() != nil {
 			damaged++
 			warn(cmd, "%s", explain(item.Fault()))
-			return nil
+			return nil //nolint:nilerr // it is counted, and fails the command at the end
 		}
 		return each(out)
 	}
