@@ -66,8 +66,6 @@ func (c *call) answer(rec *onceward.Record, err error) *problem {
 			return refused
 		}
 		return c.replay(resp, rec.Revision)
-	case errors.Is(err, errNoRoom):
-		return &problem{code: CodeServerBusy}
 	case c.r.Context().Err() == nil:
 		c.logError("onceward: a request was refused because it could not be reserved", err)
 	}

@@ -95,3 +95,16 @@ func TestTemporaryFilesNeverFillTheirVolume(t *testing.T) {
 	err := temp.claim(v.free - min(v.size/4, maxVolumeReserve)/2)
 	assert.ErrorContains(t, err, "nearly full")
 }
+
+func TestALargeReplayWaitsItsTurnForAsLongAsItsClientDoes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var first, second readPermit
+		require.NoError(t, first.await(t.Context(), 1<<30))
+		time.AfterFunc(time.Hour, first.release)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		require.ErrorIs(t, second.await(ctx, 1), context.DeadlineExceeded)
+		require.NoError(t, second.await(t.Context(), 1))
+		second.release()
+	})
+}

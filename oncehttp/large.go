@@ -5,10 +5,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"sync"
-	"time"
 
 	"golang.org/x/sync/semaphore"
 
@@ -25,11 +23,7 @@ var (
 	largeReads  = semaphore.NewWeighted(maxBytesInStore)
 )
 
-const (
-	maxBytesInStore = 24 << 20
-	// maxReadWait is how long a replay waits for its turn before it is refused.
-	maxReadWait = 30 * time.Second
-)
+const maxBytesInStore = 24 << 20
 
 // awaitWrite returns when a body of that size may be read into memory and stored.
 func awaitWrite(size int64) (done func()) {
@@ -44,14 +38,13 @@ func awaitWrite(size int64) (done func()) {
 // A readPermit lets one request have a large record in memory.
 type readPermit struct{ weight int64 }
 
-// await is a [onceward.Request.AwaitMemory].
+// await is a [onceward.Request.AwaitMemory]. Only ctx ends the wait: no permit is held
+// while a client reads, so the queue always moves.
 func (p *readPermit) await(ctx context.Context, size int) error {
 	p.release()
-	ctx, cancel := context.WithTimeout(ctx, maxReadWait)
-	defer cancel()
 	weight := min(int64(size), maxBytesInStore)
 	if err := largeReads.Acquire(ctx, weight); err != nil {
-		return fmt.Errorf("%w: too many large responses are being replayed: %w", errNoRoom, err)
+		return err
 	}
 	p.weight = weight
 	return nil
