@@ -160,7 +160,7 @@ func (r *record) row() driver.Row {
 		data = bytes.Clone(data)
 		encoders.Put(e)
 	}
-	return driver.Row{ID: r.id, State: driver.State(r.state), Since: r.since, Due: r.due(), Data: data}
+	return driver.Row{ID: r.id, State: driver.State(r.state), Since: r.since, Due: r.due(), Expires: r.endsWhenDue(), Data: data}
 }
 
 // decoder keeps its first error. It reads lengths with msgpack and the contents

@@ -28,6 +28,8 @@ type Event struct {
 	State                         State
 	// Err is the cause of an event that is a failure, and otherwise nil.
 	Err error
+	// Count is 1, but for an EventExpired that stands for many records, and names none.
+	Count int
 }
 
 // EventType says what happened. Later releases may add types.
@@ -57,7 +59,18 @@ const (
 
 // notify counts an event, and tells the observer.
 func (s *Store) notify(ctx context.Context, what EventType, rec *record, err error) {
-	s.counters.events[what].Add(1)
+	s.emit(ctx, Event{what, rec.id.Scope, rec.id.Key, rec.kind, rec.operationID, rec.attempt, rec.state, err, 1})
+}
+
+// noteExpired follows the dropping of records in bulk.
+func (s *Store) noteExpired(ctx context.Context, records int) {
+	if records > 0 {
+		s.emit(ctx, Event{Type: EventExpired, Count: records})
+	}
+}
+
+func (s *Store) emit(ctx context.Context, e Event) {
+	s.counters.events[e.Type].Add(uint64(e.Count))
 	if s.opts.Observer == nil {
 		return
 	}
@@ -66,7 +79,7 @@ func (s *Store) notify(ctx context.Context, what EventType, rec *record, err err
 			s.taskFailed(context.Background(), "observing", fmt.Errorf("the observer panicked: %v", p))
 		}
 	}()
-	s.opts.Observer.Observe(ctx, Event{what, rec.id.Scope, rec.id.Key, rec.kind, rec.operationID, rec.attempt, rec.state, err})
+	s.opts.Observer.Observe(ctx, e)
 }
 
 // noteStart follows an attempt that is durable, whose request came at arrived.

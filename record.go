@@ -214,6 +214,12 @@ func (r *record) due() driver.Time {
 	return r.expires()
 }
 
+// endsWhenDue reports whether the record can be dropped unread when it is due. The end of an
+// unknown one must be logged, and downtime that comes to count makes one due sooner.
+func (r *record) endsWhenDue() bool {
+	return r.state != StateRunning && r.state != StateUnknown && r.due() == r.expires() && r.downtime.Uncounted == 0
+}
+
 // canLoseResponse is false for a failure that is only a message, which is
 // answered in full for as long as the record lasts.
 func (r *record) canLoseResponse() bool {

@@ -29,9 +29,14 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 		return 0, err
 	}
 	defer s.sweeping.Unlock()
-	total := 0
+	now, total := s.driver.Now(), 0
+	var bulkErr error
+	if expirer, ok := s.driver.(driver.Expirer); ok && !s.opts.ReadOnly {
+		total, bulkErr = expirer.Expire(ctx, now)
+		s.noteExpired(ctx, total)
+	}
 	for _, set := range []driver.Set{driver.UnknownByDue, driver.SettledByDue} {
-		q := driver.Query{Set: set, DueBy: s.driver.Now(), Limit: minSweepBatch}
+		q := driver.Query{Set: set, DueBy: now, Limit: minSweepBatch}
 		for {
 			made := s.count(EventStarted)
 			page, err := s.driver.Scan(ctx, q)
@@ -51,7 +56,7 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 			q.Limit = int(min(max(2*(s.count(EventStarted)-made), minSweepBatch), maxSweepBatch))
 		}
 	}
-	return total, nil
+	return total, bulkErr
 }
 
 // sweepBatch writes each row as retention leaves it. The write is on the revision

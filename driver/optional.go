@@ -24,6 +24,13 @@ type Limiter interface {
 	Admit(newKey bool) error
 }
 
+// Expirer is a Driver that can drop rows in bulk.
+type Expirer interface {
+	// Expire drops rows that have Expires set and are due by now, unless there has been downtime
+	// since they were written. It returns how many. The store sweeps those that it leaves.
+	Expire(ctx context.Context, now Time) (int, error)
+}
+
 // Housekeeper is a Driver with background work of its own.
 type Housekeeper interface {
 	// Tasks returns what the store runs once a second, each in its own goroutine.

@@ -3,7 +3,7 @@ package filestore
 // Most requests bring a new key, and proving one absent reads a random page of the index. So
 // a busy store keeps a Bloom filter of its keys. The filter never lacks one of them:
 //
-//   - It is put in place under the committer's lock. From then on the committer adds each key
+//   - Its building begins under the committer's lock. From then on the committer adds each key
 //     that it writes, before the write can be seen.
 //   - It is asked only after all earlier writes have reached the file, and a walk over the
 //     file has then added its keys and found no link broken.
@@ -14,6 +14,7 @@ package filestore
 
 import (
 	"context"
+	"sync"
 	"sync/atomic"
 
 	"go.etcd.io/bbolt"
@@ -33,43 +34,58 @@ const (
 	walkPageKeys = 4096
 )
 
-type keyFilter struct {
-	*bloom.Filter
-	complete atomic.Bool
-}
-
 type filterState struct {
-	// current is nil while there is no filter, and every key is then looked up.
-	current atomic.Pointer[keyFilter]
+	// current is nil while there is no filter, and every key is then looked up. It goes on
+	// answering while the next one is being built.
+	current, building atomic.Pointer[bloom.Filter]
+	// replacing is held to change either.
+	replacing sync.Mutex
 	// misses counts the look-ups that found nothing, since a filter was last built.
 	misses atomic.Int64
 }
 
-func (f *filterState) drop() { f.current.Store(nil) }
+func (f *filterState) drop() {
+	f.replacing.Lock()
+	defer f.replacing.Unlock()
+	f.current.Store(nil)
+	f.building.Store(nil)
+}
+
+// finish ends the building of a filter, and puts it in use if it is complete and was not dropped.
+func (f *filterState) finish(filter *bloom.Filter, complete bool) {
+	f.replacing.Lock()
+	defer f.replacing.Unlock()
+	if complete && f.building.Load() == filter {
+		f.current.Store(filter)
+	}
+	f.building.CompareAndSwap(filter, nil)
+}
 
 func (f *filterState) add(changes []*layout.Change) {
-	if filter := f.current.Load(); filter != nil {
-		for _, c := range changes {
-			filter.Add(c.ID)
+	// In this order, a filter that is being put in use is met once at least.
+	for _, filter := range [...]*bloom.Filter{f.building.Load(), f.current.Load()} {
+		for i := 0; filter != nil && i < len(changes); i++ {
+			filter.Add(changes[i].ID)
 		}
 	}
 }
 
 func (f *filterState) definitelyAbsent(id driver.ID) bool {
 	filter := f.current.Load()
-	return filter != nil && filter.complete.Load() && filter.Lacks(id)
+	return filter != nil && filter.Lacks(id)
 }
 
 // keepFilter builds a filter if that pays.
 func (s *Store) keepFilter(ctx context.Context) {
-	if s.filter.misses.Load() >= minMisses+s.head.Load().Total()/keysPerMiss {
+	if _, live := s.expiry(); s.filter.misses.Load() >= minMisses+live.Total()/keysPerMiss {
 		_ = s.buildFilter(ctx) // a damaged file does without
 		s.filter.misses.Store(0)
 	}
 }
 
-func (s *Store) buildFilter(ctx context.Context) error {
+func (s *Store) buildFilter(ctx context.Context) (err error) {
 	filter, err := s.beginFilter(ctx)
+	defer func() { s.filter.finish(filter, err == nil) }()
 	if err != nil {
 		return err
 	}
@@ -82,17 +98,17 @@ func (s *Store) buildFilter(ctx context.Context) error {
 			return err
 		}
 	}
-	filter.complete.Store(true)
 	return nil
 }
 
 // beginFilter returns a filter that lacks only keys which are in the file.
-func (s *Store) beginFilter(ctx context.Context) (*keyFilter, error) {
-	filter := &keyFilter{Filter: bloom.New(s.head.Load().Total())}
+func (s *Store) beginFilter(ctx context.Context) (*bloom.Filter, error) {
+	_, live := s.expiry()
+	filter := bloom.New(live.Total())
 	if err := s.writer.Lock(ctx); err != nil {
 		return nil, err
 	}
-	s.filter.current.Store(filter)
+	s.filter.building.Store(filter)
 	s.writer.Unlock()
 	return filter, s.journal.Checkpoint(ctx)
 }

@@ -35,6 +35,8 @@ type Options struct {
 	WrapLog func(wal.Device) wal.Device
 	// BundleBytes is as in package packed.
 	BundleBytes int
+	// MinExpired is the fewest rows that are dropped by range, or zero for the default.
+	MinExpired int
 	// EagerFilter builds the key filter at Open. Tests seldom miss often enough to earn one.
 	EagerFilter bool
 }
@@ -69,6 +71,7 @@ var _ interface {
 	driver.Driver
 	driver.Exclusive
 	driver.Limiter
+	driver.Expirer
 	driver.Housekeeper
 	driver.Maintainer
 	driver.Outbox
@@ -97,7 +100,7 @@ func Open(path string, config driver.Config, opts Options) (*Store, error) {
 		opts.Clock = clock.System()
 	}
 	s := &Store{config: config, opts: opts, db: db, outbox: outboxState{changed: make(chan struct{}, 1)}}
-	s.readers.File, s.readers.Prepare = db, layout.Open
+	s.readers.File, s.readers.Prepare = db, func(tx *bbolt.Tx) *layout.Table { return layout.Peek(tx, db) }
 	s.initCommitter()
 
 	saved, err := s.readSaved()
@@ -269,7 +272,8 @@ func (s *Store) Scan(ctx context.Context, q driver.Query) (driver.Page, error) {
 
 // Usage implements driver.Driver.
 func (s *Store) Usage(context.Context) (u driver.Usage, err error) {
-	u.Rows, u.UsedBytes, u.QuotaBytes = s.head.Load().Rows, s.used(), s.config.MaxBytes
+	_, live := s.expiry()
+	u.Rows, u.UsedBytes, u.QuotaBytes = live.Rows, s.used(), s.config.MaxBytes
 	if u.Bytes, err = s.db.Size(); err != nil {
 		return u, err
 	}

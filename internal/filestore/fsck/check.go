@@ -12,6 +12,7 @@ import (
 	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/packed"
 	"github.com/onceward/onceward/internal/filestore/pages"
 )
 
@@ -31,6 +32,8 @@ type checker struct {
 	links  *chain.Reader
 	broken bool
 	header map[string][]byte
+	// expiry is known before the walk comes to any row or pointer.
+	expiry layout.Expiry
 
 	// unapplied holds the records that a journal has yet to put right.
 	unapplied map[driver.ID]bool
@@ -274,16 +277,15 @@ func (c *checker) entry(path pages.Path, key, value []byte) {
 			c.row(&row)
 		}
 	case partIndex:
-		at := pointerAt(path, key, value)
-		c.pointer(at)
-		if !linked {
-			c.unlinked[at], c.latest = true, new(at)
+		if packed.Single(value) && !linked {
+			at := pointerAt(string(path[1]), key, value)
+			c.unlinked[at], c.latest = true, &at
 		}
-		if len(value) != layout.PointerSize {
-			c.addRepairable("the index of scope %.1024q has an entry of the wrong size", path[1])
+		if !c.pointersIn(path, key, value, c.pointer) {
+			c.addRepairable("a part of the index of scope %.1024q fails its checksum", path[1])
 		}
 	case partPending:
-		if !pointersIn(key, value, c.pointer) {
+		if !c.pointersIn(path, key, value, c.pointer) {
 			c.addRepairable("a part of the index %q fails its checksum", path[0])
 		}
 	case partRunning:
@@ -310,6 +312,10 @@ func (c *checker) headerEntry(key, value []byte) {
 	c.header[string(key)] = bytes.Clone(value)
 	switch string(key) {
 	case string(layout.FormatKey), string(layout.HeadKey), string(layout.OutboxKey), string(layout.GapKey):
+	case string(layout.ExpiryKey):
+		if !layout.ParseHeader(key, value, &c.expiry) {
+			c.addFatal("the file's expiry entry fails its checksum")
+		}
 	case "probe": // blank, and left by a crash in a test for room on the disk
 	default:
 		if _, ok := layout.Unseal(key, value); !ok {
@@ -343,7 +349,7 @@ func (c *checker) conclude(counted bool) {
 	if !layout.ParseHeader(layout.FormatKey, c.header[string(layout.FormatKey)], &layout.Format{}) || !layout.ParseHeader(layout.HeadKey, c.header[string(layout.HeadKey)], &h) {
 		c.addFatal("the file's format or head entry is missing or fails its checksum")
 	} else if counted {
-		c.counts = h.Rows
+		c.counts = c.expiry.Live(&h).Rows
 		c.countRecords()
 	}
 	c.concludeOutbox()

@@ -48,20 +48,26 @@ func (c *checker) soundRunningRow(payload []byte) (driver.Row, bool) {
 	return row, ok && row.State == driver.Running
 }
 
-func pointerAt(index pages.Path, key, pointer []byte) place {
-	at := place{id: driver.ID{Scope: string(index[1]), Key: string(key)}}
+func pointerAt(scope string, key, pointer []byte) place {
+	at := place{id: driver.ID{Scope: scope, Key: string(key)}}
 	copy(at.pointer[:], pointer)
 	return at
 }
 
-// pointersIn visits a bundle of the pending index, and reports whether it is sound.
-func pointersIn(bound, bundle []byte, visit func(place)) bool {
+// pointersIn visits the pointers of a bundle that are not stale, and reports whether it is sound.
+func (c *checker) pointersIn(index pages.Path, bound, bundle []byte, visit func(place)) bool {
+	scope := string(index[len(index)-1])
 	for e, err := range packed.Entries(bound, bundle) {
 		if err != nil {
 			return false
 		}
-		at := place{id: layout.ParsePendingKey(e.Key)}
-		copy(at.pointer[:], e.Value)
+		if c.expiry.CoversPointer(e.Value) {
+			continue
+		}
+		at := pointerAt(scope, e.Key, e.Value)
+		if len(index) == 1 {
+			at.id = layout.ParsePendingKey(e.Key)
+		}
 		visit(at)
 	}
 	return true
@@ -69,7 +75,7 @@ func pointersIn(bound, bundle []byte, visit func(place)) bool {
 
 func (c *checker) row(row *driver.Row) {
 	c.rows[row.State]++
-	if !c.unapplied[row.ID] {
+	if !c.unapplied[row.ID] && !c.expiry.Covers(row) {
 		at := placeOf(row)
 		*c.sum(at) += maphash.Comparable(c.seed, at)
 	}
@@ -144,17 +150,13 @@ func (j *Job) nameRecords(from pages.Snapshot, c *checker) error {
 	err := j.walk(from, pages.Visitor{
 		Entry: func(path pages.Path, key, value []byte) error {
 			switch partOf(path) {
-			case partIndex:
+			case partIndex, partPending:
 				if e, ok := chain.Parse(key, value); ok {
-					count(pointerAt(path, e.Key, e.Payload), -1)
-				}
-			case partPending:
-				if e, ok := chain.Parse(key, value); ok {
-					pointersIn(e.Key, e.Payload, func(at place) { count(at, -1) })
+					c.pointersIn(path, e.Key, e.Payload, func(at place) { count(at, -1) })
 				}
 			case partRows:
 				if _, bad := c.unsound[string(key)]; !bad {
-					if row, ok := layout.UnpackRow(key, value); ok {
+					if row, ok := layout.UnpackRow(key, value); ok && !c.expiry.Covers(&row) {
 						count(placeOf(&row), +1)
 					}
 				}
@@ -224,7 +226,8 @@ func (c *checker) dropOldRetryables(odd map[place]int) {
 	}
 	for row, n := range odd {
 		pointer, found := dangling[row.id]
-		if n < 0 || !found || driver.State(row.pointer[0]) != driver.Retryable {
+		state, _ := layout.UnpackState(row.pointer[0])
+		if n < 0 || !found || state != driver.Retryable {
 			continue
 		}
 		due, revision := layout.ParseSlot([]byte(row.slot()))

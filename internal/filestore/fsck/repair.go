@@ -39,6 +39,9 @@ func (j *Job) Repair(from pages.Snapshot, to *boltfile.Draft, wrecked bool, now 
 	if err := r.countLosses(); err != nil {
 		return nil, err
 	}
+	if err := r.saveExpiry(); err != nil {
+		return nil, err
+	}
 	if err := r.checkLive(); err != nil {
 		return nil, err
 	}
@@ -115,6 +118,8 @@ type repair struct {
 	*checker
 	to   *boltfile.Draft
 	head layout.Head
+	// expired counts the rows that are left out because they have expired.
+	expired [driver.Unknown + 1]int64
 	// tried holds the delivery state of each message that has failed. Lanes are walked before messages.
 	// It goes by the whole key, since a stale page may bring another bucket's entries.
 	tried map[string]layout.DeliveryState
@@ -170,8 +175,27 @@ func (r *repair) countLosses() error {
 			r.named-- // an old copy takes its place in the count
 		}
 	}
-	r.recount(r.head.Rows)
+	found := r.head.Rows
+	for state, n := range r.expired {
+		found[state] += n
+	}
+	r.recount(found)
 	return nil
+}
+
+// saveExpiry counts the expired rows that were left out as dropped. The head must go on counting
+// all that were ever dropped, as the frames of its journal do.
+func (r *repair) saveExpiry() error {
+	e := r.expiry
+	if e == (layout.Expiry{}) {
+		return nil
+	}
+	e.Stale = 0
+	for state, n := range r.expired {
+		e.Dropped[state] += n
+		r.head.Rows[state] += e.Dropped[state]
+	}
+	return layout.PutHeader(r.to.Tx(), layout.ExpiryKey, &e)
 }
 
 func (r *repair) keep(path pages.Path, key, value []byte) error {
@@ -236,6 +260,10 @@ func (r *repair) put(kept, row driver.Row) error {
 
 func (r *repair) keepRow(row driver.Row) error {
 	r.head.Revision = max(r.head.Revision, row.Revision)
+	if r.expiry.Covers(&row) {
+		r.expired[row.State]++
+		return nil
+	}
 	if row.State == driver.Completed {
 		r.longestTTL = max(r.longestTTL, row.Due.Sub(row.Since))
 	}

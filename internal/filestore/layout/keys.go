@@ -4,6 +4,7 @@ import (
 	"bytes"
 
 	"github.com/onceward/onceward/internal/filestore/chain"
+	"github.com/onceward/onceward/internal/filestore/packed"
 )
 
 // KeyWalk visits every key in the file, a page in each transaction. It takes the running
@@ -56,13 +57,20 @@ func (w *KeyWalk) pending(t *Table) error {
 		w.key = nil
 		return err
 	}
+	return w.index(index, func(key []byte) {
+		id := ParsePendingKey(key)
+		w.Visit(id.Scope, []byte(id.Key))
+	})
+}
+
+// index goes on from w.key, and leaves it nil if the map ends within the page.
+func (w *KeyWalk) index(index *packed.Map, visit func(key []byte)) error {
 	for {
 		entries, next, err := index.From(w.key)
 		for _, e := range entries {
-			id := ParsePendingKey(e.Key)
-			w.Visit(id.Scope, []byte(id.Key))
+			visit(e.Key)
 		}
-		w.key, w.left = next, w.left-len(entries)
+		w.key, w.left = next, w.left-max(len(entries), 1)
 		if err != nil || next == nil || w.left <= 0 {
 			return err
 		}
@@ -82,11 +90,11 @@ func (w *KeyWalk) scopes(t *Table) error {
 			w.scope, w.key = bytes.Clone(name), nil
 		}
 		scope := string(name)
-		keys, found, _ := t.scope(scope)
-		if !found {
+		keys, _ := t.scope(scope)
+		if keys == nil {
 			return chain.ErrBroken
 		}
-		if err := w.follow(keys, func(key []byte) { w.Visit(scope, key) }); err != nil || w.key != nil {
+		if err := w.index(keys, func(key []byte) { w.Visit(scope, key) }); err != nil || w.key != nil {
 			return err
 		}
 	}

@@ -1,13 +1,15 @@
 // Package layout says where everything is in the bbolt file, and reads and writes it inside
 // one transaction. It does no locking and no flushing.
 //
-// This is format 2. Format 1 has the same layout and older records. Numbers are big-endian.
+// This is format 2. Format 1 has the same buckets, an index that is not packed, and older records.
+// Numbers are big-endian.
 // Each crc is a CRC-32C of all that follows it, and of the key that it is under.
 //
 //	onceward/   format -> crc, version, required features
 //	            head   -> crc, last revision, clock reading, count of each state
 //	            tally  -> crc, last message number, messages, parked messages
 //	            journal -> crc, ID of the log, last frame applied, last being applied
+//	            expiry -> crc, which rows have expired, how many were dropped (see expiry.go)
 //	            downtime -> crc, the jumps of store time (see internal/clock)
 //	            gap    -> crc, start in wall time, causes; only with FeatureGap
 //	            setting:NAME -> crc, value
@@ -15,8 +17,8 @@
 //	running/    chain: scope and key -> due, revision, row
 //	unknown/    due, revision -> row
 //	settled/    due, revision -> row
-//	scopes/     a bucket per scope, each a chain: key -> state, due, revision
-//	tray/       the pending index (see pending.go); chain of bundles: scope and key -> state, due, revision
+//	scopes/     a bucket per scope, each a packed map: key -> state, due, revision
+//	tray/       the pending index (see pending.go); a packed map: scope and key -> state, due, revision
 //	names/      chain: the scopes that have a bucket
 //	data/       the application's own
 //	unique/     chain: scope, name and fields of a constraint -> crc, holder
@@ -30,7 +32,8 @@
 // a reservation writes no randomly placed page and Open finds it without a scan.
 // Every other row lies in order of due time, which keeps large values out of
 // the randomly keyed pages, packs them tightly and is the sweeper's index. Its
-// scope's bucket points to it. Chains (see package chain) prove a key absent.
+// scope's bucket points to it. Chains, and the packed maps that are built on them,
+// prove a key absent.
 package layout
 
 import (
@@ -86,6 +89,7 @@ var (
 	HeadKey    = []byte("head")
 	OutboxKey  = []byte("tally")
 	BindingKey = []byte("journal")
+	ExpiryKey  = []byte("expiry")
 	GapKey     = []byte("gap")
 	jumpsKey   = []byte("downtime")
 )
@@ -183,7 +187,7 @@ func SetFeature(tx *bbolt.Tx, feature uint64, on bool) error {
 
 // header is an entry of the header bucket that has a fixed size.
 type header interface {
-	Format | Head | OutboxCounts | bindingEntry | gapEntry
+	Format | Head | OutboxCounts | Expiry | bindingEntry | gapEntry
 }
 
 // PutHeader writes an entry of the header bucket.

@@ -5,12 +5,13 @@ package layout
 // and dense. Once that holds several checkpoints' worth, each checkpoint merges one range of it
 // into the scopes' buckets, and so has many keys for each page.
 //
-//   - A key has its pointer in one of the two, and is absent only if both prove so. It moves
-//     in one commit, and only towards its scope.
+//   - A key has its live pointer in one of the two, and is absent only if both prove so. It
+//     moves in one commit, and only towards its scope.
 //   - The bucket exists exactly while the file has FeaturePending. A copy of the file has neither.
 
 import (
-	"errors"
+	"bytes"
+	"math"
 	"strings"
 
 	"github.com/onceward/onceward/driver"
@@ -37,7 +38,8 @@ func (t *Table) pending() (_ *packed.Map, err error) {
 	defer chain.Unreadable(&err)
 	var f Format
 	if b := t.Tx.Bucket(PendingBucket); b != nil {
-		t.cached.pending = packed.Open(b, PendingBucket)
+		b.FillPercent = 1 // a checkpoint rewrites nearly every page, so room to spare would only be written again
+		t.cached.pending = t.openIndex(b, PendingBucket)
 		return t.cached.pending, nil
 	}
 	if GetHeader(t.Tx, FormatKey, &f) != nil || f.Features&FeaturePending != 0 {
@@ -47,113 +49,97 @@ func (t *Table) pending() (_ *packed.Map, err error) {
 	return nil, nil
 }
 
-func (t *Table) findPending(id driver.ID) (pointer []byte, found bool, err error) {
-	index, err := t.pending()
-	if index == nil {
-		return nil, false, err
-	}
-	return index.Get(t.pendingKey(id))
-}
-
-// deletePending removes a key if it can be found. One that damage hides reads as damaged, and not as absent.
-func (t *Table) deletePending(id driver.ID) (found bool, err error) {
-	if index, _ := t.pending(); index != nil {
-		found, err = index.Delete(t.pendingKey(id))
-		if found {
-			return true, err
-		}
-	}
-	return false, nil
-}
-
-// addPending puts the keys of rows that had no pointer in the pending index.
-func (t *Table) addPending(changes []*Change, bundleBytes int) error {
-	if len(changes) == 0 {
-		return nil
-	}
-	size := 0
-	for _, c := range changes {
-		size += len(c.Scope) + 2 + len(c.Key) + PointerSize
-	}
-	b, entries := make([]byte, 0, size), make([]packed.Entry, len(changes))
-	for i, c := range changes {
-		b = appendPointer(appendPendingKey(b[len(b):], c.ID), &c.Row)
-		entries[i] = packed.Entry{Key: b[:len(b)-PointerSize], Value: b[len(b)-PointerSize:]}
-	}
-	index, err := t.pending()
-	if index == nil && err == nil {
-		index, err = t.createPending()
-	}
-	if err != nil {
-		return err
-	}
-	index.BundleBytes = bundleBytes
-	return index.Put(entries)
-}
-
 func (t *Table) createPending() (*packed.Map, error) {
 	b, err := t.Tx.CreateBucket(PendingBucket)
 	if err != nil {
 		return nil, err
 	}
-	t.cached.pending, err = packed.Create(b, PendingBucket)
+	if _, err := packed.Create(b, PendingBucket); err != nil {
+		return nil, err
+	}
 	t.cached.noPending = false
-	return t.cached.pending, errors.Join(err, SetFeature(t.Tx, FeaturePending, true))
+	if err := SetFeature(t.Tx, FeaturePending, true); err != nil {
+		return nil, err
+	}
+	return t.pending()
 }
 
-// mergePending moves about so many keys into their scopes' buckets, while more than keep are
-// pending. It starts at *from, and leaves there where to go on, which is nil after the end.
-func (t *Table) mergePending(from *[]byte, keys, keep int) error {
-	index, err := t.pending()
-	if index == nil {
+func (t *Table) dropPendingIfEmpty(pending *packed.Map) error {
+	if !pending.Empty() {
+		return nil
+	}
+	t.cached.pending = nil
+	if err := t.file.DeleteEmptied(t.Tx.Cursor().Bucket(), PendingBucket); err != nil {
 		return err
 	}
-	for keys > 0 && (keep == 0 || index.Len() > uint64(keep)) {
-		entries, next, err := index.Take(*from)
+	return SetFeature(t.Tx, FeaturePending, false)
+}
+
+// ApplyWithPending is Apply that uses the pending index: it adds the step's new keys there if
+// the step says so, and merges up to twice as many keys as the step links, from *from on. It
+// leaves in *from where to go on. bundleBytes is as in package packed.
+func (t *Table) ApplyWithPending(s *Step, from *[]byte, bundleBytes int) error {
+	t.bundleBytes = bundleBytes
+	if err := t.apply(s, s.MaxPending > 0); err != nil {
+		return err
+	}
+	pending, err := t.pending()
+	if pending == nil {
+		return err
+	}
+	keep := uint64(s.MaxPending)
+	if keep > 0 {
+		// A checkpoint rewrites all of the pending index, and its share of the rest. This
+		// size makes the two equal, and their sum the least.
+		e := t.Expiry()
+		keep = max(keep, uint64(math.Sqrt(float64(max(e.Live(&t.Head).Total(), 0))*float64(s.Links))))
+	}
+	var taken []packed.Entry
+	for len(taken) < 2*len(s.Link) && (keep == 0 || pending.Len() > keep) {
+		entries, next, err := pending.Take(*from)
 		if err != nil {
 			return err
 		}
-		for i, e := range entries {
-			yield(i)
-			if err := t.point(ParsePendingKey(e.Key), e.Value); err != nil {
-				return err
-			}
-		}
-		*from, keys = next, keys-max(len(entries), 1)
+		taken, *from = appendCopies(taken, entries), next
 		if next == nil {
 			break
 		}
 	}
-	if !index.Empty() {
-		return nil
+	t.countRemoved(pending)
+	if err := t.merge(taken); err != nil {
+		return err
 	}
-	t.cached.pending, *from = nil, nil
-	return errors.Join(t.file.DeleteEmptied(t.Tx.Cursor().Bucket(), PendingBucket), SetFeature(t.Tx, FeaturePending, false))
+	return t.dropPendingIfEmpty(pending)
 }
 
-// ApplyWithPending is Apply that uses the pending index: it adds the step's new keys there if
-// the step says so, and merges up to twice as many keys as the step links, from *from on.
-// bundleBytes is as in package packed.
-func (t *Table) ApplyWithPending(s *Step, from *[]byte, bundleBytes int) error {
-	rest := *s
-	var newKeys []*Change
-	if s.MaxPending > 0 {
-		rest.Link = nil
-		for _, c := range s.Link {
-			if Indexed(c.State) && c.Was.State == driver.Absent {
-				newKeys = append(newKeys, c)
-			} else {
-				rest.Link = append(rest.Link, c)
-			}
+// appendCopies copies the entries' keys, which last only until their map's next call.
+func appendCopies(dst, entries []packed.Entry) []packed.Entry {
+	size := 0
+	for _, e := range entries {
+		size += len(e.Key)
+	}
+	keys := make([]byte, 0, size)
+	for _, e := range entries {
+		keys = append(keys[len(keys):], e.Key...)
+		dst = append(dst, packed.Entry{Key: keys, Value: e.Value})
+	}
+	return dst
+}
+
+// merge puts entries of the pending index, which are in order, in their scopes' buckets.
+func (t *Table) merge(entries []packed.Entry) error {
+	scopes := make([]string, len(entries))
+	var last []byte
+	for i, e := range entries {
+		scope, key, _ := bytes.Cut(e.Key, []byte{0, 0})
+		if i > 0 && bytes.Equal(scope, last) {
+			scopes[i] = scopes[i-1]
+		} else {
+			scopes[i] = ParsePendingKey(e.Key).Scope
 		}
+		entries[i].Key, last = key, scope
 	}
-	if err := t.Apply(&rest); err != nil {
-		return err
-	}
-	if err := t.addPending(newKeys, bundleBytes); err != nil {
-		return err
-	}
-	return t.mergePending(from, 2*len(s.Link), s.MaxPending)
+	return t.editScopes(entries, func(i int) string { return scopes[i] }, func(int) error { return chain.ErrBroken })
 }
 
 // MergeBundle puts the keys of one entry of another file's pending index in their scopes'
@@ -163,14 +149,14 @@ func (t *Table) MergeBundle(key, value []byte) (keys int, err error) {
 	if !ok {
 		return 0, nil
 	}
+	var entries []packed.Entry
 	for e, err := range packed.Entries(bundle.Key, bundle.Payload) {
 		if err != nil {
-			return keys, err
+			return 0, err
 		}
-		if err := t.point(ParsePendingKey(e.Key), e.Value); err != nil {
-			return keys, err
+		if !t.stale(e.Value) {
+			entries = append(entries, packed.Entry{Key: bytes.Clone(e.Key), Value: e.Value})
 		}
-		keys++
 	}
-	return keys, nil
+	return len(entries), t.merge(entries)
 }

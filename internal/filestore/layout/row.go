@@ -101,7 +101,7 @@ func UnpackState(b byte) (state driver.State, expires bool) {
 func PackRow(row *driver.Row) []byte {
 	b := make([]byte, 0, SlotSize+crc32.Size+1+3*binary.MaxVarintLen64+len(row.Scope)+len(row.Key)+len(row.Data))
 	b = AppendSlot(b, row.Due, row.Revision)
-	b = append(b, 0, 0, 0, 0, byte(row.State))
+	b = append(b, 0, 0, 0, 0, PackState(row.State, row.Expires))
 	b = binary.AppendUvarint(b, uint64(row.Since))
 	b = append(AppendID(b, row.ID), row.Data...)
 	seal(b[:SlotSize], b[SlotSize:])
@@ -121,29 +121,28 @@ func UnpackRow(slot, value []byte) (row driver.Row, ok bool) {
 	rest := value[crc32.Size+1+n:]
 	// Lengths are believed only so far, until the crc has been checked.
 	id, tail, ok := CutID(rest[:min(len(rest), maxPackedID)])
-	state := driver.State(value[crc32.Size])
+	state, expires := UnpackState(value[crc32.Size])
 	if !ok || state == driver.Absent || state > driver.Unknown {
 		return driver.Row{ID: id}, false
 	}
 	if _, ok := Unseal(slot, value); !ok {
 		return driver.Row{ID: id}, false
 	}
-	row = driver.Row{ID: id, State: state, Since: driver.Time(since), Data: rest[min(len(rest), maxPackedID)-len(tail):]}
+	row = driver.Row{ID: id, State: state, Expires: expires, Since: driver.Time(since), Data: rest[min(len(rest), maxPackedID)-len(tail):]}
 	row.Due, row.Revision = ParseSlot(slot)
 	return row, true
 }
 
 const maxPackedID = driver.MaxScopeBytes + driver.MaxKeyBytes + 2*binary.MaxVarintLen16
 
-// PointerSize is the size of what a scope's bucket holds: a state, then a slot. It needs no
-// crc, because the row that it leads to has one and names its own scope and key.
+// PointerSize is the size of what a scope's bucket holds: a state, then a slot.
 const PointerSize = 1 + SlotSize
 
 // PackPointer returns the pointer to a row.
 func PackPointer(row *driver.Row) []byte { return appendPointer(make([]byte, 0, PointerSize), row) }
 
 func appendPointer(dst []byte, row *driver.Row) []byte {
-	return AppendSlot(append(dst, byte(row.State)), row.Due, row.Revision)
+	return AppendSlot(append(dst, PackState(row.State, row.Expires)), row.Due, row.Revision)
 }
 
 // BucketOf names the bucket that holds rows in a state other than running.

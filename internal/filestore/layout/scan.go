@@ -97,6 +97,9 @@ func (t *Table) scanByDue(state driver.State, q driver.Query, p *pager) {
 		if q.DueBy != 0 && row.Due > q.DueBy {
 			return
 		}
+		if t.expiry().Covers(&row) {
+			continue
+		}
 		p.add(row.ID, row, nil)
 		if p.full() {
 			p.Next = successor(slot)
@@ -105,14 +108,15 @@ func (t *Table) scanByDue(state driver.State, q driver.Query, p *pager) {
 	}
 }
 
+// scanByKey merges the pending index into the scopes' buckets.
 func (t *Table) scanByKey(q driver.Query, p *pager) {
 	from, _, _ := CutID(q.After)
 	from.Scope = cmp.Or(q.Scope, from.Scope)
-	pending := &pendingScan{Table: t, next: appendPendingKey(nil, from)}
+	pending := &indexScan{table: t, what: "the latest keys", next: appendPendingKey(nil, from), idOf: ParsePendingKey}
+	pending.open(t.pending())
 	if q.Scope != "" {
-		t.scanScope(from, pending, p)
-		if p.Next == nil {
-			pending.upTo(appendPendingKey(nil, driver.ID{Scope: q.Scope + "\x00"}), p)
+		if t.scanScope(from, pending, p) {
+			pending.upTo(&driver.ID{Scope: q.Scope + "\x00"}, p)
 		}
 		return
 	}
@@ -127,71 +131,92 @@ func (t *Table) scanByKey(q driver.Query, p *pager) {
 		if string(e.Key) != from.Scope {
 			from = driver.ID{Scope: string(e.Key)}
 		}
-		t.scanScope(from, pending, p)
-		if p.Next != nil {
+		if !t.scanScope(from, pending, p) {
 			return
 		}
 	}
 }
 
-func (t *Table) scanScope(from driver.ID, pending *pendingScan, p *pager) {
-	scope, found, err := t.scope(from.Scope)
-	if err != nil {
-		p.gap(fmt.Sprintf("scope %q", from.Scope))
+// scanScope reports whether the page has room for more.
+func (t *Table) scanScope(from driver.ID, pending *indexScan, p *pager) bool {
+	scope := &indexScan{table: t, what: fmt.Sprintf("scope %q", from.Scope), next: append([]byte{}, from.Key...)}
+	scope.idOf = func(key []byte) driver.ID {
+		return driver.ID{Scope: from.Scope, Key: string(key[:min(len(key), driver.MaxKeyBytes)])}
 	}
-	if !found {
-		return
-	}
-	for e := range scope.From([]byte(from.Key)) {
-		if e.Gap {
-			p.gap(fmt.Sprintf("scope %q", from.Scope))
+	scope.open(t.scope(from.Scope))
+	for {
+		id, more := scope.peek(p)
+		if !more {
+			return true
 		}
-		if e.Key == nil {
-			return
-		}
-		id := driver.ID{Scope: from.Scope, Key: string(e.Key[:min(len(e.Key), driver.MaxKeyBytes)])}
-		if !e.Gap && !pending.upTo(t.pendingKey(id), p) {
-			return
-		}
-		t.collect(p, id, e.Payload, pointedAt)
-		if p.full() && !e.Gap {
-			p.Next = afterID(id)
-			return
+		if !scope.doubtful && !pending.upTo(&id, p) || !scope.take(id, p) {
+			return false
 		}
 	}
 }
 
-// pendingScan merges the pending index into a scan by key.
-type pendingScan struct {
-	*Table
+// indexScan walks one part of the index.
+type indexScan struct {
+	table *Table
+	index *packed.Map
+	idOf  func(key []byte) driver.ID
+	what  string
 	// next is where the entries after these start, and nil if there are none.
 	entries []packed.Entry
 	next    []byte
+	// broken means that damage is yet to be reported. doubtful means that it lies before these entries.
+	broken, doubtful bool
 }
 
-// upTo adds the rows whose names come before end, or all if that is nil, and reports whether the page has room for more.
-func (s *pendingScan) upTo(end []byte, p *pager) bool {
-	within := func(name []byte) bool { return end == nil || bytes.Compare(name, end) < 0 }
+func (s *indexScan) open(index *packed.Map, err error) {
+	s.index, s.broken = index, err != nil
+	if index == nil {
+		s.next = nil
+	}
+}
+
+// peek returns the next row's ID, and reports the damage on the way to it.
+func (s *indexScan) peek(p *pager) (id driver.ID, more bool) {
 	for {
-		for ; len(s.entries) > 0 && within(s.entries[0].Key); s.entries = s.entries[1:] {
-			id := ParsePendingKey(s.entries[0].Key)
-			s.collect(p, id, s.entries[0].Value, pointedAt)
-			if p.full() {
-				p.Next = afterID(id)
-				return false
-			}
+		if s.broken {
+			s.broken = false
+			p.gap(s.what)
 		}
-		if len(s.entries) > 0 || s.next == nil || !within(s.next) {
+		if len(s.entries) > 0 {
+			return s.idOf(s.entries[0].Key), true
+		}
+		if s.next == nil {
+			return id, false
+		}
+		var err error
+		s.entries, s.next, err = s.index.From(s.next)
+		s.broken, s.doubtful = err != nil, err != nil
+	}
+}
+
+// take adds the row that peek has named, and reports whether the page has room for more.
+func (s *indexScan) take(id driver.ID, p *pager) bool {
+	s.table.collect(p, id, s.entries[0].Value, pointedAt)
+	s.entries = s.entries[1:]
+	if p.full() && !s.doubtful {
+		p.Next = afterID(id)
+	}
+	return p.Next == nil
+}
+
+// upTo takes the rows before end, or all if that is nil, and reports whether the page has room for more.
+func (s *indexScan) upTo(end *driver.ID, p *pager) bool {
+	for {
+		// What lies past the end is not read, so that its damage is not reported yet.
+		if end != nil && len(s.entries) == 0 && s.next != nil && s.idOf(s.next).Compare(*end) >= 0 {
 			return true
 		}
-		tr, err := s.pending()
-		from := s.next
-		s.next = nil
-		if tr != nil {
-			s.entries, s.next, err = tr.From(from)
+		id, more := s.peek(p)
+		if !more || end != nil && id.Compare(*end) >= 0 {
+			return true
 		}
-		if err != nil {
-			p.gap("the latest keys")
+		if !s.take(id, p) {
+			return false
 		}
 	}
 }

@@ -22,21 +22,28 @@ type Table struct {
 	// fail until a repair.
 	Barred int
 
-	// file is set in a write to the store's own file, and nil in a draft.
+	// bundleBytes is as in package packed. removed counts the stale pointers that are gone.
+	bundleBytes, removed int
+	// file is nil in a draft, and in a snapshot that is known to be durable.
 	file *boltfile.File
 	// cached has what look-ups use again and again. The scope is the last one asked for.
 	cached struct {
-		running, scope *chain.Chain
-		name           string
-		settled        *bbolt.Cursor
-		pending        *packed.Map
-		noPending      bool
-		key            []byte
+		running   *chain.Chain
+		scope     *packed.Map
+		expiry    *Expiry
+		name      string
+		settled   *bbolt.Cursor
+		pending   *packed.Map
+		noPending bool
+		key       []byte
 	}
 }
 
 // Open returns a table for reading, or for a writer that keeps the head itself.
 func Open(tx *bbolt.Tx) *Table { return &Table{Tx: tx} }
+
+// Peek returns a table for reading in a transaction that may not be durable yet.
+func Peek(tx *bbolt.Tx, file *boltfile.File) *Table { return &Table{Tx: tx, file: file} }
 
 // OpenForWrite returns a table with its head. file is nil if tx is a draft's.
 func OpenForWrite(tx *bbolt.Tx, file *boltfile.File) (*Table, error) {
@@ -45,7 +52,16 @@ func OpenForWrite(tx *bbolt.Tx, file *boltfile.File) (*Table, error) {
 }
 
 // Save writes the head.
-func (t *Table) Save() error { return PutHeader(t.Tx, HeadKey, &t.Head) }
+func (t *Table) Save() error {
+	if t.removed > 0 {
+		e := t.Expiry()
+		e.Stale = max(e.Stale-int64(t.removed), 0)
+		if err := t.SetExpiry(e); err != nil {
+			return err
+		}
+	}
+	return PutHeader(t.Tx, HeadKey, &t.Head)
+}
 
 func (t *Table) chain(name []byte) chain.Chain { return chain.Open(t.Tx.Bucket(name), name) }
 
@@ -62,7 +78,7 @@ func (t *Table) runningKey(id driver.ID) []byte {
 	return t.cached.key
 }
 
-// scopeKey returns a row's key in its scope's chain.
+// scopeKey returns a row's key in its scope's map.
 func (t *Table) scopeKey(id driver.ID) []byte {
 	t.cached.key = append(t.cached.key[:0], id.Key...)
 	return t.cached.key
@@ -96,27 +112,35 @@ func (t *Table) byDue(state driver.State) *bbolt.Bucket {
 	return b
 }
 
-// scope returns a scope's chain. With a nil error, not found is certain.
-func (t *Table) scope(name string) (c chain.Chain, found bool, err error) {
+// openIndex returns a part of the index, which leaves out the pointers to expired rows.
+func (t *Table) openIndex(b *bbolt.Bucket, name []byte) *packed.Map {
+	m := packed.Open(b, name)
+	m.Stale = t.stale
+	return m
+}
+
+// scope returns a scope's part of the index, or nil. With a nil error, that is certain.
+func (t *Table) scope(name string) (_ *packed.Map, err error) {
 	if t.cached.scope != nil && t.cached.name == name {
-		return *t.cached.scope, true, nil
+		return t.cached.scope, nil
 	}
 	defer chain.Unreadable(&err)
 	key := []byte(name)
 	if b := t.Tx.Bucket(ScopesBucket).Bucket(key); b != nil {
-		t.cached.scope, t.cached.name = new(chain.Open(b, key).Kept()), name
-		return *t.cached.scope, true, nil
+		t.cached.scope, t.cached.name = t.openIndex(b, key), name
+		return t.cached.scope, nil
 	}
 	if _, listed, err := t.chain(NamesBucket).Get(key); listed || err != nil {
-		return chain.Chain{}, false, chain.ErrBroken
+		return nil, chain.ErrBroken
 	}
-	return chain.Chain{}, false, nil
+	return nil, nil
 }
 
 // location is where a row is. Its state is Absent if there is none.
 type location struct {
-	state driver.State
-	slot  []byte
+	state   driver.State
+	expires bool
+	slot    []byte
 	// value is set for a running row, which is found and read in one step.
 	value []byte
 }
@@ -126,7 +150,7 @@ func (l location) version() Version {
 		return Version{}
 	}
 	due, revision := ParseSlot(l.slot)
-	return Version{State: l.state, Due: due, Revision: revision}
+	return Version{State: l.state, Expires: l.expires, Due: due, Revision: revision}
 }
 
 func runningAt(payload []byte) (location, error) {
@@ -137,10 +161,14 @@ func runningAt(payload []byte) (location, error) {
 }
 
 func pointedAt(pointer []byte) (location, error) {
-	if len(pointer) != PointerSize || driver.State(pointer[0]) <= driver.Running || driver.State(pointer[0]) > driver.Unknown {
+	if len(pointer) != PointerSize {
 		return location{}, chain.ErrBroken
 	}
-	return location{state: driver.State(pointer[0]), slot: pointer[1:]}, nil
+	state, expires := UnpackState(pointer[0])
+	if !Indexed(state) || state > driver.Unknown {
+		return location{}, chain.ErrBroken
+	}
+	return location{state: state, expires: expires, slot: pointer[1:]}, nil
 }
 
 // locate finds a row without reading it. It is absent only if all three places where
@@ -160,19 +188,36 @@ func (t *Table) locate(id driver.ID) (location, error) {
 
 // locateIndexed is locate for a row that is not running.
 func (t *Table) locateIndexed(id driver.ID) (location, error) {
-	var pointer []byte
-	scope, found, notInScope := t.scope(id.Scope)
-	if found {
-		pointer, found, notInScope = scope.Get(t.scopeKey(id))
+	scope, notInScope := t.scope(id.Scope)
+	if scope != nil {
+		var at location
+		if at, notInScope = t.find(scope, t.scopeKey(id)); at.state != driver.Absent {
+			return at, nil
+		}
 	}
-	var notPending error
-	if !found {
-		pointer, found, notPending = t.findPending(id)
+	pending, notPending := t.pending()
+	if pending != nil {
+		var at location
+		if at, notPending = t.find(pending, t.pendingKey(id)); at.state != driver.Absent {
+			return at, nil
+		}
 	}
-	if !found {
-		return location{}, cmp.Or(notInScope, notPending)
+	return location{}, cmp.Or(notInScope, notPending)
+}
+
+// find looks a key up in one part of the index. A row that has expired is absent.
+func (t *Table) find(index *packed.Map, key []byte) (location, error) {
+	pointer, found, err := index.Get(key)
+	switch {
+	case !found:
+		return location{}, err
+	case !t.stale(pointer):
+		return pointedAt(pointer)
+	case t.file != nil && !t.Tx.Writable():
+		// A write that takes the row for absent must not outlive the commit that says so.
+		return location{}, t.file.AwaitDurable(t.Tx)
 	}
-	return pointedAt(pointer)
+	return location{}, nil
 }
 
 // Version returns enough of a row to check a swap against it, without reading the row.

@@ -54,11 +54,13 @@ type Step struct {
 	// Drop and Put remove and add rows that are not running, and leave the index alone.
 	Drop []Version
 	Put  []*Change
-	// Link brings the index and the running rows up to date.
+	// Link brings the index and the running rows up to date. It is in the order of IDs.
 	Link []*Change
-	// MaxPending, if not zero, sends new keys to the pending index, which may hold so many.
-	// Such a step is the exception: it is done only once.
+	// MaxPending, if not zero, sends new keys to the pending index, which may hold so many, or
+	// more in a large store. Such a step is the exception: it is done only once.
 	MaxPending int
+	// Links counts the links in all the checkpoint's steps.
+	Links int
 	// Seq is the last frame of the checkpoint.
 	Seq uint64
 	// Head is set on the last step.
@@ -78,12 +80,14 @@ func (t *Table) Write(c *Change) error {
 		s.Put = []*Change{c}
 	}
 	s.Link = []*Change{c}
-	return damageOf(c.ID, t.writeRows(&s))
+	return damageOf(c.ID, t.writeRows(&s, false))
 }
 
 // Apply does a step of a checkpoint, and records how far that has come.
-func (t *Table) Apply(s *Step) error {
-	if err := t.writeRows(s); err != nil {
+func (t *Table) Apply(s *Step) error { return t.apply(s, false) }
+
+func (t *Table) apply(s *Step, toPending bool) error {
+	if err := t.writeRows(s, toPending); err != nil {
 		return err
 	}
 	var stored bindingEntry
@@ -98,7 +102,7 @@ func (t *Table) Apply(s *Step) error {
 }
 
 // writeRows is the one writer of rows.
-func (t *Table) writeRows(s *Step) error {
+func (t *Table) writeRows(s *Step, toPending bool) error {
 	for i, v := range s.Drop {
 		yield(i)
 		if err := t.byDue(v.State).Delete(AppendSlot(nil, v.Due, v.Revision)); err != nil {
@@ -114,11 +118,11 @@ func (t *Table) writeRows(s *Step) error {
 	}
 	for i, c := range s.Link {
 		yield(i)
-		if err := t.link(c); err != nil {
+		if err := t.linkRunning(c); err != nil {
 			return err
 		}
 	}
-	return nil
+	return t.index(s.Link, toPending)
 }
 
 // yield lets callers run every so many rows. With few cores they would otherwise wait
@@ -129,34 +133,16 @@ func yield(row int) {
 	}
 }
 
-// link updates the running rows and the index. The change may have been acknowledged, so a
-// broken chain cannot refuse it. Where the key would then read as absent, or as it was
-// before, it is barred.
-func (t *Table) link(c *Change) (err error) {
+// linkRunning brings the running rows up to date. The change may have been acknowledged, so a
+// broken chain cannot refuse it.
+func (t *Table) linkRunning(c *Change) error {
 	switch {
 	case c.State == driver.Running:
-		err = t.running().Force(AppendID(nil, c.ID), PackRow(&c.Row))
+		return t.running().Force(AppendID(nil, c.ID), PackRow(&c.Row))
 	case c.Was.State == driver.Running:
-		err = t.unlinkRunning(c.ID)
+		return t.unlinkRunning(c.ID)
 	}
-	if err != nil {
-		return err
-	}
-	switch {
-	case Indexed(c.State):
-		// A wrong key may mislead a search only until its page changes, and the chain
-		// would then prove this key absent.
-		err = t.index(&c.Row)
-		if errors.Is(err, chain.ErrBroken) {
-			return t.bar(c.ID)
-		}
-	case Indexed(c.Was.State):
-		err = t.unindex(c.ID)
-		if errors.Is(err, chain.ErrBroken) {
-			return nil // the pointer has gone already, or it leads to no row, which a read reports
-		}
-	}
-	return err
+	return nil
 }
 
 // unlinkRunning removes a running row, which would otherwise hide its outcome.
@@ -199,53 +185,4 @@ func (t *Table) Probe() error {
 	}
 	settled, slot := t.byDue(driver.Completed), AppendSlot(nil, driver.Never, 0)
 	return errors.Join(settled.Put(slot, nil), settled.Delete(slot))
-}
-
-// index points row's key at it.
-func (t *Table) index(row *driver.Row) error {
-	if _, err := t.deletePending(row.ID); err != nil {
-		return err
-	}
-	return t.point(row.ID, PackPointer(row))
-}
-
-// point puts a pointer in a scope's bucket, which it makes if need be.
-func (t *Table) point(id driver.ID, pointer []byte) error {
-	scope, found, err := t.scope(id.Scope)
-	if err != nil {
-		return err
-	}
-	if !found {
-		name := []byte(id.Scope)
-		b, err := t.Tx.Bucket(ScopesBucket).CreateBucket(name)
-		if err != nil {
-			return err
-		}
-		if scope, err = chain.Create(b, name); err != nil {
-			return err
-		}
-		if err := t.chain(NamesBucket).Put(name, nil); err != nil {
-			return err
-		}
-	}
-	return scope.Put(t.scopeKey(id), pointer)
-}
-
-// unindex removes a key, and its scope's bucket with the last one.
-func (t *Table) unindex(id driver.ID) error {
-	if found, err := t.deletePending(id); found {
-		return err
-	}
-	scope, found, err := t.scope(id.Scope)
-	if !found {
-		return err
-	}
-	if err := scope.Delete(t.scopeKey(id)); err != nil || !scope.Empty() {
-		return err
-	}
-	t.cached.scope = nil
-	if err := t.file.DeleteEmptied(t.Tx.Bucket(ScopesBucket), []byte(id.Scope)); err != nil {
-		return err
-	}
-	return t.chain(NamesBucket).Delete([]byte(id.Scope))
 }

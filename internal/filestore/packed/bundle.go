@@ -7,7 +7,11 @@ package packed
 //	entry  = bytes shared with the key before, length and bytes of the rest of the key,
 //	         length and bytes of the value
 //
-// Lengths are varints, and the crc is a big-endian CRC-32C.
+// Lengths are varints. The crc is a big-endian CRC-32C whose top bit is set, and ignored.
+//
+// Format 1 gave each key of a scope its own entry of the chain, whose payload is the value: 17
+// bytes with the top bit clear. Such an entry reads as a bundle of one, and becomes part of a
+// real bundle when it or the one before it is next written.
 
 import (
 	"encoding/binary"
@@ -19,8 +23,18 @@ import (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
+const (
+	topBit     = 1 << 31
+	singleSize = 17
+)
+
 func checksum(bound, body []byte) uint32 {
-	return crc32.Update(crc32.Checksum(bound, castagnoli), castagnoli, body)
+	return crc32.Update(crc32.Checksum(bound, castagnoli), castagnoli, body) | topBit
+}
+
+// Single reports whether a payload is one value from format 1. It has no checksum.
+func Single(payload []byte) bool {
+	return len(payload) == singleSize && binary.BigEndian.Uint32(payload)&topBit == 0
 }
 
 // pack writes over buf.
@@ -44,11 +58,15 @@ func pack(buf, bound []byte, entries []Entry) []byte {
 // Entries walks a bundle, or yields chain.ErrBroken if it is damaged. A key lasts until the next step.
 func Entries(bound, bundle []byte) iter.Seq2[Entry, error] {
 	return func(yield func(Entry, error) bool) {
-		if len(bundle) < crc32.Size || binary.BigEndian.Uint32(bundle) != checksum(bound, bundle[crc32.Size:]) {
+		if Single(bundle) {
+			yield(Entry{bound, bundle}, nil)
+			return
+		}
+		if len(bundle) < crc32.Size || binary.BigEndian.Uint32(bundle)|topBit != checksum(bound, bundle[crc32.Size:]) {
 			yield(Entry{}, chain.ErrBroken)
 			return
 		}
-		key := make([]byte, 0, len(bound))
+		key := make([]byte, 0, 128)
 		for rest := bundle[crc32.Size:]; len(rest) > 0; {
 			shared, n := binary.Uvarint(rest)
 			suffix, after, whole := cut(rest[max(n, 0):])

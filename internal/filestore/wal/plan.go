@@ -82,7 +82,7 @@ func (l Limits) plan(g *generation, busy bool) []*layout.Step {
 			bytes += len(c.Data)
 		}
 		s := fit(bytes)
-		s.Link, s.MaxPending = append(s.Link, c), maxPending
+		s.Link, s.MaxPending, s.Links = append(s.Link, c), maxPending, len(links)
 	}
 	steps[len(steps)-1].Head = &g.head
 	return steps
@@ -94,7 +94,7 @@ func halves(s *layout.Step) (first, second *layout.Step) {
 	drops := min(n, len(s.Drop))
 	puts := min(n-drops, len(s.Put))
 	links := n - drops - puts
-	first = &layout.Step{Drop: s.Drop[:drops], Put: s.Put[:puts], Link: s.Link[:links], MaxPending: s.MaxPending, Seq: s.Seq}
-	second = &layout.Step{Drop: s.Drop[drops:], Put: s.Put[puts:], Link: s.Link[links:], MaxPending: s.MaxPending, Seq: s.Seq, Head: s.Head}
+	first = &layout.Step{Drop: s.Drop[:drops], Put: s.Put[:puts], Link: s.Link[:links], MaxPending: s.MaxPending, Links: s.Links, Seq: s.Seq}
+	second = &layout.Step{Drop: s.Drop[drops:], Put: s.Put[puts:], Link: s.Link[links:], MaxPending: s.MaxPending, Links: s.Links, Seq: s.Seq, Head: s.Head}
 	return first, second
 }

@@ -35,6 +35,16 @@ func (j *Journal) Find(id driver.ID) *layout.Change {
 	return j.find(id)
 }
 
+// AwaitCheckpoint waits for the checkpoint that is under way, if there is one. Whatever it had
+// moved into the file by the time of the call has then left the overlay.
+func (j *Journal) AwaitCheckpoint(ctx context.Context) error {
+	err := j.applying.Lock(ctx)
+	if err == nil {
+		j.applying.Unlock()
+	}
+	return err
+}
+
 func (j *Journal) movedSince(seen uint64) bool {
 	j.mu.RLock()
 	defer j.mu.RUnlock()
