@@ -6,16 +6,16 @@ import (
 	"strings"
 )
 
-// chart draws pairs a second at the largest size as an SVG: a row for each store, and a panel, with a
-// scale of its own, for each number of callers.
+// chart draws pairs a second as an SVG: a row for each store, and a panel for each of the two main cases.
 func (r *results) chart() string {
 	const (
-		labels, panel, barSpace = 270, 210, 140 // widths
+		labels, panel, barSpace = 270, 300, 230 // widths
 		top, row, bar           = 76, 24, 16    // heights
 	)
-	size := r.largestSize()
-	width, height := labels+panel*max(3, len(r.callers)), top+row*len(r.stores)+36
-	title := fmt.Sprintf("Reserve-and-complete pairs a second, from %s records", commas(float64(size)))
+	stores := r.ranked()
+	panels := []struct{ title, benchCase string }{{"64 callers", caseSteady}, {"One caller", caseOne}}
+	width, height := labels+panel*len(panels), top+row*len(stores)+36
+	title := fmt.Sprintf("Reserve-and-complete pairs a second, in the steady state at %s records", commas(float64(r.records)))
 
 	var b strings.Builder
 	text := func(x, y int, attributes, content string) {
@@ -26,36 +26,33 @@ func (r *results) chart() string {
 <rect width="%[1]d" height="%[2]d" fill="#fff"/>
 `, width, height, title)
 	text(16, 28, `font-size="16" font-weight="bold"`, title)
-	text(16, height-12, `fill="#555"`, "Bars are medians, and lines span the rounds. Each panel has its own scale. Pale bars are not durable stores.")
-	for i, store := range r.stores {
+	text(16, height-12, `fill="#555"`, "Each panel has its own scale.")
+	for i, store := range stores {
 		weight := "normal"
 		if store.ours {
 			weight = "bold"
 		}
 		text(labels-12, top+row*i+bar-4, `text-anchor="end" font-weight="`+weight+`"`, store.label)
 	}
-	for p, callers := range r.callers {
-		left, highest := labels+panel*p, 0.0
-		text(left, top-12, `font-weight="bold"`, callersText(callers))
-		for _, store := range r.stores {
-			f, _ := r.figure(cell{store.name, size, callers, taskPairs})
-			highest = max(highest, f.high)
+	for i, p := range panels {
+		left, highest := labels+panel*i, 0.0
+		text(left, top-12, `font-weight="bold"`, p.title)
+		for _, store := range stores {
+			highest = max(highest, r.samples[cell{store.name, p.benchCase}].Rate)
 		}
-		length := func(rate float64) int { return max(1, int(rate/highest*barSpace)) }
-		for i, store := range r.stores {
-			f, ok := r.figure(cell{store.name, size, callers, taskPairs})
+		for i, store := range stores {
+			s, ok := r.samples[cell{store.name, p.benchCase}]
 			if !ok {
 				continue
 			}
-			colour, y := "#8c959f", top+row*i
+			colour, y, length := "#8c959f", top+row*i, max(1, int(s.Rate/highest*barSpace))
 			if store.ours {
 				colour = "#2f81f7"
-			} else if store.reference {
+			} else if store.baseline != nil {
 				colour = "#d8dee4"
 			}
-			fmt.Fprintf(&b, "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" fill=\"%s\"/>\n", left, y, length(f.rate), bar, colour)
-			fmt.Fprintf(&b, "<path d=\"M%d %dH%d\" stroke=\"#000\"/>\n", left+length(f.low), y+bar/2, left+length(f.high))
-			text(left+length(f.high)+5, y+bar-4, `fill="#222"`, commas(f.rate))
+			fmt.Fprintf(&b, "<rect x=\"%d\" y=\"%d\" width=\"%d\" height=\"%d\" fill=\"%s\"/>\n", left, y, length, bar, colour)
+			text(left+length+5, y+bar-4, `fill="#222"`, commas(s.Rate))
 		}
 	}
 	return b.String() + "</svg>\n"

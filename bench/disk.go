@@ -17,7 +17,7 @@ type disk struct {
 	offset int64
 }
 
-func openDisk(dir string) (*disk, error) {
+func openDisk(dir string) (baseline, error) {
 	file, err := os.Create(filepath.Join(dir, "flushes"))
 	if err != nil {
 		return nil, err
@@ -30,7 +30,7 @@ func openDisk(dir string) (*disk, error) {
 	return &disk{file: file}, errors.Join(err, file.Sync())
 }
 
-func (d *disk) writePair(req request) error {
+func (d *disk) write(req request) error {
 	for _, data := range [][]byte{req.payload, req.body} {
 		if _, err := d.file.WriteAt(data, d.offset); err != nil {
 			return err
@@ -42,3 +42,5 @@ func (d *disk) writePair(req request) error {
 	}
 	return nil
 }
+
+func (d *disk) close() error { return d.file.Close() }

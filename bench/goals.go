@@ -2,65 +2,148 @@ package main
 
 import (
 	"fmt"
+	"strings"
 	"time"
 )
 
-const (
-	manyCallers = 64
-	longestWait = 250 * time.Millisecond
-	largestHeap = 256 << 20
-)
-
-// ratios are the project's goals: one store's median rate over another's, from the same run.
-var ratios = []struct {
-	task         task
-	callers      int
-	ours, theirs string
-	atLeast      float64
-}{
-	{taskPairs, manyCallers, "journal", "redis", 1.5},
-	{taskPairs, manyCallers, "journal", "redis-pipelined", 1.5},
-	{taskPairs, manyCallers, "journal", "pebble", 1},
-	{taskPairs, 1, "journal", "disk", 0.7},
-	{taskPairs, manyCallers, "onceward", "bbolt", 8},
-	{taskPairs, manyCallers, "onceward", "batch", 2},
-	{taskPairs, manyCallers, "onceward", "batch-tuned", 2},
-	{taskPairs, manyCallers, "onceward", "sqlite", 2.5},
-	{taskPairs, manyCallers, "onceward-postgres", "postgres", 1},
-	{taskWarm, manyCallers, "onceward", "redis", 3},
-	{taskWarm, manyCallers, "onceward", "redis-pipelined", 3},
-	{taskWarm, manyCallers, "journal", "redis", 3},
-	{taskWarm, manyCallers, "journal", "redis-pipelined", 3},
+// A goal is a bound on one figure, or on the ratio of two from the same run.
+type goal struct {
+	title  string
+	figure func(sample) float64
+	of     cell
+	over   cell // the zero cell if the goal is no ratio
+	bound  float64
+	atMost bool
+	unit   string
 }
 
-var embeddedModes = []string{"onceward", "journal"}
+func rate(s sample) float64       { return s.Rate }
+func p99(s sample) float64        { return inMilliseconds(s.P99) }
+func worst(s sample) float64      { return inMilliseconds(s.Worst) }
+func elapsed(s sample) float64    { return s.Elapsed.Seconds() }
+func heapMiB(s sample) float64    { return float64(s.Heap) / (1 << 20) }
+func writtenKiB(s sample) float64 { return s.each(s.Used.DeviceBytes) / (1 << 10) }
 
-// goals has a row for each goal whose figures this run measured.
-func (r *results) goals(size int) (rows [][]string) {
-	add := func(goal, measured, wanted string, met bool) {
+func inMilliseconds(d time.Duration) float64 { return d.Seconds() * 1000 }
+
+func ours(benchCase string) cell { return cell{ourStore, benchCase} }
+
+func faster(title string, of, over cell, times float64) goal {
+	return goal{title: title, figure: rate, of: of, over: over, bound: times, unit: "×"}
+}
+
+func within(title string, figure func(sample) float64, of cell, bound float64, unit string) goal {
+	return goal{title: title, figure: figure, of: of, bound: bound, atMost: true, unit: " " + unit}
+}
+
+var goals = []goal{
+	faster("64 callers, over Redis", ours(caseSteady), cell{redisName, caseSteady}, 1.5),
+	faster("64 callers, over Pebble", ours(caseSteady), cell{pebbleName, caseSteady}, 1.5),
+	faster("The large store, over our own rate", ours(caseLarge), ours(caseSteady), 0.7),
+	within("The large store: peak Go heap", heapMiB, ours(caseLarge), 256, "MiB"),
+	within("The large store: `Open` after `kill -9`", elapsed, ours(caseReopen), 2, "s"),
+	faster("One caller, over the disk's limit", ours(caseOne), cell{diskName, caseOne}, 0.8),
+	{title: "p99 at the offered rate, over Redis's", figure: p99, of: ours(casePaced), over: cell{redisName, casePaced}, bound: 1, atMost: true, unit: "×"},
+	within("Slowest pair at the offered rate", worst, ours(casePaced), 100, "ms"),
+	within("The same during `Store.Compact`", worst, ours(caseCompact), 100, "ms"),
+	within("The same during a mass expiry", worst, ours(caseMass), 100, "ms"),
+	within("Written for each pair, 64 callers", writtenKiB, ours(caseSteady), 3, "KiB"),
+	within("Written for each pair, one caller", writtenKiB, ours(caseOne), 10, "KiB"),
+	faster("`DoTx`, over a plain bbolt `Update`", ours(caseDoTx), cell{plainBoltName, caseDoTx}, 10),
+	faster("One `DoTx` in ten, over `Do` alone", ours(caseMixed), ours(caseDo), 0.75),
+	faster("Replays of records not read before, over Redis", ours(caseReplays), cell{redisName, caseReplays}, 2),
+}
+
+// goalRows has a row for each goal whose figures this run measured.
+func (r *results) goalRows() (rows [][]string) {
+	for _, g := range goals {
+		value, measured := r.figure(g.of, g.figure)
+		if g.over != (cell{}) {
+			theirs, ok := r.figure(g.over, g.figure)
+			value, measured = value/theirs, measured && ok
+		}
+		if !measured {
+			continue
+		}
+		sign, met := "≥", value >= g.bound
+		if g.atMost {
+			sign, met = "≤", value <= g.bound
+		}
 		verdict := "**no**"
 		if met {
 			verdict = "yes"
 		}
-		rows = append(rows, []string{goal, measured, wanted, verdict})
-	}
-	for _, goal := range ratios {
-		ours, haveOurs := r.figure(cell{goal.ours, size, goal.callers, goal.task})
-		theirs, haveTheirs := r.figure(cell{goal.theirs, size, goal.callers, goal.task})
-		if haveOurs && haveTheirs {
-			ratio := ours.rate / theirs.rate
-			add(fmt.Sprintf("`%s` over `%s`: %s, %s", goal.ours, goal.theirs, goal.task, callersText(goal.callers)),
-				fmt.Sprintf("%.2f×", ratio), fmt.Sprintf("≥ %g×", goal.atLeast), ratio >= goal.atLeast)
+		if r.unsteady(g.of) || r.unsteady(g.over) {
+			verdict += " (not steady)"
 		}
-	}
-	if f, ok := r.figure(cell{"journal", size, manyCallers, taskPairs}); ok {
-		add("`journal`: slowest pair, "+callersText(manyCallers),
-			milliseconds(f.worst)+" ms", "≤ "+milliseconds(longestWait)+" ms", f.worst <= longestWait)
-	}
-	for _, name := range embeddedModes {
-		if f, ok := r.footprints[storeAtSize{name, size}]; ok {
-			add("`"+name+"`: peak Go heap", mebibytes(f.heap)+" MiB", "< "+mebibytes(largestHeap)+" MiB", f.heap < largestHeap)
-		}
+		rows = append(rows, []string{g.title, decimal(value) + g.unit, fmt.Sprintf("%s %g%s", sign, g.bound, g.unit), verdict})
 	}
 	return rows
+}
+
+// figure reports false if the cell was not measured, or this machine could not tell the figure.
+func (r *results) figure(at cell, of func(sample) float64) (float64, bool) {
+	s, ok := r.samples[at]
+	if !ok {
+		return 0, false
+	}
+	value := of(s)
+	return value, value > 0
+}
+
+// unsteady reports whether a store's records fell due at another rate than its case calls for.
+func (r *results) unsteady(at cell) bool {
+	const tolerance = 1.33
+	s, measured := r.samples[at]
+	store, _ := findContender(at.store)
+	c, err := findCase(at.benchCase)
+	if !measured || err != nil || store.open == nil || c.operation == opReplay || c.event == compaction {
+		return false
+	}
+	if c.event == massExpiry {
+		return s.Used.FellDue < r.records/2 // the load took too long, and they fell due before it ended
+	}
+	ratio := s.each(int64(s.Used.FellDue))
+	return ratio < 1/tolerance || ratio > tolerance
+}
+
+// comparisons are the figures in which a peer can win.
+var comparisons = []struct {
+	title, benchCase string
+	figure           func(sample) float64
+	lowerWins        bool
+}{
+	{"Pairs a second, 64 callers", caseSteady, rate, false},
+	{"Pairs a second, one caller", caseOne, rate, false},
+	{"p99 at the offered rate", casePaced, p99, true},
+	{"Slowest pair at the offered rate", casePaced, worst, true},
+	{"p99 during a mass expiry", caseMass, p99, true},
+	{"Bytes written, 64 callers", caseSteady, writtenKiB, true},
+	{"Bytes written, one caller", caseOne, writtenKiB, true},
+	{"Replays", caseReplays, rate, false},
+	{"A 2 ms flush, 64 callers", caseSlow, rate, false},
+	{"A 2 ms flush, one caller", caseSlowOne, rate, false},
+	{"Disk space", caseSteady, func(s sample) float64 { return float64(s.Disk) / float64(s.LiveAfter) }, true},
+}
+
+// losses has a line for each figure in which peers beat the default Onceward, with how many times better each is.
+func (r *results) losses() (lines []string) {
+	for _, c := range comparisons {
+		ourValue, measured := r.figure(ours(c.benchCase), c.figure)
+		var winners []string
+		for _, peer := range r.stores {
+			value, ok := r.figure(cell{peer.name, c.benchCase}, c.figure)
+			lead := value / ourValue
+			if c.lowerWins {
+				lead = 1 / lead
+			}
+			if measured && ok && lead > 1 && !peer.ours && peer.open != nil {
+				winners = append(winners, fmt.Sprintf("`%s` %s×", peer.name, decimal(lead)))
+			}
+		}
+		if winners != nil {
+			lines = append(lines, c.title+": "+strings.Join(winners, ", "))
+		}
+	}
+	return lines
 }

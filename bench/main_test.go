@@ -8,14 +8,16 @@ import (
 	"errors"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/prometheus/procfs"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+
+	"github.com/onceward/onceward/internal/testing/pgtest"
 )
 
 func TestMain(m *testing.M) {
@@ -26,80 +28,94 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func TestShortPassMeasuresEveryStoreAndWritesTheDocs(t *testing.T) {
-	for _, c := range contenders {
-		if c.name == "postgres" || c.name == "redis" {
-			openStore(t, c) // skips if the server is not installed
-		}
+// shortPass runs the command at a small size, and skips the test if Redis is not installed.
+func shortPass(t *testing.T, args string) *results {
+	t.Helper()
+	if _, err := exec.LookPath("redis-server"); err != nil {
+		pgtest.Unavailable(t, err)
 	}
-	cfg, err := parseFlags(strings.Fields("-sizes 500 -callers 1,4 -rounds 2 -duration 40ms"), io.Discard)
+	dir := t.TempDir()
+	cfg, err := parseFlags(strings.Fields("-records 600 -large 1200 -duration 200ms -dir "+dir+" "+args), io.Discard)
 	require.NoError(t, err)
 	r, err := run(t.Context(), cfg, io.Discard)
 	require.NoError(t, err)
+	left, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	require.Empty(t, left)
+	return r
+}
 
-	for _, c := range contenders {
-		require.Len(t, r.samples[cell{c.name, 500, 1, taskPairs}], 2, c.name)
-		if c.open == nil {
-			continue
+func TestShortPassMeasuresEveryGoalAndWritesTheDocs(t *testing.T) {
+	t.Parallel()
+	r := shortPass(t, "-stores onceward,redis,pebble,disk,update -cases steady,one,paced,do,mixed,dotx,compact,replays,mass,large")
+	for _, g := range goals {
+		require.Contains(t, r.samples, g.of, g.title)
+		if g.over != (cell{}) {
+			require.Contains(t, r.samples, g.over, g.title)
 		}
-		for _, task := range []task{taskFirst, taskWarm, taskPairs} {
-			f, ok := r.figure(cell{c.name, 500, 4, task})
-			require.True(t, ok && f.low > 0 && f.p50 <= f.p99 && f.p99 <= f.worst, "%s, %s: %+v", c.name, task, f)
-		}
-		f := r.footprints[storeAtSize{c.name, 500}]
-		require.True(t, f.records > 500 && f.disk > 0 && f.heap > 0 && f.resident > 0, "%s: %+v", c.name, f)
 	}
+	for at, s := range r.samples {
+		if at.benchCase != caseReopen {
+			require.True(t, s.Rate > 0 && s.P50 <= s.P99 && s.P99 <= s.Worst && s.Heap > 0 && s.Resident > 0 && s.Disk > 0, "%v: %+v", at, s)
+		}
+	}
+	require.Positive(t, r.samples[ours(caseReopen)].Elapsed)
+	require.Positive(t, r.samples[ours(caseCompact)].Compacting)
 
-	docs := t.TempDir()
-	page := filepath.Join(docs, pageName)
-	require.NoError(t, os.WriteFile(page, []byte("above\n"+beginMarker+"\nstale\n"+endMarker+"\nbelow\n"), 0o600))
-	require.NoError(t, writeDocs(docs, r.markdown(), r.chart()))
-	text, err := os.ReadFile(page)
-	require.NoError(t, err)
-	require.Regexp(t, `(?s)^above\n`+beginMarker+`.*`+endMarker+`\nbelow\n$`, string(text))
-	require.NotContains(t, string(text), "stale")
-	svg, err := os.ReadFile(filepath.Join(docs, chartName))
-	require.NoError(t, err)
+	root := t.TempDir()
+	r.docs = filepath.Join(root, "docs")
+	require.NoError(t, errors.Join(os.Mkdir(r.docs, 0o700), os.Mkdir(filepath.Join(root, "bench"), 0o700)))
+	require.NoError(t, os.WriteFile(filepath.Join(root, pagePath), []byte("above\n"+beginMarker+"\nstale\n"+endMarker+"\nbelow\n"), 0o600))
+	require.NoError(t, r.writeDocs())
+	read := func(path string) string {
+		text, err := os.ReadFile(filepath.Join(root, path))
+		require.NoError(t, err)
+		return string(text)
+	}
+	require.Regexp(t, `(?s)^above\n`+beginMarker+`.*\| Pebble, synced \|.*\| Goal \|.*`+endMarker+`\nbelow\n$`, read(pagePath))
+	require.NotContains(t, read(pagePath), "stale")
+	require.Contains(t, read(tablesPath), "(`mass`)")
 	var chart struct {
 		Text []string `xml:"text"`
 	}
-	require.NoError(t, xml.Unmarshal(svg, &chart))
-	for _, c := range contenders {
-		require.Contains(t, string(text), "| "+c.label+" |")
-		require.Contains(t, chart.Text, c.label)
+	require.NoError(t, xml.Unmarshal([]byte(read(chartPath)), &chart))
+	require.Contains(t, chart.Text, "Onceward")
+}
+
+func TestTheSlowDiskDelaysAServersFlushesToo(t *testing.T) {
+	t.Parallel()
+	r := shortPass(t, "-stores redis,disk -cases slow-one")
+	if r.skipped != "" {
+		t.Skip(r.skipped)
 	}
+	for _, store := range []string{redisName, diskName} {
+		require.GreaterOrEqual(t, r.samples[cell{store, caseSlowOne}].P50, 2*flushDelay, store)
+	}
+}
+
+func TestOneCaseRunsAloneWithAProfile(t *testing.T) {
+	t.Parallel()
+	profiles := t.TempDir()
+	r := shortPass(t, "-stores Onceward -cases scopes -cpuprofile "+profiles)
+	require.Len(t, r.samples, 1)
+	require.FileExists(t, filepath.Join(profiles, "onceward-scopes.pprof"))
+}
+
+func TestAnInterruptedRunLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	err := command(ctx, strings.Fields("-stores onceward -cases steady -records 600 -duration 1h -dir "+dir), io.Discard, io.Discard)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+	left, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	require.Empty(t, left)
 }
 
 func TestTheRealPageHasItsMarkers(t *testing.T) {
 	_, _, err := readPage("../docs")
 	require.NoError(t, err)
-}
-
-func TestAnIdleStoreIsPausedWithItsServer(t *testing.T) {
-	redis, err := findContender("redis")
-	require.NoError(t, err)
-	openStore(t, redis) // skips if the server is not installed
-	c, err := startChild(redis, filepath.Join(t.TempDir(), "redis"))
-	require.NoError(t, err)
-	defer c.kill()
-	_, err = c.turn(t.Context(), order{Task: taskOpen, Store: c.name, Dir: c.dir, Records: 10, Callers: 1})
-	require.NoError(t, err)
-
-	pids := family(c.pid())
-	require.Len(t, pids, 2)
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
-	defer cancel()
-	for _, pid := range pids {
-		p, err := procfs.NewProc(pid)
-		require.NoError(t, err)
-		require.NoError(t, poll(ctx, func() (bool, error) {
-			stat, err := p.Stat()
-			return stat.State == "T", err
-		}))
-	}
-	require.NoError(t, c.stop())
-	_, err = procfs.NewProc(pids[1])
-	require.ErrorIs(t, err, os.ErrNotExist)
 }
 
 func TestEvictedFilesAreReadBackBeforeARun(t *testing.T) {
@@ -123,17 +139,18 @@ func TestEvictedFilesAreReadBackBeforeARun(t *testing.T) {
 
 func TestBadFlagsAreRefusedBeforeAnythingRuns(t *testing.T) {
 	unmarked := t.TempDir()
-	require.NoError(t, os.WriteFile(filepath.Join(unmarked, pageName), []byte(endMarker+beginMarker), 0o600))
+	require.NoError(t, os.WriteFile(filepath.Join(unmarked, filepath.Base(pagePath)), []byte(endMarker+beginMarker), 0o600))
 	for args, want := range map[string]string{
-		"-stores mongo":          `unknown store "mongo"`,
-		"-sizes 1e6":             `"1e6" is not a whole number`,
-		"-sizes 8":               "from 18 to",
-		"-callers 0":             "from 1 to 1024",
-		"-callers 1 8":           "separated by commas",
-		"-rounds 0":              "-rounds must be",
-		"-duration 0s":           "-duration at least",
-		"-dir " + unmarked + "x": "no such file",
-		"-docs " + unmarked:      "needs " + beginMarker,
+		"-stores mongo":                 `-stores: unknown name "mongo"`,
+		"-cases fast":                   `-cases: unknown name "fast"`,
+		"-records 8":                    "must be from 256 to",
+		"-stores redis pebble":          "separated by commas",
+		"-duration 1ms":                 "-duration must be",
+		"-rate -1":                      "must not be negative",
+		"-stores pebble -cases dotx":    "none of these stores",
+		"-stores onceward -cases paced": "or give -rate",
+		"-dir " + unmarked + "x":        "no such file",
+		"-docs " + unmarked:             "needs " + beginMarker,
 	} {
 		require.ErrorContains(t, command(t.Context(), strings.Fields(args), io.Discard, io.Discard), want)
 	}

@@ -1,81 +1,99 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"math"
-	"runtime/metrics"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
-// A sample is what one run of one store yields.
-type sample struct {
+// A timing is what callers see of a store.
+type timing struct {
 	Ops             int
+	Elapsed         time.Duration
 	Rate            float64 // operations a second
 	P50, P99, Worst time.Duration
-	Heap            int64  // the largest Go heap seen, garbage included
-	Swept           int    // expired records that the store removed
-	Version         string // only in the answer to taskOpen, from a versioned store
 }
 
-// measure calls op with 0, 1, 2, ... from several callers, each starting again as soon as it has
-// finished, until the time is up or limit calls have been made.
-func measure(callers int, duration time.Duration, limit int, op func(n int) error) (sample, error) {
-	var s sample
-	heap := []metrics.Sample{{Name: "/memory/classes/heap/objects:bytes"}}
-	stopWatching := every(20*time.Millisecond, func() error {
-		metrics.Read(heap)
-		s.Heap = max(s.Heap, int64(heap[0].Value.Uint64()))
-		return nil
-	})
+// traffic is a pattern of calls.
+type traffic struct {
+	callers int
+	// rate is the calls to offer each second. At zero, each caller starts again as soon as it has finished.
+	rate float64
+	// done is asked after each call.
+	done func() bool
+}
 
+func until(end time.Time) func() bool { return func() bool { return !time.Now().Before(end) } }
+
+// measure calls op with 0, 1, 2, ... At an offered rate a call's latency counts from when it was due,
+// so that a stall is charged to every call that it holds up.
+func measure(ctx context.Context, load traffic, op func(n int) error) (timing, error) {
 	var next atomic.Int64
-	var wg sync.WaitGroup
-	latencies, errs := make([][]time.Duration, callers), make([]error, callers)
+	var latencies histogram
+	group, ctx := errgroup.WithContext(ctx)
 	start := time.Now()
-	for caller := range callers {
-		wg.Go(func() {
-			var mine []time.Duration
-			for began := time.Since(start); ; {
-				n := next.Add(1) - 1
-				if n >= int64(limit) {
-					break
+	for range load.callers {
+		group.Go(func() error {
+			for ctx.Err() == nil {
+				n, began := next.Add(1)-1, time.Now()
+				if load.rate > 0 {
+					began = start.Add(time.Duration(float64(n) * float64(time.Second) / load.rate))
+					time.Sleep(time.Until(began))
 				}
-				errs[caller] = op(int(n))
-				if errs[caller] != nil {
-					break
+				if err := op(int(n)); err != nil {
+					return err
 				}
-				ended := time.Since(start)
-				mine = append(mine, ended-began)
-				began = ended
-				if ended >= duration {
-					break
+				latencies.add(time.Since(began))
+				if load.done() {
+					return nil
 				}
 			}
-			latencies[caller] = mine
+			return ctx.Err()
 		})
 	}
-	wg.Wait()
-	elapsed := time.Since(start)
-	firstErr := cmp.Or(errs...)
-	if err := errors.Join(firstErr, stopWatching()); err != nil {
-		return sample{}, err
+	if err := group.Wait(); err != nil {
+		return timing{}, err
 	}
-
-	all := slices.Concat(latencies...)
-	slices.Sort(all)
-	s.Ops, s.Rate = len(all), float64(len(all))/elapsed.Seconds()
-	s.P50, s.P99, s.Worst = quantile(all, 0.5), quantile(all, 0.99), quantile(all, 1)
-	return s, nil
+	elapsed := time.Since(start)
+	return timing{
+		Ops: latencies.count, Elapsed: elapsed, Rate: float64(latencies.count) / elapsed.Seconds(),
+		P50: latencies.quantile(0.5), P99: latencies.quantile(0.99), Worst: latencies.worst,
+	}, nil
 }
 
-// quantile is the nearest-rank quantile of a sorted slice that is not empty.
-func quantile(sorted []time.Duration, q float64) time.Duration {
-	return sorted[int(math.Ceil(q*float64(len(sorted))))-1]
+// A histogram holds latencies to within 1%. Its size is fixed, so a long run adds nothing to the heap that it measures.
+type histogram struct {
+	mu      sync.Mutex
+	buckets [44 * bucketsPerE]int // e to the 44th is past the longest Duration
+	count   int
+	worst   time.Duration
+}
+
+const bucketsPerE = 100
+
+func (h *histogram) add(d time.Duration) {
+	bucket := int(math.Ceil(math.Log(float64(max(d, 1))) * bucketsPerE))
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.buckets[bucket]++
+	h.count++
+	h.worst = max(h.worst, d)
+}
+
+// quantile is the nearest-rank quantile, rounded up.
+func (h *histogram) quantile(q float64) time.Duration {
+	rank := int(math.Ceil(q * float64(h.count)))
+	for bucket, n := range &h.buckets {
+		rank -= n
+		if rank <= 0 {
+			return min(time.Duration(math.Exp(float64(bucket)/bucketsPerE)), h.worst)
+		}
+	}
+	return h.worst
 }
 
 // every calls f at each interval until it fails, and once more when stopped.

@@ -2,11 +2,15 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"github.com/prometheus/procfs"
@@ -37,15 +41,43 @@ func family(pid int) []int {
 	return pids
 }
 
-func signalTree(pid int, signal syscall.Signal) {
+func killTree(pid int) {
 	for _, p := range family(pid) {
-		_ = syscall.Kill(p, signal) // it fails only if the process has just gone
+		_ = syscall.Kill(p, syscall.SIGKILL) // it fails only if the process has just gone
 	}
 }
 
-func pauseTree(pid int)  { signalTree(pid, syscall.SIGSTOP) }
-func resumeTree(pid int) { signalTree(pid, syscall.SIGCONT) }
-func killTree(pid int)   { signalTree(pid, syscall.SIGKILL) }
+// processCosts is the processor time that pid and its descendants have used, and the bytes that they have
+// given the kernel to write. A child that has ended is in its parent's figures.
+func processCosts(pid int) (cpu time.Duration, written int64) {
+	const tick = 10 * time.Millisecond // the unit of /proc's times
+	for _, pid := range family(pid) {
+		if p, err := procfs.NewProc(pid); err == nil {
+			stat, _ := p.Stat() // zero if the process has just gone
+			counts, _ := p.IO()
+			cpu += time.Duration(int(stat.UTime+stat.STime)+stat.CUTime+stat.CSTime) * tick
+			written += int64(counts.WriteBytes)
+		}
+	}
+	return cpu, written
+}
+
+// deviceWritten is the bytes that anybody has written to the block device that holds dir.
+// It is zero for a file system that does not name its device, such as overlayfs or Btrfs.
+func deviceWritten(dir string) int64 {
+	const sectorsField, sectorBytes = 6, 512
+	var stat unix.Stat_t
+	if err := unix.Stat(dir, &stat); err != nil {
+		return 0
+	}
+	text, _ := os.ReadFile(fmt.Sprintf("/sys/dev/block/%d:%d/stat", unix.Major(stat.Dev), unix.Minor(stat.Dev)))
+	fields := strings.Fields(string(text))
+	if len(fields) <= sectorsField {
+		return 0
+	}
+	sectors, _ := strconv.ParseInt(fields[sectorsField], 10, 64)
+	return sectors * sectorBytes
+}
 
 // residentBytes is the resident memory of pid, or of the servers below it. Pages that processes share count once.
 func residentBytes(pid int, server bool) (total int64) {
@@ -89,7 +121,7 @@ func flushFilesystem(dir string) error {
 }
 
 // recache reads back whatever part of a store's files has left the page cache. Some machines evict pages
-// that have been idle for a minute, which would make a store's speed depend on how long it was paused.
+// that have been idle for a minute, which would make a store's speed depend on how long its load took.
 func recache(dir string) error {
 	return filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		switch {

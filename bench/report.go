@@ -1,9 +1,8 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
-	"os"
-	"path/filepath"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -12,96 +11,128 @@ import (
 	"time"
 )
 
-// A figure sums up the rounds of a cell: medians, but the worst latency of them all.
-type figure struct {
-	rate, low, high float64
-	p50, p99, worst time.Duration
-}
-
-func (r *results) figure(at cell) (f figure, measured bool) {
-	var rates []float64
-	var p50s, p99s []time.Duration
-	for _, s := range r.samples[at] {
-		rates, p50s, p99s = append(rates, s.Rate), append(p50s, s.P50), append(p99s, s.P99)
-		f.worst = max(f.worst, s.Worst)
-	}
-	if rates == nil {
-		return f, false
-	}
-	f.rate, f.low, f.high = median(rates), slices.Min(rates), slices.Max(rates)
-	f.p50, f.p99 = median(p50s), median(p99s)
-	return f, true
-}
-
-func median[T float64 | time.Duration](values []T) T {
-	slices.Sort(values)
-	return (values[(len(values)-1)/2] + values[len(values)/2]) / 2
-}
-
-func (r *results) markdown() string {
+// overview is the page's part of the report: one table, the goals, and the peers that win.
+func (r *results) overview() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "%s Rounds: %d, of %s each.\n", r.setting(), r.rounds, r.duration)
-	for _, size := range slices.Backward(r.sizes) {
-		fmt.Fprintf(&b, "\n### %s records\n", commas(float64(size)))
-		r.rateTable(&b, size, taskPairs, "Pairs a second")
-		r.byCallers(&b, size, taskPairs, "A pair's p50 / p99 / worst, ms", func(f figure) string {
-			return milliseconds(f.p50) + " / " + milliseconds(f.p99) + " / " + milliseconds(f.worst)
-		})
-		r.rateTable(&b, size, taskWarm, "Warm replays a second")
-		r.rateTable(&b, size, taskFirst, "First reads a second")
-		r.footprintTable(&b, size)
-		if size == r.largestSize() {
-			writeTable(&b, []string{"Goal", "Measured", "Wanted", "Met"}, r.goals(size))
+	fmt.Fprintf(&b, "%s The stores hold %s records", r.machine(), commas(float64(r.records)))
+	if _, ok := r.samples[ours(caseLarge)]; ok {
+		fmt.Fprintf(&b, ", and the large one %s", commas(float64(r.largeRecords)))
+	}
+	b.WriteString(".")
+	if r.offered() > 0 {
+		fmt.Fprintf(&b, " The offered rate is %s pairs a second.", commas(r.offered()))
+	}
+	b.WriteString("\n")
+
+	pairs := func(s sample) string { return commas(s.Rate) }
+	written := func(s sample) string { return decimal(writtenKiB(s)) }
+	columns := []struct {
+		title, benchCase string
+		show             func(sample) string
+	}{
+		{"Pairs a second, 64 callers", caseSteady, pairs},
+		{"Live records", caseSteady, func(s sample) string { return commas(float64(s.LiveBefore+s.LiveAfter) / 2) }},
+		{"Expired / removed for each written", caseSteady, sample.turnover},
+		{"KiB written a pair", caseSteady, written},
+		{"Pairs a second, one caller", caseOne, pairs},
+		{"KiB written a pair", caseOne, written},
+		{"p99 / worst at the offered rate, ms", casePaced, func(s sample) string { return decimal(p99(s)) + " / " + decimal(worst(s)) }},
+		{"Replays a second", caseReplays, pairs},
+		{"Pairs a second, 64 callers, 2 ms flush", caseSlow, pairs},
+	}
+	header := []string{""}
+	for _, column := range columns {
+		header = append(header, column.title)
+	}
+	var rows [][]string
+	for _, store := range r.ranked() {
+		row := []string{store.label}
+		for _, column := range columns {
+			text := ""
+			if s, ok := r.samples[cell{store.name, column.benchCase}]; ok {
+				text = column.show(s)
+			}
+			row = append(row, text)
 		}
-		writeTable(&b, []string{"Who beats us, and by how much", "By default", "With the journal", "On PostgreSQL"}, r.losses(size))
+		rows = append(rows, row)
+	}
+	writeTable(&b, header, rows)
+	if r.skipped != "" {
+		fmt.Fprintf(&b, "\n%s\n", r.skipped)
+	}
+	writeTable(&b, []string{"Goal", "Measured", "Wanted", "Met"}, r.goalRows())
+	if losses := r.losses(); losses != nil {
+		fmt.Fprintf(&b, "\nThe peers that beat Onceward's defaults, and by how much:\n\n- %s\n", strings.Join(losses, "\n- "))
 	}
 	return b.String()
 }
 
-func (r *results) rateTable(b *strings.Builder, size int, t task, title string) {
-	r.byCallers(b, size, t, title, func(f figure) string {
-		return fmt.Sprintf("%s (%s–%s)", commas(f.rate), commas(f.low), commas(f.high))
+// ranked is the contenders of the two main cases, fastest first.
+func (r *results) ranked() []contender {
+	stores := slices.DeleteFunc(slices.Clone(r.stores), func(c contender) bool {
+		return r.samples[cell{c.name, caseSteady}].Ops+r.samples[cell{c.name, caseOne}].Ops == 0
 	})
+	slices.SortStableFunc(stores, func(a, b contender) int {
+		return cmp.Compare(r.samples[cell{b.name, caseSteady}].Rate, r.samples[cell{a.name, caseSteady}].Rate)
+	})
+	return stores
 }
 
-func (r *results) byCallers(b *strings.Builder, size int, t task, title string, show func(figure) string) {
-	header := []string{title}
-	for _, callers := range r.callers {
-		header = append(header, callersText(callers))
-	}
-	var rows [][]string
-	for _, store := range r.stores {
-		row, empty := []string{store.label}, true
-		for _, callers := range r.callers {
-			text := ""
-			if f, ok := r.figure(cell{store.name, size, callers, t}); ok {
-				text, empty = show(f), false
+// tables has every figure of every case.
+func (r *results) tables() string {
+	header := []string{"Store", "Seconds", "Calls a second", "p50 / p99 / worst, ms", "Live records, before and after",
+		"Expired / removed for each call", "Compactions or rewrites", "KiB written a call: device / own", "CPU a call, µs",
+		"Peak Go heap, MiB", "Resident, MiB", "Disk, MiB"}
+	var b strings.Builder
+	for _, c := range r.cases {
+		var rows [][]string
+		for _, store := range r.stores {
+			if s, ok := r.samples[cell{store.name, c.name}]; ok {
+				rows = append(rows, s.row(store))
 			}
-			row = append(row, text)
 		}
-		if !empty {
-			rows = append(rows, row)
+		if rows != nil {
+			fmt.Fprintf(&b, "\n## %s (`%s`)\n", c.title, c.name)
+			writeTable(&b, header, rows)
+		}
+		if s := r.samples[ours(c.name)]; s.Compacting > 0 {
+			fmt.Fprintf(&b, "\nThe compaction took %s s.\n", decimal(s.Compacting.Seconds()))
 		}
 	}
-	writeTable(b, header, rows)
+	return b.String()
 }
 
-func (r *results) footprintTable(b *strings.Builder, size int) {
-	var rows [][]string
-	for _, store := range r.stores {
-		f, ok := r.footprints[storeAtSize{store.name, size}]
-		if !ok {
-			continue
-		}
-		heap := mebibytes(f.heap)
-		if store.server {
-			heap = ""
-		}
-		rows = append(rows, []string{store.label, commas(float64(f.records)), commas(float64(f.swept)),
-			mebibytes(f.disk), commas(float64(f.disk) / float64(f.records)), heap, mebibytes(f.resident)})
+func (s sample) row(store contender) []string {
+	live, turnover, rewrites, heap := "", "", "", mebibytes(s.Heap)
+	if store.open != nil {
+		live, turnover = commas(float64(s.LiveBefore))+" → "+commas(float64(s.LiveAfter)), s.turnover()
 	}
-	writeTable(b, []string{"After the last run", "Live records", "Expired and removed", "Disk, MiB", "Disk, bytes a record",
-		"Peak Go heap, MiB", "Resident, MiB"}, rows)
+	if s.Used.Rewrites > 0 {
+		rewrites = strconv.Itoa(s.Used.Rewrites)
+	}
+	if store.server {
+		heap = ""
+	}
+	return []string{store.name, decimal(s.Elapsed.Seconds()), commas(s.Rate), s.latencies(), live, turnover, rewrites,
+		decimal(writtenKiB(s)) + " / " + decimal(s.each(s.Used.OwnBytes)/(1<<10)), decimal(s.each(s.Used.CPU.Microseconds())),
+		heap, mebibytes(s.Resident), mebibytes(s.Disk)}
+}
+
+func (s sample) latencies() string {
+	return decimal(inMilliseconds(s.P50)) + " / " + decimal(p99(s)) + " / " + decimal(worst(s))
+}
+
+// turnover is the records that fell due, and those that the store removed, for each one written.
+func (s sample) turnover() string {
+	return fmt.Sprintf("%.2f / %.2f", s.each(int64(s.Used.FellDue)), s.each(int64(s.Used.Removed)))
+}
+
+// summary is a line of progress.
+func (s sample) summary() string {
+	if s.Ops == 0 {
+		return s.Elapsed.Round(time.Millisecond).String()
+	}
+	return fmt.Sprintf("%s a second, %s ms, expired / removed %s", commas(s.Rate), s.latencies(), s.turnover())
 }
 
 func writeTable(b *strings.Builder, header []string, rows [][]string) {
@@ -124,25 +155,19 @@ func commas(n float64) string {
 
 func mebibytes(n int64) string { return commas(float64(n) / (1 << 20)) }
 
-func milliseconds(d time.Duration) string {
-	decimals := 0
-	if d < time.Millisecond {
-		decimals = 2
-	} else if d < 100*time.Millisecond {
-		decimals = 1
+// decimal shows about three significant digits.
+func decimal(n float64) string {
+	switch {
+	case n < 10:
+		return strconv.FormatFloat(n, 'f', 2, 64)
+	case n < 100:
+		return strconv.FormatFloat(n, 'f', 1, 64)
 	}
-	return strconv.FormatFloat(d.Seconds()*1000, 'f', decimals, 64)
+	return commas(n)
 }
 
-func callersText(n int) string {
-	if n == 1 {
-		return "1 caller"
-	}
-	return strconv.Itoa(n) + " callers"
-}
-
-// setting names the hardware and the peers' versions.
-func (r *results) setting() string {
+// machine names the hardware and the peers' versions.
+func (r *results) machine() string {
 	versions := []string{runtime.Version()}
 	if build, ok := debug.ReadBuildInfo(); ok {
 		names := map[string]string{"go.etcd.io/bbolt": "bbolt", "github.com/cockroachdb/pebble/v2": "Pebble"}
@@ -159,38 +184,4 @@ func (r *results) setting() string {
 	}
 	return fmt.Sprintf("Measured on %d cores (%s), %s/%s, with %s.",
 		runtime.NumCPU(), processorName(), runtime.GOOS, runtime.GOARCH, strings.Join(versions, ", "))
-}
-
-const (
-	pageName    = "performance.md"
-	chartName   = "performance.svg"
-	beginMarker = "<!-- bench:begin -->"
-	endMarker   = "<!-- bench:end -->"
-)
-
-// readPage returns the text on either side of the markers.
-func readPage(docs string) (before, after string, err error) {
-	path := filepath.Join(docs, pageName)
-	page, err := os.ReadFile(path)
-	if err != nil {
-		return "", "", err
-	}
-	before, rest, _ := strings.Cut(string(page), beginMarker)
-	_, after, found := strings.Cut(rest, endMarker)
-	if !found {
-		return "", "", fmt.Errorf("%s needs %s and then %s, around the place for the results", path, beginMarker, endMarker)
-	}
-	return before, after, nil
-}
-
-func writeDocs(docs, report, chart string) error {
-	before, after, err := readPage(docs)
-	if err != nil {
-		return err
-	}
-	if err := os.WriteFile(filepath.Join(docs, chartName), []byte(chart), 0o644); err != nil {
-		return err
-	}
-	page := fmt.Sprintf("%s%s\n![Pairs a second in each store](%s)\n\n%s%s%s", before, beginMarker, chartName, report, endMarker, after)
-	return os.WriteFile(filepath.Join(docs, pageName), []byte(page), 0o644)
 }

@@ -8,213 +8,144 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"time"
 )
 
-// readShare is how much shorter a run of reads is than one of pairs: reads have no checkpoints to wait for.
-const readShare = 8
-
-// A cell names the rounds behind one figure.
-type cell struct {
-	store         string
-	size, callers int
-	task          task
-}
-
-type storeAtSize struct {
-	store string
-	size  int
-}
-
-// footprint is what a store holds after its last run.
-type footprint struct {
-	records, swept       int
-	disk, heap, resident int64
-}
+// A cell names one sample.
+type cell struct{ store, benchCase string }
 
 type results struct {
 	config
-	samples    map[cell][]sample
-	footprints map[storeAtSize]footprint
-	versions   map[string]string // by store
+	samples  map[cell]sample
+	versions map[string]string // by store
+	// skipped says why the slow disk was not measured, if it was asked for.
+	skipped string
 }
 
+// run measures one store at a time. After an error it still returns what it has measured.
 func run(ctx context.Context, cfg config, progress io.Writer) (*results, error) {
-	r := &results{config: cfg, samples: map[cell][]sample{}, footprints: map[storeAtSize]footprint{}, versions: map[string]string{}}
+	r := &results{config: cfg, samples: map[cell]sample{}, versions: map[string]string{}}
 	start := time.Now()
 	note := func(text string) { fmt.Fprintf(progress, "%6s  %s\n", time.Since(start).Round(time.Second), text) }
-	for _, size := range cfg.sizes {
-		if err := r.runSize(ctx, size, note); err != nil {
-			return nil, err
+	for _, in := range []setting{standard, scoped, slowFlush, large} {
+		for _, store := range r.stores {
+			j := r.job(store, in)
+			if len(j.Cases) == 0 {
+				continue
+			}
+			var wrapper []string
+			if in == slowFlush {
+				wrapper = delayFlushes
+				if err := tryWrapper(wrapper); err != nil {
+					r.skipped = fmt.Sprintf("The slow disk was skipped, because strace cannot delay flushes here: %v", err)
+					note(r.skipped)
+					break
+				}
+			}
+			note(fmt.Sprintf("%s: %s setting", store.name, in))
+			if err := r.runJob(ctx, j, wrapper, note); err != nil {
+				return r, err
+			}
 		}
 	}
 	note("done")
-	return r, nil
+	return r, r.checkDelay()
 }
 
-func (r *results) runSize(ctx context.Context, size int, note func(string)) (err error) {
-	root, err := os.MkdirTemp(r.dir, "onceward-bench-")
-	if err != nil {
+func (r *results) job(store contender, in setting) job {
+	j := job{Store: store.name, Records: r.records, Duration: r.duration, Offered: r.offered()}
+	for _, c := range r.cases {
+		if c.setting == in && c.runs(store) {
+			j.Cases = append(j.Cases, c.name)
+		}
+	}
+	if store.ours {
+		j.Profiles = r.profiles
+	}
+	switch in {
+	case standard:
+	case scoped:
+		j.Scopes = manyScopes
+	case slowFlush:
+		j.Records = max(r.records/10, minRecords) // the flush decides these figures, and the size hardly does
+	case large:
+		j.Records, j.Crash = r.largeRecords, true
+	}
+	return j
+}
+
+// offered is the rate of the paced cases. It is zero until Redis has been measured, unless -rate gives it.
+func (r *results) offered() float64 {
+	if r.rate > 0 {
+		return float64(r.rate)
+	}
+	return r.samples[cell{redisName, caseSteady}].Rate / 2
+}
+
+func (r *results) runJob(ctx context.Context, j job, wrapper []string, note func(string)) (err error) {
+	if j.Dir, err = os.MkdirTemp(r.dir, "onceward-bench-"); err != nil {
 		return err
 	}
-	var children []*child
-	defer func() {
-		for _, c := range children {
-			err = errors.Join(err, c.stop())
-		}
-		err = errors.Join(err, os.RemoveAll(root))
-	}()
+	// The next store must not wait for the disk to let go of this one's files.
+	defer func() { err = errors.Join(err, os.RemoveAll(j.Dir), flushFilesystem(r.dir)) }()
 	// Under root, PostgreSQL runs as another user, who has to pass through.
-	if err := os.Chmod(root, 0o711); err != nil {
+	if err := os.Chmod(j.Dir, 0o711); err != nil {
 		return err
 	}
-	for _, store := range r.stores {
-		note(fmt.Sprintf("%s records: preparing %s", commas(float64(size)), store.name))
-		c, err := startChild(store, filepath.Join(root, store.name))
-		if err != nil {
-			return err
-		}
-		children = append(children, c)
-		opened, err := c.turn(ctx, order{Task: taskOpen, Store: store.name, Dir: c.dir, Records: size, Callers: r.mostCallers()})
-		if err != nil {
-			return err
-		}
-		r.versions[store.name] = opened.Version
+	keep := func(res result) {
+		r.samples[cell{j.Store, res.Case}], r.versions[j.Store] = res.Sample, res.Version
+		note(fmt.Sprintf("%s, %s: %s", j.Store, res.Case, res.Sample.summary()))
 	}
-	// The rounds of one figure follow each other, so what a store puts off in one round is paid in the next.
-	for _, task := range []task{taskFirst, taskWarm, taskPairs} {
-		for _, callers := range r.callers {
-			note(fmt.Sprintf("%s, %s", task, callersText(callers)))
-			for round := range r.rounds {
-				for i := range children {
-					c := children[(i+round*len(children)/r.rounds)%len(children)] // no store is always first
-					if err := r.runOnce(ctx, c, cell{c.name, size, callers, task}); err != nil {
-						return err
-					}
-				}
-			}
-		}
+	err = runWorker(ctx, j, wrapper, keep)
+	exit, exited := errors.AsType[*exec.ExitError](err)
+	if _, measured := r.samples[cell{j.Store, caseLarge}]; j.Crash && measured && exited && !exit.Exited() {
+		j.Crash, j.Reopen = false, true
+		return runWorker(ctx, j, wrapper, keep)
 	}
-	for _, c := range children {
-		if err := r.weigh(c, size); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (r *results) runOnce(ctx context.Context, c *child, at cell) error {
-	if c.open == nil && (at.task != taskPairs || at.callers != 1) {
-		return nil // the disk's limit is a lone writer's
-	}
-	unread := (at.size - hotRecords(at.size)) / r.firstReadRuns()
-	orders := []order{{Task: at.task, Callers: at.callers, Duration: r.duration / readShare, Records: unread}}
-	if at.task == taskPairs {
-		orders = []order{{Task: taskExpiry, Duration: r.duration}, {Task: taskPairs, Callers: at.callers, Duration: r.duration}}
-	}
-	s, err := c.turn(ctx, orders...)
-	r.samples[at] = append(r.samples[at], s)
 	return err
 }
 
-func (r *results) weigh(c *child, size int) (err error) {
-	if c.open == nil {
-		return nil
-	}
-	f := footprint{records: size, resident: residentBytes(c.pid(), c.server)}
-	for at, samples := range r.samples {
-		if at.store != c.name || at.size != size {
-			continue
-		}
-		for _, s := range samples {
-			f.heap, f.swept = max(f.heap, s.Heap), f.swept+s.Swept
-			if at.task == taskPairs {
-				f.records += s.Ops
-			}
-		}
-	}
-	f.disk, err = diskBytes(c.dir)
-	r.footprints[storeAtSize{c.name, size}] = f
-	return err
-}
-
-// child is the parent's end of a worker. Between turns it is paused, with any server that it started.
-type child struct {
-	contender
-	*process
-	dir     string
-	orders  io.WriteCloser
-	samples *json.Decoder
-}
-
-func startChild(store contender, dir string) (*child, error) {
+// runWorker runs a job in a child process, under the wrapper command if there is one.
+func runWorker(ctx context.Context, j job, wrapper []string, keep func(result)) error {
 	self, err := os.Executable()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	if err := errors.Join(os.Mkdir(dir, 0o711), os.Chmod(dir, 0o711)); err != nil { // whatever the umask
-		return nil, err
-	}
-	c := &child{contender: store, dir: dir}
 	cmd := exec.Command(self)
-	cmd.Env, cmd.Stderr = append(os.Environ(), workerVariable+"=1"), os.Stderr
-	if c.orders, err = cmd.StdinPipe(); err != nil {
-		return nil, err
+	if wrapper != nil {
+		cmd = wrap(wrapper, self)
 	}
-	out, err := cmd.StdoutPipe()
+	output, workerOutput := io.Pipe()
+	defer output.Close()
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), workerVariable+"=1"), workerOutput, os.Stderr
+	input, err := cmd.StdinPipe()
 	if err != nil {
-		return nil, err
+		return err
 	}
-	c.samples = json.NewDecoder(out)
-	c.process, err = startProcess(cmd)
-	return c, err
-}
-
-func (c *child) pid() int { return c.cmd.Process.Pid }
-
-// turn has the worker carry out the orders, and returns the last one's sample. Each order starts with
-// no dirty pages, so that nobody's flush waits for somebody else's writes or for a load.
-func (c *child) turn(ctx context.Context, orders ...order) (s sample, err error) {
-	if err := recache(c.dir); err != nil {
-		return s, err
+	p, err := startProcess(cmd)
+	if err != nil {
+		return err
 	}
-	resumeTree(c.pid())
-	// A server is left to finish its order: killed, PostgreSQL would leave shared memory behind.
-	if !c.server {
-		defer context.AfterFunc(ctx, c.kill)()
-	}
-	for _, o := range orders {
-		if err := context.Cause(ctx); err != nil {
-			return s, err
-		}
-		if err := flushFilesystem(c.dir); err != nil {
-			return s, err
-		}
-		if err := errors.Join(json.NewEncoder(c.orders).Encode(o), c.samples.Decode(&s)); err != nil {
-			c.kill()
-			if ctx.Err() != nil {
-				return s, context.Cause(ctx)
-			}
-			return s, fmt.Errorf("%s failed at %s: %w", c.name, o.Task, err)
+	go func() {
+		<-p.exited
+		workerOutput.CloseWithError(p.err)
+	}()
+	// The worker is asked to stop, and not killed: PostgreSQL would leave shared memory behind.
+	defer context.AfterFunc(ctx, func() { _ = input.Close() })()
+	err = json.NewEncoder(input).Encode(j)
+	for lines := json.NewDecoder(output); err == nil; {
+		var res result
+		if err = lines.Decode(&res); err == nil {
+			keep(res)
 		}
 	}
-	pauseTree(c.pid())
-	return s, nil
-}
-
-// stop lets the worker close its store. One that has already gone was reported by its turn.
-func (c *child) stop() error {
-	select {
-	case <-c.exited:
+	if errors.Is(err, io.EOF) {
 		return nil
-	default:
 	}
-	resumeTree(c.pid())
-	_ = c.orders.Close() // Wait may have closed it
-	<-c.exited
-	if c.err != nil {
-		return fmt.Errorf("%s: %w", c.name, c.err)
+	_ = output.Close() // so that the wait for the worker is not a wait for a reader
+	p.kill()
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
 	}
-	return nil
+	return fmt.Errorf("%s failed: %w", j.Store, err)
 }

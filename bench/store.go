@@ -20,9 +20,26 @@ type store interface {
 	load(ctx context.Context, reqs iter.Seq[request]) error
 	// settle finishes the housekeeping that a large load leaves behind.
 	settle(ctx context.Context) error
-	// sweep removes expired records, and returns how many went since the last sweep.
-	sweep(ctx context.Context) (int, error)
 	close() error
+}
+
+// A sweptStore leaves expiry to its application.
+type sweptStore interface {
+	// sweep removes expired records, and returns how many. It may stop at sweepBatch.
+	sweep(ctx context.Context) (int, error)
+}
+
+const sweepBatch = 5000
+
+// An expiringStore removes expired records by itself. Every store is this or a sweptStore.
+type expiringStore interface {
+	// removed counts them, from when the store was opened.
+	removed(ctx context.Context) (int, error)
+}
+
+// A rewritingStore counts its compactions or log rewrites, which shows whether a run was long enough to meet some.
+type rewritingStore interface {
+	rewrites(ctx context.Context) (int, error)
 }
 
 // A versioned store is one whose version go.mod does not fix.
@@ -40,29 +57,50 @@ var (
 // A contender is a row of the report.
 type contender struct {
 	name, label string
-	// open makes an empty store in dir, for up to that many callers at once. It is nil for the disk's limit.
+	// open opens the store in dir, for up to that many callers at once.
 	open func(ctx context.Context, dir string, callers int) (store, error)
+	// baseline is set instead of open for a row that keeps no records, and so cannot win.
+	baseline func(dir string) (baseline, error)
 	// server is set if the records live in another process, whose memory is then what is reported.
 	server bool
-	// ours marks Onceward, and reference a row that is no durable store and so cannot win.
-	ours, reference bool
+	// ours marks Onceward.
+	ours bool
+	// main marks the stores that the goals compare. They run more cases, and for longer.
+	main bool
+	// extra marks a store that runs only if -stores names it.
+	extra bool
 }
 
-// contenders are in the report's order. A row here is measured, charted and tested; goals.go refers to it by name.
+// A baseline is the bare cost of one request, with no record kept.
+type baseline interface {
+	write(req request) error
+	close() error
+}
+
+// The contenders that cases and goals refer to.
+const (
+	ourStore      = "onceward"
+	redisName     = "redis"
+	pebbleName    = "pebble"
+	diskName      = "disk"
+	plainBoltName = "update"
+)
+
+// contenders run in this order. Redis is first because its top rate sets the offered rate, and
+// Onceward runs between its nearest peers because a machine's speed drifts.
 var contenders = []contender{
-	{name: "onceward", label: "Onceward", open: openOnceward(onceward.Options{}), ours: true},
-	{name: "journal", label: "Onceward, with the journal", open: openOnceward(onceward.Options{Journal: true}), ours: true},
-	{name: "onceward-postgres", label: "Onceward on PostgreSQL", open: openOncewardPostgres, server: true, ours: true},
-	{name: "bbolt", label: "bbolt, an Update per step", open: openBolt(0)},
-	{name: "batch", label: "bbolt, Batch", open: openBolt(10 * time.Millisecond)},
-	{name: "batch-tuned", label: "bbolt, Batch with a 1 ms delay", open: openBolt(time.Millisecond)},
+	{name: redisName, label: "Redis, appendfsync always, pipelined", open: redisOptions{pipelined: true}.open, server: true, main: true},
+	{name: diskName, label: "The disk's limit (two flushes)", baseline: openDisk},
+	{name: ourStore, label: "Onceward", open: openOnceward(onceward.Options{}), ours: true, main: true},
+	{name: plainBoltName, label: "A plain bbolt Update, with no record", baseline: openPlainBolt},
+	{name: pebbleName, label: "Pebble, synced", open: openPebble, main: true},
+	{name: "single-file", label: "Onceward, SingleFile", open: openOnceward(onceward.Options{SingleFile: true}), ours: true},
 	{name: "sqlite", label: "SQLite, WAL, synchronous=FULL", open: openSQLite},
-	{name: "pebble", label: "Pebble, synced", open: openPebble},
+	{name: "bbolt", label: "bbolt, an Update per step", open: openBolt(0)},
 	{name: "postgres", label: "PostgreSQL, hand-written SQL", open: openPostgres, server: true},
-	{name: "redis", label: "Redis, appendfsync always, pooled", open: redisOptions{durable: true}.open, server: true},
-	{name: "redis-pipelined", label: "Redis, appendfsync always, pipelined", open: redisOptions{durable: true, pipelined: true}.open, server: true},
-	{name: "redis-volatile", label: "Redis, no persistence (not durable)", open: redisOptions{pipelined: true}.open, server: true, reference: true},
-	{name: "disk", label: "The disk's limit (two flushes)", reference: true},
+	{name: "onceward-postgres", label: "Onceward on PostgreSQL", open: openOncewardPostgres, server: true, ours: true, extra: true},
+	{name: "batch", label: "bbolt, Batch with a 1 ms delay", open: openBolt(time.Millisecond), extra: true},
+	{name: "redis-pooled", label: "Redis, appendfsync always, pooled", open: redisOptions{}.open, server: true, extra: true},
 }
 
 type fingerprint = [sha256.Size]byte

@@ -70,7 +70,7 @@ func (s *boltStore) reserve(_ context.Context, req request) (completer, []byte, 
 		return nil, body, err
 	}
 	return func(_ context.Context, body []byte) error {
-		return s.write(func(tx *bbolt.Tx) error { return putBolt(tx, req.key, newEntry(fp, time.Now().Add(req.ttl), body)) })
+		return s.write(func(tx *bbolt.Tx) error { return putBolt(tx, req.key, newEntry(fp, req.due, body)) })
 	}, nil, nil
 }
 
@@ -87,9 +87,8 @@ func (s *boltStore) load(_ context.Context, reqs iter.Seq[request]) error {
 		// Nodes split only at commit, so a large transaction is quadratic unless it is in order.
 		slices.SortFunc(batch, func(a, b request) int { return strings.Compare(a.key, b.key) })
 		return s.db.Update(func(tx *bbolt.Tx) error {
-			now := time.Now()
 			for _, req := range batch {
-				if err := putBolt(tx, req.key, newEntry(req.fingerprint(), now.Add(req.ttl), req.body)); err != nil {
+				if err := putBolt(tx, req.key, newEntry(req.fingerprint(), req.due, req.body)); err != nil {
 					return err
 				}
 			}

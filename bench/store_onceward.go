@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"log/slog"
+	"os"
 	"path/filepath"
 
 	"golang.org/x/sync/errgroup"
@@ -14,22 +16,22 @@ import (
 // loadCallers makes groups large enough to load quickly through the public API.
 const loadCallers = 4096
 
-type oncewardStore struct {
-	*onceward.Store
-	swept uint64 // the store's count at the last sweep
-}
+type oncewardStore struct{ *onceward.Store }
 
 func openOnceward(opts onceward.Options) func(context.Context, string, int) (store, error) {
 	return func(_ context.Context, dir string, _ int) (store, error) {
+		opts.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelError}))
 		s, err := onceward.Open(filepath.Join(dir, "onceward.db"), opts)
 		return &oncewardStore{Store: s}, err
 	}
 }
 
+func oncewardRequest(req request) onceward.Request {
+	return onceward.Request{Scope: req.scope, Key: req.key, Fingerprint: onceward.FingerprintBytes(req.payload), TTL: req.ttl()}
+}
+
 func (s *oncewardStore) reserve(ctx context.Context, req request) (completer, []byte, error) {
-	claim, rec, err := s.Reserve(ctx, onceward.Request{
-		Scope: "bench", Key: req.key, Fingerprint: onceward.FingerprintBytes(req.payload), TTL: req.ttl,
-	})
+	claim, rec, err := s.Reserve(ctx, oncewardRequest(req))
 	switch {
 	case errors.Is(err, onceward.ErrInProgress):
 		return nil, nil, errInProgress
@@ -47,30 +49,36 @@ func (s *oncewardStore) reserve(ctx context.Context, req request) (completer, []
 
 func (s *oncewardStore) load(ctx context.Context, reqs iter.Seq[request]) error {
 	group, failed := errgroup.WithContext(ctx)
-	group.SetLimit(loadCallers)
+	queue := make(chan request, loadCallers)
+	for range loadCallers {
+		group.Go(func() error {
+			for req := range queue {
+				if err := writePair(ctx, s, req); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	}
 	for req := range reqs {
+		select {
+		case queue <- req:
+		case <-failed.Done():
+		}
 		if failed.Err() != nil {
 			break
 		}
-		group.Go(func() error { return writePair(ctx, s, req) })
 	}
+	close(queue)
 	return group.Wait()
 }
 
-// settle moves the journal's overlay into the file, as any transaction does.
-func (s *oncewardStore) settle(ctx context.Context) error {
-	return s.Update(ctx, func(context.Context, *onceward.Tx) error { return nil })
-}
+// settle has nothing to do: a load is made of ordinary calls.
+func (s *oncewardStore) settle(context.Context) error { return nil }
 
-// sweep also counts what the store's own sweeper has removed meanwhile.
-func (s *oncewardStore) sweep(ctx context.Context) (int, error) {
-	if _, err := s.Sweep(ctx); err != nil {
-		return 0, err
-	}
+func (s *oncewardStore) removed(ctx context.Context) (int, error) {
 	stats, err := s.Stats(ctx)
-	removed := stats.Swept - s.swept
-	s.swept = stats.Swept
-	return int(removed), err
+	return int(stats.Swept), err
 }
 
 func (s *oncewardStore) close() error { return s.Close() }

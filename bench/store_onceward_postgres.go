@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"time"
 
 	"github.com/onceward/onceward/postgres"
 )
@@ -19,8 +18,7 @@ func openOncewardPostgres(ctx context.Context, dir string, callers int) (store, 
 	if err != nil {
 		return nil, err
 	}
-	// A worker is paused while the others have their turns, which must not count as its death.
-	s, err := postgres.Open(ctx, p.pool, postgres.Options{Lease: time.Hour, Timeout: time.Hour})
+	s, err := postgres.Open(ctx, p.pool, postgres.Options{})
 	if err != nil {
 		return nil, errors.Join(err, p.close())
 	}

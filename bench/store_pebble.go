@@ -90,7 +90,7 @@ func (s *pebbleStore) reserve(_ context.Context, req request) (completer, []byte
 		defer s.lock(req.key).Unlock()
 		b := s.db.NewBatch()
 		defer b.Close()
-		if err := putPebble(b, req.key, newEntry(fp, time.Now().Add(req.ttl), body)); err != nil {
+		if err := putPebble(b, req.key, newEntry(fp, req.due, body)); err != nil {
 			return err
 		}
 		return b.Commit(pebble.Sync)
@@ -106,7 +106,7 @@ func (s *pebbleStore) load(_ context.Context, reqs iter.Seq[request]) error {
 		b := s.db.NewBatch()
 		defer b.Close()
 		for _, req := range batch {
-			if err := putPebble(b, req.key, newEntry(req.fingerprint(), time.Now().Add(req.ttl), req.body)); err != nil {
+			if err := putPebble(b, req.key, newEntry(req.fingerprint(), req.due, req.body)); err != nil {
 				return err
 			}
 		}
@@ -127,7 +127,7 @@ func (s *pebbleStore) sweep(context.Context) (removed int, err error) {
 		return 0, err
 	}
 	// Nothing here needs a flush: a delete that is lost is done again.
-	for it.First(); err == nil && it.Valid() && due(it.Key()[1:]); it.Next() {
+	for it.First(); err == nil && removed < sweepBatch && it.Valid() && due(it.Key()[1:]); it.Next() {
 		key := string(it.Key()[1+8:])
 		mu := s.lock(key)
 		var e entry
@@ -142,6 +142,10 @@ func (s *pebbleStore) sweep(context.Context) (removed int, err error) {
 		s.swept = bytes.Clone(it.Key())
 	}
 	return removed, errors.Join(err, it.Close())
+}
+
+func (s *pebbleStore) rewrites(context.Context) (int, error) {
+	return int(s.db.Metrics().Compact.Count), nil
 }
 
 func (s *pebbleStore) close() error { return s.db.Close() }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"iter"
 	"strconv"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -98,7 +97,7 @@ func (s postgresStore) reserve(ctx context.Context, req request) (completer, []b
 	for {
 		var claimed bool
 		var stored, body []byte
-		err := s.pool.QueryRow(ctx, postgresReserve, req.key, fp[:], time.Now().Add(req.ttl)).Scan(&claimed, &stored, &body)
+		err := s.pool.QueryRow(ctx, postgresReserve, req.key, fp[:], req.due).Scan(&claimed, &stored, &body)
 		switch {
 		case errors.Is(err, pgx.ErrNoRows):
 			if _, err := s.pool.Exec(ctx, "DELETE FROM records WHERE key = $1 AND expires <= now()", req.key); err != nil {
@@ -124,7 +123,7 @@ func (s postgresStore) load(ctx context.Context, reqs iter.Seq[request]) error {
 			pgx.CopyFromSlice(len(batch), func(i int) ([]any, error) {
 				req := batch[i]
 				fp := req.fingerprint()
-				return []any{req.key, fp[:], time.Now().Add(req.ttl), req.body}, nil
+				return []any{req.key, fp[:], req.due, req.body}, nil
 			}))
 		return err
 	})

@@ -6,13 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/redis/rueidis"
 
@@ -20,17 +18,14 @@ import (
 )
 
 type redisOptions struct {
-	durable bool
 	// pipelined sends all callers' commands down one connection, which is the fastest way to use
 	// Redis under load. Otherwise each caller takes a connection from a pool, as most clients do.
 	pipelined bool
 }
 
 type redisStore struct {
-	server  *process
-	client  rueidis.Client
-	durable bool
-	expired int // the server's count at the last sweep
+	server *process
+	client rueidis.Client
 }
 
 func (o redisOptions) open(ctx context.Context, dir string, callers int) (store, error) {
@@ -39,16 +34,12 @@ func (o redisOptions) open(ctx context.Context, dir string, callers int) (store,
 		return nil, err
 	}
 	password, log := rand.Text(), filepath.Join(dir, "log")
-	appendOnly := "no"
-	if o.durable {
-		appendOnly = "yes"
-	}
 	cmd := exec.Command("redis-server", "-")
 	cmd.Dir = dir
 	cmd.Stdin = strings.NewReader(fmt.Sprintf(
-		"bind 127.0.0.1\nport %d\nrequirepass %s\nlogfile log\nsave \"\"\nappendonly %s\nappendfsync always\n", port, password, appendOnly))
+		"bind 127.0.0.1\nport %d\nrequirepass %s\nlogfile log\nsave \"\"\nappendonly yes\nappendfsync always\n", port, password))
 	cmd.Stderr = os.Stderr
-	s := &redisStore{durable: o.durable}
+	s := new(redisStore)
 	if s.server, err = startProcess(cmd); err != nil {
 		return nil, fmt.Errorf("%w (on Debian: apt-get install redis-server)", err)
 	}
@@ -67,7 +58,6 @@ func (o redisOptions) open(ctx context.Context, dir string, callers int) (store,
 			InitAddress: []string{"127.0.0.1:" + strconv.Itoa(port)}, Password: password,
 			ForceSingleClient: true, DisableCache: true, DisableRetry: true, PipelineMultiplex: -1,
 			DisableAutoPipelining: !o.pipelined, BlockingPoolSize: callers + 1,
-			Dialer: net.Dialer{KeepAlive: time.Hour}, // a ping caught by a pause would time out
 		})
 	}
 	if err != nil {
@@ -94,7 +84,7 @@ func (s *redisStore) reserve(ctx context.Context, req request) (completer, []byt
 		return nil, nil, err
 	}
 	return func(ctx context.Context, body []byte) error {
-		return s.client.Do(ctx, s.client.B().Set().Key(req.key).Value(redisValue(fp, body)).Xx().Px(req.ttl).Build()).Error()
+		return s.client.Do(ctx, s.client.B().Set().Key(req.key).Value(redisValue(fp, body)).Xx().Px(req.ttl()).Build()).Error()
 	}, nil, nil
 }
 
@@ -111,7 +101,7 @@ func (s *redisStore) load(ctx context.Context, reqs iter.Seq[request]) error {
 	err := inBatches(reqs, 1000, func(batch []request) error {
 		commands := make(rueidis.Commands, len(batch))
 		for i, req := range batch {
-			commands[i] = s.client.B().Set().Key(req.key).Value(redisValue(req.fingerprint(), req.body)).Px(req.ttl).Build()
+			commands[i] = s.client.B().Set().Key(req.key).Value(redisValue(req.fingerprint(), req.body)).Px(req.ttl()).Build()
 		}
 		for _, result := range s.client.DoMulti(ctx, commands...) {
 			if err := result.Error(); err != nil {
@@ -123,11 +113,8 @@ func (s *redisStore) load(ctx context.Context, reqs iter.Seq[request]) error {
 	return errors.Join(err, s.configureLog(ctx, "always", "100"))
 }
 
-// settle rewrites the append-only file, so that the next automatic rewrite is as far away as it can be.
+// settle rewrites the append-only file, whose size then sets the point of the next automatic rewrite.
 func (s *redisStore) settle(ctx context.Context) error {
-	if !s.durable {
-		return nil
-	}
 	err := s.client.Do(ctx, s.client.B().Bgrewriteaof().Build()).Error()
 	if err != nil && !strings.Contains(err.Error(), "already in progress") {
 		return err
@@ -138,15 +125,21 @@ func (s *redisStore) settle(ctx context.Context) error {
 	})
 }
 
-// sweep only counts: Redis finds expired keys by itself, by sampling.
-func (s *redisStore) sweep(ctx context.Context) (int, error) {
-	text, err := s.info(ctx, "stats", "expired_keys")
+// removed counts the expired keys that Redis has found, which it does by sampling.
+func (s *redisStore) removed(ctx context.Context) (int, error) {
+	return s.counter(ctx, "stats", "expired_keys")
+}
+
+func (s *redisStore) rewrites(ctx context.Context) (int, error) {
+	return s.counter(ctx, "persistence", "aof_rewrites")
+}
+
+func (s *redisStore) counter(ctx context.Context, section, field string) (int, error) {
+	text, err := s.info(ctx, section, field)
 	if err != nil {
 		return 0, err
 	}
-	before := s.expired
-	s.expired, err = strconv.Atoi(text)
-	return s.expired - before, err
+	return strconv.Atoi(text)
 }
 
 func (s *redisStore) version(ctx context.Context) (string, error) {

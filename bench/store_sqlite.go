@@ -99,7 +99,7 @@ func (s *sqliteStore) reserve(ctx context.Context, req request) (completer, []by
 			return nil, nil, err
 		}
 		claimed, err = s.write(func() (sql.Result, error) {
-			return s.insert.ExecContext(ctx, req.key, fp[:], now.Add(req.ttl).UnixNano(), nil, now.UnixNano())
+			return s.insert.ExecContext(ctx, req.key, fp[:], req.due.UnixNano(), nil, now.UnixNano())
 		})
 		if err != nil {
 			return nil, nil, err
@@ -120,7 +120,7 @@ func (s *sqliteStore) load(ctx context.Context, reqs iter.Seq[request]) error {
 		insert := tx.StmtContext(ctx, s.insert)
 		for _, req := range batch {
 			fp := req.fingerprint()
-			if _, err := insert.ExecContext(ctx, req.key, fp[:], time.Now().Add(req.ttl).UnixNano(), req.body, 0); err != nil {
+			if _, err := insert.ExecContext(ctx, req.key, fp[:], req.due.UnixNano(), req.body, 0); err != nil {
 				return errors.Join(err, tx.Rollback())
 			}
 		}

@@ -5,6 +5,7 @@ package main
 import (
 	"context"
 	"errors"
+	"iter"
 	"os"
 	"os/exec"
 	"sync"
@@ -33,23 +34,35 @@ func openStore(t *testing.T, c contender) store {
 	return s
 }
 
+func requests(first, count int, ttl time.Duration) iter.Seq[request] {
+	return func(yield func(request) bool) {
+		for n := range count {
+			if !yield(nthRequest(first+n, time.Now().Add(ttl))) {
+				return
+			}
+		}
+	}
+}
+
 func TestEveryStoreObeysTheProtocol(t *testing.T) {
+	t.Parallel()
 	for _, c := range contenders {
 		if c.open == nil {
 			continue
 		}
 		t.Run(c.name, func(t *testing.T) {
+			t.Parallel()
 			s := openStore(t, c)
 			t.Run("replays the first answer to the same request only", func(t *testing.T) { testReplay(t, s) })
 			t.Run("gives a contested key to one caller", func(t *testing.T) { testContest(t, s) })
 			t.Run("forgets expired records and no others", func(t *testing.T) { testExpiry(t, s) })
-			checkFlushSetting(t, c, s)
+			checkFlushSetting(t, s)
 		})
 	}
 }
 
 func testReplay(t *testing.T, s store) {
-	ctx, req := t.Context(), nthRequest(0)
+	ctx, req := t.Context(), nthRequest(0, afterTheRun())
 	other := req
 	other.payload = []byte("another request")
 	refusal := func(req request) error {
@@ -74,7 +87,7 @@ func testReplay(t *testing.T, s store) {
 }
 
 func testContest(t *testing.T, s store) {
-	for req := range requests(100, 10, retention, retention) {
+	for req := range requests(100, 10, retention) {
 		var claims atomic.Int32
 		var wg sync.WaitGroup
 		for range 8 {
@@ -96,12 +109,12 @@ func testExpiry(t *testing.T, s store) {
 	const kept, expiring, count = 200, 300, 20
 	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
 	defer cancel()
-	require.NoError(t, s.load(ctx, requests(kept, count, retention, retention)))
+	require.NoError(t, s.load(ctx, requests(kept, count, retention)))
 	require.NoError(t, s.settle(ctx))
-	require.NoError(t, s.load(ctx, requests(expiring, count, time.Millisecond, time.Millisecond)))
+	require.NoError(t, s.load(ctx, requests(expiring, count, time.Millisecond)))
 
 	// An expired key is free before any sweep, and the sweep then spares its new record.
-	reused := nthRequest(expiring)
+	reused := nthRequest(expiring, afterTheRun())
 	require.NoError(t, poll(ctx, func() (bool, error) {
 		complete, _, err := s.reserve(ctx, reused)
 		if complete == nil {
@@ -111,19 +124,25 @@ func testExpiry(t *testing.T, s store) {
 	}))
 	removed := 0
 	require.NoError(t, poll(ctx, func() (bool, error) {
-		n, err := s.sweep(ctx)
-		removed += n
+		var err error
+		if swept, ok := s.(sweptStore); ok {
+			var n int
+			n, err = swept.sweep(ctx)
+			removed += n
+		} else {
+			removed, err = s.(expiringStore).removed(ctx)
+		}
 		return removed >= count-1, err
 	}))
 	require.LessOrEqual(t, removed, count)
 	require.NoError(t, readBack(ctx, s, reused))
-	for req := range requests(kept, count, retention, retention) {
+	for req := range requests(kept, count, retention) {
 		require.NoError(t, readBack(ctx, s, req))
 	}
 }
 
 // checkFlushSetting sees that a load has not left a peer less durable than its label says.
-func checkFlushSetting(t *testing.T, c contender, s store) {
+func checkFlushSetting(t *testing.T, s store) {
 	ctx := t.Context()
 	switch s := s.(type) {
 	case *boltStore:
@@ -141,7 +160,10 @@ func checkFlushSetting(t *testing.T, c contender, s store) {
 	case *redisStore:
 		settings, err := s.client.Do(ctx, s.client.B().ConfigGet().Parameter("append*").Build()).AsStrMap()
 		require.NoError(t, err)
-		require.Equal(t, !c.reference, settings["appendonly"] == "yes")
+		require.Equal(t, "yes", settings["appendonly"])
 		require.Equal(t, "always", settings["appendfsync"])
+		settings, err = s.client.Do(ctx, s.client.B().ConfigGet().Parameter("auto-aof-rewrite-percentage").Build()).AsStrMap()
+		require.NoError(t, err)
+		require.Equal(t, "100", settings["auto-aof-rewrite-percentage"])
 	}
 }

@@ -4,165 +4,183 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
-	"math"
-	"runtime"
-	"runtime/debug"
+	"os"
+	"slices"
+	"strconv"
+	"sync/atomic"
 	"time"
 )
 
-// workerVariable makes this program a worker: a child process that holds one store, so that heaps are
-// apart and an idle store can be paused. It answers each order on stdin with a sample on stdout.
+// workerVariable makes this program a worker: a child process that holds one store, so that heaps are apart.
+// It reads a job from stdin and writes its results to stdout. It gives up if stdin is closed.
 const workerVariable = "ONCEWARD_BENCH_WORKER"
 
 const (
-	expiriesASecond = 1000
-	sweepInterval   = 250 * time.Millisecond
+	sweepInterval = 250 * time.Millisecond
 	// scatter is a prime above any size, so that multiples of it visit every record once, in no useful order.
 	scatter = 2654435761
 )
 
-type task string
-
-const (
-	taskOpen   task = "open"
-	taskFirst  task = "first reads"
-	taskWarm   task = "warm replays"
-	taskPairs  task = "pairs"
-	taskExpiry task = "expiring records" // the preparation for taskPairs
-)
-
-type order struct {
-	Task       task
-	Store, Dir string // for taskOpen
-	Records    int    // how many to preload, or at most to read
-	Callers    int
-	Duration   time.Duration
+// A job is all that one store does in one setting.
+type job struct {
+	Store, Dir      string
+	Cases           []string
+	Records, Scopes int
+	Duration        time.Duration
+	// Offered is the rate of paced cases. Zero means half of this store's own top rate.
+	Offered float64
+	// Profiles, if set, is the folder for a CPU profile of each case.
+	Profiles string
+	// Crash has the worker killed in the middle of writing, after its last case.
+	// Reopen is the job that follows, which only opens the store.
+	Crash, Reopen bool
 }
 
+// A result is one line of a worker's output.
+type result struct {
+	Case    string
+	Sample  sample
+	Version string
+}
+
+// caseReopen is the result of a job with Reopen. Its sample has only Elapsed.
+const caseReopen = "reopen"
+
 type worker struct {
+	job
+	contender contender
 	store     store
-	disk      *disk
-	preloaded int
-	unread    int // preloaded records from here on, in scattered order, have never been read
-	fresh     int // requests from here on have never been sent
+	out       *json.Encoder
+	version   string
+
+	sent  atomic.Int64 // requests from here on have never been sent
+	swept atomic.Int64 // records that the worker's sweeper has removed
+	// expired counts the records that fell due in rehearsals and in timetables that have ended.
+	expired int
+	// lasting counts the records that were loaded first, and outlast the run.
+	lasting int
+	// loadRate is the records a second of the last load.
+	loadRate float64
 }
 
 func serve(in io.Reader, out io.Writer) (err error) {
-	var w worker
-	defer func() {
-		if w.store != nil {
-			err = errors.Join(err, w.store.close())
-		}
+	w := worker{out: json.NewEncoder(out)}
+	if err := json.NewDecoder(in).Decode(&w.job); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	go func() {
+		_, _ = io.Copy(io.Discard, in) // however it ends, the parent has gone or given up
+		cancel()
 	}()
-	orders, samples := json.NewDecoder(in), json.NewEncoder(out)
-	for orders.More() {
-		var o order
-		if err := orders.Decode(&o); err != nil {
+	if w.contender, err = findContender(w.Store); err != nil {
+		return err
+	}
+	chosen := slices.DeleteFunc(slices.Clone(cases), func(c benchCase) bool { return !slices.Contains(w.Cases, c.name) })
+	if w.contender.baseline != nil {
+		return w.runBaseline(ctx, chosen)
+	}
+
+	start := time.Now()
+	if w.store, err = w.contender.open(ctx, w.Dir, manyCallers); err != nil {
+		return err
+	}
+	opening := time.Since(start)
+	defer func() { err = errors.Join(err, w.store.close()) }()
+	if w.Reopen {
+		if err := readBack(ctx, w.store, w.request(0, afterTheRun())); err != nil {
 			return err
 		}
-		// A context that can end would cost the SQL and Redis clients a goroutine or a slower path.
-		s, err := w.do(context.Background(), o)
+		return w.report(caseReopen, sample{timing: timing{Elapsed: opening}})
+	}
+	if v, ok := w.store.(versioned); ok {
+		if w.version, err = v.version(ctx); err != nil {
+			return err
+		}
+	}
+	if s, ok := w.store.(sweptStore); ok {
+		stop := every(sweepInterval, func() error { return w.sweep(s) })
+		defer func() { err = errors.Join(err, stop()) }()
+	}
+	if err := w.runCases(ctx, chosen); err != nil || !w.Crash {
+		return err
+	}
+	return w.crash(ctx)
+}
+
+func (w *worker) report(name string, s sample) error {
+	return w.out.Encode(result{Case: name, Sample: s, Version: w.version})
+}
+
+func (w *worker) request(n int, due time.Time) request {
+	req := nthRequest(n, due)
+	if w.Scopes > 1 {
+		req.scope = "tenant-" + strconv.Itoa(n%w.Scopes)
+	}
+	return req
+}
+
+func (w *worker) newRequest(due time.Time) request { return w.request(int(w.sent.Add(1)-1), due) }
+
+// writer returns an operation on new keys, whose records expire when due says.
+func (w *worker) writer(op operation, due func() time.Time) func(n int) error {
+	// A context that can end would cost the SQL and Redis clients a goroutine or a slower path.
+	ctx := context.Background()
+	return func(n int) error {
+		req := w.newRequest(due())
+		switch {
+		case op == opPair:
+			return writePair(ctx, w.store, req)
+		case op == opDoTx, op == opMixed && n%10 == 0:
+			return w.store.(*oncewardStore).doTx(ctx, req)
+		}
+		return w.store.(*oncewardStore).do(ctx, req)
+	}
+}
+
+func (w *worker) sweep(s sweptStore) error {
+	for {
+		n, err := s.sweep(context.Background())
+		w.swept.Add(int64(n))
+		if err != nil || n < sweepBatch {
+			return err
+		}
+	}
+}
+
+func (w *worker) runBaseline(ctx context.Context, chosen []benchCase) (err error) {
+	b, err := w.contender.baseline(w.Dir)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, b.close()) }()
+	for _, c := range chosen {
+		load := traffic{callers: c.callers, done: until(time.Now().Add(c.length(w.contender, w.Duration)))}
+		s, err := w.observe(ctx, c, nil, load, func(int) error { return b.write(w.newRequest(time.Time{})) })
 		if err != nil {
 			return err
 		}
-		if err := samples.Encode(s); err != nil {
+		if err := w.report(c.name, s); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (w *worker) do(ctx context.Context, o order) (sample, error) {
-	switch o.Task {
-	case taskOpen:
-		var s sample
-		err := w.open(ctx, o)
-		if v, ok := w.store.(versioned); ok && err == nil {
-			s.Version, err = v.version(ctx)
+// crash kills this process while its callers are writing.
+func (w *worker) crash(ctx context.Context) error {
+	self, err := os.FindProcess(os.Getpid())
+	if err != nil {
+		return err
+	}
+	write := w.writer(opPair, afterTheRun)
+	_, err = measure(ctx, traffic{callers: manyCallers, done: func() bool { return false }}, func(n int) error {
+		if n == 10*manyCallers {
+			return self.Kill()
 		}
-		return s, err
-	case taskFirst, taskWarm:
-		return w.reads(ctx, o)
-	case taskExpiry:
-		return sample{}, w.loadExpiring(ctx, o.Duration)
-	case taskPairs:
-		return w.pairs(ctx, o)
-	}
-	return sample{}, fmt.Errorf("unknown task %q", o.Task)
-}
-
-func (w *worker) open(ctx context.Context, o order) error {
-	c, err := findContender(o.Store)
-	if err != nil {
-		return err
-	}
-	if c.open == nil {
-		w.disk, err = openDisk(o.Dir)
-		return err
-	}
-	s, err := c.open(ctx, o.Dir, o.Callers)
-	if err != nil {
-		return err
-	}
-	w.store, w.preloaded, w.fresh, w.unread = s, o.Records, o.Records, hotRecords(o.Records)
-	// The loader's garbage is not the store's: it is collected lazily, and is gone before memory is measured.
-	defer debug.FreeOSMemory()
-	defer runtime.GC() // twice in all, to empty sync.Pools
-	defer debug.SetGCPercent(debug.SetGCPercent(400))
-	if err := s.load(ctx, requests(0, o.Records, retention, retention)); err != nil {
-		return err
-	}
-	return s.settle(ctx)
-}
-
-// hotRecords is how many records warm replays go round. The rest are for first reads.
-func hotRecords(size int) int { return min(1000, size/2) }
-
-func (w *worker) reads(ctx context.Context, o order) (sample, error) {
-	hot := hotRecords(w.preloaded)
-	readHot := func(n int) error { return readBack(ctx, w.store, w.old(n%hot)) }
-	// First reads need this too: it prepares the statements of each connection.
-	if _, err := measure(o.Callers, time.Minute, hot, readHot); err != nil {
-		return sample{}, err
-	}
-	if o.Task == taskWarm {
-		return measure(o.Callers, o.Duration, math.MaxInt, readHot)
-	}
-	s, err := measure(o.Callers, o.Duration, o.Records, func(n int) error { return readBack(ctx, w.store, w.old(w.unread+n)) })
-	w.unread += s.Ops
-	return s, err
-}
-
-func (w *worker) old(n int) request {
-	return nthRequest(int(uint64(n) * scatter % uint64(w.preloaded)))
-}
-
-// loadExpiring adds records that fall due during the next run. They cannot come with the preload,
-// since each store's runs happen at other times.
-func (w *worker) loadExpiring(ctx context.Context, duration time.Duration) error {
-	if w.store == nil {
-		return nil
-	}
-	count := max(1, int(duration.Seconds()*expiriesASecond))
-	w.fresh += count
-	return w.store.load(ctx, requests(w.fresh-count, count, duration/4, duration*3/4))
-}
-
-func (w *worker) pairs(ctx context.Context, o order) (sample, error) {
-	if w.disk != nil {
-		return measure(1, o.Duration, math.MaxInt, func(n int) error { return w.disk.writePair(nthRequest(n)) })
-	}
-	swept := 0
-	stopSweeping := every(sweepInterval, func() error {
-		n, err := w.store.sweep(ctx)
-		swept += n
-		return err
+		return write(n)
 	})
-	s, err := measure(o.Callers, o.Duration, math.MaxInt, func(n int) error { return writePair(ctx, w.store, nthRequest(w.fresh+n)) })
-	err = errors.Join(err, stopSweeping())
-	w.fresh += s.Ops
-	s.Swept = swept
-	return s, err
+	return err
 }

@@ -15,15 +15,20 @@ import (
 const (
 	bodyBytes    = 512
 	payloadBytes = 128
-	retention    = 24 * time.Hour
+	// retention is that of the records that outlast the run.
+	retention = 24 * time.Hour
 )
+
+func afterTheRun() time.Time { return time.Now().Add(retention) }
 
 // A request is one operation. Its payload and body are shared, and must not be changed.
 type request struct {
-	key           string
+	scope, key    string // only Onceward has scopes
 	payload, body []byte
-	ttl           time.Duration
+	due           time.Time // when its record expires
 }
+
+func (r request) ttl() time.Duration { return max(time.Until(r.due), time.Millisecond) }
 
 func (r request) fingerprint() fingerprint { return sha256.Sum256(r.payload) }
 
@@ -36,7 +41,7 @@ var noise = func() []byte {
 
 // nthRequest is a function of n alone, so that every store gets the same requests and a replay can be
 // checked without remembering anything. Keys have the shape of random UUIDs.
-func nthRequest(n int) request {
+func nthRequest(n int, due time.Time) request {
 	var source rand.PCG
 	source.Seed(uint64(n), uint64(n))
 	var id [16]byte
@@ -48,20 +53,7 @@ func nthRequest(n int) request {
 	}
 	key = hex.AppendEncode(key, id[10:])
 	at := source.Uint64() % uint64(len(noise)-bodyBytes)
-	return request{key: string(key), payload: noise[at:][:payloadBytes], body: noise[at:][:bodyBytes], ttl: retention}
-}
-
-// requests yields count requests from first on, with retentions spread evenly from shortest to longest.
-func requests(first, count int, shortest, longest time.Duration) iter.Seq[request] {
-	return func(yield func(request) bool) {
-		for i := range count {
-			req := nthRequest(first + i)
-			req.ttl = shortest + (longest-shortest)/time.Duration(count)*time.Duration(i)
-			if !yield(req) {
-				return
-			}
-		}
-	}
+	return request{scope: "bench", key: string(key), payload: noise[at:][:payloadBytes], body: noise[at:][:bodyBytes], due: due}
 }
 
 // inBatches calls write with up to size requests at a time.

@@ -1,0 +1,103 @@
+package main
+
+import "time"
+
+const (
+	manyCallers = 64
+	manyScopes  = 10_000
+	flushDelay  = 2 * time.Millisecond
+)
+
+// A setting is what a store is loaded and run under. The cases of one setting share one load.
+type setting string
+
+const (
+	standard  setting = "standard"
+	scoped    setting = "scoped"    // records are spread over manyScopes
+	slowFlush setting = "slow disk" // each flush takes flushDelay longer
+	large     setting = "large"     // the store holds -large records, and is killed at the end
+)
+
+// An operation is what each caller repeats.
+type operation int
+
+const (
+	opPair operation = iota
+	opDo
+	opMixed // DoTx once in ten calls, and otherwise Do
+	opDoTx
+	opReplay
+)
+
+// An event is what happens to the store while a case is measured.
+type event int
+
+const (
+	noEvent    event = iota
+	compaction       // Store.Compact runs, and the case lasts until it is done
+	massExpiry       // half as many records as the store holds fall due at one instant
+)
+
+// A benchCase is one load, which yields one sample from each store that runs it.
+type benchCase struct {
+	name, title string
+	setting     setting
+	operation   operation
+	callers     int
+	paced       bool // requests come at the offered rate, and not as fast as they are answered
+	event       event
+	share       float64 // of -duration
+	runs        func(contender) bool
+}
+
+func everyStore(c contender) bool { return c.open != nil }
+func mainStores(c contender) bool { return c.main }
+func onlyOurs(c contender) bool   { return c.name == ourStore }
+
+// also adds one contender to a choice of them.
+func also(name string, others func(contender) bool) func(contender) bool {
+	return func(c contender) bool { return c.name == name || others(c) }
+}
+
+// The cases that other code refers to.
+const (
+	caseSteady  = "steady"
+	caseOne     = "one"
+	caseDo      = "do"
+	caseMixed   = "mixed"
+	caseDoTx    = "dotx"
+	casePaced   = "paced"
+	caseCompact = "compact"
+	caseReplays = "replays"
+	caseMass    = "mass"
+	caseScopes  = "scopes"
+	caseSlow    = "slow"
+	caseSlowOne = "slow-one"
+	caseLarge   = "large"
+)
+
+// cases run in this order. Compaction is the last of those that share a timetable, since it may overrun.
+var cases = []benchCase{
+	{name: caseSteady, title: "64 callers", setting: standard, callers: manyCallers, share: 1, runs: everyStore},
+	{name: caseOne, title: "One caller", setting: standard, callers: 1, share: 0.15, runs: also(diskName, everyStore)},
+	{name: casePaced, title: "At the offered rate", setting: standard, callers: manyCallers, paced: true, share: 0.4, runs: mainStores},
+	{name: caseDo, title: "Do", setting: standard, operation: opDo, callers: manyCallers, share: 0.2, runs: onlyOurs},
+	{name: caseMixed, title: "One DoTx in ten calls", setting: standard, operation: opMixed, callers: manyCallers, share: 0.2, runs: onlyOurs},
+	{name: caseDoTx, title: "DoTx", setting: standard, operation: opDoTx, callers: manyCallers, share: 0.2, runs: also(plainBoltName, onlyOurs)},
+	{name: caseCompact, title: "At the offered rate, during Store.Compact", setting: standard, callers: manyCallers, paced: true, event: compaction, share: 0.3, runs: onlyOurs},
+	{name: caseReplays, title: "Replays of records not read before", setting: standard, operation: opReplay, callers: manyCallers, share: 0.06, runs: everyStore},
+	{name: caseMass, title: "At the offered rate, during a mass expiry", setting: standard, callers: manyCallers, paced: true, event: massExpiry, share: 0.3, runs: also(redisName, onlyOurs)},
+	{name: caseScopes, title: "10,000 scopes", setting: scoped, callers: manyCallers, share: 0.3, runs: onlyOurs},
+	{name: caseSlow, title: "A 2 ms flush, 64 callers", setting: slowFlush, callers: manyCallers, share: 0.15, runs: mainStores},
+	{name: caseSlowOne, title: "A 2 ms flush, one caller", setting: slowFlush, callers: 1, share: 0.07, runs: also(diskName, mainStores)},
+	{name: caseLarge, title: "A large store", setting: large, callers: manyCallers, share: 0.8, runs: onlyOurs},
+}
+
+// length is how long the case is measured on a store.
+func (c benchCase) length(store contender, duration time.Duration) time.Duration {
+	share := c.share
+	if !store.main {
+		share = min(share, max(share/4, 0.1))
+	}
+	return time.Duration(share * float64(duration))
+}
