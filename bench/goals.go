@@ -91,9 +91,9 @@ func (r *results) figure(at cell, of func(sample) float64) (float64, bool) {
 	return value, value > 0
 }
 
-// unsteady reports whether a store's records fell due at another rate than its case calls for.
+// unsteady reports whether a store's records fell due at another rate than its case calls for, or were too few.
 func (r *results) unsteady(at cell) bool {
-	const tolerance = 1.33
+	const tolerance = 1.25
 	s, measured := r.samples[at]
 	store, _ := findContender(at.store)
 	c, err := findCase(at.benchCase)
@@ -104,7 +104,8 @@ func (r *results) unsteady(at cell) bool {
 		return s.Used.FellDue < r.records/2 // the load took too long, and they fell due before it ended
 	}
 	ratio := s.each(int64(s.Used.FellDue))
-	return ratio < 1/tolerance || ratio > tolerance
+	fullness := float64(s.LiveBefore+s.LiveAfter) / 2 / float64(r.job(store, c.setting).Records)
+	return ratio < 1/tolerance || ratio > tolerance || fullness < 1/tolerance
 }
 
 // comparisons are the figures in which a peer can win.

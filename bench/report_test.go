@@ -16,7 +16,7 @@ func TestGoalsAreJudgedAndWinningPeersNamed(t *testing.T) {
 	cfg, err := parseFlags(strings.Fields("-records 1000"), io.Discard)
 	require.NoError(t, err)
 	steady := func(rate float64, p99 time.Duration, fellDue int) sample {
-		return sample{timing: timing{Ops: 100, Rate: rate, P99: p99, Worst: 10 * p99}, Used: counters{FellDue: fellDue}}
+		return sample{timing: timing{Ops: 100, Rate: rate, P99: p99, Worst: 10 * p99}, Used: counters{FellDue: fellDue}, LiveBefore: 1000, LiveAfter: 1000}
 	}
 	r := results{config: cfg, samples: map[cell]sample{
 		ours(caseSteady):            steady(3000, ms, 100),

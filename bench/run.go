@@ -140,7 +140,7 @@ func runWorker(ctx context.Context, j job, wrapper []string, keep func(result)) 
 		}
 	}
 	if errors.Is(err, io.EOF) {
-		return nil
+		return context.Cause(ctx)
 	}
 	_ = output.Close() // so that the wait for the worker is not a wait for a reader
 	p.kill()

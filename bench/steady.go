@@ -209,7 +209,7 @@ func (w *worker) runPeriod(ctx context.Context, t *timetable, chosen []benchCase
 func (w *worker) followRate(t *timetable, chosen []benchCase, i int) (stop func() error) {
 	start, before := time.Now(), w.sent.Load()
 	setsOffered := w.Offered == 0 && chosen[i].name == caseSteady
-	return every(max(w.warmUp(chosen[i]), time.Millisecond), func() error {
+	return every(max(w.warmUp(chosen[i])/4, time.Millisecond), func() error {
 		rate := float64(w.sent.Load()-before) / time.Since(start).Seconds()
 		t.setRate(i, rate)
 		for later, c := range chosen {

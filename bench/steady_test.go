@@ -64,7 +64,7 @@ func TestAStoreOfAnySpeedKeepsItsSizeAndExpiresWhatItWrites(t *testing.T) {
 		"slow": func(time.Duration) time.Duration { return 2 * time.Second },
 		"slower than in its rehearsal": func(age time.Duration) time.Duration {
 			if age < 6*time.Second {
-				return 130 * time.Millisecond
+				return 150 * time.Millisecond
 			}
 			return 200 * time.Millisecond
 		},

@@ -71,6 +71,11 @@ func serve(in io.Reader, out io.Writer) (err error) {
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
+	defer func() {
+		if errors.Is(err, context.Canceled) && ctx.Err() != nil {
+			err = nil // the parent says why it gave up
+		}
+	}()
 	go func() {
 		_, _ = io.Copy(io.Discard, in) // however it ends, the parent has gone or given up
 		cancel()
