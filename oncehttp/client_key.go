@@ -137,7 +137,7 @@ func memberEdit(dec *jsontext.Decoder, path []string, value string) (edit, error
 	token, err := dec.ReadToken()
 	open, separator := dec.InputOffset(), ""
 	switch {
-	case err == io.EOF:
+	case errors.Is(err, io.EOF):
 		return edit{text: nested(path, value)}, nil
 	case err == nil && token.Kind() == 'n':
 		return edit{open - int64(len("null")), open, nested(path, value)}, nil

@@ -172,6 +172,7 @@ func TestABodyThatCouldHideTheKeyIsRefused(t *testing.T) {
 		"comment":        post("/", `/* a */ {"sid":"m1"}`),
 		"protobuf":       post("/", "\x0a\x02m1", "Content-Type: application/x-protobuf"),
 		"unknown coding": post("/", "\x0b\x05\x80", "Content-Encoding: br"),
+		"unmarked gzip":  post("/", gzipNamed(`{"sid":"m1"}`, "")),
 		"cut gzip":       post("/", gzipNamed(`{"sid":"m1"}`, "")[:15], "Content-Encoding: gzip"),
 		"too far in":     post("/", `{"file":"`+strings.Repeat("f", 10<<20)+`","sid":"m1"}`),
 	} {

@@ -28,6 +28,7 @@ const (
 	formMediaType = "application/x-www-form-urlencoded"
 	// sniffBytes is how much of a body tells text from binary data.
 	sniffBytes    = 512
+	gzipMagic     = "\x1f\x8b"
 	byteOrderMark = "\uFEFF"
 )
 
@@ -35,7 +36,7 @@ var (
 	errBrokenJSON  = errors.New("it cannot be read, because the body is not valid JSON")
 	errBrokenForm  = errors.New("it cannot be read, because the body is not a valid form")
 	errOtherFormat = errors.New("it can only be read from a JSON body in UTF-8 or from a form's own field; send one of those, or the key in a header")
-	errCompressed  = errors.New("it cannot be read from this compressed body; send the body without a Content-Encoding, or the key in a header")
+	errCompressed  = errors.New("it cannot be read from this compressed body; send it uncompressed, or the key in a header")
 	errNotScalar   = errors.New("it is not a string or a number")
 	errKeyTooDeep  = fmt.Errorf("it is not in the first %d bytes of the body; send it earlier, or in a header", onceward.MaxParsedBytes)
 )
@@ -103,7 +104,8 @@ func (in *incoming) keyInContent(head []byte) (string, error) {
 		return "", errKeyTooDeep
 	case key != "" || err != nil:
 		return key, err
-	case httpmsg.Coding(h) != "" && in.content == in.sent && !jsontext.Value(head).IsValid():
+	case httpmsg.Coding(h) != "" && in.content == in.sent && !jsontext.Value(head).IsValid(),
+		isJSONType(mediaType) && bytes.HasPrefix(head, []byte(gzipMagic)):
 		return "", errCompressed
 	case isJSON && bytes.IndexByte(head, 0) < 0:
 		return "", nil
