@@ -79,17 +79,21 @@ func (s *Store) acceptGap(ctx context.Context, assumed Gap) (unknown int, err er
 // doubtUnfinished makes every record that is not final unknown as of now, and returns how
 // many were not unknown before. No work may be running.
 func (s *Store) doubtUnfinished(ctx context.Context) (unknown int, err error) {
-	var before, after []*record
+	var doubted []*record
+	doubt := func(rec record, now driver.Time) (record, error) { return rec.doubt(causeHistoryLost, now) }
 	flush := func() error {
-		defer func() { before, after = before[:0], after[:0] }()
-		// A record that is passed over has just been resolved, purged or swept.
-		return s.rewrite(ctx, before, after, func(was *record) {
-			if was.state != StateUnknown {
-				unknown++
+		for _, swap := range s.writeAll(ctx, doubted...) {
+			if errors.Is(swap.Err, driver.ErrConflict) { // the sweeper can rewrite a record and leave it retryable
+				_, swap.Err = s.updateKey(ctx, swap.Row.ID, doubt)
 			}
-		})
+			if swap.Err != nil && !errors.Is(swap.Err, errWrongState) {
+				return swap.Err
+			}
+		}
+		doubted = doubted[:0]
+		return nil
 	}
-	// What this writes lands in the set that is read first, and has a later revision.
+	// An unknown record with a later revision is one that this has written already.
 	last := s.driver.(driver.Exclusive).Revision()
 	for _, set := range []driver.Set{driver.UnknownByDue, driver.AllRunning, driver.SettledByDue} {
 		for row, err := range driver.Rows(ctx, s.driver, driver.Query{Set: set, Limit: driver.PageRows}) {
@@ -100,18 +104,20 @@ func (s *Store) doubtUnfinished(ctx context.Context) (unknown int, err error) {
 			if err != nil {
 				return unknown, fmt.Errorf("%w; repair the store first", err)
 			}
-			if doubted, err := rec.doubt(causeHistoryLost, s.driver.Now()); err == nil && rec.revision <= last {
-				before, after = append(before, &rec), append(after, &doubted)
+			if next, err := doubt(rec, s.driver.Now()); err == nil && (rec.state != StateUnknown || rec.revision <= last) {
+				doubted = append(doubted, &next)
+				if rec.state != StateUnknown {
+					unknown++
+				}
 			}
-			if len(after) == driver.PageRows {
+			if len(doubted) == driver.PageRows {
 				if err := flush(); err != nil {
 					return unknown, err
 				}
 			}
 		}
 	}
-	err = flush()
-	return unknown, err
+	return unknown, flush()
 }
 
 // RestoreOptions adjusts [Restore]. The zero value is ready to use.

@@ -17,6 +17,9 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/outbox"
 )
 
@@ -265,4 +268,68 @@ func TestARefusedRestoreChangesNothing(t *testing.T) {
 	require.ErrorIs(t, err, onceward.ErrForeignFile)
 	require.True(t, before.equal(imageOf(t, path)))
 	require.Equal(t, []string{"once.db"}, namesBeside(t, path))
+}
+
+// intercepted is a driver that offers each write to a test first, which returns true to keep it from the file.
+type intercepted struct {
+	*rig.File
+	intercept func([]*driver.Swap) bool
+}
+
+func (d intercepted) Swap(ctx context.Context, swaps ...*driver.Swap) {
+	if !d.intercept(swaps) {
+		d.File.Swap(ctx, swaps...)
+	}
+}
+
+// openOldBackup opens a backup of two days ago, in which the key "k" is retryable.
+func openOldBackup(t *testing.T, intercept func([]*driver.Swap) bool) *onceward.Store {
+	live, backup := openStore(t, onceward.Options{}), tempPath(t)
+	claim, _, err := live.Reserve(t.Context(), benchRequest("k"))
+	require.NoError(t, err)
+	require.NoError(t, claim.Release(t.Context(), nil))
+	require.NoError(t, live.Backup(t.Context(), backup, nil))
+
+	later := time.Now().Add(48 * time.Hour)
+	tuning := filestore.Options{Clock: func() (time.Duration, time.Time) { return 0, later }}
+	s, _, err := rig.Open(backup, quietly(onceward.Options{}), tuning, func(f *rig.File) driver.Driver { return intercepted{f, intercept} })
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, s.Close()) })
+	return s
+}
+
+// After a long downtime the sweeper rewrites each row that is due and has not expired.
+func TestASweepBesideAcceptGapLeavesNoRecordRetryable(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		time.Sleep(time.Until(today))
+		var (
+			s     *onceward.Store
+			began atomic.Bool
+			swept = make(chan error, 1)
+		)
+		s = openOldBackup(t, func([]*driver.Swap) bool {
+			if !began.Swap(true) {
+				go func() {
+					_, err := s.Sweep(t.Context())
+					swept <- err
+				}()
+				synctest.Wait()
+			}
+			return false
+		})
+		_, err := s.AcceptGap(t.Context())
+		require.NoError(t, err)
+		require.NoError(t, <-swept)
+		require.ErrorIs(t, pair(s, "k"), onceward.ErrOutcomeUnknown)
+	})
+}
+
+func TestAGapRemainsIfDamageKeepsARecordRetryable(t *testing.T) {
+	s := openOldBackup(t, func(swaps []*driver.Swap) bool {
+		driver.Fail(swaps, driver.Damaged(swaps[0].Row.ID, "its index is broken"))
+		return true
+	})
+	_, err := s.AcceptGap(t.Context())
+	require.ErrorIs(t, err, onceward.ErrDamaged)
+	require.ErrorIs(t, s.Health(t.Context()), onceward.ErrGap)
 }
