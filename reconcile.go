@@ -68,20 +68,20 @@ func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 		return nil, err
 	}
 	r.By = cmp.Or(r.By, "operator")
-	rec, err := s.resolve(ctx, &r)
+	rec, err := s.resolve(ctx, &r, true)
 	if err != nil {
 		return nil, err
 	}
 	return s.export(&rec), nil
 }
 
-// resolve applies the verdict of an operator or a reconciler.
-func (s *Store) resolve(ctx context.Context, r *Resolution) (record, error) {
+// resolve applies the verdict of an operator or a reconciler. Only an operator can correct a body, so only that is checked.
+func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (record, error) {
 	v := &r.Verdict
 	read := func() (record, error) { return s.load(ctx, driver.ID{Scope: r.Scope, Key: r.Key}) }
 	return s.update(ctx, read, func(rec record, now driver.Time) (record, error) {
 		next, err := rec.resolve(v, r.Revision, r.By, !v.Response.fits(s.opts.MaxResponseBytes), now)
-		if err == nil && r.By != byReconciler {
+		if err == nil && byOperator {
 			err = rec.checkBody(v)
 		}
 		return next, err
@@ -146,7 +146,6 @@ func Rerun(context.Context, *Record) (Verdict, error) {
 }
 
 const (
-	byReconciler = "reconciler"
 	// lockRetry is how often a retry asks whether another replica's look-up is over.
 	lockRetry = 50 * time.Millisecond
 	// maxLookups bounds the calls of reconcilers that have not returned, which
@@ -307,7 +306,7 @@ func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconcil
 		return false // a call that timed out may still land
 	}
 	v.Reason = redact.Clip(cmp.Or(v.Reason, "the reconciler found it "+v.State.String()))
-	_, err = s.resolve(context.WithoutCancel(ctx), &Resolution{Scope: rec.id.Scope, Key: rec.id.Key, Revision: rec.revision, Verdict: v, By: byReconciler})
+	_, err = s.resolve(context.WithoutCancel(ctx), &Resolution{Scope: rec.id.Scope, Key: rec.id.Key, Revision: rec.revision, Verdict: v, By: "reconciler"}, false)
 	if err != nil && !errors.Is(err, ErrChanged) && !errors.Is(err, ErrInProgress) && !errors.Is(err, ErrNotFound) {
 		s.reconcilerFailed(ctx, &rec, fmt.Errorf("its verdict could not be written: %w", err))
 		return false

@@ -42,6 +42,9 @@ var operators = []behaviour{
 		for _, body := range []string{`@resp.json`, `paid`, `17`, `{"id":"paid"}`} {
 			s.ErrorIs(give(body), onceward.ErrInvalid, body)
 		}
+		bad := onceward.Verdict{State: onceward.StateCompleted, Reason: "asked", Response: onceward.Response{Body: []byte("paid")}}
+		_, err := s.store().Resolve(s.ctx, onceward.Resolution{Scope: scope, Key: "k", Verdict: bad, By: "reconciler"})
+		s.ErrorIs(err, onceward.ErrInvalid, "the check does not depend on who gives the verdict")
 		s.NoError(give(`"paid"`))
 		s.Equal(result{value: "paid", replayed: true}, s.do(request("k"), returning(nil)))
 	}},
