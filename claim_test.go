@@ -1,6 +1,7 @@
 package onceward_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -19,4 +20,9 @@ func TestALeaseEndsOnTimeThoughNobodyHasLooked(t *testing.T) {
 	d.uptime.Add(int64(time.Minute)) // with no tick
 	require.ErrorIs(t, claim.MarkNoReturn(t.Context()), onceward.ErrClaimLost)
 	require.ErrorIs(t, claim.Extend(t.Context(), time.Hour), onceward.ErrClaimLost)
+}
+
+func TestATransactionUnderANilClaimIsRefused(t *testing.T) {
+	_, err := onceward.CompleteTx(t.Context(), nil, func(context.Context, *onceward.Tx) (int, error) { return 1, nil })
+	require.ErrorIs(t, err, onceward.ErrInvalid)
 }

@@ -366,6 +366,9 @@ func CompleteTx[T any](ctx context.Context, c *Claim, finish func(context.Contex
 	if err := checkResult[T](); err != nil {
 		return v, err
 	}
+	if c == nil {
+		return v, c.CompleteTx(ctx, nil) // which refuses it
+	}
 	var decoded T
 	if err := c.CompleteTx(ctx, encoding(c.store, finish, &decoded)); err != nil {
 		return v, err
