@@ -227,7 +227,7 @@ func (c *Claim) settle(ctx context.Context, o outcome) error {
 	return c.conclude(ctx, &from, o.state != StateUnknown, err)
 }
 
-// settling returns the transition to an outcome, which leaves in from the record that it was given.
+// settling returns the transition to an outcome. The transition saves the record that it starts from in *from.
 func (c *Claim) settling(o outcome, from *record) transition {
 	o.referenceOnly = o.referenceOnly || c.referenceOnly.Load() || !o.response.fits(c.store.opts.MaxResponseBytes)
 	return func(rec record, now driver.Time) (record, error) {
@@ -267,7 +267,8 @@ func (c *Claim) update(ctx context.Context, change transition) error {
 	return err
 }
 
-// conclude follows a try at settling a record that stood as from. The caller holds c.mu.
+// conclude updates the claim after a try at settling that ended with err. from is the record
+// before the try, and closes is false if the claim may settle again. The caller holds c.mu.
 func (c *Claim) conclude(ctx context.Context, from *record, closes bool, err error) error {
 	s := c.store
 	switch {

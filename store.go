@@ -342,7 +342,7 @@ func (s *Store) load(ctx context.Context, id driver.ID) (record, error) {
 	return rec, nil
 }
 
-// readAfter returns a read that gives a record which is at hand first, and after that what is stored.
+// readAfter returns a read for update. Its first call returns known, and later calls read the driver.
 func (s *Store) readAfter(ctx context.Context, known record) func() (record, error) {
 	used := false
 	return func() (record, error) {
