@@ -42,10 +42,6 @@ type loss struct {
 	cause string
 }
 
-func (o *owners) init() {
-	o.claims, o.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
-}
-
 func (o *owners) list() []*Claim {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -328,10 +324,6 @@ type watchers struct {
 	count int
 	// added gets a signal when a duplicate starts to wait.
 	added chan struct{}
-}
-
-func (ws *watchers) init() {
-	ws.byID, ws.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)
 }
 
 // signal leaves a value in a channel that has room for one.

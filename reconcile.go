@@ -251,9 +251,6 @@ func (s *Store) startLookup(rec *record, reconciler Reconciler, point driver.Tim
 	// The call is not the first caller's: others may join it, and it outlives them all.
 	ctx, cancel := context.WithTimeout(s.life.work, s.opts.ReconcileTimeout)
 	l := &lookup{over: ctx}
-	if ls.byID == nil {
-		ls.byID = map[driver.ID]*lookup{}
-	}
 	ls.byID[rec.id] = l
 	go func(seen record) {
 		defer func() {

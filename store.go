@@ -77,8 +77,9 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 	}
 	s := &Store{opts: opts, sweeping: ctxmutex.New(), maintaining: ctxmutex.New(), transacting: ctxmutex.New()}
 	s.life.init()
-	s.owners.init()
-	s.watchers.init()
+	s.owners.claims, s.owners.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
+	s.watchers.byID, s.watchers.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)
+	s.lookups.byID = map[driver.ID]*lookup{}
 	d, err := connect(opts.driverConfig(records{s}))
 	if err != nil {
 		return nil, err
