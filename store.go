@@ -77,8 +77,9 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 	}
 	s := &Store{opts: opts, sweeping: ctxmutex.New(), maintaining: ctxmutex.New(), transacting: ctxmutex.New()}
 	s.life.init()
-	s.owners.init()
-	s.watchers.init()
+	s.owners.claims, s.owners.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
+	s.watchers.byID, s.watchers.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)
+	s.lookups.byID = map[driver.ID]*lookup{}
 	d, err := connect(opts.driverConfig(records{s}))
 	if err != nil {
 		return nil, err
@@ -342,7 +343,7 @@ func (s *Store) load(ctx context.Context, id driver.ID) (record, error) {
 	return rec, nil
 }
 
-// readAfter returns a read that gives a record which is at hand first, and after that what is stored.
+// readAfter returns a read for update. Its first call returns known, and later calls read the driver.
 func (s *Store) readAfter(ctx context.Context, known record) func() (record, error) {
 	used := false
 	return func() (record, error) {
