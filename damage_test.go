@@ -154,7 +154,7 @@ func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
 			outcomes := map[string]int{}
 			for i := range files / 2 {
 				if i%500 == 0 {
-					sp = newSpecimen(t, onceward.Options{Journal: name != "file"}, name == "pending")
+					sp = newSpecimen(t, onceward.Options{SingleFile: name == "file"}, name == "pending")
 				}
 				r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[i%len(harms)]
 				image, suffix := maps.Clone(sp.image), ""

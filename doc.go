@@ -1,4 +1,4 @@
-// Package onceward is an idempotency store that lives in one file. A client times out
+// Package onceward is an idempotency store that lives in a file. A client times out
 // and retries; the work happens once, and the retry gets the first answer.
 //
 // Within one scope and one retention window, the work behind a key starts at most once,

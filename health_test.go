@@ -37,7 +37,7 @@ func (l *fileLog) count(text string) int {
 }
 
 func (l *fileLog) open(t *testing.T, path string, journal bool) *onceward.Store {
-	s, err := onceward.Open(path, onceward.Options{Journal: journal, Logger: slog.New(slog.NewTextHandler(l, nil))})
+	s, err := onceward.Open(path, onceward.Options{SingleFile: !journal, Logger: slog.New(slog.NewTextHandler(l, nil))})
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = s.Close() }) // it may report what the test did to the file
 	return s
@@ -111,7 +111,7 @@ func TestNoWorkStartsWhileAFileIsAwayFromItsName(t *testing.T) {
 func TestAFileThatWasCopiedOverIsNeitherUsedNorWritten(t *testing.T) {
 	// bbolt itself would notice neither a copy that is newer, nor any before a checkpoint.
 	for name, commits := range map[string]int{"older": 0, "newer": 30} {
-		for mode, journal := range map[string]bool{"default": false, "journal": true} {
+		for mode, journal := range map[string]bool{"file": false, "journal": true} {
 			t.Run(name+" "+mode, func(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
 					var log fileLog

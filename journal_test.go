@@ -78,7 +78,7 @@ func requireRepairKeeps(t *testing.T, s *onceward.Store, key string) {
 }
 
 func TestEveryOpenerReplaysTheJournal(t *testing.T) {
-	for _, opts := range []onceward.Options{{}, {Journal: true}, {ReadOnly: true}, {ReadOnly: true, Journal: true}} {
+	for _, opts := range []onceward.Options{{}, {Journal: true}, {SingleFile: true}, {ReadOnly: true}, {ReadOnly: true, Journal: true}} {
 		synctest.Test(t, func(t *testing.T) {
 			j := openJournaled(t, onceward.Options{}, "done")
 			_, _, err := j.Reserve(t.Context(), benchRequest("running"))
@@ -119,7 +119,7 @@ func TestAFileAndAJournalThatDoNotBelongTogetherAreRefusedUntouched(t *testing.T
 			path := crashCopy(t, ours.path)
 			require.NoError(t, c.mishap(path))
 			before := filesBeside(t, path)
-			for _, opts := range []onceward.Options{{}, {Journal: true}, {ReadOnly: true}} {
+			for _, opts := range []onceward.Options{{}, {Journal: true}, {SingleFile: true}, {ReadOnly: true}} {
 				_, err := onceward.Open(path, opts)
 				require.ErrorIs(t, err, c.want)
 				require.ErrorContains(t, err, c.says)
@@ -404,4 +404,24 @@ func TestAResponseTooLargeForTheLogGoesToTheFileInOrder(t *testing.T) {
 		require.NoError(t, err)
 		assert.True(t, bytes.Equal(body, rec.Response.Body))
 	})
+}
+
+func TestAStoreHasAJournalUnlessItKeepsToASingleFile(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		opts  onceward.Options
+		files int
+	}{{onceward.Options{}, 2}, {onceward.Options{Journal: true}, 2}, {onceward.Options{SingleFile: true}, 1}} {
+		path := tempPath(t)
+		s := openAt(t, path, c.opts)
+		require.NoError(t, pair(s, "done"))
+		assert.Len(t, namesBeside(t, path), c.files)
+		require.NoError(t, s.Close())
+		assert.Equal(t, []string{"once.db"}, namesBeside(t, path))
+	}
+
+	path := tempPath(t)
+	_, err := onceward.Open(path, onceward.Options{Journal: true, SingleFile: true})
+	require.ErrorIs(t, err, onceward.ErrInvalid)
+	assert.Empty(t, namesBeside(t, path))
 }

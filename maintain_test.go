@@ -23,7 +23,7 @@ func withAndWithoutJournal(t *testing.T, test func(*testing.T, onceward.Options)
 	for name, journal := range map[string]bool{"file": false, "journal": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			test(t, onceward.Options{Journal: journal})
+			test(t, onceward.Options{SingleFile: !journal})
 		})
 	}
 }

@@ -67,7 +67,7 @@ func TestAFileThatIsRefusedIsLeftAsItWas(t *testing.T) {
 			c.harm(t, path)
 			before := imageOf(t, path)
 			// Each Open also shows that the one before let go of the lock.
-			for _, opts := range []onceward.Options{{}, {ReadOnly: true}, {Journal: true}, {MustExist: true}} {
+			for _, opts := range []onceward.Options{{}, {ReadOnly: true}, {SingleFile: true}, {MustExist: true}} {
 				opts.LockWait = 1
 				_, err := onceward.Open(path, opts)
 				require.ErrorIs(t, err, c.want)

@@ -37,11 +37,10 @@ type Options struct {
 	// [Store.Repair] then work, and all else gets [ErrDamaged]. It is for tools: a
 	// writable Open reads every page.
 	Salvage bool
-	// Journal acknowledges a write once it is in a log beside the file, and moves it
-	// into the file in the background. Writes are as durable and several times as
-	// fast. The price is memory, and a second file, named with "-journal" added, that
-	// must stay with the first until a clean shutdown. Every Open replays a log that
-	// it finds, with or without this option.
+	// Journal makes Open fail where the store cannot have a journal. By default a write is
+	// acknowledged once it is in a log beside the file, named with "-journal" added, which
+	// must stay with the file until a clean shutdown. If the file is mounted alone or its
+	// folder is read-only, the default is to log a warning and do as with SingleFile.
 	Journal bool
 	// SingleFile keeps the store to one file, and writes straight to it. Writes are as
 	// durable, but slower, and put several times as many bytes on the device. A journal

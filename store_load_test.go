@@ -29,7 +29,7 @@ func TestOnlyALargeRecordWaitsForMemory(t *testing.T) {
 	for _, journal := range []bool{false, true} {
 		for size, wantCalls := range map[int]int{1000: 0, 100_000: 1} {
 			req := onceward.Request{Scope: "s", Key: "k", Fingerprint: onceward.NoFingerprint}
-			s := storeWithOutcome(t, onceward.Options{Journal: journal}, req, size)
+			s := storeWithOutcome(t, onceward.Options{SingleFile: !journal}, req, size)
 			calls := 0
 			req.AwaitMemory = func(_ context.Context, recordSize int) error {
 				calls++

@@ -18,7 +18,7 @@ func TestBehaviour(t *testing.T) {
 	for name, journal := range map[string]bool{"file": false, "journal": true} {
 		t.Run(name, func(t *testing.T) {
 			storetest.Run(t, func(t *testing.T, opts onceward.Options) storetest.Env {
-				opts.Journal = journal
+				opts.SingleFile = !journal
 				return oncetest.New(t, opts)
 			})
 		})

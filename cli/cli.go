@@ -17,8 +17,8 @@ type Options struct {
 	// DB is the store to use if neither --db nor ONCEWARD_DB names one.
 	DB string
 	// Store is what the service gives to [onceward.Open], for when no service holds the
-	// file. Each command sets ReadOnly, MustExist, Salvage and LockWait itself, and only
-	// reconcile runs the Reconcilers, unless it is given a URL to ask.
+	// file. Each command sets ReadOnly, MustExist, Salvage, LockWait, Journal and SingleFile
+	// itself, and only reconcile runs the Reconcilers, unless it is given a URL to ask.
 	Store onceward.Options
 }
 

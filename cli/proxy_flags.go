@@ -80,7 +80,7 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 		"believe \"it did not happen\" only `D` after the interruption; longer than the upstream can go on working (default: --timeout and 30s more)")
 	flags.BoolVar(&f.RerunUnknown, "rerun-unknown", false, "forward the retry of an unknown outcome; only for an upstream that deduplicates by itself")
 
-	flags.BoolVar(&f.store.Journal, "journal", f.store.Journal, "acknowledge writes from a log beside the file: as durable, and faster")
+	flags.BoolVar(&f.store.Journal, "journal", f.store.Journal, "refuse to start where no journal can lie beside the file, rather than write straight to it")
 	flags.BoolVar(&f.store.SingleFile, "single-file", f.store.SingleFile, "keep no journal, and write straight to the file: as durable, but slower")
 	flags.BoolVar(&f.store.MustExist, "must-exist", f.store.MustExist, "do not create the store, so that a missing volume is not taken for an empty one")
 	flags.Var(spanFlag{to: &f.store.LockWait}, "lock-wait", "wait `D` for another process to let go of the file, as in an upgrade")

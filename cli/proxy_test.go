@@ -158,7 +158,7 @@ func inspected(t *testing.T, db, key string) (rec struct{ State string }) {
 }
 
 func TestProxyRecoversKilledRequestsThroughTheReconcileURL(t *testing.T) {
-	for _, mode := range []string{"--journal=false", "--journal"} {
+	for _, mode := range []string{"--single-file", "--journal"} {
 		t.Run(mode, func(t *testing.T) {
 			t.Parallel()
 			db, upstream := proxyDB(t), newTill(t)

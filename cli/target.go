@@ -100,6 +100,9 @@ func errNoStore(path string) error {
 func (a *app) storeOptions(cmd *cobra.Command, need access) onceward.Options {
 	opts := a.opts.Store
 	opts.ReadOnly, opts.MustExist, opts.LockWait = !need.writes(), true, patience
+	// A command that is killed must leave no journal: it may run as another user than the
+	// service, or outside a container into which the file is mounted alone.
+	opts.Journal, opts.SingleFile = false, true
 	opts.Salvage = need == checking || need == repairing
 	if need != reconciling {
 		opts.Reconcilers = nil

@@ -23,8 +23,8 @@ const shutdownLimit = time.Minute
 // maxElapsed keeps the clock far from overflowing, which would set it back.
 const maxElapsed = 100 * 366 * 24 * time.Hour
 
-// Harness runs a store in a temporary file. Its clock stands still, and nothing
-// happens in the background, except in [Harness.Advance]. It is safe for concurrent use.
+// Harness runs a store in a temporary file. Its clock stands still, and no record
+// changes in the background, except in [Harness.Advance]. It is safe for concurrent use.
 type Harness struct {
 	tb      testing.TB
 	path    string

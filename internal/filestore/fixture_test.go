@@ -39,10 +39,10 @@ func open(t *testing.T, path string, config driver.Config, opts Options) *Store 
 // inBothModes runs a test with a journal and without, beside the other tests.
 func inBothModes(t *testing.T, test func(*testing.T, driver.Config)) {
 	t.Parallel()
-	for name, journal := range map[string]bool{"default": false, "journal": true} {
+	for name, journal := range map[string]bool{"file": false, "journal": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			test(t, driver.Config{Journal: journal})
+			test(t, driver.Config{SingleFile: !journal})
 		})
 	}
 }

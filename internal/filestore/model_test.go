@@ -176,7 +176,7 @@ func newJournalModel(t *testing.T, seed uint64) *journalModel {
 	m.openGate = sync.OnceFunc(func() { close(m.gate) })
 
 	// The store is opened without a log, and then given a journal whose checkpoints wait at the gate.
-	s := open(t, tempPath(t), driver.Config{}, Options{BundleBytes: 64})
+	s := open(t, tempPath(t), driver.Config{SingleFile: true}, Options{BundleBytes: 64})
 	t.Cleanup(m.openGate)
 	s.journal.Abandon()
 	s.config.Journal = true
@@ -353,7 +353,7 @@ func (m *journalModel) checkCrash() {
 	require.NoError(m, errors.Join(s.Backup(context.Background(), backup, nil), s.Close()))
 	require.NoError(m, checked(backup, readOnly).Close())
 
-	s = checked(crashed, driver.Config{Journal: m.rand.IntN(2) == 0})
+	s = checked(crashed, driver.Config{SingleFile: m.rand.IntN(2) != 0})
 	m.checkIndex(s)
 	require.NoError(m, s.Close())
 	require.NoFileExists(m, crashed+wal.Suffix)

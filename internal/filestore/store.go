@@ -1,5 +1,5 @@
-// Package filestore is the driver that keeps rows in a bbolt file, with a journal beside it if
-// one is wanted. It knows nothing of what the rows mean.
+// Package filestore is the driver that keeps rows in a bbolt file, as a rule with a journal
+// beside it (see mode.go). It knows nothing of what the rows mean.
 //
 // A read goes to the journal's overlay, and then to the file. Every write of rows goes
 // through the committer in commit.go. Package layout says where things are in the file,
@@ -51,6 +51,11 @@ type Store struct {
 	journal  *wal.Journal
 	resident boltfile.ResidentSet
 
+	// journalRequired means that Open fails if no log can lie beside the file.
+	journalRequired bool
+	// stopProgress ends what keepProgress started, if anything.
+	stopProgress func()
+
 	committer
 	room    room
 	filter  filterState
@@ -99,8 +104,14 @@ func Open(path string, config driver.Config, opts Options) (*Store, error) {
 	if opts.Clock == nil {
 		opts.Clock = clock.System()
 	}
+	if opts.Limits == (wal.Limits{}) {
+		opts.Limits = limitsFor(config.MaxBytes)
+	}
 	s := &Store{config: config, opts: opts, db: db, outbox: outboxState{changed: make(chan struct{}, 1)}}
 	s.readers.File, s.readers.Prepare = db, func(tx *bbolt.Tx) *layout.Table { return layout.Peek(tx, db) }
+	if err := s.chooseMode(); err != nil {
+		return nil, errors.Join(err, db.Close())
+	}
 	s.initCommitter()
 
 	saved, err := s.readSaved()
@@ -113,6 +124,9 @@ func Open(path string, config driver.Config, opts Options) (*Store, error) {
 		s.journal.Abandon()
 		s.readers.Pause()
 		return nil, errors.Join(err, db.Close())
+	}
+	if s.config.Journal && !s.Wrecked() {
+		s.stopProgress = s.keepProgress()
 	}
 	return s, nil
 }
@@ -162,6 +176,9 @@ func recoverLog(tx *bbolt.Tx, path string) (head layout.Head, r *wal.Recovery, e
 		return head, nil, err
 	}
 	r, err = wal.Recover(path+wal.Suffix, binding, head)
+	if err == nil && binding.Needed {
+		err = r.Require(path+wal.Suffix, layout.ReadProgress(tx, binding.ID))
+	}
 	return head, r, err
 }
 
@@ -204,7 +221,7 @@ func (s *Store) resume(saved savedState) error {
 	if err := s.journal.Resume(saved.recovery); err != nil {
 		return err
 	}
-	if err := s.renewLog(); err != nil && !errors.Is(err, driver.ErrFull) {
+	if err := s.startJournal(); err != nil {
 		return err
 	}
 	if err := s.findSuperseded(); err != nil {
@@ -333,6 +350,9 @@ func (s *Store) keepClock(ctx context.Context) {
 func (s *Store) Close() error {
 	s.writer.Wait()
 	defer s.writer.Unlock()
+	if s.stopProgress != nil {
+		s.stopProgress()
+	}
 	if errors.Is(s.journal.Failed(), driver.ErrClosed) {
 		return nil
 	}

@@ -1,6 +1,6 @@
 package wal
 
-// The layout of the log, version 1. Numbers are big-endian, and a crc is a CRC-32C
+// The layout of the log, version 2. Numbers are big-endian, and a crc is a CRC-32C
 // of all that comes before it.
 //
 //	block 0    magic, version, ID, crc        written once
@@ -28,7 +28,7 @@ import (
 
 const (
 	magic   = "onceward journal"
-	version = 1
+	version = 2
 	// blockSize is the most that a torn write is expected to spoil around itself.
 	blockSize  = 4096
 	headerSize = len(layout.LogID{}) + 8 + 8 + 4 + crc32.Size
@@ -44,17 +44,6 @@ type frame struct {
 	seq     uint64
 	head    layout.Head
 	changes []*layout.Change
-	at      int64 // where it was read
-}
-
-// clone returns a frame that stays as it is when f enters an overlay.
-func (f *frame) clone() *frame {
-	c := *f
-	c.changes = make([]*layout.Change, len(f.changes))
-	for i, change := range f.changes {
-		c.changes[i] = new(*change)
-	}
-	return &c
 }
 
 func seal(b []byte) []byte { return bigEndian.AppendUint32(b, crc32.Checksum(b, castagnoli)) }

@@ -219,7 +219,11 @@ func (j *Journal) Retire(ctx context.Context) error {
 		if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
 			continue
 		}
-		if err := os.Remove(path); err != nil {
+		err := os.Remove(path)
+		if Forbidden(err) {
+			continue // the file knows that it has applied this log
+		}
+		if err != nil {
 			return err
 		}
 		// It must not come back beside a file that was replaced since.

@@ -5,7 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
+	"strings"
+	"sync/atomic"
+	"syscall"
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
@@ -29,6 +33,29 @@ const MaxRevisions = maxLength
 // ErrNoPlace means that a frame was not written, and left no trace.
 var ErrNoPlace = errors.New("the log has no place for the frame")
 
+// Forbidden reports whether err means that a log may not be made or removed where it goes.
+func Forbidden(err error) bool {
+	return errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS) || errors.Is(err, syscall.ENAMETOOLONG)
+}
+
+// Progress names a frame that is durable in a log.
+type Progress struct {
+	Log   layout.LogID
+	Frame uint64
+}
+
+// Progress returns the last frame that was flushed, and whether the file has yet to take it.
+func (j *Journal) Progress() (p Progress, unapplied bool) {
+	l := j.log.Load()
+	if l == nil {
+		return Progress{}, false
+	}
+	p = Progress{Log: l.id, Frame: l.flushed.Load()}
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	return p, p.Frame > j.applied
+}
+
 // Device is the open file of a log.
 type Device interface {
 	io.WriterAt
@@ -48,6 +75,8 @@ type log struct {
 	newest []uint64
 	end    int64 // of the last frame
 	buf    []byte
+	// flushed is the number of the last frame that is durable. Anybody may read it.
+	flushed atomic.Uint64
 }
 
 // createLog builds an empty log under another name and moves it to path.
@@ -71,6 +100,7 @@ func createLog(path string, wrap func(Device) Device) (_ *log, err error) {
 	if err != nil {
 		return nil, err
 	}
+	shareAccess(file, strings.TrimSuffix(path, Suffix))
 	if _, err = file.WriteAt(start, 0); err == nil {
 		err = file.Sync()
 	}
@@ -120,6 +150,7 @@ func (l *log) append(f *frame, applied uint64) (size int64, err error) {
 	if err := l.device.Flush(); err != nil {
 		return 0, err
 	}
+	l.flushed.Store(f.seq)
 	l.end = h.at + h.size()
 	for s := h.at / segmentSize; s*segmentSize < l.end; s++ {
 		l.newest[s] = f.seq

@@ -310,3 +310,18 @@ func FuzzRead(f *testing.F) {
 		}
 	})
 }
+
+func TestAFrameThatIsKnownToBeDurableIsNotWrittenAgain(t *testing.T) {
+	t.Parallel()
+	l := newTrail(t).fill(t, 3, 100)
+	path := filepath.Join(t.TempDir(), "log")
+	require.NoError(t, os.WriteFile(path, l.disk.seen, 0o600))
+	r, err := Recover(path, l.binding(), layout.Head{})
+	require.NoError(t, err)
+	require.NoError(t, r.Require(path, 3))
+	require.NoError(t, r.secure(path))
+
+	image, err := os.ReadFile(path)
+	require.NoError(t, err)
+	assert.True(t, bytes.Equal(l.disk.seen, image), "a power cut could tear it")
+}

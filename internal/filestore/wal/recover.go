@@ -30,8 +30,14 @@ type Recovery struct {
 
 	binding layout.Binding
 	overlay
-	// last is the last frame, if it is whole and no later one shows that it was flushed.
-	last *frame
+	// last is the last frame as it was read, if it is whole and nothing shows that it was flushed.
+	last storedFrame
+}
+
+// storedFrame is a frame's bytes, in the format of its log. It is empty if there is no frame.
+type storedFrame struct {
+	header
+	bytes []byte
 }
 
 func newRecovery(b layout.Binding, head layout.Head) *Recovery {
@@ -105,7 +111,7 @@ func (r *Recovery) read(path string, file io.ReaderAt, size int64) error {
 	}
 
 	for seq := b.Applied + 1; seq <= last; seq++ {
-		f, size, err := readFrame(file, headers[seq])
+		f, stored, err := readFrame(file, headers[seq])
 		switch {
 		case err != nil:
 			return err
@@ -121,9 +127,9 @@ func (r *Recovery) read(path string, file io.ReaderAt, size int64) error {
 			return damaged(path, fmt.Sprintf("does not follow from the file at frame %d", seq))
 		}
 		if seq == last {
-			r.last = f.clone()
+			r.last = stored
 		}
-		r.add(f, size)
+		r.add(f, stored.size())
 		r.Head = f.head
 		if seq == b.Applying {
 			r.freeze()
@@ -136,12 +142,24 @@ func (r *Recovery) read(path string, file io.ReaderAt, size int64) error {
 	return nil
 }
 
+// Require returns an error if the log at path ends before frame flushed, which the file
+// has recorded as durable.
+func (r *Recovery) Require(path string, flushed uint64) error {
+	if r.active.seq < flushed {
+		return damaged(path, fmt.Sprintf("has lost its end or is an older copy, with %d frames of at least %d", r.active.seq, flushed))
+	}
+	if r.last.seq <= flushed {
+		r.last = storedFrame{} // writing it again could only tear it
+	}
+	return nil
+}
+
 // secure makes the last frame durable before anything rests on it. Its writer may
 // have been killed before the flush, or the flush may have failed, after which the
 // kernel shows a page that it will never write. So the frame is written again: at
 // the end of the log, where tearing it harms nothing, or in place if there is no room.
 func (r *Recovery) secure(path string) (err error) {
-	if r.last == nil {
+	if r.last.bytes == nil {
 		return nil
 	}
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
@@ -153,9 +171,9 @@ func (r *Recovery) secure(path string) (err error) {
 	if err != nil {
 		return err
 	}
-	b := r.last.encode(nil)
+	b := r.last.bytes[:int64(headerSize)+r.last.length]
 	for _, at := range []int64{roundUp(end, blockSize), r.last.at} {
-		h := header{at: at, seq: r.last.seq, length: int64(len(b) - headerSize)}
+		h := header{at: at, seq: r.last.seq, length: r.last.length}
 		_, err = file.WriteAt(finish(b, r.binding.ID, h), at)
 		if !boltfile.IsNoRoom(err) {
 			break
@@ -224,22 +242,22 @@ func spoiltHeader(block []byte, id layout.LogID) bool {
 	return bytes.HasPrefix(block, id[:]) != sealed(mended[:])
 }
 
-// readFrame returns the candidate that is whole, and its size, or nil.
-func readFrame(file io.ReaderAt, candidates []header) (*frame, int64, error) {
+// readFrame returns the candidate that is whole, parsed and as it is stored, or nil.
+func readFrame(file io.ReaderAt, candidates []header) (*frame, storedFrame, error) {
 	for _, h := range candidates {
 		b := make([]byte, h.size())
 		if _, err := file.ReadAt(b, h.at); err != nil {
-			return nil, 0, err
+			return nil, storedFrame{}, err
 		}
 		if !sealed(b) {
 			continue
 		}
 		if f, ok := parseBody(b[headerSize:][:h.length]); ok {
-			f.seq, f.at = h.seq, h.at
-			return &f, h.size(), nil
+			f.seq = h.seq
+			return &f, storedFrame{h, b}, nil
 		}
 	}
-	return nil, 0, nil
+	return nil, storedFrame{}, nil
 }
 
 // follows reports whether f gives out the revisions that come after revision. If

@@ -88,14 +88,14 @@ func pick[T any](rng *rand.Rand, from ...T) T { return from[rng.IntN(len(from))]
 type mode string
 
 const (
-	plain     mode = "default"
+	plain     mode = "file"
 	journaled mode = "journal"
 )
 
 var modes = []mode{plain, journaled}
 
 func (m mode) options() onceward.Options {
-	return onceward.Options{Journal: m == journaled, Logger: slog.New(slog.DiscardHandler)}
+	return onceward.Options{SingleFile: m != journaled, Logger: slog.New(slog.DiscardHandler)}
 }
 
 // inBothModes runs a check in each mode, beside the other checks.
