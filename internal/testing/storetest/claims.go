@@ -151,8 +151,8 @@ var claims = []behaviour{
 	}},
 
 	{"a cause is stored without the secrets in its URLs", func(s *suite) {
-		s.NoError(s.reserve(request("k")).Abandon(s.ctx, onceward.Response{}, errors.New(`Post "https://bank.example/pay?api_key=s3": EOF`)))
-		s.Equal(`Post "https://bank.example/pay?REDACTED": EOF`, s.get("k").Error)
+		s.NoError(s.reserve(request("k")).Abandon(s.ctx, onceward.Response{}, errors.New(`calling "https://bank.example/pay?api_key=s3": EOF`)))
+		s.Equal(`calling "https://bank.example/pay?REDACTED": EOF`, s.get("k").Error)
 	}},
 
 	{"the operation ID and notes pass from attempt to attempt", func(s *suite) {
