@@ -74,21 +74,35 @@ func (s *boltStore) reserve(_ context.Context, req request) (completer, []byte, 
 	}, nil, nil
 }
 
-func putBolt(tx *bbolt.Tx, key string, e entry) error {
+func expiryIndex(tx *bbolt.Tx) *bbolt.Bucket {
 	index := tx.Bucket(expiryBucket)
 	index.FillPercent = 0.9 // it is mostly appended to
-	return errors.Join(tx.Bucket(recordsBucket).Put([]byte(key), e), index.Put(e.indexKey(key), nil))
+	return index
+}
+
+func putBolt(tx *bbolt.Tx, key string, e entry) error {
+	return errors.Join(tx.Bucket(recordsBucket).Put([]byte(key), e), expiryIndex(tx).Put(e.indexKey(key), nil))
 }
 
 func (s *boltStore) load(_ context.Context, reqs iter.Seq[request]) error {
 	s.db.NoSync = true
 	defer func() { s.db.NoSync = false }()
-	return inBatches(reqs, 50_000, func(batch []request) error {
-		// Nodes split only at commit, so a large transaction is quadratic unless it is in order.
+	return inBatches(reqs, 250_000, func(batch []request) error {
+		// Nodes split only at commit, so a large transaction is quadratic unless each bucket is written in order.
 		slices.SortFunc(batch, func(a, b request) int { return strings.Compare(a.key, b.key) })
 		return s.db.Update(func(tx *bbolt.Tx) error {
+			records, index := tx.Bucket(recordsBucket), expiryIndex(tx)
+			var indexKeys [][]byte
 			for _, req := range batch {
-				if err := putBolt(tx, req.key, newEntry(req.fingerprint(), req.due, req.body)); err != nil {
+				e := newEntry(req.fingerprint(), req.due, req.body)
+				if err := records.Put([]byte(req.key), e); err != nil {
+					return err
+				}
+				indexKeys = append(indexKeys, e.indexKey(req.key))
+			}
+			slices.SortFunc(indexKeys, bytes.Compare)
+			for _, key := range indexKeys {
+				if err := index.Put(key, nil); err != nil {
 					return err
 				}
 			}
