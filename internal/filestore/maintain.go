@@ -5,10 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"sync"
 	"time"
-
-	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
@@ -29,19 +26,26 @@ func (s *Store) Wrecked() bool {
 	return wrecked
 }
 
-// snapshot runs fn on the file with every acknowledged write. If the journal cannot be moved into
-// the file, as in a store that is read-only or has no room, unapplied is what the snapshot lacks.
-func (s *Store) snapshot(ctx context.Context, fn func(from pages.Snapshot, unapplied []*layout.Step) error) error {
+// pin returns a commit of the file with every acknowledged write. If the journal cannot be moved into
+// the file, as in a store that is read-only or has no room, unapplied is what that commit lacks.
+func (s *Store) pin(ctx context.Context) (_ boltfile.Pin, unapplied []*layout.Step, _ error) {
 	unapplied, resume, err := s.journal.Pause(ctx)
+	if err != nil {
+		return boltfile.Pin{}, nil, err
+	}
+	defer resume()
+	pin, err := s.db.Pin()
+	return pin, unapplied, err
+}
+
+// snapshot runs fn on what pin returns.
+func (s *Store) snapshot(ctx context.Context, fn func(from pages.Snapshot, unapplied []*layout.Step) error) error {
+	pin, unapplied, err := s.pin(ctx)
 	if err != nil {
 		return err
 	}
-	resume = sync.OnceFunc(resume)
-	defer resume()
-	return s.db.View(func(tx *bbolt.Tx) error {
-		resume()
-		return fn(s.db.Pages(tx), unapplied)
-	})
+	defer pin.Release()
+	return fn(pin.Snapshot, unapplied)
 }
 
 // replace holds back every write, and puts the file that fill makes in place of the store's.
@@ -75,15 +79,11 @@ func (s *Store) replace(ctx context.Context, fill func(from pages.Snapshot, to *
 		}
 		if running := head.Rows[driver.Running]; err == nil && running > 0 && !s.Wrecked() {
 			// The new file has no room to spare. What is held for responses starts small again, or
-			// one large response would undo the compaction. If this fails, the next write reports it.
+			// one large response would be held for each of them. If this fails, the next write reports it.
 			s.room.usualRow.Store(0)
 			_ = s.db.Hold(ctx, s.room.forResponses(running))
 		}
-		if boltfile.IsNoRoom(err) && !errors.Is(err, boltfile.ErrFailed) {
-			return fmt.Errorf("%w; the file is as it was, and reuses its free pages; to rebuild it, free about %d MiB beside it, "+
-				"or move it to a larger disk and do that there", err, s.db.Used()>>20+1)
-		}
-		return err
+		return s.adviseOnRoom(err)
 	})
 }
 
@@ -127,13 +127,6 @@ func (s *Store) Backup(ctx context.Context, path string, progress driver.Progres
 		return s.snapshot(ctx, func(from pages.Snapshot, unapplied []*layout.Step) error {
 			return s.newJob(ctx, progress).Backup(from, unapplied, to, gap)
 		})
-	})
-}
-
-// Compact implements driver.Maintainer.
-func (s *Store) Compact(ctx context.Context, progress driver.Progress) error {
-	return s.replace(ctx, func(from pages.Snapshot, to *boltfile.Draft) error {
-		return s.newJob(ctx, progress).Copy(from, nil, to)
 	})
 }
 

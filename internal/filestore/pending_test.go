@@ -179,7 +179,7 @@ func (b *busyFile) spoilBundle(key string, spoil func(page []byte, at int)) {
 	}
 }
 
-func TestACopyHasNoPendingIndexAndNoTraceOfWhatWasPurgedFromIt(t *testing.T) {
+func TestACopyHasNoTraceOfWhatWasPurgedFromThePendingIndex(t *testing.T) {
 	t.Parallel()
 	if runtime.GOOS == "windows" {
 		t.Skip("an open file cannot be replaced")
@@ -195,10 +195,10 @@ func TestACopyHasNoPendingIndexAndNoTraceOfWhatWasPurgedFromIt(t *testing.T) {
 		content, err := os.ReadFile(s.db.Path())
 		require.NoError(t, err)
 		require.False(t, bytes.Contains(content, []byte(erased.Scope)))
-		require.False(t, hasFeature(t, s, layout.FeaturePending))
 		requireKnown(t, s, settledIDs...)
 		require.Empty(t, damageIn(t, s))
 	}
+	require.False(t, hasFeature(t, restored, layout.FeaturePending))
 }
 
 func TestAFilterHasThePendingKeysWhileTheyAreMerged(t *testing.T) {

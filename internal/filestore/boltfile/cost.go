@@ -1,7 +1,7 @@
 package boltfile
 
-// bbolt tells neither what a commit is about to write nor where its free pages lie, so
-// both are read by reflection, as in rewrite.go. A test fails on a release with other fields.
+// bbolt does not tell what a commit is about to write, so that is read by reflection, as in
+// rewrite.go. A test fails on a release with other fields.
 
 import (
 	"reflect"
@@ -70,25 +70,4 @@ func (c *cost) addNode(n node) {
 	c.small += max(small, PageSize)
 	c.large += large
 	c.largest = max(c.largest, min(large, maxUnsplit*widest))
-}
-
-// hasFreePages reports whether the free pages add up to bytes, and to inRuns if only whole
-// runs of runPages are counted. The caller is in a write transaction.
-func hasFreePages(db *bbolt.DB, bytes, inRuns, runPages int64) bool {
-	ids := reflect.ValueOf(db).Elem().FieldByName("freelist").Elem().Elem().FieldByName("ids")
-	if int64(ids.Len())*PageSize < bytes {
-		return false
-	}
-	var run int64
-	for i := 0; i < ids.Len() && inRuns > 0; i++ {
-		if i > 0 && ids.Index(i).Uint() != ids.Index(i-1).Uint()+1 {
-			run = 0
-		}
-		run++
-		if run == runPages {
-			inRuns -= runPages * PageSize
-			run = 0
-		}
-	}
-	return inRuns <= 0
 }

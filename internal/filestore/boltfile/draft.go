@@ -2,12 +2,10 @@ package boltfile
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"runtime"
 
 	"go.etcd.io/bbolt"
 
@@ -15,7 +13,8 @@ import (
 )
 
 const (
-	// batchBytes bounds what a draft holds in memory. An entry weighs entryBytes more than its length.
+	// batchBytes bounds what a draft holds in memory. An entry weighs entryBytes more than its length,
+	// and each page that is changed weighs its size.
 	batchBytes = 4 << 20
 	entryBytes = 128
 )
@@ -24,6 +23,10 @@ const (
 type Draft struct {
 	tx      *bbolt.Tx
 	pending int
+	// flushes means that each batch is flushed. One flush of the whole would hold up those of other files.
+	flushes bool
+	// chosen has the buckets whose fill has been chosen for this batch.
+	chosen map[*bbolt.Bucket]bool
 }
 
 // Tx returns the transaction to write in. Wrote may end it.
@@ -32,7 +35,8 @@ func (d *Draft) Tx() *bbolt.Tx { return d.tx }
 // Wrote counts an entry of n bytes, and moves to a new transaction when there are enough.
 func (d *Draft) Wrote(n int) error {
 	d.pending += n + entryBytes
-	if d.pending < batchBytes {
+	stats := d.tx.Stats()
+	if int64(d.pending)+stats.GetNodeCount()*PageSize < batchBytes {
 		return nil
 	}
 	return d.commit()
@@ -43,8 +47,14 @@ func (d *Draft) commit() error {
 	if err := errors.Join(stamp(d.tx), d.tx.Commit()); err != nil {
 		return err
 	}
+	if d.flushes {
+		if err := db.Sync(); err != nil {
+			return err
+		}
+	}
 	tx, err := db.Begin(true)
 	if err == nil {
+		clear(d.chosen)
 		d.tx, d.pending = tx, 0
 	}
 	return err
@@ -54,7 +64,6 @@ func (d *Draft) bucket(path pages.Path) *bbolt.Bucket {
 	b := d.tx.Cursor().Bucket()
 	for _, name := range path {
 		b = b.Bucket(name)
-		b.FillPercent = 1 // entries come in order
 	}
 	return b
 }
@@ -62,7 +71,11 @@ func (d *Draft) bucket(path pages.Path) *bbolt.Bucket {
 // Enter makes a bucket, if need be, within one that it has made.
 func (d *Draft) Enter(path pages.Path, sequence uint64) error {
 	name := path[len(path)-1]
-	b, err := d.bucket(path[:len(path)-1]).CreateBucketIfNotExists(name)
+	parent := d.bucket(path[:len(path)-1])
+	if len(path) > 1 {
+		d.chooseFill(parent, name)
+	}
+	b, err := parent.CreateBucketIfNotExists(name)
 	if err != nil {
 		return err
 	}
@@ -74,10 +87,40 @@ func (d *Draft) Enter(path pages.Path, sequence uint64) error {
 
 // Put copies an entry into a bucket that Enter has made.
 func (d *Draft) Put(path pages.Path, key, value []byte) error {
-	if err := d.bucket(path).Put(key, bytes.Clone(value)); err != nil {
+	b := d.bucket(path)
+	d.chooseFill(b, key)
+	if err := b.Put(key, bytes.Clone(value)); err != nil {
 		return err
 	}
 	return d.Wrote(len(key) + len(value))
+}
+
+// chooseFill gives a bucket full pages if the first key that this batch adds comes at its end.
+// Elsewhere the next entry would split them again.
+func (d *Draft) chooseFill(b *bbolt.Bucket, key []byte) {
+	if d.chosen[b] {
+		return
+	}
+	d.chosen[b] = true
+	if last, _ := b.Cursor().Last(); bytes.Compare(key, last) > 0 {
+		b.FillPercent = 1
+	}
+}
+
+// Delete removes an entry.
+func (d *Draft) Delete(path pages.Path, key []byte) error {
+	if err := d.bucket(path).Delete(key); err != nil {
+		return err
+	}
+	return d.Wrote(0)
+}
+
+// DeleteBucket removes a bucket and all within it.
+func (d *Draft) DeleteBucket(path pages.Path) error {
+	if err := d.bucket(path[:len(path)-1]).DeleteBucket(path[len(path)-1]); err != nil {
+		return err
+	}
+	return d.Wrote(0)
 }
 
 // build makes a whole, flushed database beside path. It has the mode and owner of like,
@@ -105,12 +148,12 @@ func writeDraft(name string, like fs.FileInfo, fill func(*Draft) error) (err err
 			return fmt.Errorf("the new file cannot be given the old one's owner, group and mode; run this as its owner, and give it a group that the owner is in: %w", err)
 		}
 	}
-	// Nothing counts until the one flush below.
+	// Nothing counts until the flush below.
 	db, err := bbolt.Open(file.Name(), 0o600, &bbolt.Options{PageSize: PageSize, NoSync: true, NoGrowSync: true})
 	if err != nil {
 		return err
 	}
-	d := &Draft{}
+	d := &Draft{chosen: map[*bbolt.Bucket]bool{}}
 	if d.tx, err = db.Begin(true); err == nil {
 		err = guard(func() error { return d.fill(fill) })
 		_ = d.tx.Rollback()
@@ -130,69 +173,4 @@ func (d *Draft) fill(fill func(*Draft) error) error {
 	}
 	// If the newer header is ever lost, the older must not show half a database.
 	return d.commit()
-}
-
-// Replace fills a new database from the pages of this one, and puts it in its place.
-// Writers wait meanwhile, and readers do not. Once the new one is in use it calls done,
-// before the next writer starts. A crash leaves either database, whole.
-func (f *File) Replace(ctx context.Context, fill func(from pages.Snapshot, to *Draft) error, done func()) error {
-	if runtime.GOOS == "windows" {
-		return fmt.Errorf("an open file cannot be replaced on Windows; stop the service and put a backup in its place: %w", errors.ErrUnsupported)
-	}
-	old, err := f.beginWrite(ctx)
-	if err != nil {
-		return err
-	}
-	defer func() {
-		f.endWrite()
-		if f.current.Load() != old {
-			_ = old.close() // it has no name, and nothing left to flush
-		}
-	}()
-	from, wrecked := f.Wreck()
-	if !wrecked {
-		// With no writer, the pages stay as they are after the transaction.
-		if err := f.Peek(func(tx *bbolt.Tx) error { from = f.Pages(tx); return nil }); err != nil {
-			return err
-		}
-	}
-	like, err := old.handle.Stat()
-	if err != nil {
-		return err
-	}
-	draft, err := build(f.target, like, func(d *Draft) error { return fill(from, d) })
-	if err != nil {
-		return err
-	}
-	defer draft.remove()
-	// Whoever opens the name from now on must find it locked.
-	next, err := lock(draft.name, false, 0)
-	if err != nil {
-		return err
-	}
-	if err := f.adopt(draft.name, next); err != nil {
-		return errors.Join(err, next.close())
-	}
-	done()
-	if err := SyncFolder(f.target); err != nil {
-		// A crash could bring the old file back, without whatever is written to the new one.
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		f.failure = fmt.Errorf("%w: %w", ErrFailed, err)
-		return f.failure
-	}
-	return nil
-}
-
-func (f *File) adopt(draft string, next *volume) error {
-	f.naming.Lock()
-	defer f.naming.Unlock()
-	if err := f.current.Load().named(f.target); err != nil {
-		return err // what has the name now is not ours to overwrite
-	}
-	if err := os.Rename(draft, f.target); err != nil {
-		return err
-	}
-	f.current.Store(next)
-	return nil
 }

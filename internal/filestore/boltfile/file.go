@@ -8,11 +8,12 @@
 //     is refused until the file is opened again. A full disk leaves the last
 //     commit standing, and writes work again once there is room.
 //   - Room is held ahead of use, and a commit can be made to leave some to others.
+//   - What a commit costs does not depend on how many pages are free.
 //   - A file that was overwritten while it was open is neither read nor written again.
 //   - A damaged page gives an error, where bbolt would panic or fault. Open looks
 //     for the damage that bbolt would not survive, or would spread.
-//   - Replace puts a new file in the old one's place, and one of the two is locked
-//     throughout.
+//   - Compact and Replace put a new file in the old one's place, and one of the two is
+//     locked throughout.
 package boltfile
 
 import (
@@ -55,6 +56,11 @@ type File struct {
 
 	writer       chan struct{} // held for the length of a write
 	writingSince atomic.Pointer[time.Time]
+
+	// promised is what Hold was last asked for. switching means that Compact has read it.
+	promised  atomic.Int64
+	switching atomic.Bool
+	pacer     atomic.Pointer[pacer]
 
 	mu      sync.Mutex
 	flushed sync.Cond // signalled when durable or failure changes
@@ -114,6 +120,9 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 	if f.wreck != nil {
 		return f.wreck
 	}
+	if err := f.pacer.Load().wait(ctx); err != nil {
+		return err
+	}
 	v, err := f.beginWrite(ctx)
 	if err != nil {
 		return err
@@ -125,20 +134,16 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 
 	// Reserve grows the file, and may limit this commit.
 	v.db.AllocSize, v.db.MaxSize, v.nextLargest = 0, 0, v.largest.Load()
+	v.move, v.full = nil, false
 	committing := false
 	_, err = v.transact(true, func(tx *bbolt.Tx) error {
-		if err := fn(tx); err != nil {
-			return err
+		err := fn(tx)
+		if err == nil {
+			err = f.prepareCommit(v, tx)
 		}
-		if time.Since(*f.writingSince.Load()) > verifyAfter {
-			if err := f.verify(v); err != nil {
-				return err
-			}
+		if err != nil {
+			v.undoMove()
 		}
-		if err := stamp(tx); err != nil {
-			return err
-		}
-		err := v.vetRewrites(tx.Cursor().Bucket())
 		committing = err == nil
 		return err
 	})
@@ -149,6 +154,22 @@ func (f *File) Update(ctx context.Context, fn func(*bbolt.Tx) error, done func()
 		done()
 	}
 	return err
+}
+
+// prepareCommit adds the file's own changes to a transaction, and checks that it is safe to commit.
+func (f *File) prepareCommit(v *volume, tx *bbolt.Tx) error {
+	if time.Since(*f.writingSince.Load()) > verifyAfter {
+		if err := f.verify(v); err != nil {
+			return err
+		}
+	}
+	if err := stamp(tx); err != nil {
+		return err
+	}
+	if err := v.fitFreeList(tx); err != nil {
+		return err
+	}
+	return v.vetRewrites(tx.Cursor().Bucket())
 }
 
 func (f *File) beginWrite(ctx context.Context) (*volume, error) {
@@ -189,8 +210,12 @@ func (f *File) conclude(v *volume, err error) error {
 		grew := tx.Size() - v.extent.Swap(tx.Size())
 		v.held.Store(max(v.held.Load(), tx.Size()))
 		// Only the commit just made says where the pages in use end. A large one gains nothing.
-		if err == nil && visible == v.durable.Load()+1 && grew > 0 && grew <= smallGrowth {
+		justMade := err == nil && visible == v.durable.Load()+1
+		if justMade && grew > 0 && grew <= smallGrowth {
 			v.pave(tx.Size())
+		}
+		if justMade && v.pins.Load() > 0 {
+			v.free.noteAllocated(uint64((tx.Size()-grew)/PageSize), uint64(tx.Size()/PageSize), uint64(visible))
 		}
 		return nil
 	})
@@ -202,6 +227,8 @@ func (f *File) conclude(v *volume, err error) error {
 	case err == nil:
 		v.durable.Add(1)
 		v.largest.Store(v.nextLargest)
+		v.keepMove()
+		v.countUsed()
 		return nil
 	case traceless && errors.Is(err, driver.ErrDamaged):
 		return err
@@ -306,11 +333,7 @@ func (f *File) Size() (int64, error) {
 }
 
 // Used returns the bytes in pages that hold data.
-func (f *File) Used() int64 {
-	v := f.current.Load()
-	stats := v.db.Stats()
-	return v.extent.Load() - int64(stats.FreePageN+stats.PendingPageN)*PageSize
-}
+func (f *File) Used() int64 { return f.current.Load().used.Load() }
 
 // Close waits for open transactions, and releases the lock.
 func (f *File) Close() error {

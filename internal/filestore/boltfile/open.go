@@ -158,9 +158,13 @@ func lock(path string, readOnly bool, wait time.Duration) (*volume, error) {
 			return err
 		})
 	}
+	if err == nil && !readOnly {
+		err = v.loadParked()
+	}
 	if err != nil {
 		return nil, errors.Join(err, v.close())
 	}
+	v.countUsed()
 	return v, nil
 }
 

@@ -178,7 +178,7 @@ func (r rewrites) deletions() error {
 
 func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
 	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); changed = true {
-		if err := r.node(node{nodes.Value().Elem()}); err != nil {
+		if err := r.node(node{nodes.Value().Elem()}, b.Field(cache.nodes)); err != nil {
 			return false, err
 		}
 	}
@@ -212,7 +212,8 @@ func (r rewrites) path(id uint64, name []byte) error {
 	return damagedPages(fmt.Sprintf("page %d lies too deep", id))
 }
 
-func (r rewrites) node(n node) error {
+// node checks n, which is one of a bucket's cached nodes.
+func (r rewrites) node(n node, cached reflect.Value) error {
 	if err := r.extent(n.id()); err != nil || n.isRoot() {
 		return err
 	}
@@ -222,22 +223,26 @@ func (r rewrites) node(n node) error {
 	// A merge takes an entry from the parent, which may then be merged in turn.
 	for ; !n.isRoot() && !r.merging[n.id()]; n = n.parent() {
 		r.merging[n.id()] = true
-		if err := r.neighbours(n); err != nil {
+		if err := r.neighbours(n, cached); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (r rewrites) neighbours(n node) error {
+func (r rewrites) neighbours(n node, cached reflect.Value) error {
 	parent := n.parent()
 	at, err := parent.find(n.id(), n.first())
 	for i := at - 1; i <= at+1 && err == nil; i += 2 {
 		if i < 0 || i >= parent.len() {
 			continue
 		}
-		id := parent.entry(i, cache.child).Uint()
-		if err = r.extent(id); err == nil {
+		child := parent.entry(i, cache.child)
+		id := child.Uint()
+		if known := cached.MapIndex(reflect.ValueOf(id).Convert(child.Type())); known.IsValid() {
+			// Its page has been read, and is checked in its own turn.
+			_, err = parent.find(id, node{known.Elem()}.first())
+		} else if err = r.extent(id); err == nil {
 			_, err = parent.find(id, pages.FirstKey(r.handle, r.opened.PageSize, id))
 		}
 	}

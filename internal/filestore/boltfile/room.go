@@ -45,7 +45,7 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 	v.nextLargest = max(v.largest.Load(), cost.largest)
 	keep := leave.Bytes + v.workingRoom(v.nextLargest)
 	// Small entries go into any free page, and large ones may all go at the end.
-	free := int64(v.db.Stats().FreePageN) * PageSize
+	free := (int64(v.db.Stats().FreePageN) + v.parkedPages) * PageSize
 	growth := cost.large + max(cost.small-free, 0)
 
 	extent := v.extent.Load()
@@ -64,12 +64,15 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 		return nil
 	}
 
+	if err := v.unparkAll(tx); err != nil {
+		return err
+	}
 	if leave.Bytes == 0 {
 		keep = 0
 	} else {
 		lacking := extent + cost.large + keep - v.end()
 		runPages := max(maxUnsplit*leave.Entry/PageSize+2, minRunPages)
-		if !hasFreePages(v.db, lacking+cost.small, lacking, runPages) {
+		if !v.free.has(lacking+cost.small, lacking, runPages) {
 			return refusal
 		}
 	}
@@ -81,7 +84,8 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 // Hold makes sure of room for bytes more, which later commits will write. It returns
 // driver.ErrFull if the disk lacks it. It waits for the writer only if the file must grow.
 func (f *File) Hold(ctx context.Context, bytes int64) error {
-	if f.Holds(bytes) {
+	f.promised.Store(bytes)
+	if !f.switching.Load() && f.Holds(bytes) {
 		return nil
 	}
 	v, err := f.beginWrite(ctx)
@@ -98,6 +102,9 @@ func (f *File) Hold(ctx context.Context, bytes int64) error {
 	}
 	return err
 }
+
+// Unpromise says that the room which Hold was asked for has been used, so that Compact need not keep it.
+func (f *File) Unpromise() { f.promised.Store(0) }
 
 // Holds reports whether room for bytes more is held already.
 func (f *File) Holds(bytes int64) bool {

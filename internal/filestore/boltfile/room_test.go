@@ -30,13 +30,13 @@ func TestTheCostOfACommitAndTheFreePagesAreReadFromBbolt(t *testing.T) {
 	})
 	require.True(t, f.Holds(0))
 	change(t, f, func(b *bbolt.Bucket) {
-		require.False(t, hasFreePages(b.Tx().DB(), size, 0, minRunPages))
+		require.False(t, f.current.Load().free.has(size, 0, minRunPages))
 		require.NoError(t, b.Delete([]byte("large")))
 		require.True(t, costOf(b.Tx()).deletes)
 	})
 	change(t, f, func(b *bbolt.Bucket) {
-		db := b.Tx().DB()
-		require.True(t, hasFreePages(db, size, size, 64))
-		require.False(t, hasFreePages(db, size, size, 2*size/PageSize), "no run is that long")
+		free := f.current.Load().free
+		require.True(t, free.has(size, size, 64))
+		require.False(t, free.has(size, size, 2*size/PageSize), "no run is that long")
 	})
 }

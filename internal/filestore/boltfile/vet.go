@@ -112,6 +112,10 @@ func (v *volume) vet(verify func(*bbolt.Tx) error, whole bool) (wreck, err error
 		err = snapshot.Walk(look)
 	} else {
 		err = snapshot.Skim(vetPages, look)
+		// Another bbolt program may have copied the list of parked pages to a file where they are in use.
+		if err == nil && stamped != 0 && stamped != v.opened.Commit {
+			err = snapshot.Walk(look)
+		}
 	}
 	if err != nil {
 		return nil, err

@@ -27,6 +27,10 @@ type volume struct {
 	durable atomic.Int64 // the last transaction that is on the disk
 	lent    atomic.Int64 // the newest that beginRead has returned, which may not be there yet
 	extent  atomic.Int64 // the end of the last page in use
+	used    atomic.Int64 // the bytes in pages that hold data
+	pins    atomic.Int64 // the Pins that have not been released
+	// free is nil if the file is open for reading alone.
+	free *freeList
 	// wedged means that bbolt panicked while it held a lock of its own, so that any
 	// further call of it would wait for ever.
 	wedged atomic.Bool
@@ -39,6 +43,7 @@ type volume struct {
 	smallMapping bool
 
 	// The rest belongs to the writer.
+	parking
 	nextLargest int64 // what largest will be if the commit under way succeeds
 	grown       bool  // the file's length has changed since the last flush
 	mapping     int64 // the address space that the file is known to be able to take

@@ -91,7 +91,7 @@ func (j *Job) check(from pages.Snapshot, left []*layout.Step, to *boltfile.Draft
 			switch {
 			case to == nil:
 				return nil
-			case len(c.found) > 0 || partOf(path) == partPending:
+			case len(c.found) > 0 || partOf(path) == partPending && !j.verbatim:
 				return c.err()
 			}
 			return to.Enter(path, sequence)
@@ -103,7 +103,7 @@ func (j *Job) check(from pages.Snapshot, left []*layout.Step, to *boltfile.Draft
 				return nil
 			case len(c.found) > 0:
 				return c.err()
-			case partOf(path) == partPending: // the copy has every scope's bucket by now
+			case partOf(path) == partPending && !j.verbatim: // the copy has every scope's bucket by now
 				keys, err := layout.Open(to.Tx()).MergeBundle(key, value)
 				return errors.Join(err, to.Wrote(keys*indexWeight))
 			}

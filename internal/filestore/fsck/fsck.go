@@ -24,6 +24,8 @@ type Job struct {
 
 	// passed counts the pages of the walks that are over.
 	passed int64
+	// verbatim means that a copy takes the pending index as it is.
+	verbatim bool
 }
 
 // walk reads every page. The total that it reports grows if damage calls for another walk.
@@ -62,6 +64,16 @@ func (j *Job) Copy(from pages.Snapshot, unapplied []*layout.Step, to *boltfile.D
 		return err
 	}
 	return layout.SetFeature(to.Tx(), layout.FeaturePending, false)
+}
+
+// Clone is Copy that changes no bucket and no entry.
+func (j *Job) Clone(from pages.Snapshot, unapplied []*layout.Step, to *boltfile.Draft) error {
+	j.verbatim = true
+	c, err := j.check(from, unapplied, to)
+	if err != nil {
+		return err
+	}
+	return c.err()
 }
 
 // Backup is Copy for a file that needs no journal, and that starts no work until its gap is accepted.

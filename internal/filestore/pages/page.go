@@ -186,10 +186,3 @@ func (s Snapshot) extend(id uint64, p page, size int64) (page, error) {
 	}
 	return p, nil
 }
-
-// set holds page numbers below a bound.
-type set []uint64
-
-func newSet(end uint64) set      { return make(set, end/64+1) }
-func (s set) has(id uint64) bool { return s[id/64]&(1<<(id%64)) != 0 }
-func (s set) add(id uint64)      { s[id/64] |= 1 << (id % 64) }

@@ -20,6 +20,8 @@ type Snapshot struct {
 // Path names a bucket, from the top. It is empty for the file itself.
 type Path [][]byte
 
+func (p Path) child(name []byte) Path { return append(p[:len(p):len(p)], name) }
+
 func (p Path) clone() Path {
 	out := make(Path, len(p))
 	for i, name := range p {
@@ -64,8 +66,9 @@ func (s Snapshot) Walk(v Visitor) error {
 	return w.err
 }
 
-// Skim is a walk that reads at most limit pages. It passes over the leaves of
-// buckets that seem to hold no further buckets, so its cost follows the branch pages.
+// Skim is a walk that reads at most limit pages, beside the lists of buckets and of free
+// pages. It passes over the leaves of buckets that seem to hold no further buckets, so
+// its cost follows the branch pages.
 func (s Snapshot) Skim(limit int, v Visitor) error {
 	w := s.walker(v)
 	w.skimming, w.reads = true, limit
@@ -79,12 +82,16 @@ type walker struct {
 	err   error
 	// claimed pages are free or have been pointed at. Of those, known ones are free
 	// or were read as what they should be.
-	claimed, known set
+	claimed, known Set
 	// roots has the bucket of each root page. No key vouches for the pointer to one.
 	roots  map[uint64]Path
 	passed int64
 	unsafe bool
 	spare  [][]byte
+
+	// parked is nil if no page is. parkedFault is the first thing wrong with their list.
+	parked      Set
+	parkedFault string
 
 	skimming bool
 	reads    int // left to a skim
@@ -99,12 +106,13 @@ type tree struct {
 }
 
 func (s Snapshot) walker(v Visitor) *walker {
-	return &walker{Snapshot: s, visit: v, claimed: newSet(s.End), known: newSet(s.End), roots: map[uint64]Path{}, passed: firstPage}
+	return &walker{Snapshot: s, visit: v, claimed: NewSet(s.End), known: NewSet(s.End), roots: map[uint64]Path{}, passed: firstPage}
 }
 
 func (w *walker) root() {
 	w.freelist()
 	w.node(&tree{}, w.Root, 1, nil, nil)
+	w.claimParked()
 }
 
 func (w *walker) fault(f Fault) {
@@ -115,6 +123,10 @@ func (w *walker) fault(f Fault) {
 }
 
 func (w *walker) broken(t *tree, id uint64, what string) {
+	if isParked(t.path) {
+		w.faultInParked(fmt.Sprintf("is broken: page %d %s", id, what))
+		return
+	}
 	w.fault(Fault{What: fmt.Sprintf("page %d %s", id, what), InTree: true, Bucket: t.path, Unsafe: true})
 }
 
@@ -147,7 +159,7 @@ func (w *walker) node(t *tree, id uint64, depth int, low, high []byte) {
 		return
 	}
 	if w.skips(t, depth) {
-		w.claimed.add(id)
+		w.claimed.Add(id)
 		return
 	}
 	var buf []byte
@@ -183,6 +195,9 @@ func (w *walker) node(t *tree, id uint64, depth int, low, high []byte) {
 }
 
 func (w *walker) skips(t *tree, depth int) bool {
+	if len(t.path) == 0 || isParked(t.path) {
+		return false
+	}
 	return w.skimming && (w.reads <= 0 || depth == t.leafDepth && !t.nests)
 }
 
@@ -211,8 +226,8 @@ func (w *walker) inspect(t *tree, id uint64, p page, depth int, low []byte) bool
 		w.broken(t, id, "does not start with the key that leads to it")
 		return false
 	}
-	w.claimed.add(id)
-	w.known.add(id)
+	w.claimed.Add(id)
+	w.known.Add(id)
 	if depth == 1 {
 		w.roots[id] = t.path.clone()
 	}
@@ -232,8 +247,8 @@ func (w *walker) inspect(t *tree, id uint64, p page, depth int, low []byte) bool
 			w.broken(t, id, "runs into a page that is in use or free")
 			break
 		}
-		w.claimed.add(more)
-		w.known.add(more)
+		w.claimed.Add(more)
+		w.known.Add(more)
 	}
 	w.pass(int64(pages))
 	return true
@@ -252,14 +267,19 @@ func (w *walker) leaf(t *tree, id uint64, p page, high []byte) {
 		if !ordered && p.repeats(i) {
 			continue // met twice, it would make up in a count for the entry that it hides
 		}
-		if p.flags(i)&flagBucket != 0 {
+		switch {
+		case isParked(t.path):
+			w.parkedEntry(key, value)
+		case p.flags(i)&flagBucket != 0:
 			t.nests = true
-			w.bucket(append(t.path[:len(t.path):len(t.path)], key), id, value)
-		} else if w.visit.Entry != nil {
+			w.bucket(t.path.child(key), id, value)
+		case w.visit.Entry != nil:
 			w.err = w.visit.Entry(t.path, key, value)
 		}
 	}
-	if !ordered {
+	if !ordered && isParked(t.path) {
+		w.broken(t, id, "has keys out of order")
+	} else if !ordered {
 		w.fault(Fault{What: fmt.Sprintf("page %d has keys out of order", id), InTree: true, Bucket: t.path})
 	}
 }
@@ -271,7 +291,7 @@ func (w *walker) bucket(path Path, id uint64, value []byte) {
 		w.broken(t, id, "holds a bucket that is cut short")
 		return
 	}
-	if w.visit.Enter != nil {
+	if w.visit.Enter != nil && !isParked(path) {
 		w.err = w.visit.Enter(path, native.Uint64(value[8:]))
 	}
 	switch root, inline := native.Uint64(value), page(value[bucketHeaderSize:]); {
@@ -285,7 +305,7 @@ func (w *walker) bucket(path Path, id uint64, value []byte) {
 		}
 		w.inline(t, id, inline)
 	}
-	if w.err == nil && w.visit.Leave != nil {
+	if w.err == nil && w.visit.Leave != nil && !isParked(path) {
 		w.err = w.visit.Leave(path)
 	}
 }
@@ -312,10 +332,10 @@ func (w *walker) freelist() {
 		return
 	}
 	for at := 0; at < len(ids); at += 8 {
-		w.known.add(native.Uint64(ids[at:]))
+		w.known.Add(native.Uint64(ids[at:]))
 	}
 	for id := w.Freelist; id < w.Freelist+pages; id++ {
-		w.known.add(id)
+		w.known.Add(id)
 	}
 	copy(w.claimed, w.known)
 	w.pass(int64(len(ids)/8) + int64(pages))

@@ -1,0 +1,112 @@
+package filestore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"time"
+
+	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/boltfile"
+	"github.com/onceward/onceward/internal/filestore/wal"
+)
+
+// maxDrainRounds bounds the checkpoints that run to empty the overlay while writers keep their pace.
+const maxDrainRounds = 8
+
+// Compact implements driver.Maintainer. The copy ends up with the same entries as the file, the
+// log's binding among them, so the log and all that is in memory go on as they are.
+func (s *Store) Compact(ctx context.Context, progress driver.Progress) (err error) {
+	// The room held for responses starts small again, or one large response would undo the compaction.
+	usualRow := s.room.usualRow.Swap(0)
+	defer func() {
+		if err != nil {
+			s.room.observe(usualRow)
+		}
+	}()
+	if err := s.discardLog(ctx); err != nil {
+		return s.adviseOnRoom(err)
+	}
+	// The index still has the keys of rows that have expired.
+	if expiry, _ := s.expiry(); expiry.Stale > 0 {
+		if err := s.cleanIndex(ctx); err != nil {
+			return s.adviseOnRoom(err)
+		}
+	}
+	from, unapplied, err := s.pin(ctx)
+	if err != nil {
+		return err
+	}
+	switched := false
+	err = s.db.Compact(ctx, boltfile.Compaction{
+		From: from,
+		Copy: func(to *boltfile.Draft) error { return s.newJob(ctx, progress).Clone(from.Snapshot, unapplied, to) },
+		Room: s.roomOwed,
+		Switched: func() {
+			switched = true
+			s.readers.Pause()
+		},
+	})
+	if switched {
+		s.readers.Resume()
+	}
+	return s.adviseOnRoom(err)
+}
+
+// discardLog moves the log into the file and removes it, and with it the traces of what was erased.
+// The next write starts another.
+func (s *Store) discardLog(ctx context.Context) error {
+	// Each checkpoint leaves only what was written during it, so that writers wait for a small last one.
+	for range maxDrainRounds {
+		pending := s.journal.Pending()
+		if err := s.journal.Checkpoint(ctx); err != nil {
+			return err
+		}
+		if s.journal.Pending() >= pending {
+			break
+		}
+	}
+	// The disk frees a file when it is last closed, which must not be while writers wait.
+	defer s.keepLogOpen()()
+	return s.exclusively(ctx, func() error {
+		s.renewAt = time.Time{}
+		if err := s.journal.Retire(ctx); err != nil {
+			return err
+		}
+		s.db.Unpromise()
+		return nil
+	})
+}
+
+// keepLogOpen keeps the log's blocks from being freed until release is called.
+func (s *Store) keepLogOpen() (release func()) {
+	if runtime.GOOS == "windows" { // an open file cannot be removed there
+		return func() {}
+	}
+	log, err := os.Open(s.db.Path() + wal.Suffix)
+	if err != nil {
+		return func() {}
+	}
+	return func() { _ = log.Close() }
+}
+
+// roomOwed returns the room that the file must hold for the overlay and for running work.
+func (s *Store) roomOwed() int64 {
+	pending, running := s.journal.Pending(), s.head.Load().Rows[driver.Running]
+	if pending == 0 && running == 0 {
+		return 0
+	}
+	return 2*pending + s.room.forResponses(running)
+}
+
+// adviseOnRoom says what to do if err means that a second copy of the file does not fit.
+func (s *Store) adviseOnRoom(err error) error {
+	noRoom := boltfile.IsNoRoom(err) || errors.Is(err, driver.ErrFull)
+	if !noRoom || errors.Is(err, boltfile.ErrFailed) {
+		return err
+	}
+	return fmt.Errorf("%w; the file is as it was, and reuses its free pages; to rebuild it, free about %d MiB beside it, "+
+		"or move it to a larger disk and do that there", err, s.db.Used()>>20+1)
+}
