@@ -229,3 +229,17 @@ func TestStatsShowsRequestsThatPassedWithNoKey(t *testing.T) {
 	assert.Regexp(t, `(?m)^unguarded, with no key +1$`, f.run(0, "stats"))
 	assert.Contains(t, f.run(0, "stats", "--json"), `"unguarded":1,`)
 }
+
+func TestAnOfflineCommandMakesNoJournalThatAKillCouldLeave(t *testing.T) {
+	t.Parallel()
+	f := newStoreFile(t)
+	require.NoError(t, f.serve().Close())
+	folder, longAgo := filepath.Dir(f.path), time.Unix(1e9, 0)
+	require.NoError(t, os.Chtimes(folder, longAgo, longAgo))
+
+	var out strings.Builder
+	require.Zero(t, f.execute(t.Context(), onceward.Options{Journal: true}, nil, &out, "sweep"), &out)
+	info, err := os.Stat(folder)
+	require.NoError(t, err)
+	assert.True(t, info.ModTime().Equal(longAgo), "a file came and went")
+}
