@@ -73,6 +73,15 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	return q.submit(ctx, item, weight, func() {})
+}
+
+// SubmitThen is Submit that cannot be withdrawn. It calls queued once item has its place in the order.
+func (q *Queue[T]) SubmitThen(item T, weight int, queued func()) {
+	_ = q.submit(context.Background(), item, weight, queued) // fails only if its context ends
+}
+
+func (q *Queue[T]) submit(ctx context.Context, item T, weight int, queued func()) error {
 	w, _ := q.freeWaiters.Get().(*waiter[T])
 	if w == nil {
 		w = &waiter[T]{signal: make(chan *flushed, 1)}
@@ -87,6 +96,7 @@ func (q *Queue[T]) Submit(ctx context.Context, item T, weight int) error {
 	leads := !q.hasLeader
 	q.hasLeader = true
 	q.mu.Unlock()
+	queued()
 
 	var g *flushed
 	if !leads && ctx.Done() == nil {

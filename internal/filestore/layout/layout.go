@@ -20,7 +20,8 @@
 //	scopes/     a bucket per scope, each a packed map: key -> state, due, revision
 //	tray/       the pending index (see pending.go); a packed map: scope and key -> state, due, revision
 //	names/      chain: the scopes that have a bucket
-//	data/       the application's own
+//	values/     chain: the application's own data (see package appdata); not in format 1
+//	data/       where format 1 has that data; a writable Open moves it to values/
 //	unique/     chain: scope, name and fields of a constraint -> crc, holder
 //	messages/   chain: number -> crc, created, ID, topic, key, body
 //	lanes/      chain: topic and key, number -> crc, due, attempts, parked, error
@@ -135,6 +136,7 @@ func Create(tx *bbolt.Tx) error {
 		}
 	}
 	return errors.Join(
+		createValues(tx),
 		PutHeader(tx, FormatKey, &Format{Version: FormatVersion}),
 		PutHeader(tx, HeadKey, &Head{}),
 		PutHeader(tx, OutboxKey, &OutboxCounts{}),
@@ -159,6 +161,9 @@ func Verify(tx *bbolt.Tx) error {
 			return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", name))
 		}
 	}
+	if f.Version > 1 && tx.Bucket(ValuesBucket) == nil {
+		return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", ValuesBucket))
+	}
 	return GetHeader(tx, HeadKey, &Head{})
 }
 
@@ -169,7 +174,7 @@ func RaiseVersion(tx *bbolt.Tx) error {
 		return err
 	}
 	f.Version = FormatVersion
-	return PutHeader(tx, FormatKey, &f)
+	return errors.Join(createValues(tx), PutHeader(tx, FormatKey, &f))
 }
 
 // SetFeature sets or clears a required feature.

@@ -51,6 +51,8 @@ func (h *Head) Add(c *Change) {
 // Rows lie in order of due time, and the index in order of key. Steps take each in its own
 // order, so that a checkpoint writes every page about once.
 type Step struct {
+	// Edits are what transactions have written beside rows.
+	Edits []*Edit
 	// Drop and Put remove and add rows that are not running, and leave the index alone.
 	Drop []Version
 	Put  []*Change
@@ -87,6 +89,9 @@ func (t *Table) Write(c *Change) error {
 func (t *Table) Apply(s *Step) error { return t.apply(s, false) }
 
 func (t *Table) apply(s *Step, toPending bool) error {
+	if err := t.ApplyEdits(s.Edits); err != nil {
+		return err
+	}
 	if err := t.writeRows(s, toPending); err != nil {
 		return err
 	}
