@@ -11,8 +11,6 @@ import (
 	"slices"
 	"strings"
 
-	"go.etcd.io/bbolt"
-
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore"
 	"github.com/onceward/onceward/internal/redact"
@@ -100,8 +98,223 @@ func (s *Store) hasLiveRecord(ctx context.Context, kind string) (bool, error) {
 }
 
 // Data returns the application's own root bucket, in which the store keeps nothing.
-// Its values have no checksums. Do not reach past it with its Tx method.
-func (tx *Tx) Data() *bbolt.Bucket { return tx.file.Data() }
+func (tx *Tx) Data() *Bucket {
+	var root *filestore.Bucket
+	tx.mustRead(func() error {
+		root = tx.file.Data()
+		return nil
+	})
+	return tx.bucket(root)
+}
+
+// Bucket is an ordered set of keys, each with a value or a bucket of its own. Its methods do what those
+// of a bucket of [go.etcd.io/bbolt] do, and refuse a bad key, value or name with that package's errors.
+// It, and every slice read through it, is valid until the transaction's function returns.
+//
+// Each key and value has a checksum. At damage the transaction is rolled back, and its caller gets
+// [ErrDamaged] whatever the function returns. A method that has no error to return ends the function
+// there, with a panic that the store recovers, so that it never goes on with a wrong answer.
+type Bucket struct {
+	// FillPercent has no effect: all buckets share their pages.
+	FillPercent float64
+
+	tx   *Tx
+	file *filestore.Bucket
+}
+
+func (tx *Tx) bucket(file *filestore.Bucket) *Bucket {
+	if file == nil {
+		return nil
+	}
+	return &Bucket{tx: tx, file: file}
+}
+
+// Writable is false under [Store.View].
+func (b *Bucket) Writable() bool { return b.tx.file.Writable() }
+
+// Get returns a key's value, which must not be changed, or nil if the key is absent or names a bucket.
+func (b *Bucket) Get(key []byte) (value []byte) {
+	b.tx.mustRead(func() (err error) {
+		value, err = b.file.Get(key)
+		return err
+	})
+	return value
+}
+
+// Put sets a key's value. It copies both.
+func (b *Bucket) Put(key, value []byte) error {
+	return b.tx.useData(true, func() error { return b.file.Put(key, value) })
+}
+
+// Delete removes a key and its value, if they are there.
+func (b *Bucket) Delete(key []byte) error {
+	return b.tx.useData(true, func() error { return b.file.Delete(key) })
+}
+
+// Bucket returns the bucket with a name, or nil.
+func (b *Bucket) Bucket(name []byte) *Bucket {
+	var child *filestore.Bucket
+	b.tx.mustRead(func() (err error) {
+		child, err = b.file.Bucket(name)
+		return err
+	})
+	return b.tx.bucket(child)
+}
+
+// CreateBucket makes a bucket within b, and fails if the name is taken.
+func (b *Bucket) CreateBucket(name []byte) (*Bucket, error) { return b.create(name, false) }
+
+// CreateBucketIfNotExists returns the bucket with a name, which it makes if need be.
+func (b *Bucket) CreateBucketIfNotExists(name []byte) (*Bucket, error) { return b.create(name, true) }
+
+func (b *Bucket) create(name []byte, mayExist bool) (*Bucket, error) {
+	var child *filestore.Bucket
+	err := b.tx.useData(true, func() (err error) {
+		child, err = b.file.CreateBucket(name, mayExist)
+		return err
+	})
+	return b.tx.bucket(child), err
+}
+
+// DeleteBucket removes a bucket and all within it.
+func (b *Bucket) DeleteBucket(name []byte) error {
+	return b.tx.useData(true, func() error { return b.file.DeleteBucket(name) })
+}
+
+// MoveBucket moves a bucket from b into another, which must not lie within it.
+func (b *Bucket) MoveBucket(name []byte, to *Bucket) error {
+	return b.tx.useData(true, func() error { return b.file.MoveBucket(name, to.file) })
+}
+
+// Sequence returns the bucket's counter.
+func (b *Bucket) Sequence() (n uint64) {
+	b.tx.mustRead(func() (err error) {
+		n, err = b.file.Sequence()
+		return err
+	})
+	return n
+}
+
+// SetSequence sets the bucket's counter.
+func (b *Bucket) SetSequence(n uint64) error {
+	return b.tx.useData(true, func() error { return b.file.SetSequence(n) })
+}
+
+// NextSequence adds one to the bucket's counter, and returns that.
+func (b *Bucket) NextSequence() (n uint64, err error) {
+	err = b.tx.useData(true, func() (err error) {
+		n, err = b.file.NextSequence()
+		return err
+	})
+	return n, err
+}
+
+// ForEach calls fn with each key in order, until it returns an error. The value is nil for a bucket.
+func (b *Bucket) ForEach(fn func(key, value []byte) error) error {
+	cursor := b.file.Cursor()
+	for move := cursor.First; ; move = cursor.Next {
+		var key, value []byte
+		err := b.tx.useData(false, func() (err error) {
+			key, value, err = move()
+			return err
+		})
+		if key == nil {
+			return err
+		}
+		if err := fn(key, value); err != nil {
+			return err
+		}
+	}
+}
+
+// ForEachBucket is ForEach for the names of the buckets within b.
+func (b *Bucket) ForEachBucket(fn func(name []byte) error) error {
+	return b.ForEach(func(key, value []byte) error {
+		if value != nil {
+			return nil
+		}
+		return fn(key)
+	})
+}
+
+// BucketStats counts a bucket and all within it.
+type BucketStats struct {
+	// KeyN counts the keys, among them the names of buckets. BucketN counts the buckets, this one too.
+	KeyN, BucketN int
+}
+
+// Stats reads every key.
+func (b *Bucket) Stats() BucketStats {
+	var stats BucketStats
+	for left := []*Bucket{b}; len(left) > 0; left = left[1:] {
+		stats.BucketN++
+		cursor := left[0].Cursor()
+		for key, value := cursor.First(); key != nil; key, value = cursor.Next() {
+			stats.KeyN++
+			if value == nil {
+				left = append(left, left[0].Bucket(key))
+			}
+		}
+	}
+	return stats
+}
+
+// Cursor moves over the keys of a [Bucket] in order. The bucket may change meanwhile. A move
+// returns a nil key if there is none to go to, and a nil value at a bucket.
+type Cursor struct {
+	bucket *Bucket
+	file   *filestore.Cursor
+}
+
+// Cursor returns one that First, Last or Seek must place.
+func (b *Bucket) Cursor() *Cursor { return &Cursor{bucket: b, file: b.file.Cursor()} }
+
+// Bucket returns the cursor's bucket.
+func (c *Cursor) Bucket() *Bucket { return c.bucket }
+
+// First moves to the first key.
+func (c *Cursor) First() (key, value []byte) { return c.move(c.file.First) }
+
+// Last moves to the last key.
+func (c *Cursor) Last() (key, value []byte) { return c.move(c.file.Last) }
+
+// Next moves to the next key.
+func (c *Cursor) Next() (key, value []byte) { return c.move(c.file.Next) }
+
+// Prev moves to the previous key.
+func (c *Cursor) Prev() (key, value []byte) { return c.move(c.file.Prev) }
+
+// Seek moves to the first key at or after seek.
+func (c *Cursor) Seek(seek []byte) (key, value []byte) {
+	return c.move(func() ([]byte, []byte, error) { return c.file.Seek(seek) })
+}
+
+// Delete removes the current key. Next and Prev then go to its neighbours.
+func (c *Cursor) Delete() error { return c.bucket.tx.useData(true, c.file.Delete) }
+
+func (c *Cursor) move(step func() (key, value []byte, err error)) (key, value []byte) {
+	c.bucket.tx.mustRead(func() (err error) {
+		key, value, err = step()
+		return err
+	})
+	return key, value
+}
+
+// useData is use for the application's data, where only damage prevents the commit.
+func (tx *Tx) useData(writes bool, op func() error) error {
+	err := tx.guard(writes, op)
+	if errors.Is(err, ErrDamaged) {
+		tx.damage = err
+	}
+	return err
+}
+
+// mustRead is useData for a method that has no error to return.
+func (tx *Tx) mustRead(op func() error) {
+	if err := tx.useData(false, op); err != nil {
+		panic(err)
+	}
+}
 
 const (
 	maxFields       = 16
@@ -246,24 +459,37 @@ var (
 	errTxReadOnly = invalid("View cannot write; use Update, DoTx or CompleteTx")
 )
 
-// use runs one of the store's own operations inside the application's function,
-// where a damaged page must not pass for the application's panic.
-func (tx *Tx) use(writes bool, op func() error) (err error) {
+// use runs an operation on a constraint or a message. An error other than a conflict prevents the commit.
+func (tx *Tx) use(writes bool, op func() error) error {
+	return tx.guard(writes, func() error {
+		err := readingPages(op)
+		if _, conflict := errors.AsType[*ConflictError](err); err != nil && !conflict {
+			tx.broken = err
+		}
+		return err
+	})
+}
+
+// guard runs one of the store's own operations inside the application's function.
+func (tx *Tx) guard(writes bool, op func() error) error {
 	switch {
 	case tx == nil || tx.file == nil || tx.ended.Load():
 		return errTxEnded
 	case writes && !tx.file.Writable():
 		return errTxReadOnly
 	}
+	err := readingPages(op)
+	if errors.Is(err, ErrDamaged) {
+		tx.store.reportDamage(err)
+	}
+	return err
+}
+
+// readingPages keeps a damaged page from passing for the application's panic.
+func readingPages(op func() error) (err error) {
 	defer func() {
 		if p := recover(); p != nil {
 			err = driver.Damaged(driver.ID{}, fmt.Sprintf("a page cannot be read (%v)", p))
-		}
-		if errors.Is(err, ErrDamaged) {
-			tx.store.reportDamage(err)
-		}
-		if _, conflict := errors.AsType[*ConflictError](err); err != nil && !conflict {
-			tx.broken = err
 		}
 	}()
 	return op()

@@ -64,8 +64,7 @@ func TestImportsFollowTheRules(t *testing.T) {
 		}
 		for _, path := range imported {
 			assert.True(t, rule == nil || rule(path), "%s imports %s", name, path)
-			// The root names bbolt's bucket type in Tx.Data, and examples use that bucket.
-			assert.True(t, !under(path, bolt) || inEngine || name == "." || under(name, "./examples"), "%s imports %s", name, path)
+			assert.True(t, !under(path, bolt) || inEngine, "%s imports %s", name, path)
 		}
 	}
 	for name := range rules {

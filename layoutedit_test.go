@@ -1,7 +1,6 @@
 package onceward_test
 
 import (
-	"context"
 	"errors"
 	"log/slog"
 	"math"
@@ -19,8 +18,7 @@ import (
 
 // makePending leaves every nth key as a busy checkpoint would have.
 func makePending(t *testing.T, s *onceward.Store, n int) {
-	require.NoError(t, s.Update(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
-		table := layout.Open(tx.Data().Tx())
+	require.NoError(t, s.FileDriver().EditFile(t.Context(), func(table *layout.Table) error {
 		binding, err := layout.ReadBinding(table.Tx)
 		require.NoError(t, err)
 		step := layout.Step{MaxPending: math.MaxInt}

@@ -63,9 +63,6 @@ func dropRow(text string) func(*testing.T, string) {
 func rootOf(t *testing.T, path, bucket string) (root int) {
 	editBolt(t, path, func(tx *bbolt.Tx) error {
 		b := tx.Bucket([]byte(bucket))
-		if bucket == "data" {
-			b = b.Bucket([]byte("invoices"))
-		}
 		root = int(b.RootPage())
 		return nil
 	})
@@ -337,7 +334,7 @@ func TestRepairLeavesASoundFileAlone(t *testing.T) {
 func TestRepairDoesNotGuessAtApplicationData(t *testing.T) {
 	needsReplace(t)
 	path, _ := stockedFile(t)
-	spoilRoot("data")(t, path)
+	spoilRoot("values")(t, path)
 	before := imageOf(t, path)
 	s := openHarmed(t, path, onceward.Options{Salvage: true})
 	_, _, err := s.Reserve(t.Context(), benchRequest("new"))

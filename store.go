@@ -34,7 +34,7 @@ type Store struct {
 
 	// One sweep, one job of maintenance and one write transaction run at a time. So a
 	// reservation queues behind one transaction, and not behind all of them.
-	sweeping, maintaining, transacting ctxmutex.Mutex
+	sweeping, maintaining ctxmutex.Mutex
 }
 
 // Open opens the file at path, or creates it, and locks it for this store alone.
@@ -75,7 +75,7 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 	if err := opts.prepare(); err != nil {
 		return nil, err
 	}
-	s := &Store{opts: opts, sweeping: ctxmutex.New(), maintaining: ctxmutex.New(), transacting: ctxmutex.New()}
+	s := &Store{opts: opts, sweeping: ctxmutex.New(), maintaining: ctxmutex.New()}
 	s.life.init()
 	s.owners.claims, s.owners.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
 	s.watchers.byID, s.watchers.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)

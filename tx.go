@@ -18,10 +18,10 @@ import (
 // every slice read through it die when the function that was given it returns.
 //
 // An error from a constraint or a message, other than a [*ConflictError], rolls the
-// transaction back even if the function ignores it.
+// transaction back even if the function ignores it. So does damage to the data: see [Bucket].
 //
-// There is one writer at a time, and every reservation waits for it, so keep the
-// function short and off the network. It must not call the store or a claim: with
+// One function runs at a time and sees what all before it wrote, so keep it short and off
+// the network. Their commits then share a flush. It must not call the store or a claim: with
 // the context that it was given, such a call gets [ErrInvalid]; with another
 // context it cannot be told from another goroutine's, and may wait for ever.
 //
@@ -36,12 +36,14 @@ type Tx struct {
 	// broken is the error of a constraint or a message that is missing or half made.
 	// It prevents the commit even if the application ignores it.
 	broken error
+	// damage is what the data has shown. It takes the place of however the function ends.
+	damage error
 	ended  atomic.Bool
 }
 
 // transactor is a driver that keeps the application's data too.
 type transactor interface {
-	Update(ctx context.Context, settles bool, fn func(*filestore.Tx) error) error
+	Update(ctx context.Context, id driver.ID, settles bool, fn func(*filestore.Tx) error) error
 	View(ctx context.Context, fn func(*filestore.Tx) error) error
 }
 
@@ -89,13 +91,16 @@ func (s *Store) Update(ctx context.Context, fn func(context.Context, *Tx) error)
 	if err := s.checkTx(ctx); err != nil {
 		return err
 	}
-	leave, err := s.enterTx(ctx)
+	leave, err := s.enterTx()
 	if err != nil {
 		return unavailable(err)
 	}
 	defer leave()
-	run := txRun{tx: Tx{store: s, refusal: s.limiter.Admit(true)}}
-	err = run.update(ctx, func(file *filestore.Tx) error { return run.call(ctx, file, fn) })
+	run := txRun{tx: Tx{store: s}}
+	err = run.update(ctx, driver.ID{}, func(file *filestore.Tx) error {
+		run.tx.refusal = s.limiter.Admit(true)
+		return run.call(ctx, file, fn)
+	})
 	switch {
 	case err == nil:
 		return nil
@@ -124,22 +129,13 @@ func (s *Store) View(ctx context.Context, fn func(context.Context, *Tx) error) e
 	return run.err
 }
 
-// enterTx admits a write transaction like any attempt, and waits for those before it.
-func (s *Store) enterTx(ctx context.Context) (leave func(), err error) {
+// enterTx admits a write transaction like any attempt.
+func (s *Store) enterTx() (leave func(), err error) {
 	place := &Claim{store: s}
 	if err := s.admit(place); err != nil {
 		return nil, err
 	}
-	ctx, cancel := s.untilClose(ctx)
-	defer cancel()
-	if err := s.transacting.Lock(ctx); err != nil {
-		s.dismiss(place)
-		return nil, cmp.Or(context.Cause(s.life.work), err)
-	}
-	return func() {
-		s.transacting.Unlock()
-		s.dismiss(place)
-	}, nil
+	return func() { s.dismiss(place) }, nil
 }
 
 // txRun is one call of an application's function, and how it ended.
@@ -149,6 +145,8 @@ type txRun struct {
 	settles bool
 	// err is why the function's writes are rolled back: its own error, or errAborted.
 	err error
+	// rolledBack stays set where the store's own failure takes the place of err.
+	rolledBack bool
 	// panicked is what it panicked with.
 	panicked any
 }
@@ -157,9 +155,21 @@ var errAborted = errors.New("the function did not return")
 
 // update runs steps in a write transaction. If the application's function panicked, then so
 // does update, once the transaction is rolled back.
-func (r *txRun) update(ctx context.Context, steps func(*filestore.Tx) error) error {
-	err := r.tx.store.transactor.Update(ctx, r.settles, steps)
+func (r *txRun) update(ctx context.Context, id driver.ID, steps func(*filestore.Tx) error) error {
+	s := r.tx.store
+	if !r.settles {
+		var cancel context.CancelFunc
+		ctx, cancel = s.untilClose(ctx)
+		defer cancel()
+	}
+	err := s.transactor.Update(ctx, id, r.settles, steps)
 	r.raise()
+	if err != nil && !errors.Is(err, errRolledBack) {
+		r.err = nil // it may rest on writes that never became durable
+	}
+	if errors.Is(err, context.Canceled) {
+		return cmp.Or(context.Cause(s.life.work), err)
+	}
 	return err
 }
 
@@ -173,11 +183,14 @@ func (r *txRun) call(ctx context.Context, file *filestore.Tx, fn func(context.Co
 	ctx, cancel := s.untilClose(context.WithValue(ctx, txKey{s}, &r.tx))
 	defer cancel()
 
-	r.tx.file, r.err = file, errAborted
+	r.tx.file, r.err, r.rolledBack = file, errAborted, true
 	func() {
 		defer r.tx.ended.Store(true)
 		defer func() {
 			r.panicked = recover()
+			if r.tx.damage != nil {
+				r.panicked, r.err = nil, r.tx.damage
+			}
 			if r.panicked != nil {
 				// The panic is raised again from elsewhere, without this stack.
 				s.opts.Logger.Error("onceward: a transaction panicked, and is rolled back", "stack", string(debug.Stack()))
@@ -192,6 +205,7 @@ func (r *txRun) call(ctx context.Context, file *filestore.Tx, fn func(context.Co
 		// The layers below must not mistake the application's error for one of theirs.
 		return errRolledBack
 	}
+	r.rolledBack = false
 	return nil
 }
 
@@ -259,58 +273,57 @@ type txOperation struct {
 	store *Store
 	req   *Request
 	work  func(context.Context, *Tx) (Response, error)
-	// final is the work's error once it has failed for good. It is kept in case
-	// storing it meets a conflict, because the work must not run again.
+	// final is the work's error if it has failed for good.
 	final error
 }
 
 // start makes a whole attempt, of which only the outcome is ever stored.
 func (op *txOperation) start(ctx context.Context, begun *record) error {
 	s := op.store
-	leave, err := s.enterTx(ctx)
+	leave, err := s.enterTx()
 	if err != nil {
 		return err
 	}
 	defer leave()
 
-	if op.final == nil {
-		run := txRun{tx: Tx{store: s, operationID: begun.operationID}}
-		switch err := op.commit(ctx, &run, begun); {
-		case errors.Is(err, driver.ErrInDoubt):
-			s.notify(ctx, EventUnrecorded, begun, err)
-			s.opts.Logger.Error("onceward: a commit may not have reached the disk", begun.attrs("error", err.Error())...)
-			return commitInDoubt(err)
-		case run.err == nil:
-			return err
-		case stateOf(run.err, context.Cause(ctx)) != StateFailed:
-			return rolledBack(ctx, run.err)
-		}
-		op.final = run.err
-	}
-	// The work's writes are rolled back, so its failure is a write of its own.
-	*begun, _ = begun.settle(begun.fence, outcome{state: StateFailed, cause: describe(op.final, "")}, s.driver.Now())
-	return s.write(context.WithoutCancel(ctx), begun)
-}
-
-func (op *txOperation) commit(ctx context.Context, run *txRun, begun *record) error {
-	s := op.store
+	run := txRun{tx: Tx{store: s, operationID: begun.operationID}}
 	done, err := run.complete(ctx, begun.id, func(file *filestore.Tx, stored record) (record, error) {
 		if stored.revision != begun.revision {
 			return stored, driver.ErrConflict
 		}
-		ctx, cancel := context.WithTimeout(ctx, op.req.Timeout)
-		defer cancel()
-		resp, err := run.respond(ctx, file, op.work)
+		result, err := op.attempt(ctx, &run, file)
 		if err != nil {
 			return stored, err
 		}
-		completed := outcome{state: StateCompleted, response: resp, referenceOnly: !resp.fits(s.opts.MaxResponseBytes)}
-		return begun.settle(begun.fence, completed, s.driver.Now())
+		return begun.settle(begun.fence, result, s.driver.Now())
 	})
-	if err == nil {
+	switch {
+	case err == nil:
 		*begun = done
+	case errors.Is(err, driver.ErrInDoubt):
+		s.notify(ctx, EventUnrecorded, begun, err)
+		s.opts.Logger.Error("onceward: a commit may not have reached the disk", begun.attrs("error", err.Error())...)
+		return commitInDoubt(err)
+	case run.err != nil:
+		return rolledBack(ctx, run.err)
 	}
 	return err
+}
+
+// attempt runs the work. If that fails for good, its writes are rolled back and the failure is its outcome.
+func (op *txOperation) attempt(ctx context.Context, run *txRun, file *filestore.Tx) (outcome, error) {
+	timed, cancel := context.WithTimeout(ctx, op.req.Timeout)
+	defer cancel()
+	resp, err := run.respond(timed, file, op.work)
+	switch {
+	case err == nil:
+		return outcome{state: StateCompleted, response: resp, referenceOnly: !resp.fits(op.store.opts.MaxResponseBytes)}, nil
+	case stateOf(run.err, context.Cause(ctx)) != StateFailed:
+		return outcome{}, err
+	}
+	file.Discard()
+	op.final = run.err
+	return outcome{state: StateFailed, cause: describe(op.final, "")}, nil
 }
 
 // rolledBack sorts the error of work that has left no trace, and hides any Retryable or Final in it.
@@ -332,18 +345,15 @@ func (r *txRun) respond(ctx context.Context, file *filestore.Tx, work func(conte
 }
 
 // complete commits the record that steps makes of the stored one, with whatever else steps wrote.
-// Nothing else can write meanwhile, so there is no conflict to try again after.
+// Nothing else can write that record meanwhile, so there is no conflict to try again after.
 func (r *txRun) complete(ctx context.Context, id driver.ID, steps func(*filestore.Tx, record) (record, error)) (rec record, err error) {
 	var (
 		s     = r.tx.store
 		swap  *driver.Swap
 		start time.Time
 	)
-	err = r.update(ctx, func(file *filestore.Tx) error {
-		row, err := file.Get(id)
-		if err != nil {
-			return err
-		}
+	err = r.update(ctx, id, func(file *filestore.Tx) (err error) {
+		row := file.Row()
 		if rec, err = s.decode(&row); err != nil {
 			return err
 		}
@@ -399,15 +409,13 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 	}
 	defer c.writing.Unlock()
 	c.mu.Unlock() // so that finish can read the claim
-	s.transacting.Wait()
-	defer s.transacting.Unlock()
 
 	ctx = context.WithoutCancel(ctx)
 	run := txRun{tx: Tx{store: s, operationID: c.operationID}, settles: true}
 	defer func() { // also when finish has panicked
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.progress.RolledBack = c.progress.RolledBack || run.err != nil
+		c.progress.RolledBack = c.progress.RolledBack || run.rolledBack
 	}()
 	var (
 		from record

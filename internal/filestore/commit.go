@@ -1,6 +1,7 @@
 package filestore
 
-// The committer is the one way in which rows change. The invariants:
+// The committer is the one way in which rows change, and in which a transaction's edits (see
+// tx.go) are written. The invariants:
 //
 //  1. Swaps wait in one queue, and the holder of one lock takes them a group at a time.
 //  2. Each swap is checked once, against the group so far, the overlay and the file. That
@@ -48,7 +49,9 @@ const (
 var errNothing = errors.New("nothing to write")
 
 type committer struct {
-	queue     groupcommit.Queue[[]*driver.Swap]
+	queue     groupcommit.Queue[submission]
+	pins      pins
+	txs       transactions
 	swapBytes int
 	writer    ctxmutex.Mutex
 	// head is as of the last change that was acknowledged. Only the holder of writer replaces it.
@@ -60,8 +63,30 @@ type committer struct {
 	renewAt time.Time
 }
 
+// submission is what one caller queues: some swaps, or a transaction.
+type submission struct {
+	swaps []*driver.Swap
+	tx    *txWrite
+}
+
+// request succeeds or fails as one. It is a swap, or a transaction and its swap if it has one.
+type request struct {
+	swap *driver.Swap
+	tx   *txWrite
+}
+
+func (r request) setResult(err error) {
+	if r.tx != nil {
+		r.tx.err = err
+	} else {
+		r.swap.Err = err
+	}
+}
+
 func (s *Store) initCommitter() {
 	s.writer, s.batch.latest = ctxmutex.New(), map[driver.ID]layout.Version{}
+	s.pins.held = map[driver.ID]chan struct{}{}
+	s.txs.running, s.txs.edits = ctxmutex.New(), layout.NewEdits()
 	s.queue.Flush = s.commitGroup
 	s.queue.MaxWeight, s.swapBytes = maxFileGroupBytes, boltfile.PageSize
 	if s.config.Journal {
@@ -82,61 +107,109 @@ func (s *Store) Swap(ctx context.Context, swaps ...*driver.Swap) {
 			err = s.journal.Shrink(ctx) // so that others do not wait for the whole overlay
 		}
 		if err == nil {
-			err = s.queue.Submit(ctx, swaps[:n], weight)
+			err = s.queue.Submit(ctx, submission{swaps: swaps[:n]}, weight)
 		}
 		if err != nil {
 			driver.Fail(swaps[:n], err)
 		}
+		s.swapAfterPins(ctx, swaps[:n])
 		swaps = swaps[n:]
 	}
+}
+
+// swapAfterPins queues again each swap that met a transaction's row, once that has ended.
+func (s *Store) swapAfterPins(ctx context.Context, swaps []*driver.Swap) {
+	var again []*driver.Swap
+	for _, swap := range swaps {
+		if !errors.Is(swap.Err, errPinned) {
+			continue
+		}
+		swap.Err = s.pins.await(ctx, swap.Row.ID)
+		if swap.Err == nil {
+			again = append(again, swap)
+		}
+	}
+	s.Swap(ctx, again...)
 }
 
 func (s *Store) weigh(swap *driver.Swap) int {
 	return s.swapBytes + len(swap.Row.Scope) + len(swap.Row.Key) + len(swap.Row.Data)
 }
 
-func (s *Store) commitGroup(group [][]*driver.Swap) {
+func (s *Store) commitGroup(submissions []submission) {
+	group := make([]request, 0, len(submissions))
+	for _, sub := range submissions {
+		if sub.tx != nil {
+			group = append(group, request{swap: sub.tx.swap, tx: sub.tx})
+		}
+		for _, swap := range sub.swaps {
+			group = append(group, request{swap: swap})
+		}
+	}
 	s.journal.Pace()
 	s.writer.Wait()
 	defer s.writer.Unlock()
-	s.commit(slices.Concat(group...))
+	group = s.pins.beginGroup(group)
+	defer s.pins.endGroup()
+	if len(group) > 0 {
+		s.commit(group)
+	}
+	for _, r := range group {
+		if r.tx != nil {
+			r.tx.finish()
+		}
+	}
 }
 
-// commit gives each swap its result. If the group fails and leaves no trace, it is halved
-// until the swaps at fault are alone, so that a damaged page or a response too large for the
+// commit gives each request its result. If the group fails and leaves no trace, it is halved
+// until the requests at fault are alone, so that a damaged page or a response too large for the
 // disk costs nobody else their write. The caller holds s.writer.
-func (s *Store) commit(swaps []*driver.Swap) {
-	toLog, noNewWork, err := s.prepare(swaps)
+func (s *Store) commit(group []request) {
+	toLog, noNewWork, err := s.prepare(group)
 	if err != nil {
-		driver.Fail(swaps, err)
+		for _, r := range group {
+			r.setResult(err)
+		}
 		return
 	}
 	b := &s.batch
 	b.reset(*s.head.Load())
-	for _, swap := range swaps {
-		swap.Err = b.check(swap, s.version, noNewWork)
+	for _, r := range group {
+		if r.tx != nil {
+			r.tx.err = b.checkTx(r.tx, s.version, noNewWork)
+		} else {
+			r.swap.Err = b.check(r.swap, s.version, noNewWork)
+		}
 	}
-	if len(b.changes) == 0 {
+	if len(b.changes) == 0 && len(b.edits) == 0 {
 		return
 	}
-	startsWork := b.changes[0].StartsWork()
+	if len(b.edits) > 0 {
+		b.head.Revision++ // so that recovery can tell whether the file lacks them
+	}
+	startsWork := len(b.changes) > 0 && b.changes[0].StartsWork()
 
 	switch err := s.flush(b, toLog); {
 	case err == nil:
-	case len(swaps) > 1 && !errors.Is(err, boltfile.ErrFailed) && !errors.Is(err, driver.ErrClosed):
-		s.commit(swaps[:len(swaps)/2])
-		s.commit(swaps[len(swaps)/2:])
+	case len(group) > 1 && !errors.Is(err, boltfile.ErrFailed) && !errors.Is(err, driver.ErrClosed):
+		s.commit(group[:len(group)/2])
+		s.commit(group[len(group)/2:])
 	default:
 		if startsWork {
 			s.noteRefusal(err)
 		}
-		driver.Fail(swaps, err)
+		for _, r := range group {
+			if r.tx != nil {
+				r.tx.inDoubt = r.tx.err == nil && errors.Is(err, boltfile.ErrFailed)
+			}
+			r.setResult(err)
+		}
 	}
 }
 
 // prepare readies the log for a group. It returns whether the group may go there, why no
 // work may start if that is so, and an error if nothing at all can be written.
-func (s *Store) prepare(swaps []*driver.Swap) (toLog bool, noNewWork, err error) {
+func (s *Store) prepare(group []request) (toLog bool, noNewWork, err error) {
 	ctx := context.Background()
 	if err := s.journal.Failed(); err != nil {
 		return false, nil, err
@@ -154,7 +227,7 @@ func (s *Store) prepare(swaps []*driver.Swap) (toLog bool, noNewWork, err error)
 		return false, err, nil
 	}
 	if stall == nil && s.journal.Logging() {
-		if err := s.holdRoom(0, swaps); errors.Is(err, driver.ErrFull) {
+		if err := s.holdRoom(0, group); errors.Is(err, driver.ErrFull) {
 			stall = s.journal.Retire(ctx)
 		} else if err != nil {
 			return false, nil, err
@@ -163,15 +236,28 @@ func (s *Store) prepare(swaps []*driver.Swap) (toLog bool, noNewWork, err error)
 	if err := s.journal.Failed(); err != nil {
 		return false, nil, err
 	}
-	toLog = s.journal.Logging() && len(swaps[0].Row.Data) <= wal.MaxRowBytes // a larger one is alone
-	if stall != nil || !slices.ContainsFunc(swaps, mayStartWork) {
+	toLog = s.journal.Logging() && !slices.ContainsFunc(group, request.skipsLog)
+	if stall != nil || !slices.ContainsFunc(group, request.mayStartWork) {
 		return toLog, stall, nil
 	}
 	return toLog, s.db.Displaced(), s.db.Intact()
 }
 
-// mayStartWork is false of a swap that starts none, whatever its row is now.
-func mayStartWork(swap *driver.Swap) bool { return swap.From == 0 || swap.Row.State == driver.Running }
+// skipsLog reports whether the request must go straight to the file.
+func (r request) skipsLog() bool {
+	if r.tx != nil {
+		return r.tx.direct
+	}
+	return len(r.swap.Row.Data) > wal.MaxRowBytes
+}
+
+// mayStartWork is false of a request that starts none, whatever its row is now.
+func (r request) mayStartWork() bool {
+	if r.tx != nil {
+		return r.tx.priority == application
+	}
+	return r.swap.From == 0 || r.swap.Row.State == driver.Running
+}
 
 // renewLog retires the old log, and starts a new one if one is wanted.
 func (s *Store) renewLog() error {
@@ -188,7 +274,12 @@ func (s *Store) renewLog() error {
 // batch is a list of changes that have passed their check.
 type batch struct {
 	changes []*layout.Change
-	head    layout.Head
+	// edits are those of transactions, in their order, and priority is that of the least urgent.
+	edits    []*layout.Edit
+	priority priority
+	// requests counts the swaps and transactions.
+	requests int
+	head     layout.Head
 	// latest has the version that the changes leave of each row.
 	latest map[driver.ID]layout.Version
 }
@@ -199,6 +290,7 @@ func (b *batch) reset(head layout.Head) {
 	}
 	clear(b.changes)
 	b.changes, b.head = b.changes[:0], head
+	b.edits, b.priority, b.requests = nil, essential, 0
 }
 
 // check adds a swap to the batch and gives it its revision, unless it is stale. stored finds
@@ -222,6 +314,7 @@ func (b *batch) check(swap *driver.Swap, stored func(driver.ID) (layout.Version,
 		return noNewWork
 	}
 	b.head.Add(c)
+	b.requests++
 	swap.Row.Revision = c.Revision
 	b.changes, b.latest[c.ID] = append(b.changes, c), c.Version()
 	return nil
@@ -250,7 +343,7 @@ func (s *Store) flush(b *batch, toLog bool) error {
 	if toLog {
 		b.head.Clock = s.Read()
 		s.appendingSince.Store(new(time.Now()))
-		err = s.journal.Append(b.changes, b.head)
+		err = s.journal.Append(b.changes, b.edits, b.head)
 		s.appendingSince.Store(nil)
 	}
 	if errors.Is(err, wal.ErrNoPlace) {
@@ -279,8 +372,15 @@ type writeTx struct {
 }
 
 func (w *writeTx) writeBatch(b *batch) error {
-	if len(b.changes) > 1 {
-		w.lower(ordinary) // the last of the room goes to one change at a time
+	w.lower(b.priority)
+	if b.requests > 1 {
+		w.lower(ordinary) // the last of the room goes to one request at a time
+	}
+	if b.requests > 1 && b.priority == application {
+		w.lower(newWork) // or it could take the room that another's deletion may
+	}
+	if err := w.ApplyEdits(b.edits); err != nil {
+		return err
 	}
 	for _, c := range b.changes {
 		w.rank(c)
@@ -352,27 +452,16 @@ func (s *Store) exclusively(ctx context.Context, fn func() error) error {
 }
 
 // writeRows is write for a transaction that sees every acknowledged row, and may change rows.
-// The last of the overlay goes into the same commit.
 func (s *Store) writeRows(ctx context.Context, fn func(*writeTx) error) error {
 	return s.exclusively(ctx, func() error {
-		if s.journal.Logging() && errors.Is(s.holdRoom(0, nil), driver.ErrFull) {
-			// A step can be halved until it fits only in a commit of its own.
-			if err := s.journal.Checkpoint(ctx); err != nil {
-				return err
-			}
+		if err := s.journal.Checkpoint(ctx); err != nil {
+			return err
 		}
 		var head layout.Head
-		err := s.journal.Merge(ctx, func(last *layout.Step) error {
-			return s.write(ctx, func(w *writeTx) error {
-				if last != nil {
-					if err := w.applyStep(last, w.Apply); err != nil {
-						return err
-					}
-				}
-				err := fn(w)
-				head = w.Head
-				return err
-			})
+		err := s.write(ctx, func(w *writeTx) error {
+			err := fn(w)
+			head = w.Head
+			return err
 		})
 		if err == nil {
 			s.head.Store(&head)
@@ -381,8 +470,13 @@ func (s *Store) writeRows(ctx context.Context, fn func(*writeTx) error) error {
 	})
 }
 
+// EditFile is writeRows for the tests of other packages, which arrange what a file holds.
+func (s *Store) EditFile(ctx context.Context, fn func(*layout.Table) error) error {
+	return s.writeRows(ctx, func(w *writeTx) error { return fn(w.Table) })
+}
+
 func (w *writeTx) applyStep(step *layout.Step, apply func(*layout.Step) error) error {
-	if step.Rows() > 1 {
+	if step.Rows()+len(step.Edits) > 1 {
 		w.lower(ordinary) // the journal halves a step that does not fit
 	}
 	return apply(step)

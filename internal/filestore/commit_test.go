@@ -83,7 +83,7 @@ func TestAStaleSwapIsRefusedWhereverItsRowIs(t *testing.T) {
 				s.Swap(ctx, stale)
 				require.ErrorIs(t, stale.Err, driver.ErrConflict, "it would run again")
 			}
-			err := s.Update(ctx, true, func(tx *Tx) error { return tx.Swap(newSwap(id, driver.Running, 0)) })
+			err := s.Update(ctx, id, true, func(tx *Tx) error { return tx.Swap(newSwap(id, driver.Running, 0)) })
 			require.ErrorIs(t, err, driver.ErrConflict, "it would run again")
 			require.NoError(t, s.journal.Checkpoint(ctx))
 		}
@@ -156,7 +156,7 @@ func TestAFailedFlushRefusesEveryLaterWrite(t *testing.T) {
 			log.flushing = nil
 
 			require.ErrorIs(t, add(s, 3), boltfile.ErrFailed)
-			require.ErrorIs(t, s.Update(t.Context(), true, nil), boltfile.ErrFailed)
+			require.ErrorIs(t, s.Update(t.Context(), driver.ID{}, true, nil), boltfile.ErrFailed)
 			require.ErrorIs(t, s.Health(t.Context()), boltfile.ErrFailed)
 			requireKnown(t, s, nthID(1))
 			assert.Equal(t, driver.Absent, stateOf(t, s, nthID(2)))
@@ -185,11 +185,12 @@ func TestAScopeThatIsPurgedFreesNoPagesOnADamagedLeafsWord(t *testing.T) {
 		_, err = file.WriteAt(binary.NativeEndian.AppendUint32(nil, 1), leaf*boltfile.PageSize+12) // its overflow
 		require.NoError(t, errors.Join(err, file.Close()))
 
-		err = s.Update(t.Context(), true, func(tx *Tx) (err error) {
+		err = s.writeRows(t.Context(), func(w *writeTx) error {
+			s.batch.reset(w.Head)
 			for _, swap := range deletions {
-				err = errors.Join(err, tx.Swap(swap))
+				require.NoError(t, s.batch.check(swap, w.Version, nil))
 			}
-			return err
+			return w.writeBatch(&s.batch)
 		})
 		require.ErrorIs(t, err, driver.ErrDamaged)
 		require.ErrorContains(t, err, "do not add up")

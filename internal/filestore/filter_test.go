@@ -61,7 +61,7 @@ func TestAFilterHasTheKeysThatAreWrittenLater(t *testing.T) {
 		require.NoError(t, s.buildFilter(ctx))
 		swapped, transacted := driver.ID{Scope: "a", Key: "swapped"}, driver.ID{Scope: "e", Key: "transacted"}
 		put(t, s, swapped, driver.Completed, 0)
-		require.NoError(t, s.Update(ctx, true, func(tx *Tx) error { return tx.Swap(newSwap(transacted, driver.Completed, 0)) }))
+		require.NoError(t, s.Update(ctx, transacted, true, func(tx *Tx) error { return tx.Swap(newSwap(transacted, driver.Completed, 0)) }))
 		requireKnown(t, s, swapped, transacted)
 	})
 }

@@ -148,6 +148,11 @@ func (s *Store) rebuild(job *fsck.Job) (repaired *fsck.Repaired, err error) {
 	if found, err := s.check(job); err != nil || len(found) == 0 {
 		return nil, err
 	}
+	resume, err := s.holdTransactions(job.Context) // their edits rest on what the repair may change
+	if err != nil {
+		return nil, err
+	}
+	defer resume()
 	err = s.replace(job.Context, func(from pages.Snapshot, to *boltfile.Draft) (err error) {
 		repaired, err = job.Repair(from, to, s.Wrecked(), s.Now())
 		return err

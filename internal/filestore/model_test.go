@@ -128,7 +128,7 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 				s := &driver.Swap{From: acknowledged[i].Load(), Row: driver.Row{ID: id, State: driver.State(1 + (i+n)%5), Due: driver.Time(n + 1)}}
 				if i > 0 {
 					m.store.Swap(ctx, s)
-				} else if err := m.store.Update(ctx, true, func(tx *Tx) error { return tx.Swap(s) }); err != nil {
+				} else if err := m.store.Update(ctx, s.Row.ID, true, func(tx *Tx) error { return tx.Swap(s) }); err != nil {
 					return err
 				}
 				if s.Err != nil {
@@ -257,14 +257,14 @@ func (m *journalModel) act() {
 		m.step(driver.ErrFull)
 	case n < 96:
 		s := m.randomSwap()
-		m.await(func() { s.Err = m.store.Update(ctx, true, func(tx *Tx) error { return tx.Swap(s) }) })
+		m.await(func() { s.Err = m.store.Update(ctx, s.Row.ID, true, func(tx *Tx) error { return tx.Swap(s) }) })
 		m.acknowledge(s)
 	case n < 98:
 		s := m.randomSwap()
 		m.await(func() {
-			err = m.store.Update(ctx, true, func(tx *Tx) error { return errors.Join(tx.Swap(s), errNothing) })
+			err = m.store.Update(ctx, s.Row.ID, true, func(tx *Tx) error { return errors.Join(tx.Swap(s), assert.AnError) })
 		})
-		require.ErrorIs(m, err, errNothing)
+		require.ErrorIs(m, err, assert.AnError)
 		return
 	default:
 		m.await(func() { err = m.store.exclusively(ctx, m.store.renewLog) })

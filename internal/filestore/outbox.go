@@ -9,8 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"go.etcd.io/bbolt"
-
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/layout"
@@ -77,8 +75,8 @@ func (s *Store) damagedMessage(number uint64, err error) driver.Message {
 
 // Messages implements driver.Outbox.
 func (s *Store) Messages(_ context.Context, from uint64) (page []driver.Message, next uint64, err error) {
-	err = s.db.View(func(tx *bbolt.Tx) error {
-		o, size := layout.OpenOutbox(tx), 0
+	err = s.withView(nil, func(view *layout.View) error {
+		o, size := view.Outbox(), 0
 		for e := range o.Messages.From(layout.NumberKey(from)) {
 			m, err := layout.UnpackMessage(e.Key, e.Payload)
 			// Only a sound number can be trusted to lead on.
@@ -114,8 +112,8 @@ func (s *Store) Messages(_ context.Context, from uint64) (page []driver.Message,
 
 // editMessages applies change to each of n messages that is there, in one commit.
 func (s *Store) editMessages(ctx context.Context, n int, number func(i int) uint64, change func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error) (found int, err error) {
-	err = s.write(ctx, func(w *writeTx) error {
-		o := layout.OpenOutbox(w.Tx)
+	err = s.transact(ctx, &Tx{store: s, write: &txWrite{priority: essential}}, func(tx *Tx) error {
+		o := tx.view.Outbox()
 		for i := range n {
 			m, st, err := o.Get(number(i))
 			if err == nil {
@@ -126,12 +124,9 @@ func (s *Store) editMessages(ctx context.Context, n int, number func(i int) uint
 				return messageDamage(number(i), err)
 			}
 		}
-		if found == 0 {
-			return errNothing
-		}
 		return nil
 	})
-	if err != nil && !errors.Is(err, errNothing) {
+	if err != nil {
 		return 0, err
 	}
 	s.WakeRelay()
@@ -194,8 +189,8 @@ func (s *Store) Due(ctx context.Context, limit int, busy func(topic, key string)
 	if s.gap.Load() != nil {
 		return nil, 0, nil // ClearGap wakes the relay
 	}
-	err = s.db.View(func(tx *bbolt.Tx) error {
-		o, now := layout.OpenOutbox(tx), s.Now()
+	err = s.withView(nil, func(view *layout.View) error {
+		o, now := view.Outbox(), s.Now()
 		for e := range o.Ready.From(nil) {
 			if e.Gap {
 				s.config.Records.ReportDamage(layout.AsDamage(chain.ErrBroken, "the outbox's order of delivery"))
@@ -226,13 +221,13 @@ func (s *Store) Due(ctx context.Context, limit int, busy func(topic, key string)
 
 // CountMessages implements driver.Outbox. Damage is left for Check to name.
 func (s *Store) CountMessages(context.Context) (counts driver.MessageCounts, err error) {
-	err = s.db.View(func(tx *bbolt.Tx) error {
-		var stored layout.OutboxCounts
-		if err := layout.GetHeader(tx, layout.OutboxKey, &stored); err != nil {
+	err = s.withView(nil, func(view *layout.View) error {
+		stored, err := view.Outbox().Counts()
+		if err != nil {
 			s.config.Records.ReportDamage(err)
 		}
 		counts.Messages, counts.Parked = stored.Messages, stored.Parked
-		for e := range layout.OpenOutbox(tx).Messages.From(nil) {
+		for e := range view.Outbox().Messages.From(nil) {
 			if m, err := layout.UnpackMessage(e.Key, e.Payload); err == nil {
 				counts.Oldest = s.Now().Sub(m.Created)
 				break

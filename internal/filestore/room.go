@@ -129,15 +129,22 @@ func (s *Store) noteRefusal(err error) {
 	}
 }
 
-// holdRoom has the file hold room for the overlay, for swaps that are about to join it, and for
+// holdRoom has the file hold room for the overlay, for a group that is about to join it, and for
 // extra bytes more. It asks for twice the rows' size, since they may leave their pages half empty.
-func (s *Store) holdRoom(extra int64, swaps []*driver.Swap) error {
+func (s *Store) holdRoom(extra int64, group []request) error {
 	if s.room.refusing.Load() {
 		return driver.ErrFull // only a commit of the file ends the refusals
 	}
 	bytes, running := s.journal.Pending()+extra, s.head.Load().Rows[driver.Running]
 	var largest int64
-	for _, swap := range swaps {
+	for _, r := range group {
+		if r.tx != nil {
+			bytes += r.tx.bytes
+		}
+		swap := r.swap
+		if swap == nil {
+			continue
+		}
 		size := wal.StoredSize(&swap.Row)
 		bytes += size
 		largest = max(largest, size)
@@ -150,4 +157,10 @@ func (s *Store) holdRoom(extra int64, swaps []*driver.Swap) error {
 	}
 	s.room.observe(largest)
 	return nil
+}
+
+// hasRoomFor reports whether the file holds room already for so many bytes beside the overlay.
+func (s *Store) hasRoomFor(bytes int64) bool {
+	running := s.head.Load().Rows[driver.Running]
+	return !s.room.refusing.Load() && s.db.Holds(2*(s.journal.Pending()+bytes)+s.room.forResponses(running))
 }

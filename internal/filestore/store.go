@@ -201,6 +201,7 @@ func (s *Store) resume(saved savedState) error {
 	if s.Wrecked() {
 		return nil
 	}
+	s.openData()
 	if s.config.ReadOnly {
 		return s.findSuperseded()
 	}

@@ -183,6 +183,16 @@ func (c Chain) Ceiling(key []byte) Entry {
 	return e
 }
 
+// Below is Ceiling for the last entry before key. Its key is empty if there is none.
+func (c Chain) Below(key []byte) Entry {
+	cur, key := c.search(key)
+	at, _ := cur.Seek(key)
+	prev, prevValue := before(cur, at)
+	e, _ := Parse(prev, prevValue)
+	e.Gap = !c.linked(prev, prevValue, at) || misled(prev, key, at)
+	return e
+}
+
 // Put sets the payload under key. It changes nothing if it returns ErrBroken.
 func (c Chain) Put(key, payload []byte) error {
 	cur, key := c.search(key)

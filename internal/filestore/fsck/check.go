@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/appdata"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/layout"
@@ -126,6 +127,7 @@ func (j *Job) check(from pages.Snapshot, left []*layout.Step, to *boltfile.Draft
 	if err != nil {
 		return nil, err
 	}
+	c.outbox.halfEdited = slices.ContainsFunc(left, func(s *layout.Step) bool { return len(s.Edits) > 0 })
 	c.conclude(len(left) == 0)
 	c.logLost = j.LogMissing && c.has(layout.FeatureJournal)
 	if c.logLost {
@@ -153,13 +155,14 @@ const (
 	partMessages
 	partLanes
 	partReady
+	partValues
 )
 
 var topParts = map[string]part{
 	string(layout.HeaderBucket): partHeader, string(layout.SettledBucket): partRows, string(layout.UnknownBucket): partRows,
 	string(layout.ScopesBucket): partScopes, string(layout.RunningBucket): partRunning, string(layout.NamesBucket): partNames,
 	string(layout.UniqueBucket): partUnique, string(layout.MessagesBucket): partMessages, string(layout.LanesBucket): partLanes,
-	string(layout.ReadyBucket): partReady, string(layout.PendingBucket): partPending,
+	string(layout.ReadyBucket): partReady, string(layout.PendingBucket): partPending, string(layout.ValuesBucket): partValues,
 }
 
 func partOf(path pages.Path) part {
@@ -206,7 +209,7 @@ func (c *checker) fault(f pages.Fault) {
 	switch p := partOf(f.Bucket); {
 	case !f.InTree:
 		c.addRepairable("%s", f.What)
-	case p == partOther:
+	case p == partOther || p == partValues:
 		c.addFatal("in the application's data, at %.64q, %s", f.Bucket, f.What)
 	case p == partTop || p == partHeader:
 		c.addFatal("in the list of buckets, %s", f.What)
@@ -244,6 +247,8 @@ func (c *checker) follow(path pages.Path, key, value []byte) (chain.Entry, bool)
 		switch partOf(path) {
 		case partIndex:
 			c.addRepairable("the index of scope %.1024q is broken", path[1])
+		case partValues:
+			c.addFatal("the application's data is broken, so some entries may be missing")
 		case partUnique:
 			// Nothing else counts them.
 			c.addLoss("the index of constraints is broken, so some may be missing")
@@ -296,6 +301,10 @@ func (c *checker) entry(path pages.Path, key, value []byte) {
 		if _, ok := layout.Unseal(key, value); !ok {
 			id, _, _ := layout.CutID(key)
 			c.addLoss("a constraint fails its checksum; it seems to be %.255q in scope %.1024q", id.Key, id.Scope)
+		}
+	case partValues:
+		if name, sound := appdata.Check(key, value); !sound {
+			c.addFatal("an entry of the application's data fails its checksum; it seems to have the key %.255q", name)
 		}
 	case partMessages:
 		c.message(key, value)

@@ -17,6 +17,8 @@ type outboxChecker struct {
 	unsound      int64
 	lane         []byte // of the entry before
 	gap          bool   // among the messages
+	// halfEdited means that the file may have only some of a journal's edits.
+	halfEdited bool
 }
 
 func (c *checker) message(key, payload []byte) {
@@ -58,6 +60,7 @@ func (c *checker) concludeOutbox() {
 	var t layout.OutboxCounts
 	counted := layout.ParseHeader(layout.OutboxKey, c.header[string(layout.OutboxKey)], &t)
 	switch missing := t.Messages - o.seen.Messages - o.unsound; {
+	case o.halfEdited:
 	case missing > 0:
 		c.addLoss("%d outbox messages are missing", missing)
 	case o.gap && !counted:

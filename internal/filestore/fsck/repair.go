@@ -200,6 +200,9 @@ func (r *repair) saveExpiry() error {
 
 func (r *repair) keep(path pages.Path, key, value []byte) error {
 	p := partOf(path)
+	if p == partValues { // any damage there has stopped the repair
+		return r.to.Put(path, key, value)
+	}
 	if p.chained() {
 		e, _ := chain.Parse(key, value)
 		key, value = e.Key, e.Payload

@@ -55,6 +55,35 @@ func NewEdits() *Edits {
 	return btree.NewG(degree, func(a, b *Edit) bool { return a.Space < b.Space || a.Space == b.Space && a.Key < b.Key })
 }
 
+// Merge makes e the last edit of its key in a run of edits, or leaves the key out if it is absent both
+// before and after the run. It returns the edit that is replaced, or nil.
+func Merge(run *Edits, e *Edit) (old *Edit) {
+	old, _ = run.ReplaceOrInsert(e)
+	switch {
+	case old == nil:
+	case old.Adds && e.Deleted:
+		run.Delete(e)
+	case old.Adds != e.Adds:
+		merged := *e
+		merged.Adds = old.Adds
+		run.ReplaceOrInsert(&merged)
+	}
+	return old
+}
+
+// List returns a set's edits in order. The set may be nil.
+func List(edits *Edits) []*Edit {
+	if edits == nil {
+		return nil
+	}
+	list := make([]*Edit, 0, edits.Len())
+	edits.Ascend(func(e *Edit) bool {
+		list = append(list, e)
+		return true
+	})
+	return list
+}
+
 // valuesFill suits a chain in which some buckets grow at their ends and others at random places.
 const valuesFill = 0.8
 
@@ -62,6 +91,9 @@ const valuesFill = 0.8
 func (t *Table) ApplyEdits(edits []*Edit) error {
 	if len(edits) == 0 {
 		return nil
+	}
+	if err := RaiseVersion(t.Tx); err != nil { // format 1 lacks a chain
+		return err
 	}
 	t.Tx.Bucket(ValuesBucket).FillPercent = valuesFill
 	t.Tx.Bucket(MessagesBucket).FillPercent = 1 // messages arrive in the order of their numbers

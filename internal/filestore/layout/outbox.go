@@ -95,28 +95,54 @@ func UnpackDeliveryState(key, payload []byte) (DeliveryState, error) {
 // Outbox reads and writes the outbox in one transaction. After an error from a write,
 // the transaction must be rolled back.
 type Outbox struct {
-	tx                     *bbolt.Tx
-	Messages, Lanes, Ready chain.Chain
+	Messages, Lanes, Ready Entries
+	view                   *View
+	// putCounts stores the entry that has the counts.
+	putCounts func(key, value []byte) error
 }
 
-// OpenOutbox returns the outbox in tx.
+// OpenOutbox returns the outbox in tx, to which it writes directly.
 func OpenOutbox(tx *bbolt.Tx) *Outbox {
 	t := Open(tx)
 	tx.Bucket(MessagesBucket).FillPercent = 1 // messages arrive in the order of their numbers
-	return &Outbox{tx: tx, Messages: t.chain(MessagesBucket), Lanes: t.chain(LanesBucket), Ready: t.chain(ReadyBucket)}
+	return &Outbox{
+		Messages: t.chain(MessagesBucket), Lanes: t.chain(LanesBucket), Ready: t.chain(ReadyBucket),
+		view: NewView(tx), putCounts: tx.Bucket(HeaderBucket).Put,
+	}
+}
+
+// Outbox returns the outbox as the view shows it.
+func (v *View) Outbox() *Outbox {
+	return &Outbox{
+		Messages: viewed{v, SpaceMessages}, Lanes: viewed{v, SpaceLanes}, Ready: viewed{v, SpaceReady},
+		view: v, putCounts: viewed{v, SpaceHeader}.Put,
+	}
 }
 
 // ErrNoMessage means that it is certain that there is no message with a number.
 var ErrNoMessage = errors.New("no such message")
 
+// Counts returns the outbox's counts.
+func (o *Outbox) Counts() (counts OutboxCounts, err error) {
+	value, _, err := o.view.Get(SpaceHeader, OutboxKey)
+	if err == nil && !ParseHeader(OutboxKey, value, &counts) {
+		err = driver.Damaged(driver.ID{}, "the outbox's counts are missing or fail their checksum")
+	}
+	return counts, err
+}
+
 // Count edits the outbox's counts.
 func (o *Outbox) Count(edit func(*OutboxCounts)) error {
-	var t OutboxCounts
-	if err := GetHeader(o.tx, OutboxKey, &t); err != nil {
+	counts, err := o.Counts()
+	if err != nil {
 		return err
 	}
-	edit(&t)
-	return PutHeader(o.tx, OutboxKey, &t)
+	edit(&counts)
+	value, err := binary.Append(nil, binary.BigEndian, &counts)
+	if err != nil {
+		return err
+	}
+	return o.putCounts(OutboxKey, sealed(OutboxKey, value))
 }
 
 // Get returns a message and its delivery state, or ErrNoMessage.

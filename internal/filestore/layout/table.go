@@ -276,19 +276,6 @@ func (t *Table) Get(id driver.ID) (driver.Row, error) {
 	return t.read(id, at)
 }
 
-// Holder returns who holds the constraint under a key, or "" if it is certain to be free.
-func (t *Table) Holder(key []byte) (string, error) {
-	payload, found, err := t.chain(UniqueBucket).Get(key)
-	if !found {
-		return "", err
-	}
-	holder, ok := Unseal(key, payload)
-	if !ok || len(holder) == 0 {
-		return "", errChecksum
-	}
-	return string(holder), nil
-}
-
 // SetHolder gives the constraint under a key to holder, or frees it if that is empty.
 func (t *Table) SetHolder(key []byte, holder string) error {
 	if holder == "" {
@@ -296,6 +283,3 @@ func (t *Table) SetHolder(key []byte, holder string) error {
 	}
 	return t.chain(UniqueBucket).Put(key, sealed(key, []byte(holder)))
 }
-
-// HasConstraints reports whether any constraint may be held.
-func (t *Table) HasConstraints() bool { return !t.chain(UniqueBucket).Empty() }

@@ -75,7 +75,7 @@ func (j *Journal) next(seq uint64) *layout.Step {
 	g := j.frozen
 	j.mu.Unlock()
 	if g.steps == nil {
-		steps := j.limits.plan(g, busy)
+		steps := j.limits.withEdits(g, j.limits.plan(g, busy))
 		j.mu.Lock()
 		g.steps = steps
 		j.mu.Unlock()
@@ -111,7 +111,7 @@ func (j *Journal) apply(ctx context.Context, s *layout.Step) error {
 		return err
 	}
 	err := j.file.Apply(s)
-	for errors.Is(err, driver.ErrFull) && s.Rows() > 1 {
+	for errors.Is(err, driver.ErrFull) && s.Rows()+len(s.Edits) > 1 {
 		s = j.splitNext()
 		err = j.file.Apply(s)
 	}
@@ -123,33 +123,6 @@ func (j *Journal) lastFrame() uint64 {
 	j.mu.RLock()
 	defer j.mu.RUnlock()
 	return j.active.seq
-}
-
-// Merge empties the overlay together with another write to the file. It applies all but the
-// last step, which may be nil, and commit must apply that first in its own transaction. commit
-// returns nil if and only if it committed. Nothing may be appended meanwhile.
-func (j *Journal) Merge(ctx context.Context, commit func(last *layout.Step) error) error {
-	if err := j.applying.Lock(ctx); err != nil {
-		return err
-	}
-	defer j.applying.Unlock()
-	seq := j.lastFrame()
-	s := j.next(seq)
-	for s != nil && (s.Seq != seq || s.Head == nil) {
-		if err := j.apply(ctx, s); err != nil {
-			return err
-		}
-		s = j.next(seq)
-	}
-	err := commit(s)
-	switch {
-	case s == nil:
-	case err == nil:
-		j.stepped(nil)
-	default:
-		j.wakeCheckpointer()
-	}
-	return err
 }
 
 // applyUpTo moves frames into the file. The caller holds applying.
@@ -194,7 +167,7 @@ func (j *Journal) Pause(ctx context.Context) (left []*layout.Step, resume func()
 	for _, g := range j.generations() {
 		if !g.empty() {
 			copied := *g // active goes on changing its head
-			left = append(left, j.limits.plan(&copied, false)...)
+			left = append(left, j.limits.withEdits(&copied, j.limits.plan(&copied, false))...)
 		}
 	}
 	return left, j.applying.Unlock, nil
@@ -226,9 +199,9 @@ func (j *Journal) Shrink(ctx context.Context) error {
 	small := func() bool {
 		j.mu.RLock()
 		defer j.mu.RUnlock()
-		rows := len(j.active.changes)
+		rows := j.active.keys()
 		if j.frozen != nil {
-			rows += len(j.frozen.changes)
+			rows += j.frozen.keys()
 		}
 		return rows <= j.limits.StepKeys
 	}
@@ -298,6 +271,7 @@ func (j *Journal) run(ctx context.Context) {
 			seq := j.lastFrame()
 			due, seen = seq == seen || ticks >= maxTicks, seq
 		}
+		due = j.wanted.Swap(false) || due
 		for j.background(ctx, due) {
 			due, ticks = false, 0
 		}
@@ -334,7 +308,7 @@ func (j *Journal) splitNext() *layout.Step {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	g := j.frozen
-	first, second := halves(g.steps[g.done])
+	first, second := split(g.steps[g.done])
 	g.steps = slices.Replace(g.steps, g.done, g.done+1, first, second)
 	return first
 }

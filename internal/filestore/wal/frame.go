@@ -7,10 +7,13 @@ package wal
 //	block 1    length of the file, crc        rewritten after the file has grown
 //	the rest   frames, each on blocks of its own, in no particular order
 //
-//	frame  = header, head, changes, zeros up to the end of a block less 4, crc
+//	frame  = header, head, changes, edits, zeros up to the end of a block less 4, crc
 //	header = ID, offset, sequence number, length of head and changes, crc
 //	head   = last revision, clock reading, count of each state
 //	change = two versions (the new one, then the one replaced), since, scope, key, data
+//	edit   = tag (which has the space, and whether it deletes), key, payload
+//
+// Version 1 has no edits. The edits of a frame take one revision together.
 //
 // The ID is random, so no stored response can pass for a frame. The last crc ends
 // the last block, so a write that stops short never leaves a whole frame.
@@ -29,6 +32,8 @@ import (
 const (
 	magic   = "onceward journal"
 	version = 2
+	// firstEditTag is more than a change can start with.
+	firstEditTag = math.MaxUint8 + 1
 	// blockSize is the most that a torn write is expected to spoil around itself.
 	blockSize  = 4096
 	headerSize = len(layout.LogID{}) + 8 + 8 + 4 + crc32.Size
@@ -44,6 +49,7 @@ type frame struct {
 	seq     uint64
 	head    layout.Head
 	changes []*layout.Change
+	edits   []*layout.Edit
 }
 
 func seal(b []byte) []byte { return bigEndian.AppendUint32(b, crc32.Checksum(b, castagnoli)) }
@@ -86,6 +92,9 @@ func (f *frame) encode(buf []byte) []byte {
 	for _, c := range f.changes {
 		b = appendChange(b, c)
 	}
+	for _, e := range f.edits {
+		b = appendEdit(b, e)
+	}
 	return b
 }
 
@@ -107,7 +116,17 @@ func appendChange(b []byte, c *layout.Change) []byte {
 	return append(binary.AppendUvarint(b, uint64(len(c.Data))), c.Data...)
 }
 
-// parseBody reads a head and changes, which share no memory with body.
+func appendEdit(b []byte, e *layout.Edit) []byte {
+	tag := firstEditTag + 2*uint64(e.Space)
+	if e.Deleted {
+		tag++
+	}
+	b = binary.AppendUvarint(b, tag)
+	b = append(binary.AppendUvarint(b, uint64(len(e.Key))), e.Key...)
+	return append(binary.AppendUvarint(b, uint64(len(e.Payload))), e.Payload...)
+}
+
+// parseBody reads a head, changes and edits, which share no memory with body.
 func parseBody(body []byte) (f frame, ok bool) {
 	p := parser{rest: body}
 	f.head.Revision = p.number()
@@ -116,7 +135,11 @@ func parseBody(body []byte) (f frame, ok bool) {
 		f.head.Rows[i] = int64(p.number())
 	}
 	for len(p.rest) > 0 {
-		f.changes = append(f.changes, p.change())
+		if tag, _ := binary.Uvarint(p.rest); tag >= firstEditTag {
+			f.edits = append(f.edits, p.edit())
+		} else {
+			f.changes = append(f.changes, p.change())
+		}
 	}
 	return f, !p.bad
 }
@@ -169,4 +192,12 @@ func (p *parser) change() *layout.Change {
 	c.Data = bytes.Clone(p.bytes())
 	p.require(c.Scope != "" && c.Key != "")
 	return c
+}
+
+func (p *parser) edit() *layout.Edit {
+	tag := p.number() - firstEditTag
+	p.require(tag/2 < uint64(layout.Spaces))
+	e := &layout.Edit{Space: layout.Space(tag / 2), Deleted: tag%2 == 1, Key: string(p.bytes())}
+	e.Payload = bytes.Clone(p.bytes())
+	return e
 }

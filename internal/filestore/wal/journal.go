@@ -22,7 +22,7 @@
 //  8. The overlay is at most two generations of bounded size. While one is being moved, the
 //     other may fill only as fast as that goes.
 //
-// Only the holder of the committer's lock calls Start, Append, Retire, Merge and Close. The
+// Only the holder of the committer's lock calls Start, Append, Retire and Close. The
 // locks here come after that one, in this order: applying, mu.
 package wal
 
@@ -93,6 +93,8 @@ type Journal struct {
 
 	applying ctxmutex.Mutex // held for the length of a checkpoint
 	wake     chan struct{}
+	// wanted asks for a checkpoint, however little the overlay holds.
+	wanted atomic.Bool
 	// stop ends the checkpoints in the background. It is nil until Resume.
 	stop context.CancelFunc
 	loop sync.WaitGroup
@@ -168,11 +170,11 @@ func (j *Journal) Start() error {
 // Logging reports whether there is a log to append to.
 func (j *Journal) Logging() bool { return j.log.Load() != nil }
 
-// Append makes changes durable, and then visible. head is what follows from them. After
+// Append makes changes and edits durable, and then visible. head is what follows from them. After
 // ErrNoPlace nothing was written, and after any other error the journal has failed.
-func (j *Journal) Append(changes []*layout.Change, head layout.Head) error {
+func (j *Journal) Append(changes []*layout.Change, edits []*layout.Edit, head layout.Head) error {
 	j.mu.RLock()
-	f := frame{seq: j.active.seq + 1, head: head, changes: changes}
+	f := frame{seq: j.active.seq + 1, head: head, changes: changes, edits: edits}
 	applied := j.applied
 	j.mu.RUnlock()
 

@@ -56,7 +56,7 @@ func put(j *Journal, n uint64) error {
 		return err
 	}
 	c := &layout.Change{Row: driver.Row{ID: nthID(n), State: driver.Completed, Data: make([]byte, 700)}}
-	return j.Append([]*layout.Change{c}, layout.Head{})
+	return j.Append([]*layout.Change{c}, nil, layout.Head{})
 }
 
 func visible(t *testing.T, j *Journal, n uint64) bool {

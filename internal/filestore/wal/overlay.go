@@ -10,6 +10,8 @@ import (
 const (
 	changeOverhead = 256
 	rowOverhead    = 128
+	// editOverhead is the memory that an edit takes beside its size.
+	editOverhead = 96
 )
 
 // generation holds the last change to each row in a run of frames. The Was of each
@@ -22,6 +24,8 @@ type generation struct {
 	// settled and unknown only grow, so a scan can read them without a lock. They
 	// keep changes that were since replaced.
 	settled, unknown []dated
+	// edits is nil until a frame has some. It is replaced and never changed, so a reader may keep it.
+	edits *layout.Edits
 
 	memory, logged int64 // what it takes in the heap, and in the log
 	stored         int64 // about what it adds to the file
@@ -41,7 +45,7 @@ func newGeneration(seq uint64, rows int) *generation {
 	return &generation{seq: seq, changes: make(map[driver.ID]*layout.Change, rows), running: map[driver.ID]*layout.Change{}}
 }
 
-func (g *generation) empty() bool { return len(g.changes) == 0 }
+func (g *generation) empty() bool { return len(g.changes) == 0 && g.edits == nil }
 
 func memoryOf(c *layout.Change) int64 {
 	return int64(changeOverhead + len(c.Scope) + len(c.Key) + cap(c.Data))
@@ -80,6 +84,37 @@ func (g *generation) put(c *layout.Change) {
 	}
 }
 
+func (g *generation) putEdits(edits []*layout.Edit) {
+	switch {
+	case len(edits) == 0:
+		return
+	case g.edits == nil:
+		g.edits = layout.NewEdits()
+	default:
+		g.edits = g.edits.Clone()
+	}
+	count := func(e *layout.Edit, sign int64) {
+		g.memory += sign * int64(editOverhead+e.Size())
+		if !e.Deleted {
+			g.stored += sign * int64(e.Size())
+		}
+	}
+	for _, e := range edits {
+		count(e, 1)
+		if old := layout.Merge(g.edits, e); old != nil {
+			count(old, -1)
+		}
+	}
+}
+
+// keys counts the rows and the edits.
+func (g *generation) keys() int {
+	if g.edits == nil {
+		return len(g.changes)
+	}
+	return len(g.changes) + g.edits.Len()
+}
+
 // overlay is what is in the log and perhaps not in the file. Frames go into active,
 // and a checkpoint moves frozen, which is nil if none is under way.
 type overlay struct{ frozen, active *generation }
@@ -88,6 +123,7 @@ func (o *overlay) add(f *frame, size int64) {
 	for _, c := range f.changes {
 		o.active.put(c)
 	}
+	o.active.putEdits(f.edits)
 	o.active.seq, o.active.head = f.seq, f.head
 	o.active.logged += size
 }

@@ -271,5 +271,8 @@ func follows(f *frame, revision uint64) bool {
 			}
 		}
 	}
+	if len(f.edits) > 0 {
+		revision++
+	}
 	return f.head.Revision == revision
 }
