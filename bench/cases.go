@@ -76,10 +76,11 @@ const (
 	caseLarge   = "large"
 )
 
-// cases run in this order. Compaction is the last of those that share a timetable, since it may overrun.
+// cases run in this order. One caller goes first, since work left over from 64 would swamp its figures.
+// Compaction is the last of those that share a timetable, since it may overrun.
 var cases = []benchCase{
-	{name: caseSteady, title: "64 callers", setting: standard, callers: manyCallers, share: 1, runs: everyStore},
 	{name: caseOne, title: "One caller", setting: standard, callers: 1, share: 0.15, runs: also(diskName, everyStore)},
+	{name: caseSteady, title: "64 callers", setting: standard, callers: manyCallers, share: 1, runs: everyStore},
 	{name: casePaced, title: "At the offered rate", setting: standard, callers: manyCallers, paced: true, share: 0.4, runs: mainStores},
 	{name: caseDo, title: "Do", setting: standard, operation: opDo, callers: manyCallers, share: 0.2, runs: onlyOurs},
 	{name: caseMixed, title: "One DoTx in ten calls", setting: standard, operation: opMixed, callers: manyCallers, share: 0.2, runs: onlyOurs},
@@ -88,8 +89,8 @@ var cases = []benchCase{
 	{name: caseReplays, title: "Replays of records not read before", setting: standard, operation: opReplay, callers: manyCallers, share: 0.06, runs: everyStore},
 	{name: caseMass, title: "At the offered rate, during a mass expiry", setting: standard, callers: manyCallers, paced: true, event: massExpiry, share: 0.3, runs: also(redisName, onlyOurs)},
 	{name: caseScopes, title: "10,000 scopes", setting: scoped, callers: manyCallers, share: 0.3, runs: onlyOurs},
-	{name: caseSlow, title: "A 2 ms flush, 64 callers", setting: slowFlush, callers: manyCallers, share: 0.15, runs: mainStores},
 	{name: caseSlowOne, title: "A 2 ms flush, one caller", setting: slowFlush, callers: 1, share: 0.07, runs: also(diskName, mainStores)},
+	{name: caseSlow, title: "A 2 ms flush, 64 callers", setting: slowFlush, callers: manyCallers, share: 0.15, runs: mainStores},
 	{name: caseLarge, title: "A large store", setting: large, callers: manyCallers, share: 0.8, runs: onlyOurs},
 }
 

@@ -39,7 +39,11 @@ func (w *worker) runCases(ctx context.Context, chosen []benchCase) error {
 	}
 	if len(timetabled) > 0 {
 		count := max(min(w.Records/2, expiries(periods)), w.Records-w.live(nil))
-		if err := w.runTimetable(ctx, timetabled, periods, count, 0); err != nil {
+		t := newTimetable(w.startAfterLoading(count, 1.4), periods)
+		if err := w.load(ctx, count, t.take); err != nil {
+			return err
+		}
+		if err := w.runTimetable(ctx, t, timetabled); err != nil {
 			return err
 		}
 	}
@@ -48,8 +52,7 @@ func (w *worker) runCases(ctx context.Context, chosen []benchCase) error {
 		case c.operation == opReplay:
 			err = w.runReplays(ctx, c)
 		case c.event == massExpiry:
-			periods := []period{{end: w.slot(c), rate: w.Offered}}
-			err = w.runTimetable(ctx, []benchCase{c}, periods, min(w.Records/2, expiries(periods)), w.Records/2)
+			err = w.runMassExpiry(ctx, c)
 		}
 		if err != nil {
 			return err
@@ -57,6 +60,8 @@ func (w *worker) runCases(ctx context.Context, chosen []benchCase) error {
 	}
 	return nil
 }
+
+func isSteady(c benchCase) bool { return c.name == caseSteady }
 
 func (w *worker) length(c benchCase) time.Duration { return c.length(w.contender, w.Duration) }
 func (w *worker) warmUp(c benchCase) time.Duration { return w.length(c) / warmUpShare }
@@ -121,41 +126,68 @@ func (w *worker) rehearse(ctx context.Context, chosen []benchCase) ([]period, er
 			p.rate = t.Rate
 			w.expired += t.Ops
 		case w.Offered == 0:
-			p.rate = periods[0].rate / 2
+			p.rate = periods[slices.IndexFunc(chosen, isSteady)].rate / 2
 		}
 		periods = append(periods, p)
 	}
 	return periods, nil
 }
 
-// runTimetable loads count records that fall due in the periods, and burst more that fall due together, just
-// after the first warm-up. It then runs each case in its period.
-func (w *worker) runTimetable(ctx context.Context, chosen []benchCase, periods []period, count, burst int) error {
-	const margin = 1.4 // a load slows down as the store grows
-	loading := time.Duration(margin * float64(count+burst) / w.loadRate * float64(time.Second))
-	t := newTimetable(time.Now().Add(loading+w.Duration/30), periods)
-	loaded := 0
-	err := w.load(ctx, burst+count, func() time.Time {
-		loaded++
-		if loaded <= burst {
-			return t.takeAt(2 * w.warmUp(chosen[0]))
+// startAfterLoading is when a load that starts now should be over. It needs a margin, since loads slow down as a store grows.
+func (w *worker) startAfterLoading(count int, margin float64) time.Time {
+	loading := time.Duration(margin * float64(count) / w.loadRate * float64(time.Second))
+	return time.Now().Add(loading + w.Duration/30)
+}
+
+// runMassExpiry adds records that fall due together, soon after the case's warm-up.
+// If their load takes so long that it misses that moment, they are left to expire, and it tries once more.
+func (w *worker) runMassExpiry(ctx context.Context, c benchCase) error {
+	periods := []period{{end: w.slot(c), rate: w.Offered}}
+	burst := w.Records / 2
+	count := burst + min(w.Records/2, expiries(periods))
+	for lastTry := false; ; lastTry = true {
+		t := newTimetable(w.startAfterLoading(count, 1.8), periods)
+		loaded := 0
+		err := w.load(ctx, count, func() time.Time {
+			loaded++
+			if loaded <= burst {
+				return t.takeAt(2 * w.warmUp(c))
+			}
+			return t.take()
+		})
+		if err != nil {
+			return err
 		}
-		return t.take()
-	})
-	if err != nil {
-		return err
+		if time.Since(t.start) < w.warmUp(c) || lastTry {
+			return w.runTimetable(ctx, t, []benchCase{c})
+		}
+		if err := sleepUntil(ctx, t.start.Add(w.slot(c))); err != nil {
+			return err
+		}
+		w.expired += count
 	}
+}
+
+func sleepUntil(ctx context.Context, end time.Time) error {
 	select {
-	case <-time.After(time.Until(t.start)):
+	case <-time.After(time.Until(end)):
+		return nil
 	case <-ctx.Done():
 		return ctx.Err()
+	}
+}
+
+// runTimetable runs each case in its period.
+func (w *worker) runTimetable(ctx context.Context, t *timetable, chosen []benchCase) error {
+	if err := sleepUntil(ctx, t.start); err != nil {
+		return err
 	}
 	for i, c := range chosen {
 		s, err := w.runPeriod(ctx, t, chosen, i)
 		if err != nil {
 			return err
 		}
-		if w.Offered == 0 && c.name == caseSteady {
+		if w.Offered == 0 && isSteady(c) {
 			w.Offered = s.Rate / 2
 		}
 		if err := w.report(c.name, s); err != nil {
@@ -208,7 +240,7 @@ func (w *worker) runPeriod(ctx context.Context, t *timetable, chosen []benchCase
 // followRate keeps the ith period's rate at what the store is really doing, since a rehearsal is only an estimate.
 func (w *worker) followRate(t *timetable, chosen []benchCase, i int) (stop func() error) {
 	start, before := time.Now(), w.sent.Load()
-	setsOffered := w.Offered == 0 && chosen[i].name == caseSteady
+	setsOffered := w.Offered == 0 && isSteady(chosen[i])
 	return every(max(w.warmUp(chosen[i])/4, time.Millisecond), func() error {
 		rate := float64(w.sent.Load()-before) / time.Since(start).Seconds()
 		t.setRate(i, rate)

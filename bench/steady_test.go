@@ -18,8 +18,10 @@ import (
 // modelStore takes a set time for each pair, and remembers only when records fall due.
 type modelStore struct {
 	pair func() time.Duration
-	mu   sync.Mutex
-	due  []time.Time
+	// crowded is the size past which a load is five times as slow, if it is not zero.
+	crowded int
+	mu      sync.Mutex
+	due     []time.Time
 }
 
 func (s *modelStore) add(req request) {
@@ -37,6 +39,9 @@ func (s *modelStore) reserve(_ context.Context, req request) (completer, []byte,
 func (s *modelStore) load(_ context.Context, reqs iter.Seq[request]) error {
 	for req := range reqs {
 		time.Sleep(time.Millisecond)
+		if s.crowded > 0 && len(s.due) >= s.crowded {
+			time.Sleep(4 * time.Millisecond)
+		}
 		s.add(req)
 	}
 	return nil
@@ -57,8 +62,32 @@ func (s *modelStore) removed(context.Context) (n int, err error) {
 func (s *modelStore) settle(context.Context) error { return nil }
 func (s *modelStore) close() error                 { return nil }
 
+const modelRecords = 4000
+
+func runModel(t *testing.T, dir, name string, model *modelStore) sample {
+	var out bytes.Buffer
+	w := worker{
+		job:       job{Dir: dir, Records: modelRecords, Duration: 30 * time.Second, Offered: 100},
+		contender: contender{main: true}, store: model, out: json.NewEncoder(&out),
+	}
+	c, err := findCase(name)
+	require.NoError(t, err)
+	require.NoError(t, w.runCases(t.Context(), []benchCase{c}))
+	var res result
+	require.NoError(t, json.Unmarshal(out.Bytes(), &res))
+	return res.Sample
+}
+
+func TestAMassExpiryIsMeasuredEvenIfItsLoadIsSlow(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	synctest.Test(t, func(t *testing.T) {
+		s := runModel(t, dir, caseMass, &modelStore{pair: func() time.Duration { return time.Millisecond }, crowded: modelRecords})
+		require.InEpsilon(t, modelRecords/2+s.Ops, s.Used.Removed, 0.01)
+	})
+}
+
 func TestAStoreOfAnySpeedKeepsItsSizeAndExpiresWhatItWrites(t *testing.T) {
-	const records = 4000
 	for name, pair := range map[string]func(age time.Duration) time.Duration{
 		"fast": func(time.Duration) time.Duration { return 200 * time.Millisecond },
 		"slow": func(time.Duration) time.Duration { return 2 * time.Second },
@@ -73,23 +102,12 @@ func TestAStoreOfAnySpeedKeepsItsSizeAndExpiresWhatItWrites(t *testing.T) {
 			t.Parallel()
 			dir := t.TempDir()
 			synctest.Test(t, func(t *testing.T) {
-				var out bytes.Buffer
 				start := time.Now()
-				w := worker{
-					job: job{Dir: dir, Records: records, Duration: 30 * time.Second}, contender: contender{main: true}, out: json.NewEncoder(&out),
-					store: &modelStore{pair: func() time.Duration { return pair(time.Since(start)) }},
-				}
-				steady, err := findCase(caseSteady)
-				require.NoError(t, err)
-				require.NoError(t, w.runCases(t.Context(), []benchCase{steady}))
-
-				var res result
-				require.NoError(t, json.Unmarshal(out.Bytes(), &res))
-				s := res.Sample
+				s := runModel(t, dir, caseSteady, &modelStore{pair: func() time.Duration { return pair(time.Since(start)) }})
 				require.InEpsilon(t, s.Ops, s.Used.Removed, 0.1)
 				require.InEpsilon(t, s.Used.Removed, s.Used.FellDue, 0.01)
-				require.InEpsilon(t, records, s.LiveBefore, 0.2)
-				require.InEpsilon(t, records, s.LiveAfter, 0.2)
+				require.InEpsilon(t, modelRecords, s.LiveBefore, 0.2)
+				require.InEpsilon(t, modelRecords, s.LiveAfter, 0.2)
 			})
 		})
 	}

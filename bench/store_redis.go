@@ -110,11 +110,17 @@ func (s *redisStore) load(ctx context.Context, reqs iter.Seq[request]) error {
 		}
 		return nil
 	})
+	if err == nil {
+		err = s.rewriteLog(ctx)
+	}
 	return errors.Join(err, s.configureLog(ctx, "always", "100"))
 }
 
-// settle rewrites the append-only file, whose size then sets the point of the next automatic rewrite.
-func (s *redisStore) settle(ctx context.Context) error {
+// settle has nothing to do: each load ends with a rewrite.
+func (s *redisStore) settle(context.Context) error { return nil }
+
+// rewriteLog rewrites the append-only file, so that the next automatic rewrite owes nothing to a load.
+func (s *redisStore) rewriteLog(ctx context.Context) error {
 	err := s.client.Do(ctx, s.client.B().Bgrewriteaof().Build()).Error()
 	if err != nil && !strings.Contains(err.Error(), "already in progress") {
 		return err
