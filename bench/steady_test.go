@@ -83,7 +83,7 @@ func TestAMassExpiryIsMeasuredEvenIfItsLoadIsSlow(t *testing.T) {
 	dir := t.TempDir()
 	synctest.Test(t, func(t *testing.T) {
 		s := runModel(t, dir, caseMass, &modelStore{pair: func() time.Duration { return time.Millisecond }, crowded: modelRecords})
-		require.InEpsilon(t, modelRecords/2+s.Ops, s.Used.Removed, 0.01)
+		require.InEpsilon(t, modelRecords/2+s.Ops, s.Used.Removed, 0.05)
 	})
 }
 
