@@ -92,19 +92,23 @@ func BenchmarkPairsDuringCompaction(b *testing.B) {
 			s = openAt(b, path, cliffModes[name])
 			var last atomic.Int64
 			last.Store(records)
-			report := func(when string, during func()) {
+			metrics := map[string]float64{}
+			measure := func(when string, during func()) {
 				start := time.Now()
 				took := offer(b, s, &last, perSecond, during)
-				b.ReportMetric(float64(len(took))/time.Since(start).Seconds(), "pairs/s-"+when)
-				b.ReportMetric(took[len(took)*99/100].Seconds()*1000, "p99-ms-"+when)
-				b.ReportMetric(took[len(took)-1].Seconds()*1000, "worst-ms-"+when)
+				metrics[when+"-pairs/s"] = float64(len(took)) / time.Since(start).Seconds()
+				metrics[when+"-p99-ms"] = took[len(took)*99/100].Seconds() * 1000
+				metrics[when+"-worst-ms"] = took[len(took)-1].Seconds() * 1000
 			}
-			report("before", func() { time.Sleep(5 * time.Second) })
-			report("during", func() {
+			measure("before", func() { time.Sleep(5 * time.Second) })
+			measure("during", func() {
 				for b.Loop() {
 					require.NoError(b, s.Compact(b.Context(), nil))
 				}
 			})
+			for unit, value := range metrics {
+				b.ReportMetric(value, unit)
+			}
 		})
 	}
 }

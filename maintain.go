@@ -101,8 +101,8 @@ func (s *Store) Backup(ctx context.Context, path string, progress func(done, tot
 }
 
 // Compact gives the file's free pages back to the disk, and with them the last traces of
-// what was deleted. It needs room for a second copy of the data. Writes wait until it
-// ends, and replays and other reads do not.
+// what was deleted. It needs room for a second copy of the data. Reads and writes go on
+// meanwhile, and what they delete may leave traces until the next compaction.
 //
 // The copy takes the file's name, mode and owner in one step, so a crash or an error
 // leaves the old file or the new, whole. A damaged store gets [ErrDamaged], and stays as
@@ -119,7 +119,7 @@ func (s *Store) Compact(ctx context.Context, progress func(done, total int64)) e
 // lost record is not known for sure, or the journal is lost, the store is left with a [Gap],
 // and starts no work until that is accepted. A lost constraint is free.
 //
-// It replaces the file as [Store.Compact] does. It changes nothing if work that is still
+// It replaces the file as [Store.Compact] does, but writes wait until it ends. It changes nothing if work that is still
 // running would lose its record ([ErrInProgress]), or if the damage is in the application's
 // data ([ErrDamaged]), of which it cannot tell what is missing.
 //
