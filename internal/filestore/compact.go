@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"runtime"
 	"time"
 
 	"github.com/onceward/onceward/driver"
@@ -39,19 +37,15 @@ func (s *Store) Compact(ctx context.Context, progress driver.Progress) (err erro
 	if err != nil {
 		return err
 	}
-	switched := false
 	err = s.db.Compact(ctx, boltfile.Compaction{
 		From: from,
 		Copy: func(to *boltfile.Draft) error { return s.newJob(ctx, progress).Clone(from.Snapshot, unapplied, to) },
 		Room: s.roomOwed,
-		Switched: func() {
-			switched = true
+		Switched: func() (closed func()) {
 			s.readers.Pause()
+			return s.readers.Resume
 		},
 	})
-	if switched {
-		s.readers.Resume()
-	}
 	return s.adviseOnRoom(err)
 }
 
@@ -68,9 +62,9 @@ func (s *Store) discardLog(ctx context.Context) error {
 			break
 		}
 	}
-	// The disk frees a file when it is last closed, which must not be while writers wait.
-	defer s.keepLogOpen()()
-	return s.exclusively(ctx, func() error {
+	log := boltfile.Linger(s.db.Path() + wal.Suffix)
+	defer log.Close()
+	err := s.exclusively(ctx, func() error {
 		s.renewAt = time.Time{}
 		if err := s.journal.Retire(ctx); err != nil {
 			return err
@@ -78,18 +72,10 @@ func (s *Store) discardLog(ctx context.Context) error {
 		s.db.Unpromise()
 		return nil
 	})
-}
-
-// keepLogOpen keeps the log's blocks from being freed until release is called.
-func (s *Store) keepLogOpen() (release func()) {
-	if runtime.GOOS == "windows" { // an open file cannot be removed there
-		return func() {}
+	if err == nil {
+		log.Free(ctx)
 	}
-	log, err := os.Open(s.db.Path() + wal.Suffix)
-	if err != nil {
-		return func() {}
-	}
-	return func() { _ = log.Close() }
+	return err
 }
 
 // roomOwed returns the room that the file must hold for the overlay and for running work.

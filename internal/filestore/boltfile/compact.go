@@ -31,15 +31,30 @@ type Compaction struct {
 	Copy func(to *Draft) error
 	// Room returns the bytes that the new file must hold for later commits.
 	Room func() int64
-	// Switched is called once the new file is in use. The old one is then closed, which waits for its readers.
-	Switched func()
+	// Switched is called once the new file is in use. The old one is then closed, which waits
+	// for its readers, and then closed is called.
+	Switched func() (closed func())
 }
 
 // Compact puts a copy with no free pages in the file's place. A crash leaves either, whole
 // and with every commit. Only one Compact or Replace may run at a time.
 func (f *File) Compact(ctx context.Context, c Compaction) error {
+	old := Linger(f.target)
+	defer old.Close()
+	err := f.compact(ctx, c)
+	if err == nil {
+		old.Free(ctx)
+	}
+	return err
+}
+
+func (f *File) compact(ctx context.Context, c Compaction) error {
 	run := &catchUp{file: f, old: f.current.Load(), base: c.From}
-	defer run.end()
+	closed := func() {}
+	defer func() {
+		run.end()
+		closed()
+	}()
 	if err := canReplace(); err != nil {
 		return err
 	}
@@ -60,7 +75,7 @@ func (f *File) Compact(ctx context.Context, c Compaction) error {
 	// From here on Hold waits for the writer, so it promises no more of the old file's room.
 	f.switching.Store(true)
 	defer f.switching.Store(false)
-	return f.switchTo(draft, max(c.Room(), f.promised.Load()), c.Switched)
+	return f.switchTo(draft, max(c.Room(), f.promised.Load()), func() { closed = c.Switched() })
 }
 
 // catchUp is the state of one Compact.

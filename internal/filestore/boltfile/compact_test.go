@@ -8,11 +8,13 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -34,7 +36,7 @@ func compact(ctx context.Context, f *File, meanwhile func()) error {
 			return copyInto(from.Snapshot, to)
 		},
 		Room:     func() int64 { return 0 },
-		Switched: func() {},
+		Switched: func() func() { return func() {} },
 	})
 }
 
@@ -225,4 +227,45 @@ func TestParkedPagesCountAsRoomOnAFullDisk(t *testing.T) {
 	require.ErrorIs(t, reserve(2*freedBytes), driver.ErrFull)
 	require.NoError(t, reserve(freedBytes*3/4), "the room was given up")
 	requireSound(t, f)
+}
+
+func TestCompactionLeavesAHardLinkToTheOldFileWhole(t *testing.T) {
+	t.Parallel()
+	path, link := tempPath(t), tempPath(t)
+	f := parkedFile(t, path)
+	require.NoError(t, os.Link(path, link))
+	require.NoError(t, compact(t.Context(), f, func() {}))
+	linked, err := Open(link, testOptions)
+	require.NoError(t, err, "a file with a name was cut short")
+	require.NoError(t, linked.Close())
+}
+
+func TestAWriterThatWinsTheLockOfAFileBeingFreedTriesAgain(t *testing.T) {
+	t.Parallel()
+	path, other := tempPath(t), tempPath(t)
+	require.NoError(t, mustOpen(t, other).Close())
+	f := mustOpen(t, path)
+	require.NoError(t, put(f, "a", 100))
+	old := Linger(path)
+	defer old.Close()
+	synctest.Test(t, func(t *testing.T) {
+		got := make(chan error)
+		go func() {
+			_, err := lock(path, false, time.Minute)
+			got <- err
+		}()
+		synctest.Wait() // it has the old file open, and sleeps until its next try for the lock
+		require.NoError(t, errors.Join(os.Rename(other, path), f.Close(), old.file.Truncate(2*PageSize)))
+		require.ErrorIs(t, <-got, errReplaced, "a sound store was called damaged")
+	})
+}
+
+func TestACommitGrowsTheFileAheadOfALargePromiseThatIsRising(t *testing.T) {
+	t.Parallel()
+	const promised = 4 * largePromise
+	f := mustOpen(t, tempPath(t))
+	require.NoError(t, f.Hold(t.Context(), promised))
+	require.False(t, f.Holds(promised*5/4))
+	change(t, f, func(*bbolt.Bucket) {})
+	require.True(t, f.Holds(promised*5/4))
 }

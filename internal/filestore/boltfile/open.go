@@ -144,6 +144,10 @@ func lock(path string, readOnly bool, wait time.Duration) (*volume, error) {
 		if !opened && v.handle != nil {
 			_ = v.abandon()
 		}
+		// A file that was replaced while its lock was awaited may be cut short by now.
+		if named, statErr := os.Stat(path); statErr == nil && v.identity != nil && !os.SameFile(v.identity, named) {
+			return nil, errReplaced
+		}
 		return nil, explain(err)
 	}
 	if err = v.named(path); err == nil {
@@ -184,7 +188,7 @@ func (v *volume) openExisting(path string, flag int, mode os.FileMode) (*os.File
 	if err := checkStart(handle, info.Size()); err != nil {
 		return nil, errors.Join(err, handle.Close())
 	}
-	v.handle = handle
+	v.handle, v.identity = handle, info
 	return handle, nil
 }
 

@@ -61,3 +61,6 @@ func canMap(bytes int64) bool {
 	space, err := unix.Mmap(-1, 0, int(bytes), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON)
 	return err == nil && unix.Munmap(space) == nil
 }
+
+// nameless reports whether an open file has no name left in any folder.
+func nameless(info fs.FileInfo) bool { return info.Sys().(*syscall.Stat_t).Nlink == 0 }

@@ -33,3 +33,6 @@ func renameNew(from, to string) error {
 // Windows limits neither the size of a process's files nor its address space.
 func fileSizeLimit() int64 { return math.MaxInt64 }
 func canMap(int64) bool    { return true }
+
+// nameless is false, since an open file keeps its name.
+func nameless(fs.FileInfo) bool { return false }

@@ -20,6 +20,8 @@ const (
 	workingBytes = 192 << 10
 	// The file grows by an eighth, within these bounds, because each growth costs a flush.
 	minGrowth, maxGrowth = 128 << 10, 16 << 20
+	// largePromise is room for so much that the commits which write it take long.
+	largePromise = 4 << 20
 	// minRunPages is the shortest run of free pages that counts as room.
 	minRunPages = 4
 )
@@ -53,6 +55,11 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 	if refusal != nil && !errors.Is(refusal, driver.ErrFull) {
 		return f.fail(refusal)
 	}
+	if refusal == nil {
+		if err := v.growAhead(extent+growth+keep, f.promised.Load()); err != nil {
+			return f.fail(err)
+		}
+	}
 	if v.grown {
 		// As in bbolt, the new length is durable before any page depends on it.
 		if err := v.handle.Sync(); err != nil {
@@ -78,6 +85,20 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 	}
 	// The end of the file is the only room that fits any entry, so what is kept stays there.
 	v.db.MaxSize = int(max(v.end()-keep, extent))
+	return nil
+}
+
+// growAhead holds more than a large promise that is changing, if the disk has it. Hold then
+// seldom has to grow the file, for which it would wait for a long commit to end.
+func (v *volume) growAhead(from, promise int64) error {
+	changing := promise != v.lastPromise
+	v.lastPromise = promise
+	if !changing || promise < largePromise {
+		return nil
+	}
+	if err := v.hold(from + promise + promise/4); !errors.Is(err, driver.ErrFull) {
+		return err
+	}
 	return nil
 }
 

@@ -20,6 +20,8 @@ import (
 type volume struct {
 	db     *bbolt.DB
 	handle *os.File
+	// identity is what the path named just before it was opened.
+	identity fs.FileInfo
 	// opened is the last commit as of opening, and doubt what the headers then left unclear.
 	opened pages.Meta
 	doubt  string
@@ -48,6 +50,7 @@ type volume struct {
 	grown       bool  // the file's length has changed since the last flush
 	mapping     int64 // the address space that the file is known to be able to take
 	anchored    bool
+	lastPromise int64 // what Hold had been asked for at the last commit
 	paved       int64 // the end of the zeros that pave wrote
 }
 
