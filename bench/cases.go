@@ -82,23 +82,23 @@ var cases = []benchCase{
 	{name: caseOne, title: "One caller", setting: standard, callers: 1, share: 0.15, runs: also(diskName, everyStore)},
 	{name: caseSteady, title: "64 callers", setting: standard, callers: manyCallers, share: 1, runs: everyStore},
 	{name: casePaced, title: "At the offered rate", setting: standard, callers: manyCallers, paced: true, share: 0.4, runs: mainStores},
-	{name: caseDo, title: "Do", setting: standard, operation: opDo, callers: manyCallers, share: 0.2, runs: onlyOurs},
-	{name: caseMixed, title: "One DoTx in ten calls", setting: standard, operation: opMixed, callers: manyCallers, share: 0.2, runs: onlyOurs},
-	{name: caseDoTx, title: "DoTx", setting: standard, operation: opDoTx, callers: manyCallers, share: 0.2, runs: also(plainBoltName, onlyOurs)},
+	{name: caseDo, title: "Do", setting: standard, operation: opDo, callers: manyCallers, share: 0.15, runs: onlyOurs},
+	{name: caseMixed, title: "One DoTx in ten calls", setting: standard, operation: opMixed, callers: manyCallers, share: 0.15, runs: onlyOurs},
+	{name: caseDoTx, title: "DoTx", setting: standard, operation: opDoTx, callers: manyCallers, share: 0.15, runs: also(plainBoltName, onlyOurs)},
 	{name: caseCompact, title: "At the offered rate, during Store.Compact", setting: standard, callers: manyCallers, paced: true, event: compaction, share: 0.3, runs: onlyOurs},
 	{name: caseReplays, title: "Replays of records not read before", setting: standard, operation: opReplay, callers: manyCallers, share: 0.06, runs: everyStore},
 	{name: caseMass, title: "At the offered rate, during a mass expiry", setting: standard, callers: manyCallers, paced: true, event: massExpiry, share: 0.3, runs: also(redisName, onlyOurs)},
 	{name: caseScopes, title: "10,000 scopes", setting: scoped, callers: manyCallers, share: 0.3, runs: onlyOurs},
 	{name: caseSlowOne, title: "A 2 ms flush, one caller", setting: slowFlush, callers: 1, share: 0.07, runs: also(diskName, mainStores)},
 	{name: caseSlow, title: "A 2 ms flush, 64 callers", setting: slowFlush, callers: manyCallers, share: 0.15, runs: mainStores},
-	{name: caseLarge, title: "A large store", setting: large, callers: manyCallers, share: 0.8, runs: onlyOurs},
+	{name: caseLarge, title: "A large store", setting: large, callers: manyCallers, share: 0.7, runs: onlyOurs},
 }
 
 // length is how long the case is measured on a store.
 func (c benchCase) length(store contender, duration time.Duration) time.Duration {
 	share := c.share
 	if !store.main {
-		share = min(share, max(share/4, 0.1))
+		share = min(share, max(share/5, 0.1))
 	}
 	return time.Duration(share * float64(duration))
 }

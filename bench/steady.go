@@ -146,7 +146,7 @@ func (w *worker) runMassExpiry(ctx context.Context, c benchCase) error {
 	burst := w.Records / 2
 	count := burst + min(w.Records/2, expiries(periods))
 	for lastTry := false; ; lastTry = true {
-		t := newTimetable(w.startAfterLoading(count, 1.8), periods)
+		t := newTimetable(w.startAfterLoading(count, 1.5), periods)
 		loaded := 0
 		err := w.load(ctx, count, func() time.Time {
 			loaded++
