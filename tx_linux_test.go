@@ -38,11 +38,11 @@ func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
 	for writer, write := range eachWriter {
 		t.Run(writer, func(t *testing.T) {
 			path := tempPath(t)
-			s, err := onceward.Open(path, quietly(onceward.Options{}))
+			s, err := onceward.Open(path, quietly(onceward.Options{Journal: true}))
 			require.NoError(t, err)
 			defer s.Close()
 			err = write(t.Context(), s, func(ctx context.Context, tx *onceward.Tx) error {
-				failFlushes(t, path)
+				failFlushes(t, path+"-journal")
 				_, err := issueInvoice(ctx, tx)
 				return err
 			})
@@ -52,9 +52,7 @@ func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
 			_, _, err = onceward.DoTx(t.Context(), s, txRequest("other"), issueInvoice)
 			require.ErrorIs(t, err, onceward.ErrUnavailable)
 
-			if err := s.Close(); err != nil {
-				require.ErrorContains(t, err, "must stay with its file") // if it has a journal
-			}
+			require.ErrorContains(t, s.Close(), "must stay with its file")
 			s = openAt(t, path, onceward.Options{})
 			_, _, err = onceward.DoTx(t.Context(), s, txRequest("k"), issueInvoice)
 			require.NoError(t, err)
@@ -66,10 +64,10 @@ func TestAFailedFlushOfATransactionIsReportedAsUnknown(t *testing.T) {
 func TestARelayThatCannotRecordADeliveryStartsNoOther(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		path := tempPath(t)
-		s, err := onceward.Open(path, quietly(onceward.Options{}))
+		s, err := onceward.Open(path, quietly(onceward.Options{Journal: true}))
 		require.NoError(t, err)
 		issueInvoices(t, s, 2)
-		failFlushes(t, path)
+		failFlushes(t, path+"-journal")
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 		defer cancel()
 		deliveries := 0
@@ -78,7 +76,7 @@ func TestARelayThatCannotRecordADeliveryStartsNoOther(t *testing.T) {
 			return nil
 		}, outbox.Options{Concurrency: 1}))
 		assert.Equal(t, 1, deliveries)
-		_ = s.Close() // with a journal, it reports the failed flush again
+		_ = s.Close() // it reports the failed flush again
 		assertInvoices(t, openAt(t, path, onceward.Options{}), 2)
 	})
 }

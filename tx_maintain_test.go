@@ -164,7 +164,7 @@ func TestTheRelayWakesWhenRepairRemovesWhatHeldUpAKey(t *testing.T) {
 
 func TestCheckCoversThePagesOfApplicationData(t *testing.T) {
 	s := damagedInvoices(t, func(file []byte) []byte {
-		at := bytes.Index(file, []byte("invoice-250data"))
+		at := bytes.Index(file, []byte("\x01\x01invoice-250")) // behind the chain's prefix and the root bucket's ID
 		clear(file[at&^4095:][:4096])
 		return file
 	})

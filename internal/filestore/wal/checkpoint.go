@@ -40,6 +40,8 @@ const (
 	bothLoads = 1.55
 	// headStart is how much of its room a generation has before the first step is done.
 	headStart = 0.2
+	// editSteps is how many steps' worth of keys a generation's edits may be, which are one commit.
+	editSteps = 8
 	// A checkpoint also starts after a tick without a write, and every maxTicks.
 	tick     = time.Second
 	maxTicks = 30
@@ -47,7 +49,8 @@ const (
 
 // load is 1 for a generation that is full.
 func (l Limits) load(g *generation) float64 {
-	return max(float64(g.memory)/float64(l.Memory), float64(g.logged)/float64(l.Logged))
+	edits := float64(g.editCount()) / float64(editSteps*l.StepKeys)
+	return max(float64(g.memory)/float64(l.Memory), float64(g.logged)/float64(l.Logged), edits)
 }
 
 // Full reports whether the overlay can take no more until a checkpoint succeeds.
@@ -75,7 +78,7 @@ func (j *Journal) next(seq uint64) *layout.Step {
 	g := j.frozen
 	j.mu.Unlock()
 	if g.steps == nil {
-		steps := j.limits.withEdits(g, j.limits.plan(g, busy))
+		steps := j.limits.steps(g, busy)
 		j.mu.Lock()
 		g.steps = steps
 		j.mu.Unlock()
@@ -167,7 +170,7 @@ func (j *Journal) Pause(ctx context.Context) (left []*layout.Step, resume func()
 	for _, g := range j.generations() {
 		if !g.empty() {
 			copied := *g // active goes on changing its head
-			left = append(left, j.limits.withEdits(&copied, j.limits.plan(&copied, false))...)
+			left = append(left, j.limits.steps(&copied, false)...)
 		}
 	}
 	return left, j.applying.Unlock, nil
@@ -199,9 +202,9 @@ func (j *Journal) Shrink(ctx context.Context) error {
 	small := func() bool {
 		j.mu.RLock()
 		defer j.mu.RUnlock()
-		rows := j.active.keys()
+		rows := len(j.active.changes) + j.active.editCount()
 		if j.frozen != nil {
-			rows += j.frozen.keys()
+			rows += len(j.frozen.changes) + j.frozen.editCount()
 		}
 		return rows <= j.limits.StepKeys
 	}

@@ -26,20 +26,12 @@ func (j *Journal) WantCheckpoint() {
 	j.wakeCheckpointer()
 }
 
-// withEdits puts a generation's edits before the steps that move its rows. The last of them join the first
-// of those, which saves a commit. The outbox's stay together, so that the file's counts match its messages.
-func (l Limits) withEdits(g *generation, rowSteps []*layout.Step) []*layout.Step {
-	var steps []*layout.Step
-	edits, start, used := layout.List(g.edits), 0, 0
-	for i, e := range edits {
-		if used >= l.StepBytes && edits[i-1].Space < layout.SpaceMessages {
-			steps = append(steps, &layout.Step{Edits: edits[start:i], Seq: g.seq})
-			start, used = i, 0
-		}
-		used += max(e.Size(), l.StepBytes/l.StepKeys)
-	}
-	rowSteps[0].Edits = edits[start:]
-	return append(steps, rowSteps...)
+// steps divides a frozen generation. Its edits all go in the first step, so that the file has
+// whole transactions even if the log is lost. Only a disk that has no room for that splits them.
+func (l Limits) steps(g *generation, busy bool) []*layout.Step {
+	steps := l.plan(g, busy)
+	steps[0].Edits = layout.List(g.edits)
+	return steps
 }
 
 // split returns two steps that together do what s does, in the same order.

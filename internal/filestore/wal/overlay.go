@@ -107,12 +107,11 @@ func (g *generation) putEdits(edits []*layout.Edit) {
 	}
 }
 
-// keys counts the rows and the edits.
-func (g *generation) keys() int {
+func (g *generation) editCount() int {
 	if g.edits == nil {
-		return len(g.changes)
+		return 0
 	}
-	return len(g.changes) + g.edits.Len()
+	return g.edits.Len()
 }
 
 // overlay is what is in the log and perhaps not in the file. Frames go into active,
