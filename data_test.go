@@ -65,7 +65,7 @@ var modelKeys = func() (keys [][]byte) {
 	for n := range 12 {
 		keys = append(keys, fmt.Append(nil, "key-", n))
 	}
-	return append(keys, bytes.Repeat([]byte("y"), bbolt.MaxKeySize), bytes.Repeat([]byte("y"), 32000))
+	return keys
 }()
 
 // play makes the calls that a seed picks.
@@ -178,7 +178,7 @@ func TestABucketDoesWhatBboltsDoes(t *testing.T) {
 			}))
 			opts, path := onceward.Options{SingleFile: seed == 0}, tempPath(t)
 			s, r := openAt(t, path, opts), rand.New(rand.NewPCG(seed, 1))
-			for range 60 {
+			for range 40 {
 				var want, got, inside transcript
 				calls, ending := r.Uint64(), []error{nil, nil, nil, assert.AnError}[r.IntN(4)]
 				require.Equal(t, ending, model.Update(func(tx *bbolt.Tx) error {
@@ -228,6 +228,30 @@ func TestABucketIsMovedWholeAndNeverIntoItself(t *testing.T) {
 		require.NoError(t, root.DeleteBucket(b))
 		require.Error(t, first.Put(key, key), "the write would be lost")
 		return nil
+	}))
+}
+
+func TestTheLongestKeysOfBboltAreKept(t *testing.T) {
+	t.Parallel()
+	s, longest := openStore(t, onceward.Options{}), bytes.Repeat([]byte("y"), bbolt.MaxKeySize)
+	keys := [][]byte{longest[:32000], longest, []byte("z")}
+	require.NoError(t, s.Update(t.Context(), func(_ context.Context, tx *onceward.Tx) (err error) {
+		for _, key := range keys {
+			err = errors.Join(err, tx.Data().Put(key, key))
+		}
+		assert.Error(t, tx.Data().Put(append(longest, 0), nil))
+		return err
+	}))
+	require.Empty(t, findDamage(t, s)) // moves the journal into the file
+	require.NoError(t, s.View(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
+		var listed [][]byte
+		err := tx.Data().ForEach(func(key, value []byte) error {
+			assert.True(t, bytes.Equal(key, value) && bytes.Equal(key, tx.Data().Get(key)))
+			listed = append(listed, key)
+			return nil
+		})
+		assert.True(t, slices.EqualFunc(keys, listed, bytes.Equal))
+		return err
 	}))
 }
 

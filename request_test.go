@@ -100,11 +100,11 @@ func TestSecretsReachNeitherTheDiskNorTheLog(t *testing.T) {
 	require.Regexp(t, `^[ -~]+created a new file[ -~]+\n[ -~]+outcome unknown[ -~]+\n$`, log.String(), "a key stays text, on one line")
 }
 
-func TestTheRootPackageLinksOnlyItsFourLibraries(t *testing.T) {
+func TestTheRootPackageLinksOnlyItsFiveLibraries(t *testing.T) {
 	out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{else}}std/{{.ImportPath}}{{end}}", ".").Output()
 	require.NoError(t, err)
 	for dep := range strings.FieldsSeq(string(out)) {
 		require.NotEqual(t, "std/net/http", dep)
-		require.Regexp(t, `^(std/|github.com/(onceward|vmihailenco|go-json-experiment)/|go.etcd.io/bbolt$|golang.org/x/sys$)`, dep)
+		require.Regexp(t, `^(std/|github.com/(onceward|vmihailenco|go-json-experiment)/|github.com/google/btree$|go.etcd.io/bbolt$|golang.org/x/sys$)`, dep)
 	}
 }

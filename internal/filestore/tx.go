@@ -167,6 +167,8 @@ func (s *Store) Update(ctx context.Context, id driver.ID, settles bool, fn func(
 	tx := Tx{store: s, write: &txWrite{priority: application}}
 	if settles {
 		tx.write.priority = ordinary
+	} else if err := s.displaced(); err != nil {
+		return err
 	}
 	if id != (driver.ID{}) {
 		if err := s.pins.pin(ctx, id); err != nil {

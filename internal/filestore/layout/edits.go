@@ -131,8 +131,11 @@ func forceDelete(c chain.Chain, key []byte) error {
 	return nil
 }
 
-// createValues makes the chain that format 1 lacks.
+// createValues makes the chain that format 1 lacks, unless the file has it.
 func createValues(tx *bbolt.Tx) error {
+	if tx.Bucket(ValuesBucket) != nil {
+		return nil
+	}
 	b, err := tx.CreateBucket(ValuesBucket)
 	if err != nil {
 		return err
