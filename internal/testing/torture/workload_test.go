@@ -84,6 +84,7 @@ func childEnvironment(setting string) []string {
 type service struct {
 	plan
 	store       *onceward.Store
+	file        *filestore.Store
 	keys, steps atomic.Int64
 	chore       sync.Mutex
 	doomed      sync.Once
@@ -114,6 +115,7 @@ func serve(text string) int {
 func (s *service) open(opts onceward.Options) (err error) {
 	defer say(event{Kind: end, Text: phaseRecover})
 	s.store, err = openFile(filepath.Join(s.Dir, storeName), opts, nil, func(file *filestore.Store) driver.Driver {
+		s.file = file
 		if usage, err := file.Usage(context.Background()); err == nil && usage.Rows[driver.Running] > 0 {
 			s.begin(phaseRecover)
 		}
@@ -191,7 +193,7 @@ func (s *service) work(stream uint64) {
 		s.reach(anyMoment)
 		s.request(rng, s.nextKey(rng))
 		if s.ChoreEvery > 0 && step%s.ChoreEvery == 0 && s.chore.TryLock() {
-			s.doChore(int(s.Seed%1000) + step/s.ChoreEvery)
+			s.doChore(rng, int(s.Seed%1000) + step/s.ChoreEvery)
 			s.chore.Unlock()
 		}
 		if s.Faulty && s.store.Health(context.Background()) != nil {
@@ -298,7 +300,7 @@ func reconcile(_ context.Context, rec *onceward.Record) (onceward.Verdict, error
 	return verdictOn(rec), nil
 }
 
-func (s *service) doChore(n int) {
+func (s *service) doChore(rng *rand.Rand, n int) {
 	ctx := context.Background()
 	switch n % 4 {
 	case 0:
@@ -313,7 +315,14 @@ func (s *service) doChore(n int) {
 			return s.store.Backup(ctx, path, nil)
 		})
 	case 2:
-		_ = s.phase(phaseCompact, func() error { return s.store.Compact(ctx, nil) })
+		// Once the copy has begun, one request goes into the file, and another stays in the journal.
+		meanwhile := sync.OnceFunc(func() {
+			s.request(rng, keyName(s.keys.Add(1)))
+			_, err := s.file.Check(ctx, nil) // for its checkpoint
+			s.expect("check", err)
+			s.request(rng, keyName(s.keys.Add(1)))
+		})
+		_ = s.phase(phaseCompact, func() error { return s.store.Compact(ctx, func(_, _ int64) { meanwhile() }) })
 	case 3:
 		s.resolveSome(ctx)
 	}
