@@ -3,6 +3,7 @@ package filestore
 import (
 	"context"
 	"fmt"
+	"os"
 	"sync"
 	"syscall"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/wal"
 )
 
 // count adds one to the data's sequence.
@@ -246,4 +248,18 @@ func TestASearchThatPassesManyDeletedKeysHasThemRemoved(t *testing.T) {
 			synctest.Wait()
 		}
 	})
+}
+
+func TestAFileThatLacksATransactionWhichWentPastTheLogIsRefused(t *testing.T) {
+	t.Parallel()
+	s, log := openWithFaultyLog(t)
+	older := crashCopy(t, s)
+	log.refusal = syscall.ENOSPC
+	require.NoError(t, s.Update(t.Context(), driver.ID{}, false, count))
+	log.refusal = nil
+	require.NoError(t, s.Update(t.Context(), driver.ID{}, false, count))
+	require.NoError(t, os.Rename(crashCopy(t, s)+wal.Suffix, older+wal.Suffix))
+
+	_, err := Open(older, s.config, Options{})
+	require.ErrorIs(t, err, driver.ErrDamaged, "the first transaction is lost unnoticed")
 }
