@@ -48,9 +48,14 @@ const (
 )
 
 // load is 1 for a generation that is full.
-func (l Limits) load(g *generation) float64 {
-	edits := float64(g.editCount()) / float64(editSteps*l.StepKeys)
-	return max(float64(g.memory)/float64(l.Memory), float64(g.logged)/float64(l.Logged), edits)
+func (l Limits) load(g *generation) float64 { return max(l.sizeLoad(g), l.editLoad(g)) }
+
+func (l Limits) sizeLoad(g *generation) float64 {
+	return max(float64(g.memory)/float64(l.Memory), float64(g.logged)/float64(l.Logged))
+}
+
+func (l Limits) editLoad(g *generation) float64 {
+	return float64(g.editCount()) / float64(editSteps*l.StepKeys)
 }
 
 // Full reports whether the overlay can take no more until a checkpoint succeeds.
@@ -232,21 +237,27 @@ func (j *Journal) Shrink(ctx context.Context) error {
 func (j *Journal) Pace() {
 	j.mu.RLock()
 	defer j.mu.RUnlock()
-	for j.stall == nil && j.failure == nil && j.file.Failed() == nil && j.limits.load(j.active) > j.room() {
+	for j.stall == nil && j.failure == nil && j.file.Failed() == nil && j.ahead() {
 		j.wakeCheckpointer()
 		j.moved.Wait()
 	}
 }
 
-// room is the load that the active generation may have by now. The caller holds mu.
+// ahead reports whether the active generation has more than it may by now. Edits are moved in one
+// step, so their number is not paced. The caller holds mu.
+func (j *Journal) ahead() bool {
+	return j.limits.sizeLoad(j.active) > j.room() || j.limits.editLoad(j.active) > 1
+}
+
+// room is the load by size that the active generation may have by now. The caller holds mu.
 func (j *Journal) room() float64 {
 	g := j.frozen
 	if g == nil {
 		return 1
 	}
-	room := min(max(bothLoads-j.limits.load(g), bothLoads-1), 1)
+	room := min(max(bothLoads-j.limits.sizeLoad(g), bothLoads-1), 1)
 	if j.hurried > 0 {
-		room = j.limits.load(g) / 4
+		room = j.limits.sizeLoad(g) / 4
 	}
 	return room * (headStart + (1-headStart)*float64(g.done)/float64(max(len(g.steps), 1)))
 }
