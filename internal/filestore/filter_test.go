@@ -10,6 +10,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/bloom"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/layout"
 )
@@ -17,7 +18,7 @@ import (
 // filterBuild is buildFilter, a page at a time.
 type filterBuild struct {
 	store  *Store
-	filter *keyFilter
+	filter *bloom.Filter
 	layout.KeyWalk
 }
 
@@ -29,7 +30,9 @@ func beginBuild(t *testing.T, s *Store) *filterBuild {
 
 func (b *filterBuild) next(t *testing.T, keys int) {
 	require.NoError(t, b.store.db.Peek(func(tx *bbolt.Tx) error { return b.Next(layout.Open(tx), keys) }))
-	b.filter.complete.Store(b.Done())
+	if b.Done() {
+		b.store.filter.finish(b.filter, true)
+	}
 }
 
 func TestAFilterHasTheKeysThatWereThere(t *testing.T) {
@@ -134,7 +137,7 @@ func TestARepairedFileDoesNotKeepTheOldFilter(t *testing.T) {
 func TestAFilterIsBuiltOnlyOnceItPays(t *testing.T) {
 	inBothModes(t, func(t *testing.T, config driver.Config) {
 		s, asked := filledStore(t, config), 0
-		ask := func(keys int) *keyFilter {
+		ask := func(keys int) *bloom.Filter {
 			for range keys {
 				asked++
 				row, err := s.Get(t.Context(), driver.ID{Scope: "a", Key: fmt.Sprint("new-", asked)})

@@ -71,10 +71,11 @@ func (m *Map) Get(key []byte) (value []byte, found bool, err error) {
 				return nil, false, err
 			}
 			order := bytes.Compare(e.Key, key)
-			if order == 0 {
+			// Behind a broken link, a stale entry may be an old copy of a live one that is hidden.
+			if order == 0 && (!at.Gap || !m.stale(e.Value)) {
 				return e.Value, true, nil
 			}
-			if order > 0 {
+			if order >= 0 {
 				break
 			}
 		}
@@ -84,6 +85,8 @@ func (m *Map) Get(key []byte) (value []byte, found bool, err error) {
 	}
 	return nil, false, nil
 }
+
+func (m *Map) stale(value []byte) bool { return m.Stale != nil && m.Stale(value) }
 
 // bundle is one that has been read.
 type bundle struct {
@@ -95,6 +98,14 @@ type bundle struct {
 	size    int
 	// unlinked means that the bundle is sound and the link to it is not, so others may be missing before it.
 	unlinked bool
+}
+
+// tidy reports whether the bundle has no trace of a key that is gone.
+func (b *bundle) tidy() bool {
+	if len(b.entries) == 0 {
+		return b.bound == nil
+	}
+	return b.stale == 0 && bytes.Equal(b.entries[len(b.entries)-1].Key, b.bound)
 }
 
 // reset lets the memory of earlier reads be used again.
@@ -114,7 +125,7 @@ func (m *Map) read(key []byte) (b bundle, err error) {
 		switch {
 		case err != nil:
 			return bundle{bound: b.bound}, err
-		case m.Stale != nil && m.Stale(e.Value):
+		case m.stale(e.Value):
 			b.stale++
 		default:
 			m.held = append(m.held, Entry{m.keep(e.Key), e.Value})
@@ -170,13 +181,13 @@ func (m *Map) Take(key []byte) (entries []Entry, next []byte, err error) {
 	return b.entries, next, m.replace([]bundle{b}, nil, nil)
 }
 
-// Clean removes the stale entries of the bundle that key belongs in, and returns the key to go
-// on from, which is nil at the end. It passes over damage.
+// Clean removes the traces of keys that are gone from the bundle that key belongs in, and returns
+// the key to go on from, which is nil at the end. It passes over damage.
 func (m *Map) Clean(key []byte) (next []byte, err error) {
 	m.reset()
 	b, unsound := m.readLinked(key)
 	next = after(b.bound)
-	if unsound == nil && b.stale > 0 {
+	if unsound == nil && !b.tidy() {
 		_, err = m.rewrite(b, nil)
 	}
 	return next, err
@@ -213,7 +224,7 @@ func (m *Map) Edit(edits []Entry, refused func(i int) error) error {
 func (m *Map) rewrite(b bundle, edits []Entry) (done int, err error) {
 	limit := cmp.Or(m.BundleBytes, defaultBundleBytes)
 	done = within(edits, b.bound)
-	if b.stale == 0 && changesNothing(b.entries, edits[:done]) {
+	if b.tidy() && changesNothing(b.entries, edits[:done]) {
 		return done, nil
 	}
 	atEnd := b.bound == nil

@@ -18,151 +18,306 @@ import (
 
 var name = []byte("bundles")
 
-const keys = 1500
+const keys = 600
 
 func key(n int) []byte { return fmt.Append(nil, "key-", n) }
 
-// update gives fn the map in a transaction of its own.
-type update func(fn func(*packed.Map, *bbolt.Bucket))
+// model holds a packed map to a Go map. Each value is a rising number, and is stale up to expired.
+type model struct {
+	*testing.T
+	rand             *rand.Rand
+	db               *bbolt.DB
+	bundleBytes      int
+	values           map[string]string
+	written, expired int
+	damaged          bool
+	// Map and bucket are those of the transaction that is under way.
+	*packed.Map
+	bucket *bbolt.Bucket
+}
 
-func newMap(t *testing.T, bundleBytes int) update {
-	db, err := bbolt.Open(filepath.Join(t.TempDir(), "db"), 0o600, &bbolt.Options{NoSync: true})
+func newModel(t *testing.T, seed uint64, bundleBytes int) *model {
+	db, err := bbolt.Open(filepath.Join(t.TempDir(), "db"), 0o600, &bbolt.Options{NoSync: true, NoGrowSync: true})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, db.Close()) })
-	return func(fn func(*packed.Map, *bbolt.Bucket)) {
-		require.NoError(t, db.Update(func(tx *bbolt.Tx) error {
-			if b := tx.Bucket(name); b != nil {
-				m := packed.Open(b, name)
-				m.BundleBytes = bundleBytes
-				fn(m, b)
-				return nil
-			}
-			b, err := tx.CreateBucket(name)
-			require.NoError(t, err)
-			m, err := packed.Create(b, name)
-			m.BundleBytes = bundleBytes
-			fn(m, b)
-			return err
-		}))
+	require.NoError(t, db.Update(func(tx *bbolt.Tx) error {
+		b, err := tx.CreateBucket(name)
+		require.NoError(t, err)
+		_, err = packed.Create(b, name)
+		return err
+	}))
+	return &model{T: t, rand: rand.New(rand.NewPCG(seed, 0)), db: db, bundleBytes: bundleBytes, values: map[string]string{}}
+}
+
+// update runs the steps in one transaction.
+func (m *model) update(steps ...func()) {
+	require.NoError(m, m.db.Update(func(tx *bbolt.Tx) error {
+		m.bucket = tx.Bucket(name)
+		m.Map = packed.Open(m.bucket, name)
+		m.BundleBytes, m.Stale = m.bundleBytes, m.stale
+		for _, step := range steps {
+			step()
+		}
+		return nil
+	}))
+}
+
+// value has the size of one from format 1.
+func value(n int) []byte { return fmt.Appendf(nil, "%017d", n) }
+
+func (m *model) stale(v []byte) bool { return bytes.Compare(v, value(m.expired)) <= 0 }
+
+func (m *model) nextValue() []byte {
+	m.written++
+	return value(m.written)
+}
+
+// addSingles writes entries as format 1 did.
+func (m *model) addSingles() {
+	for _, k := range m.rand.Perm(keys)[:keys/4] {
+		v := m.nextValue()
+		require.NoError(m, chain.Open(m.bucket, name).Put(key(k), v))
+		m.values[string(key(k))] = string(v)
 	}
 }
 
-func put(t *testing.T, m *packed.Map, r *rand.Rand, n int, model map[string]string) {
-	var entries []packed.Entry
-	for _, k := range r.Perm(keys)[:n] {
-		e := packed.Entry{Key: key(k), Value: fmt.Append(nil, r.Uint64())}
-		entries, model[string(e.Key)] = append(entries, e), string(e.Value)
+// edit sets or removes so many keys. Of every four it removes so many.
+func (m *model) edit(n, removals int) {
+	var edits []packed.Entry
+	for _, k := range m.rand.Perm(keys)[:n] {
+		e := packed.Entry{Key: key(k)}
+		if m.rand.IntN(4) >= removals {
+			e.Value = m.nextValue()
+		}
+		edits = append(edits, e)
 	}
-	require.NoError(t, m.Put(entries))
+	slices.SortFunc(edits, func(a, b packed.Entry) int { return bytes.Compare(a.Key, b.Key) })
+	refused := map[int]bool{}
+	require.NoError(m, m.Edit(edits, func(i int) error {
+		require.True(m, m.damaged, "a sound map refused %s", edits[i].Key)
+		refused[i] = true
+		return nil
+	}))
+	for i, e := range edits {
+		switch {
+		case refused[i]:
+		case e.Value == nil:
+			delete(m.values, string(e.Key))
+		default:
+			m.values[string(e.Key)] = string(e.Value)
+		}
+	}
 }
 
-func requireSame(t *testing.T, m *packed.Map, model map[string]string, from []byte) {
-	require.EqualValues(t, len(model), m.Len())
-	require.False(t, len(model) > 0 && m.Empty())
-	want := slices.DeleteFunc(slices.Sorted(maps.Keys(model)), func(k string) bool { return k < string(from) })
+func (m *model) take(at []byte, bundles int) {
+	for range bundles {
+		taken, next, err := m.Take(at)
+		if err != nil {
+			m.requireDamage(err)
+			return
+		}
+		for _, e := range taken {
+			require.Equal(m, m.values[string(e.Key)], string(e.Value))
+			delete(m.values, string(e.Key))
+		}
+		at = next
+	}
+}
+
+func (m *model) clean() {
+	for at := []byte{}; at != nil; {
+		var err error
+		at, err = m.Clean(at)
+		require.NoError(m, err)
+	}
+}
+
+func (m *model) act() {
+	switch m.rand.IntN(8) {
+	case 0:
+		m.expired += m.rand.IntN(m.written - m.expired + 1)
+		maps.DeleteFunc(m.values, func(_, v string) bool { return m.stale([]byte(v)) })
+	case 1:
+		m.take(key(m.rand.IntN(keys)), m.rand.IntN(1<<m.rand.IntN(8)))
+	case 2:
+		m.clean()
+	default:
+		m.edit(m.rand.IntN(1<<m.rand.IntN(10)), m.rand.IntN(5))
+	}
+}
+
+func (m *model) requireDamage(err error) {
+	require.ErrorIs(m, err, chain.ErrBroken)
+	require.True(m, m.damaged, "a sound map reported damage")
+}
+
+// lookUp wants each answer to be right, and returns the keys that get none.
+func (m *model) lookUp() (refused map[int]bool) {
+	refused = map[int]bool{}
+	for k := range keys {
+		got, found, err := m.Get(key(k))
+		if found && m.stale(got) {
+			got = nil
+		}
+		if err != nil {
+			m.requireDamage(err)
+			refused[k] = true
+		} else if want := m.values[string(key(k))]; want != string(got) {
+			m.Fatalf("%s is %q, and should be %q: it would run again", key(k), got, want)
+		}
+	}
+	return refused
+}
+
+// check is for a sound map.
+func (m *model) check() {
+	m.lookUp()
+	from := key(m.rand.IntN(keys))
+	want := slices.DeleteFunc(slices.Sorted(maps.Keys(m.values)), func(k string) bool { return k < string(from) })
 	var got []string
 	for from != nil {
 		entries, next, err := m.From(from)
-		require.NoError(t, err)
+		require.NoError(m, err)
 		for _, e := range entries {
-			if got = append(got, string(e.Key)); model[string(e.Key)] != string(e.Value) {
-				t.Fatalf("%s has the value %q", e.Key, e.Value)
+			got = append(got, string(e.Key))
+			if m.values[string(e.Key)] != string(e.Value) {
+				m.Fatalf("%s has the value %q", e.Key, e.Value)
 			}
 		}
 		from = next
 	}
-	require.True(t, slices.Equal(want, got), "%v is not %v", got, want)
+	require.True(m, slices.Equal(want, got), "%v is not %v", got, want)
 }
 
-func TestAMapIsSortedAndKeepsItsEntries(t *testing.T) {
-	t.Parallel()
-	for seed, bundleBytes := range []int{1, 100, 0} {
-		t.Run(fmt.Sprint(bundleBytes), func(t *testing.T) {
-			in, r, model := newMap(t, bundleBytes), rand.New(rand.NewPCG(uint64(seed), 0)), map[string]string{}
-			for range 30 {
-				in(func(m *packed.Map, _ *bbolt.Bucket) {
-					put(t, m, r, r.IntN(1<<r.IntN(11)), model)
-					for range r.IntN(40) {
-						k := key(r.IntN(keys))
-						value, found, err := m.Get(k)
-						require.NoError(t, err)
-						require.Equal(t, model[string(k)], string(value))
-						deleted, err := m.Delete(k)
-						require.NoError(t, err)
-						require.Equal(t, found, deleted)
-						delete(model, string(k))
-					}
-					for at, n := key(r.IntN(keys)), r.IntN(1<<r.IntN(12)); n > 0; n-- {
-						taken, next, err := m.Take(at)
-						require.NoError(t, err)
-						for _, e := range taken {
-							require.Equal(t, model[string(e.Key)], string(e.Value))
-							delete(model, string(e.Key))
-						}
-						at = next
-					}
-					requireSame(t, m, model, key(r.IntN(keys)))
-				})
-				in(func(m *packed.Map, _ *bbolt.Bucket) { requireSame(t, m, model, []byte{}) })
+// checkNothingElseIsLeft is for a sound map that has just been cleaned.
+func (m *model) checkNothingElseIsLeft() {
+	held := 0
+	for bundle := range chain.Open(m.bucket, name).From(nil) {
+		if bundle.Key != nil {
+			require.Contains(m, m.values, string(bundle.Key), "a bound is the trace of a key")
+			for range packed.Entries(bundle.Key, bundle.Payload) {
+				held++
 			}
+		}
+	}
+	require.Len(m, m.values, held)
+	require.Equal(m, held == 0, m.Empty())
+}
+
+func TestAMapIsSortedAndKeepsItsLiveEntries(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(6) {
+		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
+			t.Parallel()
+			m, singles := newModel(t, seed, []int{1, 100, 0}[seed%3]), seed >= 3
+			if singles {
+				m.update(m.addSingles)
+			}
+			for range 20 {
+				m.update(m.check, m.act, m.act, m.act, m.check)
+			}
+			m.update(m.clean, m.checkNothingElseIsLeft, func() {
+				if !singles { // which nothing counted
+					require.EqualValues(t, len(m.values), m.Len())
+				}
+			})
+			m.expired, m.values = m.written, nil
+			m.update(m.clean, m.checkNothingElseIsLeft)
 		})
 	}
+}
+
+// spoil flips a bit in a bundle's bound, or one in the rest of it, or removes it.
+func (m *model) spoil(how uint64) {
+	cur := m.bucket.Cursor()
+	k, v := cur.Seek(append([]byte{1}, key(m.rand.IntN(9))...))
+	k, v = bytes.Clone(k), bytes.Clone(v)
+	require.NoError(m, cur.Delete())
+	spoilt := [][]byte{k, v, nil}[how]
+	if how == 1 && packed.Single(v[4:]) {
+		spoilt = v[:4] // the value of a single entry is checked against its row
+	}
+	if spoilt != nil {
+		spoilt[m.rand.IntN(len(spoilt))] ^= 1 << m.rand.IntN(7)
+		require.NoError(m, m.bucket.Put(k, v))
+	}
+	m.damaged = true
 }
 
 func TestDamageGivesErrorsAndDoesNotSpread(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(40) {
-		in, r, model := newMap(t, 200), rand.New(rand.NewPCG(seed, 0)), map[string]string{}
-		in(func(m *packed.Map, b *bbolt.Bucket) {
-			put(t, m, r, 100, model)
-			cur := b.Cursor()
-			k, v := cur.Seek(append([]byte{1}, key(r.IntN(9))...))
-			k, v = bytes.Clone(k), bytes.Clone(v)
-			require.NoError(t, cur.Delete())
-			if spoilt := [][]byte{k, v, nil}[seed%3]; spoilt != nil {
-				spoilt[r.IntN(len(spoilt))] ^= 1 << r.IntN(8)
-				require.NoError(t, b.Put(k, v))
+	for seed := range uint64(36) {
+		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
+			t.Parallel()
+			m, singles := newModel(t, seed, 200), seed%4 == 0
+			if singles {
+				m.update(m.addSingles, func() { m.edit(10, 0) })
+			} else {
+				m.update(func() { m.edit(keys/4, 0) })
 			}
-		})
-		refused, deleted := map[int]bool{}, map[string]bool{}
-		in(func(m *packed.Map, _ *bbolt.Bucket) {
-			for k := range keys {
-				_, _, err := m.Get(key(k))
-				refused[k] = err != nil
-			}
-		})
-		check := func(m *packed.Map, _ *bbolt.Bucket) {
-			for k := range keys {
-				_, _, err := m.Get(key(k))
-				require.False(t, err != nil && !refused[k] && !deleted[string(key(k))], "seed %d: the damage has spread to %s", seed, key(k))
-			}
-			for k, want := range model {
-				if got, _, err := m.Get([]byte(k)); err != nil {
-					require.ErrorIs(t, err, chain.ErrBroken)
-				} else {
-					require.Equal(t, want, string(got), "seed %d: it would run again", seed)
+			var refused map[int]bool
+			m.update(func() { m.spoil(seed % 3) })
+			m.update(func() { refused = m.lookUp() })
+			held := maps.Clone(m.values)
+			check := func() {
+				for k := range m.lookUp() {
+					// Behind a broken link a key can be found, but not proved absent once it is gone.
+					_, live := m.values[string(key(k))]
+					gone := !live && held[string(key(k))] != "" && (seed%3 != 1 || m.linkBroken())
+					require.True(t, refused[k] || gone, "the damage has spread to %s", key(k))
 				}
 			}
-		}
-		in(check)
-		in(func(m *packed.Map, _ *bbolt.Bucket) {
-			for _, k := range r.Perm(keys) {
-				if found, _ := m.Delete(key(k)); found {
-					delete(model, string(key(k)))
-					deleted[string(key(k))] = true
-				}
-				if k%10 == 0 {
-					_ = m.Put([]packed.Entry{{Key: append(key(k), '+')}})
-				}
+			for range 6 {
+				m.update(m.act, m.act, check)
 			}
+			m.update(func() { m.edit(keys/2, 4) }, check, func() {
+				for _, k := range m.rand.Perm(keys) {
+					m.take(key(k), 1)
+				}
+				require.False(t, m.Empty())
+			})
+			m.update(check)
 		})
-		in(check)
-		in(func(m *packed.Map, _ *bbolt.Bucket) {
-			for _, k := range r.Perm(keys) {
-				_, _, _ = m.Take(key(k))
-			}
-			require.False(t, m.Empty(), "seed %d", seed)
-		})
-		in(check)
 	}
+}
+
+func (m *model) linkBroken() bool {
+	for e := range chain.Open(m.bucket, name).From(nil) {
+		if e.Gap {
+			return true
+		}
+	}
+	return false
+}
+
+// The bundle may be an old copy, and the key's live entry in one that is missing.
+func TestAStaleEntryBehindABrokenLinkProvesNothing(t *testing.T) {
+	t.Parallel()
+	m := newModel(t, 0, 1)
+	m.update(func() {
+		m.edit(keys, 0)
+		m.expired = m.written
+		require.NoError(t, m.bucket.Delete(append([]byte{1}, key(101)...)))
+		_, _, err := m.Get(key(102))
+		require.ErrorIs(t, err, chain.ErrBroken, "it would run again")
+	})
+}
+
+// Format 1 left a bundle's bound as it was when that key was removed.
+func TestCleanLowersABoundThatIsNoKey(t *testing.T) {
+	t.Parallel()
+	m := newModel(t, 0, 100)
+	m.update(func() {
+		m.edit(keys, 0)
+		cur := m.bucket.Cursor()
+		cur.Last()
+		bound, _ := cur.Prev()
+		// The same is left beside damage, which here passes.
+		last, sound := cur.Next()
+		last, sound, bound = bytes.Clone(last), bytes.Clone(sound), bytes.Clone(bound[1:])
+		require.NoError(t, m.bucket.Put(last, sound[:len(sound)-1]))
+		require.NoError(t, m.Edit([]packed.Entry{{Key: bound}}, nil))
+		require.NoError(t, m.bucket.Put(last, sound))
+		delete(m.values, string(bound))
+	}, m.clean, m.checkNothingElseIsLeft)
 }
