@@ -15,10 +15,12 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/filestore/layout"
 )
 
 const pageSize = 4096
@@ -105,16 +107,52 @@ func fromEnd(n int) string {
 	return recordName(req.Scope, req.Key)
 }
 
-func newSpecimen(t *testing.T, opts onceward.Options, pending bool) *specimen {
+// A specimen's index is packed, and may be one of these too.
+const (
+	partlyPending = "pending"
+	// partlyFormat1 has single entries, some of which later writes absorb.
+	partlyFormat1 = "format 1"
+	// partlyExpired has stale pointers, some for keys that are used again, and rows that are due.
+	partlyExpired = "expired"
+)
+
+// stockBriefly completes keys of the stock that are due at once, and moves them into the file.
+func stockBriefly(t *testing.T, s *onceward.Store, from, to int) {
+	spread(t, 32, to-from, func(i int) error {
+		req := stockRequest(from + i)
+		req.TTL = time.Millisecond
+		claim, _, err := s.Reserve(t.Context(), req)
+		if err != nil {
+			return err
+		}
+		return claim.Complete(t.Context(), onceward.Response{})
+	})
+	require.Empty(t, findDamage(t, s))
+	time.Sleep(time.Millisecond)
+}
+
+func newSpecimen(t *testing.T, opts onceward.Options, index string) *specimen {
 	path := tempPath(t)
 	s, sp := stocked(t, path, opts), &specimen{opts: opts}
 	require.Empty(t, findDamage(t, s)) // moves the journal into the file
+	pending := index == partlyPending || index == partlyExpired
+	switch index {
+	case partlyFormat1:
+		require.NoError(t, s.FileDriver().EditFile(t.Context(), func(table *layout.Table) error { return unpackIndex(t, table.Tx) }))
+	case partlyExpired:
+		stockBriefly(t, s, specimenSize-40, specimenSize+40) // enough to go by range
+		_, err := s.Sweep(t.Context())
+		require.NoError(t, err)
+	}
 	if pending {
 		makePending(t, s, 2)
 	}
 	sp.older = imageOf(t, path)
 	if pending {
 		makePending(t, s, 3)
+	}
+	if index == partlyExpired {
+		stockBriefly(t, s, specimenSize+40, specimenSize+120)
 	}
 	stockData(t, s, stockSize/2, stockSize)
 	before := takeInventory(t, s, specimenSize)
@@ -147,14 +185,14 @@ func damageRun(t *testing.T, quick, long int) (files int, seed uint64) {
 
 func TestDamagedFilesGiveErrorsAndNeverWrongAnswers(t *testing.T) {
 	files, seed := damageRun(t, 8*len(harms), 10_000)
-	for _, name := range []string{"file", "journal", "pending"} {
+	for _, name := range []string{"file", "journal", partlyPending, partlyFormat1, partlyExpired} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			var sp *specimen
 			outcomes := map[string]int{}
 			for i := range files / 2 {
 				if i%500 == 0 {
-					sp = newSpecimen(t, onceward.Options{SingleFile: name == "file"}, name == "pending")
+					sp = newSpecimen(t, onceward.Options{SingleFile: name == "file" || name == partlyFormat1}, name)
 				}
 				r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[i%len(harms)]
 				image, suffix := maps.Clone(sp.image), ""
@@ -256,7 +294,7 @@ func compare(t *testing.T, truth, got inventory, misleads bool) (refused, misled
 // of a file that is open stands for that.
 func TestDamageThatOpenDidNotSeeGivesErrorsAndNeverWrongAnswers(t *testing.T) {
 	files, seed := damageRun(t, 16, 300)
-	sp := newSpecimen(t, onceward.Options{}, true)
+	sp := newSpecimen(t, onceward.Options{}, partlyPending)
 	for i := range files {
 		r, h := rand.New(rand.NewPCG(seed, uint64(i))), harms[[]int{0, 1, 1, 1, 5, 6}[i%6]]
 		t.Run(fmt.Sprint(i, " ", h.name), func(t *testing.T) {
@@ -317,6 +355,9 @@ func serve(t *testing.T, s *onceward.Store, truth inventory) {
 		return err
 	})
 	findDamage(t, s) // moves the journal into the file
+	if _, err := s.Sweep(t.Context()); err != nil {
+		require.ErrorIs(t, err, onceward.ErrDamaged)
+	}
 	compare(t, truth, takeInventory(t, s, specimenSize), false)
 }
 

@@ -283,7 +283,7 @@ func TestAnIndexPageThatBreaksBehindTheFilterCostsOnlyItsOwnKeys(t *testing.T) {
 			requireAbsent(t, j.Store, fmt.Sprint("new-", n))
 		}
 		time.Sleep(3 * time.Second)
-		breakPages(t, j.path, "\x01moved")
+		breakPages(t, j.path, "\x00\x05moved\x11") // as the first key of a bundle
 		other, _, err := j.Reserve(ctx, onceward.Request{Scope: "other", Key: "new", Fingerprint: onceward.NoFingerprint})
 		require.NoError(t, err)
 		require.NoError(t, pair(j.Store, "moved too"))

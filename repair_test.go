@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"math"
 	"os"
 	"slices"
 	"strings"
@@ -17,7 +18,10 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/chain"
+	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/packed"
 	"github.com/onceward/onceward/outbox"
 )
 
@@ -114,14 +118,14 @@ func spoilRunning(t *testing.T, path string) {
 }
 
 // misname gives the row of order 40 the name of order 41, and spoils its key in the index.
-var misname = both(flipText("acme#order-0040", 14), flipText("\x01order-0040", 12))
+var misname = inFormat1(both(flipText("acme#order-0040", 14), flipText("\x01order-0040", 12)))
 
 func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 	needsReplace(t)
 	original, truth := stockedFile(t)
 	// These leave no checksum that vouches for the lost record's key.
 	unsure := []string{
-		"a running record's key", "a missing running one",
+		"a running record's key", "a missing running one", "a response and its bundle",
 		"a record whose key in the index has become another's", "a record that has taken another's name",
 	}
 	for name, c := range map[string]struct {
@@ -134,8 +138,11 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 		"a running record's key":  {flipText("order-0039", 20), `key "order-0039`, 1},
 		"a missing record":        {dropEntry(3, "settled"), "the record is missing", 1},
 		"a missing running one":   {dropEntry(3, "running"), "1 records are missing", 1},
-		"a key in the index":      {flipText("\x01order-0042", 12), `key "order-0042-kk`, 0},
-		"a missing index entry":   {dropEntry(5, "scopes", "acme"), "the record is whole", 0},
+		"a key in the index":      {inFormat1(flipText("\x01order-0042", 12)), `key "order-0042-kk`, 0},
+		"a missing index entry":   {inFormat1(dropEntry(5, "scopes", "acme")), "the record is whole", 0},
+		"a bundle":                {spoilBundle("order-0042", false), `key "order-0042-kk`, 0},
+		"a bundle's bound":        {spoilBundle("order-0042", true), `key "order-0042-kk`, 0},
+		"a missing bundle":        {dropEntry(2, "scopes", "acme"), "the record is whole", 0},
 		"a scope's name":          {flipText("\x01globex", 3), "the list of scopes", 0},
 		"the root of all records": {spoilRoot("settled"), "has lost its header", 0},
 		"a constraint":            {flipText("holder 0042", 0), `"invoice-per-order" in scope "acme"`, 1},
@@ -147,10 +154,13 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 		"the outbox's counts":     {flipText("tally", 12), "counts are wrong", 0},
 
 		"a record whose key in the index has become another's": {
-			both(flipText("receipt 0040", 9), flipText("\x01order-0040", 10)), `key "order-0040`, 1,
+			inFormat1(both(flipText("receipt 0040", 9), flipText("\x01order-0040", 10))), `key "order-0040`, 1,
 		},
 		"a missing record after a damaged key": {
-			both(dropRow("receipt 0041"), flipText("\x01order-0040", 20)), `key "order-0041`, 1,
+			inFormat1(both(dropRow("receipt 0041"), flipText("\x01order-0040", 20))), `key "order-0041`, 1,
+		},
+		"a response and its bundle": {
+			both(flipText("receipt 0042", 9), spoilBundle("order-0042", false)), "this name for it may be damaged", 1,
 		},
 		"a record that has taken another's name": {misname, "this name for it may be damaged", 1},
 		"a message that is met twice":            {repeatEntry("messages"), "1 outbox messages are missing", 1},
@@ -548,4 +558,46 @@ func TestRepairDoesNotTakeAMessageForItsAttempts(t *testing.T) {
 	require.Zero(t, got.Attempts)
 	require.False(t, got.Parked)
 	require.Empty(t, got.Error)
+}
+
+// unpackIndex gives each key of a scope an entry of its own, and no row the mark that it expires, as in format 1.
+func unpackIndex(t *testing.T, tx *bbolt.Tx) error {
+	scopes := tx.Bucket(layout.ScopesBucket)
+	for _, row := range layout.Open(tx).Scan(driver.Query{Set: driver.RestByKey, Limit: math.MaxInt}).Rows {
+		require.NoError(t, row.Damage)
+		name := []byte(row.Scope)
+		index := chain.Open(scopes.Bucket(name), name)
+		if next := index.Ceiling([]byte(row.Key)); next.Key != nil && !packed.Single(next.Payload) {
+			require.NoError(t, index.Delete(next.Key))
+		}
+		row.Expires = false
+		stored := layout.PackRow(&row)
+		require.NoError(t, tx.Bucket(layout.BucketOf(row.State)).Put(stored[:layout.SlotSize], stored[layout.SlotSize:]))
+		require.NoError(t, index.Put([]byte(row.Key), layout.PackPointer(&row)))
+	}
+	return nil
+}
+
+// inFormat1 is harm to an index that is not packed.
+func inFormat1(harm func(*testing.T, string)) func(*testing.T, string) {
+	return func(t *testing.T, path string) {
+		editBolt(t, path, func(tx *bbolt.Tx) error { return unpackIndex(t, tx) })
+		harm(t, path)
+	}
+}
+
+// spoilBundle flips the last bit of the bundle that holds a key of the scope acme, or of its bound.
+func spoilBundle(key string, inBound bool) func(*testing.T, string) {
+	return func(t *testing.T, path string) {
+		var text string
+		editBolt(t, path, func(tx *bbolt.Tx) error {
+			bound, bundle := tx.Bucket(layout.ScopesBucket).Bucket([]byte("acme")).Cursor().Seek([]byte("\x01" + key))
+			text = string(bound)
+			if !inBound {
+				text += string(bundle)
+			}
+			return nil
+		})
+		spoil(t, path, text, len(text)-1)
+	}
 }

@@ -494,9 +494,8 @@ type pendingState struct {
 // checkpoint, so a commit that meets any is made again without it.
 func (f journalFile) Apply(step *layout.Step) error {
 	ctx := context.Background()
-	plainly := func(w *writeTx) error { return w.applyStep(step, w.Apply) }
 	if f.pending.broken.Load() {
-		return f.write(ctx, plainly)
+		return f.applyPlainly(ctx, step)
 	}
 	damage := f.write(ctx, func(w *writeTx) error {
 		return w.applyStep(step, func(step *layout.Step) error {
@@ -506,7 +505,7 @@ func (f journalFile) Apply(step *layout.Step) error {
 	if !errors.Is(damage, chain.ErrBroken) && !errors.Is(damage, driver.ErrDamaged) {
 		return damage
 	}
-	if err := f.write(ctx, plainly); err != nil {
+	if err := f.applyPlainly(ctx, step); err != nil {
 		return err
 	}
 	f.pending.broken.Store(true)

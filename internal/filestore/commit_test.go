@@ -171,7 +171,7 @@ func TestAScopeThatIsPurgedFreesNoPagesOnADamagedLeafsWord(t *testing.T) {
 		s := open(t, tempPath(t), config, Options{})
 		var deletions []*driver.Swap
 		for n := range 8 { // too much to lie within the page of scopes
-			id := driver.ID{Scope: "a", Key: fmt.Sprintf("%0200d", n)}
+			id := driver.ID{Scope: "a", Key: fmt.Sprintf("%-200d", n)}
 			deletions = append(deletions, newSwap(id, driver.Absent, put(t, s, id, driver.Completed, 0)))
 		}
 		require.NoError(t, s.journal.Checkpoint(t.Context()))

@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 
+	"go.etcd.io/bbolt"
+
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/layout"
 )
@@ -57,7 +59,15 @@ func (s *Store) writeIf(ctx context.Context, fn func(*writeTx) (changed bool, er
 // dropExpired removes the rows that have expired. A change that replaced one before it did has
 // counted it, and a checkpoint will remove it. So a row whose key is in the overlay is left.
 func (s *Store) dropExpired(ctx context.Context) (dropped int, err error) {
-	// After these two waits, no check can find an expired row any more, and each change that
+	var expired layout.Expiry
+	err = s.db.View(func(tx *bbolt.Tx) (err error) {
+		expired, err = layout.ReadExpiry(tx)
+		return err
+	})
+	if err != nil || expired == (layout.Expiry{}) {
+		return 0, err
+	}
+	// After these two waits, no check can find one of those rows any more, and each change that
 	// did find one is in the overlay or the file.
 	if err := s.journal.AwaitCheckpoint(ctx); err != nil {
 		return 0, err
@@ -67,42 +77,65 @@ func (s *Store) dropExpired(ctx context.Context) (dropped int, err error) {
 	}
 	s.writer.Unlock()
 	inOverlay := func(id driver.ID) bool { return s.journal.Find(id) != nil }
-	for from := []byte{}; from != nil; {
-		n := 0
-		err := s.writeIf(ctx, func(w *writeTx) (changed bool, err error) {
-			n, from, err = w.DropExpired(from, dropRows, inOverlay)
+	for from, limit := []byte{}, dropRows; from != nil; {
+		var (
+			n    int
+			next []byte
+		)
+		err := s.writePart(ctx, &limit, func(w *writeTx) (changed bool, err error) {
+			n, next, err = w.DropExpired(&expired, from, limit, inOverlay)
 			return n > 0, err
 		})
 		if err != nil {
 			return dropped, err
 		}
-		dropped += n
+		dropped, from = dropped+n, next
+		limit = min(2*limit, dropRows) // the rows that are gone have made room
 		driver.Meter(ctx)(n)
 	}
 	return dropped, nil
 }
 
-// cleanIndex removes every stale pointer. It takes less at a time if the disk is short of room.
+// cleanIndex removes every stale pointer.
 func (s *Store) cleanIndex(ctx context.Context) error {
 	var cleaner layout.Cleaner
 	for bundles := cleanBundles; !cleaner.Done; {
-		next := cleaner
-		err := s.write(ctx, func(w *writeTx) error {
-			if bundles > 1 {
-				w.lower(ordinary)
-			}
+		var next layout.Cleaner
+		err := s.writePart(ctx, &bundles, func(w *writeTx) (bool, error) {
+			next = cleaner
 			return next.Next(w.Table, bundles)
 		})
-		switch {
-		case err == nil:
-			cleaner = next
-		case errors.Is(err, driver.ErrFull) && bundles > 1:
-			bundles /= 2
-		default:
+		if err != nil {
 			return err
 		}
+		cleaner = next
 	}
 	return nil
+}
+
+// writePart is writeIf for a function that does *size items of some work. While the disk lacks
+// the room for that many, it halves *size and tries again.
+func (s *Store) writePart(ctx context.Context, size *int, fn func(*writeTx) (changed bool, err error)) error {
+	for {
+		err := s.writeIf(ctx, func(w *writeTx) (bool, error) {
+			if *size > 1 {
+				w.lower(ordinary) // the last of the room goes to one at a time
+			}
+			return fn(w)
+		})
+		if !errors.Is(err, driver.ErrFull) || *size == 1 {
+			return err
+		}
+		*size /= 2
+	}
+}
+
+// eraseExpired leaves nothing of the rows that have expired, or of keys that were removed.
+func (s *Store) eraseExpired(ctx context.Context) error {
+	if _, err := s.dropExpired(ctx); err != nil {
+		return err
+	}
+	return s.cleanIndex(ctx)
 }
 
 // expiry returns what has expired, and the head with only the rows that are left in its counts.

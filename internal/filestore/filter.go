@@ -94,7 +94,8 @@ func (s *Store) buildFilter(ctx context.Context) (err error) {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if err := s.db.Peek(func(tx *bbolt.Tx) error { return walk.Next(layout.Open(tx), walkPageKeys) }); err != nil {
+		// The walk leaves out expired keys, so the commit that says which they are must be durable.
+		if err := s.db.View(func(tx *bbolt.Tx) error { return walk.Next(layout.Open(tx), walkPageKeys) }); err != nil {
 			return err
 		}
 	}

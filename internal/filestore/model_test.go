@@ -48,6 +48,8 @@ type journalModel struct {
 	gate     chan error
 	openGate func()
 	rows     map[driver.ID]driver.Row
+	// expired holds the rows that have expired, and that the file may have yet to drop.
+	expired  []driver.Row
 	revision uint64
 	build    *filterBuild
 }
@@ -85,6 +87,8 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 					}
 				}
 				require.True(t, hadPending, "no checkpoint used the pending index")
+				expiry, _ := m.store.expiry()
+				require.NotZero(t, expiry.Dropped, "no row was dropped by range")
 			})
 		})
 	}
@@ -177,7 +181,7 @@ func newJournalModel(t *testing.T, seed uint64) *journalModel {
 	m.openGate = sync.OnceFunc(func() { close(m.gate) })
 
 	// The store is opened without a log, and then given a journal whose checkpoints wait at the gate.
-	s := open(t, tempPath(t), driver.Config{SingleFile: true}, Options{BundleBytes: 64})
+	s := open(t, tempPath(t), driver.Config{SingleFile: true}, Options{BundleBytes: 64, MinExpired: 1})
 	t.Cleanup(m.openGate)
 	s.journal.Abandon()
 	s.config.Journal = true
@@ -226,6 +230,7 @@ func (m *journalModel) randomSwap() *driver.Swap {
 	if s.Row.State = driver.State(m.rand.IntN(int(driver.Unknown) + 1)); s.Row.State != driver.Absent {
 		s.Row.Since, s.Row.Data = driver.Time(m.rand.Int64()), fmt.Append(nil, m.rand.Uint64())
 		s.Row.Due = driver.Time(m.rand.IntN(3))<<60 + 1 // a third are due, and many tie
+		s.Row.Expires = s.Row.State != driver.Running && s.Row.State != driver.Unknown && m.rand.IntN(4) > 0
 	}
 	return s
 }
@@ -245,7 +250,13 @@ func (m *journalModel) acknowledge(s *driver.Swap) {
 func (m *journalModel) act() {
 	ctx := context.Background()
 	var err error
-	switch n := m.rand.IntN(100); {
+	switch n := m.rand.IntN(112); {
+	case n >= 104:
+		markExpired(m.T, m.store) // perhaps in the middle of a checkpoint
+		m.noteExpiry()
+	case n >= 100:
+		m.await(func() { _, err = m.store.Expire(ctx, 1) })
+		m.noteExpiry()
 	case n < 60:
 		swaps := []*driver.Swap{m.randomSwap(), m.randomSwap(), m.randomSwap()}
 		m.await(func() { m.store.Swap(ctx, swaps...) })
@@ -271,6 +282,28 @@ func (m *journalModel) act() {
 		m.await(func() { err = m.store.exclusively(ctx, m.store.renewLog) })
 	}
 	require.NoError(m, err)
+}
+
+// noteExpiry takes the rows that have expired out of the model.
+func (m *journalModel) noteExpiry() {
+	expiry, _ := m.store.expiry()
+	for id, row := range m.rows {
+		if row.Expires && row.Due == 1 && row.Revision <= expiry.Revision {
+			m.expired = append(m.expired, row)
+			delete(m.rows, id)
+		}
+	}
+}
+
+// undropped returns the expired rows that the file still has, which it counts.
+func (m *journalModel) undropped() []driver.Row {
+	require.NoError(m, m.store.db.View(func(tx *bbolt.Tx) error {
+		m.expired = slices.DeleteFunc(m.expired, func(row driver.Row) bool {
+			return tx.Bucket(layout.SettledBucket).Get(layout.AppendSlot(nil, row.Due, row.Revision)) == nil
+		})
+		return nil
+	}))
+	return m.expired
 }
 
 // buildFilter goes a few keys further with the key filter, or now and then starts another,
@@ -300,9 +333,15 @@ func (m *journalModel) check(b driver.Driver) {
 			want.Backlog++
 		}
 	}
+	undropped := m.undropped()
+	for _, row := range undropped {
+		want.Rows[row.State]++
+	}
 	got, err := b.Usage(ctx)
 	require.NoError(m, err)
-	require.Equal(m, want, driver.Usage{Rows: got.Rows, Backlog: got.Backlog})
+	require.Equal(m, want.Rows, got.Rows, "the count is wrong")
+	require.GreaterOrEqual(m, got.Backlog, want.Backlog)
+	require.LessOrEqual(m, got.Backlog, want.Backlog+int64(len(undropped)))
 
 	byKey := func(a, b driver.Row) int { return cmp.Or(cmp.Compare(a.Scope, b.Scope), cmp.Compare(a.Key, b.Key)) }
 	byDue := func(a, b driver.Row) int {
@@ -345,6 +384,7 @@ func (m *journalModel) checkCrash() {
 	checked := func(path string, config driver.Config) *Store {
 		s := open(m.T, path, config, Options{BundleBytes: 64})
 		m.check(s)
+		require.Empty(m, damageIn(m.T, s))
 		require.Equal(m, m.revision, s.Revision())
 		return s
 	}

@@ -50,6 +50,8 @@ type checker struct {
 	latest   *place
 	// named and nameless count the records that found has as lost.
 	named, nameless int64
+	// spoiltExpired counts the unreadable rows that had expired, which are no loss.
+	spoiltExpired int64
 	// doubtful holds the names of lost records that may themselves be damaged.
 	doubtful map[driver.ID]bool
 	// longestKept is the longest retention among the completed records that a repair has kept.
@@ -353,6 +355,9 @@ func (c *checker) conclude(counted bool) {
 	}
 	if _, sound := c.gap(); !sound {
 		c.addRepairable("the file's gap entry is missing or fails its checksum")
+	}
+	if c.has(layout.FeatureExpiry) && c.header[string(layout.ExpiryKey)] == nil {
+		c.addFatal("the file's expiry entry is missing")
 	}
 	var h layout.Head
 	if !layout.ParseHeader(layout.FormatKey, c.header[string(layout.FormatKey)], &layout.Format{}) || !layout.ParseHeader(layout.HeadKey, c.header[string(layout.HeadKey)], &h) {

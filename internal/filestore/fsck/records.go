@@ -182,6 +182,8 @@ func (j *Job) nameRecords(from pages.Snapshot, c *checker) error {
 // a link vouches for it, or a pointer and a row agree on it. What has no name is left to the count.
 func (c *checker) name(odd map[place]int) {
 	first := len(c.found)
+	// If all else is sound and each live pointer has its row, no other row can be live.
+	allLiveFound := first == 0 && len(odd) == 0
 	whole, explained := map[driver.ID]bool{}, map[string]bool{}
 	c.dropOldRetryables(odd)
 	for at, n := range odd {
@@ -205,7 +207,11 @@ func (c *checker) name(odd map[place]int) {
 		lost[at.id], explained[at.slot()], strayed[at.id] = true, true, strayed[at.id] || !unsound
 	}
 	for slot, seems := range c.unsound {
-		if !explained[slot] && !strayed[seems] {
+		switch {
+		case allLiveFound && c.expiry.CoversSlot([]byte(slot)):
+			c.spoiltExpired++
+			c.addRepairable("a record that has expired fails its checksum")
+		case !explained[slot] && !strayed[seems]:
 			c.suspect(seems)
 		}
 	}
@@ -261,7 +267,7 @@ func (c *checker) countRecords() {
 	for state, n := range c.counts {
 		missing += n - c.rows[state]
 	}
-	c.nameless = max(missing-c.named, 0)
+	c.nameless = max(missing-c.named-c.spoiltExpired, 0)
 	if c.nameless > 0 {
 		c.found = append(c.found, namelessRecords(c.nameless))
 	} else if c.counts != c.rows && len(c.found) == 0 {

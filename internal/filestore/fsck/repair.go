@@ -118,8 +118,6 @@ type repair struct {
 	*checker
 	to   *boltfile.Draft
 	head layout.Head
-	// expired counts the rows that are left out because they have expired.
-	expired [driver.Unknown + 1]int64
 	// tried holds the delivery state of each message that has failed. Lanes are walked before messages.
 	// It goes by the whole key, since a stale page may bring another bucket's entries.
 	tried map[string]layout.DeliveryState
@@ -175,25 +173,19 @@ func (r *repair) countLosses() error {
 			r.named-- // an old copy takes its place in the count
 		}
 	}
-	found := r.head.Rows
-	for state, n := range r.expired {
-		found[state] += n
-	}
-	r.recount(found)
+	r.recount(r.head.Rows)
 	return nil
 }
 
-// saveExpiry counts the expired rows that were left out as dropped. The head must go on counting
-// all that were ever dropped, as the frames of its journal do.
+// saveExpiry makes the head go on counting the rows that were dropped, as the frames of its journal do.
 func (r *repair) saveExpiry() error {
 	e := r.expiry
 	if e == (layout.Expiry{}) {
 		return nil
 	}
 	e.Stale = 0
-	for state, n := range r.expired {
-		e.Dropped[state] += n
-		r.head.Rows[state] += e.Dropped[state]
+	for state, n := range e.Dropped {
+		r.head.Rows[state] += n
 	}
 	return layout.PutHeader(r.to.Tx(), layout.ExpiryKey, &e)
 }
@@ -264,8 +256,7 @@ func (r *repair) put(kept, row driver.Row) error {
 func (r *repair) keepRow(row driver.Row) error {
 	r.head.Revision = max(r.head.Revision, row.Revision)
 	if r.expiry.Covers(&row) {
-		r.expired[row.State]++
-		return nil
+		return r.keepExpired(&row)
 	}
 	if row.State == driver.Completed {
 		r.longestTTL = max(r.longestTTL, row.Due.Sub(row.Since))
@@ -275,6 +266,18 @@ func (r *repair) keepRow(row driver.Row) error {
 		return err
 	}
 	return r.put(kept, row)
+}
+
+// keepExpired keeps a row without a pointer, for the next sweep to drop. It cannot be counted as
+// dropped here, because the journal may hold a change that has replaced it.
+func (r *repair) keepExpired(row *driver.Row) error {
+	rows, stored := r.to.Tx().Bucket(layout.BucketOf(row.State)), layout.PackRow(row)
+	slot, value := stored[:layout.SlotSize], stored[layout.SlotSize:]
+	if rows.Get(slot) != nil {
+		return nil
+	}
+	r.head.Rows[row.State]++
+	return r.wrote(len(stored), rows.Put(slot, value))
 }
 
 func (r *repair) keepMessage(m *layout.Message) error {

@@ -14,6 +14,8 @@ import (
 	"bytes"
 	"errors"
 
+	"go.etcd.io/bbolt"
+
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/packed"
@@ -37,10 +39,15 @@ func (e *Expiry) Covers(row *driver.Row) bool {
 
 // CoversPointer is Covers for the row that a pointer leads to.
 func (e *Expiry) CoversPointer(pointer []byte) bool {
-	if len(pointer) != PointerSize || pointer[0]&expiresBit == 0 {
+	return len(pointer) == PointerSize && pointer[0]&expiresBit != 0 && e.CoversSlot(pointer[1:])
+}
+
+// CoversSlot is Covers for the row in a slot, if that row Expires.
+func (e *Expiry) CoversSlot(slot []byte) bool {
+	if len(slot) != SlotSize {
 		return false
 	}
-	due, revision := ParseSlot(pointer[1:])
+	due, revision := ParseSlot(slot)
 	return due <= e.Due && revision <= e.Revision
 }
 
@@ -53,27 +60,37 @@ func (e *Expiry) Live(h *Head) *Head {
 	return &live
 }
 
-// Expiry returns the zero Expiry if the entry is damaged. A stale pointer then leads to no
-// row, which a read reports.
+// ReadExpiry returns the zero Expiry with an error.
+func ReadExpiry(tx *bbolt.Tx) (e Expiry, err error) {
+	if tx.Bucket(HeaderBucket).Get(ExpiryKey) == nil {
+		var f Format
+		if err := GetHeader(tx, FormatKey, &f); err != nil || f.Features&FeatureExpiry == 0 {
+			return Expiry{}, err
+		}
+	}
+	err = GetHeader(tx, ExpiryKey, &e)
+	return e, err
+}
+
+// Expiry returns the zero Expiry if the entry is damaged. No pointer is believed then.
 func (t *Table) Expiry() Expiry { return *t.expiry() }
 
 func (t *Table) expiry() *Expiry {
 	if t.cached.expiry == nil {
-		t.cached.expiry = &Expiry{}
-		_ = GetHeader(t.Tx, ExpiryKey, t.cached.expiry)
+		e, err := ReadExpiry(t.Tx)
+		t.cached.expiry, t.cached.expiryErr = &e, err
 	}
 	return t.cached.expiry
 }
 
-// SetExpiry refuses to replace an entry that is damaged, whose counts a repair must find missing.
+// SetExpiry refuses to replace an entry that is damaged.
 func (t *Table) SetExpiry(e Expiry) error {
-	if t.Tx.Bucket(HeaderBucket).Get(ExpiryKey) != nil {
-		if err := GetHeader(t.Tx, ExpiryKey, &Expiry{}); err != nil {
-			return err
-		}
+	old := t.Expiry()
+	if t.cached.expiryErr != nil || e == old {
+		return t.cached.expiryErr
 	}
 	t.cached.expiry = &e
-	return PutHeader(t.Tx, ExpiryKey, &e)
+	return errors.Join(SetFeature(t.Tx, FeatureExpiry, true), PutHeader(t.Tx, ExpiryKey, &e))
 }
 
 func (t *Table) stale(pointer []byte) bool { return t.expiry().CoversPointer(pointer) }
@@ -105,15 +122,15 @@ func (t *Table) Expire(now driver.Time, least int, delayed func(since driver.Tim
 	return true, t.SetExpiry(next)
 }
 
-// DropExpired removes up to limit expired rows, from the slot from on, but for those that kept
-// picks. It returns how many, and the slot to go on from, which is nil after the last.
-func (t *Table) DropExpired(from []byte, limit int, kept func(driver.ID) bool) (dropped int, next []byte, err error) {
+// DropExpired removes up to limit rows that expired covers, from the slot from on, but for those
+// that kept picks. It returns how many, and the slot to go on from, which is nil after the last.
+func (t *Table) DropExpired(expired *Expiry, from []byte, limit int, kept func(driver.ID) bool) (dropped int, next []byte, err error) {
 	e, rows := t.Expiry(), t.byDue(driver.Completed)
 	var slots [][]byte
-	cur, end := rows.Cursor(), AppendSlot(nil, e.Due.Add(1), 0)
+	cur, end := rows.Cursor(), AppendSlot(nil, expired.Due.Add(1), 0)
 	for slot, value := cur.Seek(from); slot != nil && bytes.Compare(slot, end) < 0; slot, value = cur.Next() {
 		row, sound := UnpackRow(slot, value)
-		if !sound || !e.Covers(&row) || kept(row.ID) {
+		if !sound || !expired.Covers(&row) || kept(row.ID) {
 			continue
 		}
 		if len(slots) == limit {
@@ -145,13 +162,21 @@ func (t *Table) DropExpired(from []byte, limit int, kept func(driver.ID) bool) (
 // keys that arrive in order, or of a scope that is no longer used. It passes over damage.
 type Cleaner struct {
 	pendingDone bool
+	changed     bool
 	scope, key  []byte // where the next call goes on
 	// Done is set once the whole index has been cleaned.
 	Done bool
 }
 
-// Next cleans about so many bundles.
-func (c *Cleaner) Next(t *Table, bundles int) error {
+// Next cleans about so many bundles, and reports whether that changed anything.
+func (c *Cleaner) Next(t *Table, bundles int) (changed bool, err error) {
+	before := t.Expiry()
+	c.changed = false
+	err = c.next(t, bundles)
+	return c.changed || t.Expiry() != before, damageOf(driver.ID{}, err)
+}
+
+func (c *Cleaner) next(t *Table, bundles int) error {
 	if !c.pendingDone {
 		if pending, _ := t.pending(); pending != nil {
 			if err := errors.Join(c.clean(t, pending, &bundles), t.dropPendingIfEmpty(pending)); err != nil || c.key != nil {
@@ -185,7 +210,9 @@ func (c *Cleaner) Next(t *Table, bundles int) error {
 func (c *Cleaner) clean(t *Table, index *packed.Map, bundles *int) (err error) {
 	defer t.countRemoved(index)
 	for {
-		c.key, err = index.Clean(c.key)
+		var changed bool
+		c.key, changed, err = index.Clean(c.key)
+		c.changed = c.changed || changed
 		*bundles--
 		yield(*bundles)
 		if err != nil || c.key == nil || *bundles <= 0 {

@@ -117,7 +117,7 @@ func (t *Table) editScope(name string, edits []packed.Entry, refused func(i int)
 // edit lets callers run between parts of a long list: see yield.
 func (t *Table) edit(index *packed.Map, edits []packed.Entry, refused func(i int) error) error {
 	const part = 128
-	index.BundleBytes = t.bundleBytes
+	index.BundleBytes, index.InPlace = t.bundleBytes, t.InPlace
 	defer t.countRemoved(index)
 	for first := 0; first < len(edits); first += part {
 		if first > 0 {

@@ -9,7 +9,7 @@
 //	            head   -> crc, last revision, clock reading, count of each state
 //	            tally  -> crc, last message number, messages, parked messages
 //	            journal -> crc, ID of the log, last frame applied, last being applied
-//	            expiry -> crc, which rows have expired, how many were dropped (see expiry.go)
+//	            expiry -> crc, which rows have expired, how many were dropped (see expiry.go); only with FeatureExpiry
 //	            downtime -> crc, the jumps of store time (see internal/clock)
 //	            gap    -> crc, start in wall time, causes; only with FeatureGap
 //	            setting:NAME -> crc, value
@@ -63,6 +63,8 @@ const (
 	FeaturePending
 	// FeatureGap means that the file has a gap. It holds the store even if damage takes the entry away.
 	FeatureGap
+	// FeatureExpiry means that the file has an expiry entry, without which its index cannot be read.
+	FeatureExpiry
 	knownFeatures = 1<<iota - 1
 )
 
@@ -163,6 +165,9 @@ func Verify(tx *bbolt.Tx) error {
 	}
 	if f.Version > 1 && tx.Bucket(ValuesBucket) == nil {
 		return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", ValuesBucket))
+	}
+	if _, err := ReadExpiry(tx); err != nil {
+		return err
 	}
 	return GetHeader(tx, HeadKey, &Head{})
 }

@@ -21,6 +21,8 @@ type Table struct {
 	// Barred counts the keys that were written where the index is broken. Reads of them
 	// fail until a repair.
 	Barred int
+	// InPlace is as in package packed.
+	InPlace bool
 
 	// bundleBytes is as in package packed. removed counts the stale pointers that are gone.
 	bundleBytes, removed int
@@ -31,6 +33,7 @@ type Table struct {
 		running   *chain.Chain
 		scope     *packed.Map
 		expiry    *Expiry
+		expiryErr error
 		name      string
 		settled   *bbolt.Cursor
 		pending   *packed.Map
@@ -212,6 +215,9 @@ func (t *Table) find(index *packed.Map, key []byte) (location, error) {
 	case !found:
 		return location{}, err
 	case !t.stale(pointer):
+		if t.cached.expiryErr != nil { // it may be stale, and hide the live one
+			return location{}, t.cached.expiryErr
+		}
 		return pointedAt(pointer)
 	case t.file != nil && !t.Tx.Writable():
 		// A write that takes the row for absent must not outlive the commit that says so.

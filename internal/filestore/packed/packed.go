@@ -36,6 +36,9 @@ type Map struct {
 	// write of a bundle leaves them out. Removed counts those that were left out.
 	Stale   func(value []byte) bool
 	Removed int
+	// InPlace keeps Edit from splitting and joining bundles, so that damage can only refuse an
+	// edit. Otherwise a bound that is out of order can mislead it halfway, and it fails.
+	InPlace bool
 
 	bucket *bbolt.Bucket
 	chain  chain.Chain
@@ -59,7 +62,11 @@ func Create(b *bbolt.Bucket, name []byte) (*Map, error) {
 func (m *Map) Len() uint64 { return m.bucket.Sequence() }
 
 // Empty reports whether the map is certain to hold no bundle.
-func (m *Map) Empty() bool { return m.chain.Empty() }
+func (m *Map) Empty() bool {
+	var unreadable error
+	defer chain.Unreadable(&unreadable)
+	return m.chain.Empty()
+}
 
 // Get returns the value under key, even a stale one. With a nil error, not found is certain.
 func (m *Map) Get(key []byte) (value []byte, found bool, err error) {
@@ -183,14 +190,14 @@ func (m *Map) Take(key []byte) (entries []Entry, next []byte, err error) {
 
 // Clean removes the traces of keys that are gone from the bundle that key belongs in, and returns
 // the key to go on from, which is nil at the end. It passes over damage.
-func (m *Map) Clean(key []byte) (next []byte, err error) {
+func (m *Map) Clean(key []byte) (next []byte, changed bool, err error) {
 	m.reset()
 	b, unsound := m.readLinked(key)
-	next = after(b.bound)
-	if unsound == nil && !b.tidy() {
+	next, changed = after(b.bound), unsound == nil && !b.tidy()
+	if changed {
 		_, err = m.rewrite(b, nil)
 	}
-	return next, err
+	return next, changed, err
 }
 
 // Edit sets the entries' values, and removes the keys of those whose Value is nil. They are in
@@ -198,6 +205,9 @@ func (m *Map) Clean(key []byte) (next []byte, err error) {
 // with that edit's index, and goes on unless that fails. After any other error the transaction
 // must be rolled back.
 func (m *Map) Edit(edits []Entry, refused func(i int) error) error {
+	if !slices.IsSortedFunc(edits, compareKeys) { // they would go where no search finds them
+		return errors.New("the edits to an index are out of order")
+	}
 	for i := 0; i < len(edits); {
 		m.reset()
 		b, err := m.read(edits[i].Key)
@@ -206,8 +216,10 @@ func (m *Map) Edit(edits []Entry, refused func(i int) error) error {
 		switch {
 		case err != nil, b.unlinked && !held:
 			err = refused(i)
-		case b.unlinked: // it stays as it is but for this key
-			err = m.replace([]bundle{b}, merge(m.merged[:0], b.entries, edits[i:i+1]), b.bound)
+		case b.unlinked, m.InPlace:
+			if err = m.editInPlace(b, edits[i]); errors.Is(err, chain.ErrBroken) {
+				err = refused(i)
+			}
 		default:
 			done, err = m.rewrite(b, edits[i:])
 		}
@@ -217,6 +229,11 @@ func (m *Map) Edit(edits []Entry, refused func(i int) error) error {
 		i += done
 	}
 	return nil
+}
+
+// editInPlace leaves the bundle's bound as it is. It changes nothing if it returns chain.ErrBroken.
+func (m *Map) editInPlace(b bundle, edit Entry) error {
+	return m.replace([]bundle{b}, merge(m.merged[:0], b.entries, []Entry{edit}), b.bound)
 }
 
 // rewrite writes a linked bundle anew with those of the edits that belong in it, and returns how

@@ -30,7 +30,8 @@ type model struct {
 	bundleBytes      int
 	values           map[string]string
 	written, expired int
-	damaged          bool
+	// misled means that damage has failed a step, so that its transaction must be rolled back.
+	damaged, misled bool
 	// Map and bucket are those of the transaction that is under way.
 	*packed.Map
 	bucket *bbolt.Bucket
@@ -49,17 +50,29 @@ func newModel(t *testing.T, seed uint64, bundleBytes int) *model {
 	return &model{T: t, rand: rand.New(rand.NewPCG(seed, 0)), db: db, bundleBytes: bundleBytes, values: map[string]string{}}
 }
 
-// update runs the steps in one transaction.
+// update runs the steps in one transaction, and again in place if damage misleads them.
 func (m *model) update(steps ...func()) {
-	require.NoError(m, m.db.Update(func(tx *bbolt.Tx) error {
+	values, expired := maps.Clone(m.values), m.expired
+	if err := m.try(false, steps); err != nil {
+		m.requireDamage(err)
+		m.values, m.expired, m.misled = values, expired, false
+		require.NoError(m, m.try(true, steps), "an acknowledged write was refused")
+	}
+}
+
+func (m *model) try(inPlace bool, steps []func()) error {
+	return m.db.Update(func(tx *bbolt.Tx) error {
 		m.bucket = tx.Bucket(name)
 		m.Map = packed.Open(m.bucket, name)
-		m.BundleBytes, m.Stale = m.bundleBytes, m.stale
+		m.BundleBytes, m.Stale, m.InPlace = m.bundleBytes, m.stale, inPlace
 		for _, step := range steps {
 			step()
+			if m.misled {
+				return chain.ErrBroken
+			}
 		}
 		return nil
-	}))
+	})
 }
 
 // value has the size of one from format 1.
@@ -93,11 +106,15 @@ func (m *model) edit(n, removals int) {
 	}
 	slices.SortFunc(edits, func(a, b packed.Entry) int { return bytes.Compare(a.Key, b.Key) })
 	refused := map[int]bool{}
-	require.NoError(m, m.Edit(edits, func(i int) error {
+	err := m.Edit(edits, func(i int) error {
 		require.True(m, m.damaged, "a sound map refused %s", edits[i].Key)
 		refused[i] = true
 		return nil
-	}))
+	})
+	if err != nil {
+		m.requireDamage(err)
+		m.misled = true
+	}
 	for i, e := range edits {
 		switch {
 		case refused[i]:
@@ -125,10 +142,12 @@ func (m *model) take(at []byte, bundles int) {
 }
 
 func (m *model) clean() {
-	for at := []byte{}; at != nil; {
+	for at := []byte{}; at != nil && !m.InPlace && !m.misled; {
 		var err error
-		at, err = m.Clean(at)
-		require.NoError(m, err)
+		if at, _, err = m.Clean(at); err != nil {
+			m.requireDamage(err)
+			m.misled = true
+		}
 	}
 }
 

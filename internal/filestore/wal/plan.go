@@ -29,9 +29,12 @@ func bySlot(v layout.Version, c *layout.Change) ranked { return ranked{uint64(v.
 // byKey is the order of IDs. The start of a key counts only if that of its scope is the whole.
 func byKey(c *layout.Change) ranked {
 	var scope, key [8]byte
-	if copy(scope[:], c.Scope) < len(scope) {
+	if len(c.Scope) < len(scope) {
 		copy(key[:], c.Key)
 	}
+	// The length keeps a scope apart from one that only adds zero bytes to it.
+	copy(scope[:], c.Scope)
+	scope[len(scope)-1] = byte(min(len(c.Scope), len(scope)))
 	return ranked{bigEndian.Uint64(scope[:]), bigEndian.Uint64(key[:]), c}
 }
 

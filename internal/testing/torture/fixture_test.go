@@ -1,6 +1,7 @@
 package torture
 
 import (
+	"math"
 	"path/filepath"
 	"sync"
 	"testing"
@@ -15,9 +16,15 @@ import (
 	"github.com/onceward/onceward/internal/rig"
 )
 
+// minExpired is 1 where rows expire by range, as in a busy store, and loggedExpiry where they
+// are all swept one by one. Only a child process changes it.
+var minExpired = 1
+
+const loggedExpiry = math.MaxInt
+
 // tuning is for a file with the tests' limits. source may be nil.
 func tuning(source clock.Source) filestore.Options {
-	return filestore.Options{Clock: source, Limits: limits, BundleBytes: 256}
+	return filestore.Options{Clock: source, Limits: limits, BundleBytes: 256, MinExpired: minExpired}
 }
 
 // openFile is onceward.Open with the tests' limits. source and wrap may be nil.

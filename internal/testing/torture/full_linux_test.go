@@ -214,6 +214,32 @@ func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 	})
 }
 
+// Each page that loses an expired row keeps another, and so has to be written again.
+func TestFullStoreDropsExpiredRecordsThatLieAmongOthers(t *testing.T) {
+	onSmallVolumes(t, 4<<20, func(t *testing.T, m mode, v *volume) {
+		const records = 1200
+		ctx, c := t.Context(), newClocks()
+		s, _, err := openManual(v.path(), m.options(), c.read)
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = s.Close() })
+		for n := range records {
+			req := request(fmt.Sprint("brief-", n))
+			req.TTL, req.ReferenceTTL = time.Hour, time.Duration(min(n%4, 1))*3*time.Hour
+			claim, _, err := s.Reserve(ctx, req)
+			require.NoError(t, err)
+			require.NoError(t, claim.Complete(ctx, onceward.Response{Body: make([]byte, 700)}))
+		}
+		require.NoError(t, check(s))
+		v.fill()
+		fillStore(t, s, "later", 4096)
+		c.advance(2 * time.Hour)
+		swept, err := s.Sweep(ctx)
+		require.NoError(t, err)
+		require.Equal(t, records, swept)
+		require.NoError(t, check(s))
+	})
+}
+
 func TestSmallStoreStaysSmall(t *testing.T) {
 	inBothModes(t, func(t *testing.T, m mode) {
 		path := tempPath(t)

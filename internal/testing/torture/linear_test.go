@@ -52,9 +52,10 @@ func (h *history) add(op operation, began int64, a answer) {
 func TestHistoriesAreLinearizable(t *testing.T) {
 	inBothModes(t, func(t *testing.T, m mode) {
 		rng := random(t)
-		seen := map[string]bool{}
+		seen, logged := map[string]bool{}, false
 		for checked := 0; checked < scale(6000, 500_000); {
-			h := race(t, m, rng)
+			h := race(t, m, rng, logged)
+			logged = !logged
 			for _, key := range slices.Sorted(maps.Keys(h.byKey)) {
 				if ops := h.byKey[key]; !porcupine.CheckOperations(oneKey, ops) {
 					require.FailNow(t, "not linearizable", "the history of %s goes wrong here:\n%s", key, firstFault(ops))
@@ -77,10 +78,10 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 	})
 }
 
-func race(t *testing.T, m mode, rng *rand.Rand) *history {
+func race(t *testing.T, m mode, rng *rand.Rand, logged bool) *history {
 	const clients, rounds, perRound = 12, 50, 5
 	keys := []string{"a/1", "a/2", "a/3", "a/4", "b/1", "b/2", "c/1", "d/1"}
-	s := &subject{clocks: newClocks(), path: tempPath(t)}
+	s := &subject{clocks: newClocks(), path: tempPath(t), logged: logged}
 	s.open(t, m)
 	defer os.Remove(s.path)
 	h := &history{byKey: map[string][]porcupine.Operation{}}

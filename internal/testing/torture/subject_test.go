@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/rig"
 )
 
 // A subject is a real store that is given the model's operations. Its clocks and its
@@ -20,12 +21,19 @@ type subject struct {
 	*clocks
 	path string
 	tick func()
+	// logged means that the next opening expires no row by range. The one after does.
+	logged bool
 }
 
 func (s *subject) open(t require.TestingT, m mode) {
 	opts := m.options()
 	opts.UnknownTTL = unknownUnits * unit
-	store, file, err := openManual(s.path, opts, s.read)
+	tuned := tuning(s.read)
+	if s.logged {
+		tuned.MinExpired = loggedExpiry
+	}
+	s.logged = !s.logged
+	store, file, err := rig.Open(s.path, opts, tuned, nil)
 	require.NoError(t, err)
 	s.Store, s.tick = store, file.Tick
 }

@@ -99,6 +99,9 @@ func serve(text string) int {
 		panic(err)
 	}
 	s.keys.Store(int64(s.Keys))
+	if s.Seed/1000%3 == 0 {
+		minExpired = loggedExpiry
+	}
 	opts := s.Mode.options()
 	opts.QuietPeriod = time.Nanosecond
 	opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: reconcile}
