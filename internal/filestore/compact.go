@@ -27,11 +27,8 @@ func (s *Store) Compact(ctx context.Context, progress driver.Progress) (err erro
 	if err := s.discardLog(ctx); err != nil {
 		return s.adviseOnRoom(err)
 	}
-	// The index still has the keys of rows that have expired.
-	if expiry, _ := s.expiry(); expiry.Stale > 0 {
-		if err := s.cleanIndex(ctx); err != nil {
-			return s.adviseOnRoom(err)
-		}
+	if err := s.eraseExpired(ctx); err != nil {
+		return s.adviseOnRoom(err)
 	}
 	from, unapplied, err := s.pin(ctx)
 	if err != nil {

@@ -208,6 +208,25 @@ func TestCopiesOfAFileWithRowsThatAreNotYetDroppedAreSound(t *testing.T) {
 	})
 }
 
+func TestACompactionLeavesNoTraceOfAnExpiredKey(t *testing.T) {
+	needsReplace(t)
+	inBothModes(t, func(t *testing.T, config driver.Config) {
+		for _, dropped := range []bool{false, true} {
+			s := filledStore(t, config)
+			putBrief(t, s, 1, briefID, driver.ID{Scope: "zoe@example.com", Key: "1"})
+			markExpired(t, s)
+			if dropped {
+				requireDropped(t, s, 2)
+			}
+			require.NoError(t, s.Compact(t.Context(), nil))
+			content, err := os.ReadFile(s.Path())
+			require.NoError(t, err)
+			require.False(t, bytes.Contains(content, []byte("zoe@")), "the key is still in the file")
+			requireSound(t, s, len(settledIDs))
+		}
+	})
+}
+
 func TestAnIndexThatNoNewKeyRewritesIsCleaned(t *testing.T) {
 	t.Parallel()
 	for name, idOf := range map[string]func(n int) driver.ID{
