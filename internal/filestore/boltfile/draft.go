@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"runtime"
 
 	"go.etcd.io/bbolt"
 
@@ -17,6 +18,8 @@ const (
 	// and each page that is changed weighs its size.
 	batchBytes = 4 << 20
 	entryBytes = 128
+	// yieldBytes take a few tenths of a millisecond to check and copy.
+	yieldBytes = 32 << 10
 )
 
 // Draft is a database that is being filled, and that nobody else can see yet.
@@ -34,6 +37,10 @@ func (d *Draft) Tx() *bbolt.Tx { return d.tx }
 
 // Wrote counts an entry of n bytes, and moves to a new transaction when there are enough.
 func (d *Draft) Wrote(n int) error {
+	// Writers that share a core with a copy would otherwise wait for its time slice to end, at each step of a write.
+	if (d.pending+n+entryBytes)/yieldBytes > d.pending/yieldBytes {
+		runtime.Gosched()
+	}
 	d.pending += n + entryBytes
 	stats := d.tx.Stats()
 	if int64(d.pending)+stats.GetNodeCount()*PageSize < batchBytes {

@@ -167,3 +167,34 @@ func contentsOf(t *testing.T, s pages.Snapshot) map[string]string {
 	}))
 	return contents
 }
+
+func TestOpenReadsEveryPageAfterACommitByAnotherProgram(t *testing.T) {
+	t.Parallel()
+	path := tempPath(t)
+	f := mustOpen(t, path)
+	require.NoError(t, put(f, "a", 100))
+	change(t, f, func(b *bbolt.Bucket) {
+		for i := range 20 { // a skim reads only the first leaf
+			require.NoError(t, b.Put([]byte{byte(i)}, make([]byte, vetPages*PageSize/16)))
+		}
+	})
+	require.NoError(t, f.Close())
+
+	// This is what a copy by bbolt's tools can come to: a parked page lies within a value.
+	db, err := bbolt.Open(path, 0o600, nil)
+	require.NoError(t, err)
+	require.NoError(t, db.Update(func(tx *bbolt.Tx) error {
+		end := uint64(tx.Size() / PageSize)
+		wrong := pages.NewSet(end)
+		wrong.Add(end / 2)
+		b, err := tx.CreateBucket(pages.ParkedBucket)
+		require.NoError(t, err)
+		for key, value := range pages.ParkedChanges(nil, wrong) {
+			require.NoError(t, b.Put(key, value))
+		}
+		return nil
+	}))
+	require.NoError(t, db.Close())
+	_, err = Open(path, testOptions)
+	require.ErrorIs(t, err, driver.ErrDamaged, "a page that is in use would be overwritten")
+}

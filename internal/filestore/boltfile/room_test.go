@@ -34,7 +34,7 @@ func TestTheCostOfACommitAndTheFreePagesAreReadFromBbolt(t *testing.T) {
 		require.NoError(t, b.Delete([]byte("large")))
 		require.True(t, costOf(b.Tx()).deletes)
 	})
-	change(t, f, func(b *bbolt.Bucket) {
+	change(t, f, func(*bbolt.Bucket) {
 		free := f.current.Load().free
 		require.True(t, free.has(size, size, 64))
 		require.False(t, free.has(size, size, 2*size/PageSize), "no run is that long")

@@ -196,7 +196,7 @@ func (s *service) work(stream uint64) {
 		s.reach(anyMoment)
 		s.request(rng, s.nextKey(rng))
 		if s.ChoreEvery > 0 && step%s.ChoreEvery == 0 && s.chore.TryLock() {
-			s.doChore(rng, int(s.Seed%1000) + step/s.ChoreEvery)
+			s.doChore(rng, int(s.Seed%1000)+step/s.ChoreEvery)
 			s.chore.Unlock()
 		}
 		if s.Faulty && s.store.Health(context.Background()) != nil {
