@@ -349,6 +349,12 @@ func (s *Store) keepClock(ctx context.Context) {
 
 // Close implements driver.Driver.
 func (s *Store) Close() error {
+	// A function that is running may still record its outcome.
+	resume, err := s.holdTransactions(context.Background())
+	if err != nil {
+		return err
+	}
+	defer resume()
 	s.writer.Wait()
 	defer s.writer.Unlock()
 	if s.stopProgress != nil {
@@ -361,7 +367,7 @@ func (s *Store) Close() error {
 	if saved := s.savedClock.Load(); s.Now().Sub(saved.Store) >= time.Second || s.Read().Outdates(*saved) {
 		_ = s.saveClock(context.Background())
 	}
-	err := s.journal.Close()
+	err = s.journal.Close()
 	s.readers.Pause()
 	return errors.Join(err, s.db.Close())
 }
