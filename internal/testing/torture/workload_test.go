@@ -241,6 +241,7 @@ const (
 	// reconciledKind has a reconciler. The other kind waits for the operator.
 	reconciledKind = "reconciled"
 	noteName       = "step"
+	briefTTL       = time.Millisecond
 )
 
 func requestFor(key string) onceward.Request {
@@ -256,7 +257,7 @@ func requestFor(key string) onceward.Request {
 	case classTx:
 		req.Kind, req.MarksNoReturn = "", true // a crash before its commit leaves no effect
 	case classBrief:
-		req.TTL, req.Timeout = time.Millisecond, time.Microsecond
+		req.TTL, req.Timeout = briefTTL, time.Microsecond
 	}
 	return req
 }
@@ -307,6 +308,7 @@ func (s *service) doChore(rng *rand.Rand, n int) {
 	ctx := context.Background()
 	switch n % 4 {
 	case 0:
+		s.leaveRowsDue(rng)
 		_ = s.phase(phaseSweep, func() error {
 			_, err := s.store.Sweep(ctx)
 			return err
@@ -329,6 +331,18 @@ func (s *service) doChore(rng *rand.Rand, n int) {
 	case 3:
 		s.resolveSome(ctx)
 	}
+}
+
+// leaveRowsDue gives a sweep something to drop by range, which takes only rows that are in the file.
+func (s *service) leaveRowsDue(rng *rand.Rand) {
+	if minExpired == loggedExpiry {
+		return
+	}
+	for range 3 {
+		s.request(rng, fmt.Sprintf("%s-again%d", classBrief, rng.IntN(16)))
+	}
+	s.expect("check", check(s.store)) // moves the journal into the file
+	time.Sleep(briefTTL)
 }
 
 // resolveSome is the operator.
