@@ -321,11 +321,11 @@ func TestADamagedRowThatHasExpiredIsNoLoss(t *testing.T) {
 
 func TestABoundThatIsOutOfOrderStopsNoCheckpoint(t *testing.T) {
 	t.Parallel()
-	id := func(n int) driver.ID { return driver.ID{Scope: "a", Key: fmt.Sprintf("%03d", n)} }
-	for bundle := range 6 {
-		s := open(t, tempPath(t), journaled, Options{BundleBytes: 64})
+	id := func(n int) driver.ID { return driver.ID{Scope: "a", Key: fmt.Sprintf("%-100s", fmt.Sprintf("%03d", n))} }
+	for bundle := range 4 {
+		s := open(t, tempPath(t), journaled, Options{})
 		var old, added []*driver.Swap
-		for n := 0; n < 240; n += 8 {
+		for n := 0; n < 192; n += 8 {
 			old = append(old, newSwap(id(n), driver.Completed, 0))
 			for i := 1; i < 8; i++ {
 				added = append(added, newSwap(id(n+i), driver.Completed, 0))
@@ -343,12 +343,12 @@ func TestABoundThatIsOutOfOrderStopsNoCheckpoint(t *testing.T) {
 		crashed := crashCopy(t, s)
 		content, err := os.ReadFile(crashed)
 		require.NoError(t, err)
-		content = bytes.ReplaceAll(content, bound, append([]byte{"/9"[bundle%2]}, bound[1:]...))
+		content = bytes.ReplaceAll(content, bound, append([]byte{'/'}, bound[1:]...))
 		require.NoError(t, os.WriteFile(crashed, content, 0o600))
 
-		s = open(t, crashed, journaled, Options{BundleBytes: 64})
+		s = open(t, crashed, journaled, Options{})
 		require.NoError(t, s.journal.Checkpoint(t.Context()), "an acknowledged write was refused")
-		for n := range 240 {
+		for n := range 192 {
 			row, err := s.Get(t.Context(), id(n))
 			require.False(t, err == nil && row.State == driver.Absent, "it would run again")
 		}

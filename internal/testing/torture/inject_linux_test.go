@@ -92,8 +92,8 @@ func TestFailuresUnderLoadLoseNothing(t *testing.T) {
 		injected := 0
 		for range scale(1, 20) {
 			m := newMachine(t, rng, mode)
-			for range scale(2, 4) {
-				injected += m.suffer(plan{Workers: 6, Steps: 50, ChoreEvery: 8, Watch: true},
+			for life := range scale(2, 4) {
+				injected += m.suffer(plan{Workers: 6, Steps: 50, ChoreEvery: 8, Watch: true, LoggedExpiry: life%2 == 1},
 					fmt.Sprintf("fdatasync:error=EIO:when=%d+%d", 3+rng.IntN(12), 10+rng.IntN(30)),
 					fmt.Sprintf("pwrite64:error=%s:when=%d+%d", pick(rng, "EIO", "ENOSPC", "ENOSPC"), 4+rng.IntN(30), 15+rng.IntN(60)))
 				if rng.IntN(2) == 0 {

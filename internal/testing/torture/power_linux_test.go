@@ -61,7 +61,7 @@ func TestPowerCutsInEveryPhase(t *testing.T) {
 		wanted := func(phase string) bool { return m.cutIn[phase] < scale(3, 30) && slices.Contains(want, phase) }
 		for life := 0; slices.ContainsFunc(want, wanted); life++ {
 			require.Less(t, life, 200, "the cuts reached only %v", m.cutIn)
-			for _, s := range m.live(plan{Workers: 1, Steps: 32, ChoreEvery: 8}) {
+			for _, s := range m.live(plan{Workers: 1, Steps: 32, ChoreEvery: 8, LoggedExpiry: life%2 == 1}) {
 				// Ending just after an effect leaves the next life something to recover.
 				if s.logs() && s.ends && life%3 != 2 && m.rng.IntN(12) == 0 && bytes.Contains(s.bytes(1), []byte(effect)) {
 					break
@@ -82,7 +82,7 @@ func TestPowerCutsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 		for range scale(1, 8) {
 			m := newMachine(t, rng, mode)
 			for life := range scale(3, 6) {
-				steps := m.live(plan{Workers: 6, Steps: 80, ChoreEvery: 10, Watch: true})
+				steps := m.live(plan{Workers: 6, Steps: 80, ChoreEvery: 10, Watch: true, LoggedExpiry: life%3 == 2})
 				if life%3 == 1 {
 					m.replayWithCuts(steps, scale(15, 40))
 					m.verifyReplay()

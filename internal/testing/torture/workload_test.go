@@ -34,6 +34,8 @@ type plan struct {
 	Steps int
 	// ChoreEvery is the number of requests between chores, or zero for no chores.
 	ChoreEvery int
+	// LoggedExpiry means that no row expires by range.
+	LoggedExpiry bool
 	// Watch adds callers that do nothing but ask after the newest keys.
 	Watch bool
 	// Faulty means that the disk may fail. The service then opens the store again.
@@ -99,7 +101,7 @@ func serve(text string) int {
 		panic(err)
 	}
 	s.keys.Store(int64(s.Keys))
-	if s.Seed/1000%3 == 0 {
+	if s.LoggedExpiry {
 		minExpired = loggedExpiry
 	}
 	opts := s.Mode.options()
