@@ -321,7 +321,9 @@ func TestADamagedRowThatHasExpiredIsNoLoss(t *testing.T) {
 
 func TestABoundThatIsOutOfOrderStopsNoCheckpoint(t *testing.T) {
 	t.Parallel()
-	id := func(n int) driver.ID { return driver.ID{Scope: "a", Key: fmt.Sprintf("%-100s", fmt.Sprintf("%03d", n))} }
+	id := func(n int) driver.ID {
+		return driver.ID{Scope: "a", Key: fmt.Sprintf("%-100s", fmt.Sprintf("%03d", n))}
+	}
 	for bundle := range 4 {
 		s := open(t, tempPath(t), journaled, Options{})
 		var old, added []*driver.Swap
