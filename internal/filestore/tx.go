@@ -32,11 +32,11 @@ import (
 // maxSkipped is how many deleted keys a search may pass before it asks for the checkpoint that removes them.
 const maxSkipped = 128
 
-// Bucket and Cursor are the application's data.
-type (
-	Bucket = appdata.Bucket
-	Cursor = appdata.Cursor
-)
+// Bucket is a bucket of the application's data.
+type Bucket = appdata.Bucket
+
+// Cursor moves over a Bucket.
+type Cursor = appdata.Cursor
 
 type transactions struct {
 	// unmigrated means that the file may have data where format 1 keeps it.
