@@ -7,7 +7,7 @@ package filestore
 //     that it writes, before the write can be seen.
 //   - It is asked only after all earlier writes have reached the file, and a walk over the
 //     file has then added its keys and found no link broken.
-//   - It is dropped before another file takes the place of this one.
+//   - It is dropped before a repaired file takes the place of this one. A compacted one has the same keys.
 //
 // It is also dropped when a write finds the index broken, so that new keys at that place
 // are refused before their work runs.

@@ -1,7 +1,7 @@
 // Package layout says where everything is in the bbolt file, and reads and writes it inside
 // one transaction. It does no locking and no flushing.
 //
-// This is format 2. Format 1 has the same buckets, an index that is not packed, and older records.
+// This is format 2. Format 1 lacks values/ and parked/, has an index that is not packed, and older records.
 // Numbers are big-endian.
 // Each crc is a CRC-32C of all that follows it, and of the key that it is under.
 //
@@ -9,11 +9,13 @@
 //	            head   -> crc, last revision, clock reading, count of each state
 //	            tally  -> crc, last message number, messages, parked messages
 //	            journal -> crc, ID of the log, last frame applied, last being applied
+//	            progress -> crc, ID of a log, a frame that is durable in it (see progress.go)
 //	            expiry -> crc, which rows have expired, how many were dropped (see expiry.go); only with FeatureExpiry
 //	            downtime -> crc, the jumps of store time (see internal/clock)
 //	            gap    -> crc, start in wall time, causes; only with FeatureGap
 //	            setting:NAME -> crc, value
 //	commit/     empty; its sequence, like that of onceward/, is the commit's number (see boltfile)
+//	parked/     free pages that are off bbolt's list (see package pages)
 //	running/    chain: scope and key -> due, revision, row
 //	unknown/    due, revision -> row
 //	settled/    due, revision -> row
