@@ -260,7 +260,7 @@ var errSettled = fmt.Errorf("%w: it is already settled", ErrClaimLost)
 // update applies a transition to the claim's record. The caller holds c.mu.
 func (c *Claim) update(ctx context.Context, change transition) error {
 	s := c.store
-	rec, err := s.update(ctx, s.readAfter(ctx, c.rec), change, func(rec *record) error { return s.write(ctx, rec) })
+	rec, err := s.update(ctx, s.readAfter(ctx, c.rec), change, s.writer(ctx))
 	if err == nil {
 		c.rec = rec
 	}

@@ -31,6 +31,9 @@ type journaled struct {
 	path string
 }
 
+// untilCheckpoint is long enough for a store that is left alone to move its journal into the file.
+const untilCheckpoint = 33 * time.Second
+
 func openJournaled(t *testing.T, opts onceward.Options, keys ...string) journaled {
 	opts.Journal = true
 	j := journaled{path: tempPath(t)}
@@ -132,7 +135,7 @@ func TestAFileAndAJournalThatDoNotBelongTogetherAreRefusedUntouched(t *testing.T
 func TestOnlyRepairGivesUpAJournalThatIsGone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		j := openJournaled(t, onceward.Options{}, "moved")
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		require.NoError(t, pair(j.Store, "lost"))
 		lost, err := j.Get(t.Context(), "acme", "lost")
 		require.NoError(t, err)
@@ -224,7 +227,7 @@ func TestAReservationThatACheckpointCannotRemoveDoesNotHideItsOutcome(t *testing
 		req.MarksNoReturn = true
 		claim, _, err := j.Reserve(ctx, req)
 		require.NoError(t, err)
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		require.NoError(t, errors.Join(claim.MarkNoReturn(ctx), claim.Complete(ctx, onceward.Response{})))
 		path := crashCopy(t, j.path)
 		breakRunningIndex(t, path, "")
@@ -249,11 +252,11 @@ func TestACheckpointKeepsAReservationWhereTheIndexIsBroken(t *testing.T) {
 		s := openAt(t, j.path, onceward.Options{Journal: true})
 		claim, _, err = s.Reserve(ctx, benchRequest("again"))
 		require.NoError(t, err)
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		requireState(t, s, "again", onceward.StateRunning)
 		require.ErrorIs(t, pair(s, "absent"), onceward.ErrDamaged)
 		require.NoError(t, claim.Complete(ctx, onceward.Response{}))
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		require.ErrorIs(t, pair(s, "absent"), onceward.ErrDamaged, "only Repair may mend the index")
 		requireRepairKeeps(t, s, "again")
 	})
@@ -282,13 +285,13 @@ func TestAnIndexPageThatBreaksBehindTheFilterCostsOnlyItsOwnKeys(t *testing.T) {
 		for n := range 2000 { // which earns a filter
 			requireAbsent(t, j.Store, fmt.Sprint("new-", n))
 		}
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		breakPages(t, j.path, "\x00\x05moved\x11") // as the first key of a bundle
 		other, _, err := j.Reserve(ctx, onceward.Request{Scope: "other", Key: "new", Fingerprint: onceward.NoFingerprint})
 		require.NoError(t, err)
 		require.NoError(t, pair(j.Store, "moved too"))
 
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		synctest.Wait()
 		assert.Contains(t, log.String(), "until a repair")
 		require.NoError(t, errors.Join(j.Health(ctx), other.Complete(ctx, onceward.Response{})))
@@ -319,7 +322,7 @@ func TestABrokenPageOfRecordsStopsWritesAndARepairOfTheClosedFileKeepsTheLog(t *
 		require.NoError(t, pair(s, "logged"))
 		breakPages(t, path, "the last receipt")
 
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		require.ErrorIs(t, s.Health(ctx), onceward.ErrDamaged)
 		_, _, err = s.Reserve(ctx, onceward.Request{Scope: "other", Key: "new", Fingerprint: onceward.NoFingerprint})
 		require.ErrorIs(t, err, onceward.ErrDamaged)
@@ -379,7 +382,7 @@ func TestReadsSweepsAndTheQuotaSeeTheOverlayAndLeaveTheFileAlone(t *testing.T) {
 		require.NoError(t, pair(j.Store, "more"))
 		assert.Equal(t, before, filesBeside(t, j.path)["once.db"])
 
-		time.Sleep(3 * time.Second)
+		time.Sleep(untilCheckpoint)
 		assert.NotEqual(t, before, filesBeside(t, j.path)["once.db"], "an idle store moves its overlay")
 	})
 }

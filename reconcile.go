@@ -85,17 +85,17 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 			err = rec.checkBody(v)
 		}
 		return next, err
-	}, func(next *record) error {
+	}, func(next record) (record, error) {
 		if r.DryRun {
-			return nil
+			return next, nil
 		}
-		if err := s.write(ctx, next); err != nil {
-			return err
+		if err := s.write(ctx, &next); err != nil {
+			return next, err
 		}
 		s.counters.verdicts[next.state].Add(1)
-		s.notify(ctx, EventResolved, next, nil)
+		s.notify(ctx, EventResolved, &next, nil)
 		s.opts.Logger.Info("onceward: resolved", next.attrs("state", next.state.String(), "by", r.By, "reason", v.Reason)...)
-		return nil
+		return next, nil
 	})
 }
 

@@ -124,10 +124,13 @@ func (s *Store) Options() Options {
 // A transition is one of the functions in record.go, with its arguments.
 type transition func(rec record, now driver.Time) (record, error)
 
+// A writer stores a record, and returns it with its new revision.
+type writer func(record) (record, error)
+
 // update is the one loop in which a record changes. It reads the record, applies a transition
 // to what retention has left of it, and writes the result if the revision is still the one
 // read. Otherwise it starts again. It returns the last record that the transition returned.
-func (s *Store) update(ctx context.Context, read func() (record, error), change transition, write func(*record) error) (record, error) {
+func (s *Store) update(ctx context.Context, read func() (record, error), change transition, write writer) (record, error) {
 	for range maxConflicts {
 		stored, err := read()
 		if err != nil {
@@ -138,7 +141,7 @@ func (s *Store) update(ctx context.Context, read func() (record, error), change 
 		if err != nil {
 			return next, err
 		}
-		err = write(&next)
+		next, err = write(next)
 		if err == nil && stored.state == StateUnknown && stored.expires() <= now {
 			s.noteDropped(ctx, &stored)
 		}
@@ -152,7 +155,15 @@ func (s *Store) update(ctx context.Context, read func() (record, error), change 
 // updateKey is update with the usual read and write.
 func (s *Store) updateKey(ctx context.Context, id driver.ID, change transition) (record, error) {
 	read := func() (record, error) { return s.load(ctx, id) }
-	return s.update(ctx, read, change, func(rec *record) error { return s.write(ctx, rec) })
+	return s.update(ctx, read, change, s.writer(ctx))
+}
+
+// writer returns the usual writer for update.
+func (s *Store) writer(ctx context.Context) writer {
+	return func(rec record) (record, error) {
+		err := s.write(ctx, &rec)
+		return rec, err
+	}
 }
 
 // Reserve takes the key for the caller, or says what became of it. With a nil
@@ -167,16 +178,16 @@ func (s *Store) Reserve(ctx context.Context, req Request) (*Claim, *Record, erro
 }
 
 func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (c *Claim, answer *Record, err error) {
-	answer, err = s.reserveOrReplay(ctx, req, leased, func(begun *record) (err error) {
-		c, err = s.claim(ctx, begun)
-		return err
+	answer, err = s.reserveOrReplay(ctx, req, leased, func(begun record) (_ record, err error) {
+		c, err = s.claim(ctx, &begun)
+		return begun, err
 	})
 	return c, answer, err
 }
 
 // reserveOrReplay answers a request from its record. If the work is to run, it has start write
 // the attempt, and returns no record.
-func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, start func(begun *record) error) (*Record, error) {
+func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, start writer) (*Record, error) {
 	if err := req.prepare(&s.opts); err != nil {
 		return nil, err
 	}
@@ -330,9 +341,9 @@ func (s *Store) load(ctx context.Context, id driver.ID) (record, error) {
 		return rec, err
 	}
 	var writeErr error
-	rec, err = s.update(ctx, s.readAfter(ctx, rec), s.interruptOrphan, func(rec *record) error {
-		writeErr = s.write(ctx, rec)
-		return writeErr
+	rec, err = s.update(ctx, s.readAfter(ctx, rec), s.interruptOrphan, func(rec record) (record, error) {
+		writeErr = s.write(ctx, &rec)
+		return rec, writeErr
 	})
 	switch {
 	case err == nil:

@@ -29,14 +29,14 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 		return 0, err
 	}
 	defer s.sweeping.Unlock()
-	now, total := s.driver.Now(), 0
+	total := 0
 	var bulkErr error
 	if expirer, ok := s.driver.(driver.Expirer); ok && !s.opts.ReadOnly {
-		total, bulkErr = expirer.Expire(ctx, now)
+		total, bulkErr = expirer.Expire(ctx, s.driver.Now())
 		s.noteExpired(ctx, total)
 	}
 	for _, set := range []driver.Set{driver.UnknownByDue, driver.SettledByDue} {
-		q := driver.Query{Set: set, DueBy: now, Limit: minSweepBatch}
+		q := driver.Query{Set: set, DueBy: s.driver.Now(), Limit: minSweepBatch}
 		for {
 			made := s.count(EventStarted)
 			page, err := s.driver.Scan(ctx, q)

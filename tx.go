@@ -239,7 +239,7 @@ func DoTx[T any](ctx context.Context, s *Store, req Request, work func(context.C
 	}
 	var first T
 	op := txOperation{store: s, req: &req, work: encoding(s, work, &first)}
-	rec, err := s.reserveOrReplay(ctx, &req, false, func(begun *record) error { return op.start(ctx, begun) })
+	rec, err := s.reserveOrReplay(ctx, &req, false, func(begun record) (record, error) { return op.start(ctx, begun) })
 	if err == nil && rec == nil && op.final != nil {
 		err = &FailedError{Message: describe(op.final, "")}
 	}
@@ -278,11 +278,11 @@ type txOperation struct {
 }
 
 // start makes a whole attempt, of which only the outcome is ever stored.
-func (op *txOperation) start(ctx context.Context, begun *record) error {
+func (op *txOperation) start(ctx context.Context, begun record) (record, error) {
 	s := op.store
 	leave, err := s.enterTx()
 	if err != nil {
-		return err
+		return begun, err
 	}
 	defer leave()
 
@@ -299,15 +299,15 @@ func (op *txOperation) start(ctx context.Context, begun *record) error {
 	})
 	switch {
 	case err == nil:
-		*begun = done
+		return done, nil
 	case errors.Is(err, driver.ErrInDoubt):
-		s.notify(ctx, EventUnrecorded, begun, err)
+		s.notify(ctx, EventUnrecorded, &begun, err)
 		s.opts.Logger.Error("onceward: a commit may not have reached the disk", begun.attrs("error", err.Error())...)
-		return commitInDoubt(err)
+		return begun, commitInDoubt(err)
 	case run.err != nil:
-		return rolledBack(ctx, run.err)
+		return begun, rolledBack(ctx, run.err)
 	}
-	return err
+	return begun, err
 }
 
 // attempt runs the work. If that fails for good, its writes are rolled back and the failure is its outcome.
@@ -475,11 +475,11 @@ func (c *Claim) CompleteIn(ctx context.Context, resp Response, join func(driver.
 		}
 		return s.decode(&row)
 	}
-	rec, err := s.update(ctx, read, c.settling(outcome{state: StateCompleted, response: resp}, &from), func(rec *record) error {
+	rec, err := s.update(ctx, read, c.settling(outcome{state: StateCompleted, response: resp}, &from), func(rec record) (record, error) {
 		start, swap := time.Now(), rec.swap()
 		tx.Commit(ctx, swap)
-		s.afterCommit(start, []*record{rec}, []*driver.Swap{swap})
-		return swap.Err
+		s.afterCommit(start, []*record{&rec}, []*driver.Swap{swap})
+		return rec, swap.Err
 	})
 	if err == nil {
 		c.rec = rec

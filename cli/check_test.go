@@ -28,7 +28,7 @@ func TestARepairThatLosesKeysSaysHowWorkStartsAgain(t *testing.T) {
 	t.Parallel()
 	f := newStoreFile(t)
 	f.outage(1000)
-	f.wipePages("order-0000500")
+	f.wipePages("order-00005") // the index holds this much of a key as plain text
 	assert.Contains(t, f.run(1, "check"), "run purge --damaged")
 	assert.Contains(t, f.run(0, "purge", "--damaged", "--yes"), "starts no work until the loss is accepted: onceward restore ")
 

@@ -339,28 +339,36 @@ func (s *Store) version(id driver.ID) (v layout.Version, err error) {
 // flush makes a batch durable: in the log if it may and that has a place for it, and otherwise in the file.
 func (s *Store) flush(b *batch, toLog bool) error {
 	s.filter.add(b.changes)
-	err := wal.ErrNoPlace
+	var err error
 	if toLog {
-		b.head.Clock = s.Read()
-		s.appendingSince.Store(new(time.Now()))
-		err = s.journal.Append(b.changes, b.edits, b.head)
-		s.appendingSince.Store(nil)
+		err = s.flushToLog(b)
 	}
-	if errors.Is(err, wal.ErrNoPlace) {
-		if err := s.journal.Checkpoint(context.Background()); err != nil {
-			return err
-		}
-		err = s.write(context.Background(), func(w *writeTx) error {
-			for _, c := range b.changes {
-				s.resident.Touched(w.Tx, len(c.Data))
-			}
-			return w.writeBatch(b)
-		})
+	if !toLog || errors.Is(err, wal.ErrNoPlace) {
+		err = s.flushToFile(b)
 	}
 	if err == nil {
 		s.head.Store(new(b.head))
 	}
 	return err
+}
+
+func (s *Store) flushToLog(b *batch) error {
+	b.head.Clock = s.Read()
+	s.appendingSince.Store(new(time.Now()))
+	defer s.appendingSince.Store(nil)
+	return s.journal.Append(b.changes, b.edits, b.head)
+}
+
+func (s *Store) flushToFile(b *batch) error {
+	if err := s.journal.Checkpoint(context.Background()); err != nil {
+		return err
+	}
+	return s.write(context.Background(), func(w *writeTx) error {
+		for _, c := range b.changes {
+			s.resident.Touched(w.Tx, len(c.Data))
+		}
+		return w.writeBatch(b)
+	})
 }
 
 // writeTx is a write transaction on the file.

@@ -227,6 +227,19 @@ func TestACompactionLeavesNoTraceOfAnExpiredKey(t *testing.T) {
 	})
 }
 
+func TestABackupHasNoTraceOfAnExpiredKey(t *testing.T) {
+	inBothModes(t, func(t *testing.T, config driver.Config) {
+		s, backup := filledStore(t, config), tempPath(t)
+		putBrief(t, s, 1, briefID, driver.ID{Scope: "zoe@example.com", Key: "1"})
+		markExpired(t, s)
+		requireDropped(t, s, 2)
+		require.NoError(t, s.Backup(t.Context(), backup, nil))
+		content, err := os.ReadFile(backup)
+		require.NoError(t, err)
+		require.False(t, bytes.Contains(content, []byte("zoe@")), "the key is in the backup")
+	})
+}
+
 func TestAnIndexThatNoNewKeyRewritesIsCleaned(t *testing.T) {
 	t.Parallel()
 	for name, idOf := range map[string]func(n int) driver.ID{

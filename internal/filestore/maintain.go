@@ -121,6 +121,10 @@ func (s *Store) Backup(ctx context.Context, path string, progress driver.Progres
 	if err := checkName(path); err != nil {
 		return err
 	}
+	// A store that cannot write is still backed up, and its expired rows are as absent in the copy.
+	if !s.config.ReadOnly && !s.Wrecked() {
+		_ = s.eraseExpired(ctx)
+	}
 	gap := s.Gap().With(driver.Gap{Since: s.Epoch().Add(time.Duration(s.Now())), Backup: true})
 	// The snapshot is let go before the flush, which is where a slow disk takes its time.
 	return boltfile.Write(path, func(to *boltfile.Draft) error {

@@ -111,7 +111,7 @@ func TestABusyStoreRecordsItsProgressEverySecondAndAnIdleOneWritesNothing(t *tes
 		}
 		require.LessOrEqual(t, lastCommit(t, s)-first, int(seconds*time.Second/progressEvery))
 
-		time.Sleep(3 * time.Second)
+		time.Sleep(time.Minute) // past the last checkpoint
 		idle, log := lastCommit(t, s), readLog(t, s.Path())
 		time.Sleep(10 * time.Minute)
 		require.Equal(t, idle, lastCommit(t, s))

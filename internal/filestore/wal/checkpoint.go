@@ -42,7 +42,8 @@ const (
 	headStart = 0.2
 	// editSteps is how many steps' worth of keys a generation's edits may be, which are one commit.
 	editSteps = 8
-	// A checkpoint also starts after a tick without a write, and every maxTicks.
+	// A checkpoint also starts every maxTicks. One after each lull would cost a store that is
+	// seldom used several pages for each write.
 	tick     = time.Second
 	maxTicks = 30
 )
@@ -273,7 +274,6 @@ func (j *Journal) wakeCheckpointer() {
 func (j *Journal) run(ctx context.Context) {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	var seen uint64
 	for ticks := 0; ; {
 		due := false
 		select {
@@ -282,8 +282,7 @@ func (j *Journal) run(ctx context.Context) {
 		case <-j.wake:
 		case <-ticker.C:
 			ticks++
-			seq := j.lastFrame()
-			due, seen = seq == seen || ticks >= maxTicks, seq
+			due = ticks >= maxTicks
 		}
 		due = j.wanted.Swap(false) || due
 		for j.background(ctx, due) {
