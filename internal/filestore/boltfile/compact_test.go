@@ -96,6 +96,23 @@ func TestACompactedFileHasEveryKindOfChangeThatWasMadeMeanwhile(t *testing.T) {
 	}
 }
 
+func TestCompactionEndsThoughEveryEntryGaveWayToLaterOnes(t *testing.T) {
+	t.Parallel()
+	f := mustOpen(t, tempPath(t))
+	require.NoError(t, put(f, "a", 100))
+	var want map[string]string
+	require.NoError(t, compact(t.Context(), f, func() {
+		require.NoError(t, f.Update(t.Context(), func(tx *bbolt.Tx) error {
+			require.NoError(t, tx.DeleteBucket(things))
+			_, err := tx.CreateBucket(things)
+			return err
+		}, func() {}))
+		require.NoError(t, put(f, "b", 1))
+		want = contentsNow(t, f)
+	}))
+	require.Equal(t, want, contentsNow(t, f))
+}
+
 func TestADiffReadsOnlyThePagesThatDiffer(t *testing.T) {
 	t.Parallel()
 	f := mustOpen(t, tempPath(t))

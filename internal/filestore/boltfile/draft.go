@@ -109,7 +109,8 @@ func (d *Draft) chooseFill(b *bbolt.Bucket, key []byte) {
 		return
 	}
 	d.chosen[b] = true
-	if last, _ := b.Cursor().Last(); bytes.Compare(key, last) > 0 {
+	// bbolt's Last never returns if this batch has emptied every page of the bucket.
+	if next, _ := b.Cursor().Seek(key); next == nil {
 		b.FillPercent = 1
 	}
 }
