@@ -183,6 +183,9 @@ func (b *Bucket) DeleteBucket(name []byte) error {
 
 // MoveBucket moves a bucket from b into another, which must not lie within it.
 func (b *Bucket) MoveBucket(name []byte, to *Bucket) error {
+	if to == nil {
+		return invalid("there is no bucket to move into; create it first")
+	}
 	return b.tx.useData(true, func() error { return b.file.MoveBucket(name, to.file) })
 }
 

@@ -223,6 +223,7 @@ func TestABucketIsMovedWholeAndNeverIntoItself(t *testing.T) {
 		assert.Nil(t, root.Bucket(a))
 		assert.Equal(t, key, second.Bucket(a).Get(key))
 		require.Error(t, root.MoveBucket(b, first))
+		require.ErrorIs(t, root.MoveBucket(b, root.Bucket([]byte("absent"))), onceward.ErrInvalid)
 		assert.Equal(t, onceward.BucketStats{KeyN: 3, BucketN: 3}, root.Stats())
 
 		require.NoError(t, root.DeleteBucket(b))
