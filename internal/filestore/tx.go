@@ -9,6 +9,8 @@ package filestore
 //     pinned, and the next function waits for the result of one that the disk may have no room for.
 //  4. A transaction that writes nothing, or is rolled back, ends only when all that it has seen is durable.
 //  5. View sees only what is durable.
+//  6. One that meets a damaged page goes straight to the file, where it fails alone. In the log it
+//     would stop every checkpoint, and so every write.
 
 import (
 	"context"
@@ -221,12 +223,16 @@ func (s *Store) transact(ctx context.Context, tx *Tx, fn func(*Tx) error) (err e
 	}
 	err = s.withView(s.txs.edits, func(view *layout.View) error {
 		tx.view = view
-		return fn(tx)
+		if err := fn(tx); err != nil {
+			return err
+		}
+		w.edits = view.Edits()
+		w.direct = s.config.Journal && !layout.CanApply(view.Tx, w.edits)
+		return nil
 	})
 	if err != nil {
 		return err
 	}
-	w.edits = tx.view.Edits()
 	if len(w.edits) == 0 && w.swap == nil {
 		return nil
 	}
@@ -250,7 +256,7 @@ func (s *Store) submit(w *txWrite, endTurn func()) {
 		weight += s.weigh(w.swap)
 	}
 	// Past the quota a deletion must count at once, and it does only in the file.
-	w.direct = size > wal.MaxRowBytes || w.deletes && s.used() >= s.config.MaxBytes
+	w.direct = w.direct || size > wal.MaxRowBytes || w.deletes && s.used() >= s.config.MaxBytes
 	w.done = make(chan struct{})
 	if w.direct || !s.hasRoomFor(s.txs.bytes+size) {
 		// The turn lasts until the result is known, so no other function sees these edits before.

@@ -90,6 +90,9 @@ func Create(b *bbolt.Bucket, name []byte) (Chain, error) {
 	return c, c.store(head, c.link(head, nil), nil)
 }
 
+// Stored returns a key as the chain's bucket has it.
+func Stored(key []byte) []byte { return stored(nil, key) }
+
 // stored writes over buf.
 func stored(buf, key []byte) []byte {
 	return append(append(slices.Grow(buf[:0], 1+len(key)), entryPrefix), key...)
@@ -287,25 +290,47 @@ func (c Chain) sorted() (*bbolt.Bucket, error) {
 
 // Delete removes a key that is there. A broken link beside it stays broken.
 func (c Chain) Delete(key []byte) error {
-	cur, key := c.search(key)
+	_, err := c.DeleteRun([][]byte{key})
+	return err
+}
+
+// DeleteRun is Delete for the first of keys, and for as many more as follow it in the chain with
+// no other between. It returns their number. One by one, each would have to step back over all the
+// pages that the others have emptied, and to copy the entry before the run.
+func (c Chain) DeleteRun(keys [][]byte) (deleted int, err error) {
+	cur, key := c.search(keys[0])
 	at, value := cur.Seek(key)
 	if !bytes.Equal(at, key) {
-		return ErrBroken
+		return 0, ErrBroken
 	}
 	prev, prevValue := before(cur, at)
 	if len(prevValue) < linkSize {
-		return ErrBroken
+		return 0, ErrBroken
 	}
 	cur.Next()
-	next, _ := cur.Next()
+	var next []byte
+	sound := c.linked(prev, prevValue, key)
+	for {
+		next, _ = cur.Next()
+		sound = sound && c.linked(key, value, next)
+		if err := c.bucket().Delete(key); err != nil {
+			return 0, err
+		}
+		deleted++
+		if deleted == len(keys) {
+			break
+		}
+		cur, key = c.search(keys[deleted])
+		at, value = cur.Seek(key)
+		if !bytes.Equal(at, key) || !bytes.Equal(next, key) {
+			break
+		}
+	}
 	link := c.link(prev, next)
-	if !c.linked(prev, prevValue, key) || !c.linked(key, value, next) {
+	if !sound {
 		link = ^link
 	}
-	if err := c.bucket().Delete(key); err != nil {
-		return err
-	}
-	return c.relink(cur, prev, link, prevValue)
+	return deleted, c.relink(cur, prev, link, prevValue)
 }
 
 // Empty reports whether the chain is certain to hold no entry.

@@ -113,6 +113,26 @@ func TestAHiddenKeyIsNeverAbsent(t *testing.T) {
 	}
 }
 
+func TestARunOfDeletionsStopsAtAKeyThatStaysAndMendsNoLink(t *testing.T) {
+	t.Parallel()
+	newChain(t)(func(c chain.Chain, b *bbolt.Bucket) {
+		keys := func(letters string) [][]byte { return bytes.Split([]byte(letters), nil) }
+		for _, key := range keys("abcdefgh") {
+			require.NoError(t, c.Put(key, key))
+		}
+		deleted, err := c.DeleteRun(keys("abd"))
+		require.NoError(t, err)
+		require.Equal(t, 2, deleted)
+		require.Empty(t, gaps(c))
+
+		require.NoError(t, b.Delete([]byte("\x01f")))
+		deleted, err = c.DeleteRun(keys("deg"))
+		require.NoError(t, err)
+		require.Equal(t, 3, deleted)
+		require.Equal(t, []string{"h"}, gaps(c))
+	})
+}
+
 func TestAForcedKeyIsFoundAndMendsNothing(t *testing.T) {
 	t.Parallel()
 	for _, forced := range []string{"c", "e"} {

@@ -6,6 +6,7 @@ import (
 	"github.com/google/btree"
 	"go.etcd.io/bbolt"
 
+	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/chain"
 )
 
@@ -101,34 +102,80 @@ func (t *Table) ApplyEdits(edits []*Edit) error {
 	for space := range SpaceHeader {
 		chains[space] = t.chain(space.bucket()).Kept()
 	}
-	for i, e := range edits {
+	for i := 0; i < len(edits); {
 		yield(i)
 		var err error
+		e, applied := edits[i], 1
 		switch key := []byte(e.Key); {
 		case e.Space == SpaceHeader:
 			err = t.Tx.Bucket(HeaderBucket).Put(key, e.Payload)
 		case e.Deleted:
-			err = forceDelete(chains[e.Space], key)
+			keys := leadingDeletions(edits[i:])
+			applied, err = len(keys), forceDelete(chains[e.Space], keys)
 		default:
 			err = chains[e.Space].Force(key, e.Payload)
 		}
 		if err != nil {
 			return err
 		}
+		i += applied
 	}
 	return nil
 }
 
-// forceDelete removes a key if it is there. If damage may hide it, it gets a payload that
-// fails its checksum, so that the old one cannot come back.
-func forceDelete(c chain.Chain, key []byte) error {
-	if err := c.Delete(key); !errors.Is(err, chain.ErrBroken) {
-		return err
+// leadingDeletions returns the keys of the deletions from one space with which edits start.
+func leadingDeletions(edits []*Edit) (keys [][]byte) {
+	for _, e := range edits {
+		if !e.Deleted || e.Space != edits[0].Space {
+			break
+		}
+		keys = append(keys, []byte(e.Key))
 	}
+	return keys
+}
+
+// forceDelete removes those of the keys that are there. If damage may hide one, it gets a
+// payload that fails its checksum, so that the old one cannot come back.
+func forceDelete(c chain.Chain, keys [][]byte) error {
+	for i := 0; i < len(keys); {
+		yield(i)
+		deleted, err := c.DeleteRun(keys[i:])
+		if errors.Is(err, chain.ErrBroken) {
+			deleted, err = 1, spoil(c, keys[i])
+		}
+		if err != nil {
+			return err
+		}
+		i += deleted
+	}
+	return nil
+}
+
+// spoil gives a key a payload that fails its checksum, unless it is certain to be absent.
+func spoil(c chain.Chain, key []byte) error {
 	if _, found, err := c.Get(key); found || err != nil {
 		return c.Force(key, nil)
 	}
 	return nil
+}
+
+// CanApply reports whether the pages that ApplyEdits would rewrite for edits look sound in a read transaction.
+func CanApply(tx *bbolt.Tx, edits []*Edit) bool {
+	file := boltfile.Mapped(tx)
+	var buckets [SpaceHeader]*bbolt.Bucket
+	for _, e := range edits {
+		if e.Space == SpaceHeader { // every commit rewrites it
+			continue
+		}
+		if buckets[e.Space] == nil {
+			buckets[e.Space] = tx.Bucket(e.Space.bucket())
+		}
+		b := buckets[e.Space]
+		if b != nil && !file.Rewritable(uint64(b.Root()), chain.Stored([]byte(e.Key)), e.Deleted) {
+			return false
+		}
+	}
+	return true
 }
 
 // createValues makes the chain that format 1 lacks, unless the file has it.

@@ -87,15 +87,8 @@ func (c *cursor) descend() error {
 	if err != nil {
 		return damagedPage(id, err.Error())
 	}
-	leaf := p.kind() == kindLeaf
-	if p.id() != id || !leaf && p.kind() != kindBranch {
-		return damagedPage(id, "has lost its header, or holds another page")
-	}
-	if !p.fills(leaf, c.PageSize) {
-		return damagedPage(id, "has lengths that do not add up")
-	}
-	if first, _, _ := p.element(0, leaf); top.key != nil && (p.count() == 0 || !bytes.Equal(first, top.key)) {
-		return damagedPage(id, "does not start with the key that leads to it")
+	if flaw := p.flaw(id, top.key, c.PageSize); flaw != "" {
+		return damagedPage(id, flaw)
 	}
 	if err := c.push(id, p); err != nil {
 		return err

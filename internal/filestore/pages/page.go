@@ -1,12 +1,10 @@
 package pages
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"iter"
-	"sort"
 )
 
 // page is the bytes of a page and its overflow, or of a bucket's inline page. It is
@@ -111,13 +109,7 @@ func Child(file io.ReaderAt, pageSize int64, id uint64, pages int, key []byte) (
 	if err != nil {
 		return 0, nil
 	}
-	i, found := sort.Find(p.count(), func(i int) int {
-		at, _, _ := p.element(i, false)
-		return bytes.Compare(key, at)
-	})
-	if !found {
-		i = max(i-1, 0)
-	}
+	i := p.lead(key)
 	first, _, _ = p.element(i, false)
 	if first == nil {
 		return 0, nil
