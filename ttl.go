@@ -29,14 +29,15 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 		return 0, err
 	}
 	defer s.sweeping.Unlock()
-	total := 0
+	// Rows that fall due meanwhile are left for the next sweep, which removes them in bulk.
+	now, total := s.driver.Now(), 0
 	var bulkErr error
 	if expirer, ok := s.driver.(driver.Expirer); ok && !s.opts.ReadOnly {
-		total, bulkErr = expirer.Expire(ctx, s.driver.Now())
+		total, bulkErr = expirer.Expire(ctx, now)
 		s.noteExpired(ctx, total)
 	}
 	for _, set := range []driver.Set{driver.UnknownByDue, driver.SettledByDue} {
-		q := driver.Query{Set: set, DueBy: s.driver.Now(), Limit: minSweepBatch}
+		q := driver.Query{Set: set, DueBy: now, Limit: minSweepBatch}
 		for {
 			made := s.count(EventStarted)
 			page, err := s.driver.Scan(ctx, q)

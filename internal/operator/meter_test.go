@@ -31,6 +31,7 @@ func lastProgress[In, Out any](t *testing.T, op Op[In, Out], in In) (last progre
 				require.NoError(t, claim.Complete(t.Context(), onceward.Response{}))
 			}
 		}
+		time.Sleep(countAfter) // the completed records expire, and are not yet swept
 		err = op.Stream(t.Context(), store, in, Sink[Out]{Item: func(Out) error { return nil }, Progress: func(done, total int64) {
 			if last == (progress{}) {
 				time.Sleep(countAfter)

@@ -202,7 +202,7 @@ func (j *Journal) Stalled(ctx context.Context) error {
 	return nil
 }
 
-// Shrink runs checkpoints until what is left is about one step. Writers go on meanwhile,
+// Shrink runs checkpoints until what is left is a small part of one step. Writers go on meanwhile,
 // though ever more slowly.
 func (j *Journal) Shrink(ctx context.Context) error {
 	small := func() bool {
@@ -212,7 +212,7 @@ func (j *Journal) Shrink(ctx context.Context) error {
 		if j.frozen != nil {
 			rows += len(j.frozen.changes) + j.frozen.editCount()
 		}
-		return rows <= j.limits.StepKeys
+		return rows <= j.limits.StepKeys/8
 	}
 	if small() {
 		return nil
