@@ -22,8 +22,8 @@ func (m Mutex) Lock(ctx context.Context) error {
 	}
 }
 
-// Wait takes the lock, however long that takes.
-func (m Mutex) Wait() { m <- struct{}{} }
+// LockNoCancel takes the lock, however long that takes.
+func (m Mutex) LockNoCancel() { m <- struct{}{} }
 
 // Unlock releases the lock.
 func (m Mutex) Unlock() { <-m }

@@ -147,7 +147,7 @@ func (s *Store) commitGroup(submissions []submission) {
 		}
 	}
 	s.journal.Pace()
-	s.writer.Wait()
+	s.writer.LockNoCancel()
 	defer s.writer.Unlock()
 	group = s.pins.beginGroup(group)
 	defer s.pins.endGroup()

@@ -355,7 +355,7 @@ func (s *Store) Close() error {
 		return err
 	}
 	defer resume()
-	s.writer.Wait()
+	s.writer.LockNoCancel()
 	defer s.writer.Unlock()
 	if s.stopProgress != nil {
 		s.stopProgress()
