@@ -231,9 +231,9 @@ func (c Chain) Force(key, payload []byte) error {
 		return err
 	}
 	key = stored(nil, key)
-	// If a damaged key misleads the search for this one, bbolt would add a second copy.
-	// The old copy would outlive the new, and come back.
-	if c.holds(key) {
+	// If a damaged key misleads the search for this one, bbolt would store it in the wrong place.
+	// An old copy would then outlive the new, or the link at the right place would prove it absent.
+	if c.mayMislead(key) {
 		sorted, err := c.sorted()
 		if err != nil {
 			return err
@@ -246,15 +246,18 @@ func (c Chain) Force(key, payload []byte) error {
 	return c.store(key, c.link(key, key), payload) // no entry follows itself
 }
 
-// holds looks for a stored key in every page that can be read, without trusting their order.
-func (c Chain) holds(key []byte) bool {
+// mayMislead reports whether the pages that can be read have keys that are out of order, or have
+// this stored key, which a search has missed.
+func (c Chain) mayMislead(key []byte) bool {
 	var unreadable error
 	defer Unreadable(&unreadable)
+	var prev []byte
 	cur := c.bucket().Cursor()
 	for at, _ := cur.First(); at != nil; at, _ = cur.Next() {
-		if bytes.Equal(at, key) {
+		if bytes.Equal(at, key) || bytes.Compare(prev, at) >= 0 {
 			return true
 		}
+		prev = at
 	}
 	return false
 }

@@ -275,3 +275,42 @@ func TestAWriteAmongDisorderedKeysCopiesNoEntry(t *testing.T) {
 		})
 	}
 }
+
+// A search among keys that are out of order ends in the wrong place. Storing a key there would
+// leave the link at its right place whole, and that link would prove it absent.
+func TestAKeyForcedAmongDisorderedKeysNeverReadsAsAbsent(t *testing.T) {
+	keyOf := func(i int) []byte { return fmt.Appendf(nil, "key-%03d", i) }
+	const keys = 24
+	for blank := 0; blank < keys; blank += 2 {
+		path := filepath.Join(t.TempDir(), "chain.db")
+		update := func(fn func(*bbolt.Tx)) {
+			db, err := bbolt.Open(path, 0o600, &bbolt.Options{NoSync: true})
+			require.NoError(t, err)
+			defer db.Close()
+			require.NoError(t, db.Update(func(tx *bbolt.Tx) error { fn(tx); return nil }))
+		}
+		update(func(tx *bbolt.Tx) {
+			b, err := tx.CreateBucket(name)
+			require.NoError(t, err)
+			c, err := chain.Create(b, name)
+			require.NoError(t, err)
+			for i := 0; i < keys; i += 2 {
+				require.NoError(t, c.Put(keyOf(i), nil))
+			}
+		})
+		file, err := os.ReadFile(path)
+		require.NoError(t, err)
+		require.NoError(t, os.WriteFile(path, bytes.ReplaceAll(file, keyOf(blank), make([]byte, len(keyOf(blank)))), 0o600))
+
+		update(func(tx *bbolt.Tx) {
+			c := chain.Open(tx.Bucket(name), name).Kept()
+			for last := 1; last < keys; last += 2 {
+				require.NoError(t, c.Force(keyOf(last), nil))
+				for i := 1; i <= last; i += 2 {
+					_, found, err := c.Get(keyOf(i))
+					require.True(t, found || err != nil, "with key %d blank, key %d would run again", blank, i)
+				}
+			}
+		})
+	}
+}
