@@ -483,7 +483,10 @@ func (s *Store) EditFile(ctx context.Context, fn func(*layout.Table) error) erro
 	return s.writeRows(ctx, func(w *writeTx) error { return fn(w.Table) })
 }
 
-func (w *writeTx) applyStep(step *layout.Step, apply func(*layout.Step) error) error {
+func (s *Store) applyStep(w *writeTx, step *layout.Step, apply func(*layout.Step) error) error {
+	for _, c := range step.Put {
+		s.resident.Touched(w.Tx, len(c.Data))
+	}
 	if step.Rows()+len(step.Edits) > 1 {
 		w.lower(ordinary) // the journal halves a step that does not fit
 	}
@@ -506,7 +509,7 @@ func (f journalFile) Apply(step *layout.Step) error {
 		return f.applyPlainly(ctx, step)
 	}
 	damage := f.write(ctx, func(w *writeTx) error {
-		return w.applyStep(step, func(step *layout.Step) error {
+		return f.applyStep(w, step, func(step *layout.Step) error {
 			return w.ApplyWithPending(step, &f.pending.mergeFrom, f.opts.BundleBytes)
 		})
 	})

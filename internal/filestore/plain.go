@@ -14,7 +14,7 @@ func (s *Store) applyPlainly(ctx context.Context, step *layout.Step) error {
 	apply := func(inPlace bool) error {
 		return s.write(ctx, func(w *writeTx) error {
 			w.InPlace = inPlace
-			return w.applyStep(step, w.Apply)
+			return s.applyStep(w, step, w.Apply)
 		})
 	}
 	if err := apply(false); !errors.Is(err, chain.ErrBroken) {
