@@ -10,7 +10,9 @@ import (
 func Rows(ctx context.Context, d Driver, q Query) iter.Seq2[Row, error] {
 	return func(yield func(Row, error) bool) {
 		met := Meter(ctx)
-		for q := q; ; {
+		q := q
+		mark := resume(ctx, d, &q)
+		for {
 			page, err := d.Scan(ctx, q)
 			if err != nil {
 				yield(Row{}, err)
@@ -18,6 +20,9 @@ func Rows(ctx context.Context, d Driver, q Query) iter.Seq2[Row, error] {
 			}
 			for _, row := range page.Rows {
 				met(1)
+				if mark != nil && row.Damage == nil && row.Compare(*mark) > 0 {
+					*mark = row.ID
+				}
 				if !yield(row, nil) {
 					return
 				}

@@ -1,0 +1,101 @@
+package layout
+
+import (
+	"bytes"
+
+	"github.com/onceward/onceward/driver"
+)
+
+// KeySearch looks for one key in a range of scopes: those after After, and up to Last.
+type KeySearch struct {
+	Key, After string
+	// Last is set by Find. It is empty if the range has no end.
+	Last string
+	// Scopes may have the key. They are in no order, and may repeat.
+	Scopes []string
+}
+
+// Consider adds the ID's scope, if the ID is one that is sought.
+func (s *KeySearch) Consider(id driver.ID) {
+	if id.Key == s.Key && id.Scope > s.After && !s.beyond(id.Scope) {
+		s.Scopes = append(s.Scopes, id.Scope)
+	}
+}
+
+func (s *KeySearch) beyond(scope string) bool { return s.Last != "" && scope > s.Last }
+
+// Find searches up to limit scopes, in all three places where a key can be.
+func (t *Table) Find(s *KeySearch, limit int) error {
+	err := t.findInScopes(s, limit)
+	if err == nil {
+		err = t.findPending(s)
+	}
+	if err == nil {
+		err = t.findRunning(s)
+	}
+	return damageOf(driver.ID{}, err)
+}
+
+func (t *Table) findInScopes(s *KeySearch, limit int) error {
+	key := []byte(s.Key)
+	for name, err := range t.chain(NamesBucket).Keys(successor([]byte(s.After))) {
+		if err != nil {
+			return err
+		}
+		found := false
+		index, err := t.scope(string(name))
+		if index != nil {
+			_, found, err = index.Get(key)
+		}
+		if found || err != nil { // a read of the row reports the damage
+			s.Scopes = append(s.Scopes, string(name))
+		}
+		limit--
+		if limit == 0 {
+			s.Last = string(name)
+			break
+		}
+	}
+	return nil
+}
+
+// findPending skips from the key's place in one scope to its place in the next.
+func (t *Table) findPending(s *KeySearch) error {
+	index, err := t.pending()
+	if index == nil {
+		return err
+	}
+	placeIn := func(scope string) []byte { return appendPendingKey(nil, driver.ID{Scope: scope, Key: s.Key}) }
+	for from := placeIn(s.After + "\x00"); ; {
+		entries, next, err := index.From(from)
+		if err != nil {
+			return err
+		}
+		var last driver.ID
+		for _, e := range entries {
+			last = ParsePendingKey(e.Key)
+			s.Consider(last)
+		}
+		if next == nil || s.beyond(last.Scope) {
+			return nil
+		}
+		from = placeIn(last.Scope)
+		if last.Key >= s.Key {
+			from = placeIn(last.Scope + "\x00")
+		}
+		if len(entries) == 0 || bytes.Compare(from, next) < 0 {
+			from = next
+		}
+	}
+}
+
+func (t *Table) findRunning(s *KeySearch) error {
+	for key, err := range t.running().Keys(nil) {
+		if err != nil {
+			return err
+		}
+		id, _, _ := CutID(key)
+		s.Consider(id)
+	}
+	return nil
+}
