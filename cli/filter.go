@@ -2,7 +2,6 @@ package cli
 
 import (
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -10,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 )
 
 // setter parses the value of a flag, and stores it.
@@ -59,44 +59,9 @@ func addStateFlag(cmd *cobra.Command, to *onceward.State, name, usage string, st
 
 func setTime(to *time.Time) setter {
 	return func(value string) (err error) {
-		*to, err = parseTime(value, time.Now())
+		*to, err = human.ParseTime(value, time.Now())
 		return err
 	}
-}
-
-var (
-	ago         = regexp.MustCompile(`(?i)ago\s*$`)
-	timeLayouts = []string{
-		"2006-1-2T15:04:05Z07:00", "2006-1-2T15:04:05Z0700", "2006-1-2T15:04:05Z07", "2006-1-2T15:04Z07:00",
-		"2006-1-2T15:04:05", "2006-1-2T15:04", "2006-1-2",
-	}
-	errTime = errors.New("give a duration back from now (90m, 7d), a date (2026-03-31) or an RFC 3339 time (2026-03-31T14:00:00Z)")
-)
-
-// parseTime reads a moment as people type it. Without a zone it is in now's. The year
-// comes first, since 01/02/2026 is two different days.
-func parseTime(s string, now time.Time) (time.Time, error) {
-	if strings.EqualFold(strings.TrimSpace(s), "now") {
-		return now, nil
-	}
-	switch back, err := parseDuration(ago.ReplaceAllString(s, "")); {
-	case err == nil:
-		return now.Add(-back), nil
-	case errors.Is(err, errMonths):
-		return time.Time{}, err
-	}
-	fields := strings.Fields(s)
-	if len(fields) > 1 {
-		fields[0] += "T"
-	}
-	s = strings.NewReplacer("/", "-", "UTC", "Z").Replace(strings.ToUpper(strings.Join(fields, "")))
-	for _, layout := range timeLayouts {
-		// The zero time would stand for no bound.
-		if t, err := time.ParseInLocation(layout, s, now.Location()); err == nil && t.Year() > 1 {
-			return t, nil
-		}
-	}
-	return time.Time{}, errTime
 }
 
 // selection is the flags and argument that pick records.

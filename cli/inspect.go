@@ -135,7 +135,7 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 			}
 		}
 	}
-	fields("header", withoutCredentials(resp.Header))
+	fields("header", operator.WithoutCredentials(resp.Header))
 	label := "body"
 	for line := range strings.Lines(string(resp.Body[:min(len(resp.Body), shownBody)])) {
 		rows, label = append(rows, []string{label, strings.TrimRight(line, "\r\n")}), ""
@@ -143,7 +143,7 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 	if len(resp.Body) > shownBody {
 		rows = append(rows, []string{"", fmt.Sprintf("... %s in all; --json gives the whole body", size(int64(len(resp.Body))))})
 	}
-	fields("trailer", withoutCredentials(resp.Trailer))
+	fields("trailer", operator.WithoutCredentials(resp.Trailer))
 	return rows
 }
 

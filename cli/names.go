@@ -6,49 +6,19 @@ package cli
 
 import (
 	"cmp"
-	"regexp"
 	"strings"
-	"unicode"
-	"unicode/utf8"
+
+	"github.com/onceward/onceward/internal/human"
 )
 
-const quoteMarks = "\"'`‘’“”"
-
-// stray says what seems to have come with a name by accident, and is empty if nothing does.
-func stray(name string) string {
-	if name == "" {
-		return ""
-	}
-	first, _ := utf8.DecodeRuneInString(name)
-	last, _ := utf8.DecodeLastRuneInString(name)
-	switch {
-	case last == '\r':
-		return "ends with a carriage return, as from a file saved with CRLF line ends"
-	case strings.Contains(name, "\r"):
-		return "has a carriage return in it, as from a file saved with CRLF line ends"
-	case unicode.IsSpace(last):
-		return "ends with white space"
-	case unicode.IsSpace(first):
-		return "begins with white space"
-	case unprintable(first) || unprintable(last):
-		return "begins or ends with an invisible character"
-	case strings.ContainsRune(quoteMarks, first) && strings.ContainsRune(quoteMarks, last):
-		return "is in quotes that no shell has removed"
-	}
-	return ""
-}
-
-// unexpanded matches text that a shell would have replaced.
-var unexpanded = regexp.MustCompile(`^(\$[A-Za-z_]\w*|\$\{[^}]+\}|\$\(.+\)|%[A-Za-z_]\w+%)$`)
-
-// strayInPath is stray for the name of a file, which is held to more than a key is.
+// strayInPath is human.Stray for the name of a file, which is held to more than a key is.
 func strayInPath(path string) string {
 	switch {
-	case stray(path) != "":
-		return stray(path)
+	case human.Stray(path) != "":
+		return human.Stray(path)
 	case strings.HasPrefix(path, `"`) || strings.HasSuffix(path, `"`) || strings.HasSuffix(path, "'"):
 		return "has quotes that no shell has removed"
-	case unexpanded.MatchString(path):
+	case human.Unexpanded(path):
 		return "is a variable that no shell has expanded"
 	case strings.HasPrefix(path, "~/"):
 		return "begins with a ~ that no shell has expanded"
@@ -75,7 +45,7 @@ func checkStore(source, db string) error {
 		return checkPath(source, db)
 	}
 	// White space around a URL means nothing, and is dropped when it is parsed.
-	if why := stray(strings.TrimSpace(db)); why != "" {
+	if why := human.Stray(strings.TrimSpace(db)); why != "" {
 		return usagef("the URL in %s %s; correct it", source, why)
 	}
 	return nil
@@ -83,7 +53,7 @@ func checkStore(source, db string) error {
 
 // strayName describes a stray name together with its flag or argument, or is empty.
 func strayName(source, name string) string {
-	why := stray(name)
+	why := human.Stray(name)
 	if why == "" {
 		return ""
 	}

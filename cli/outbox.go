@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 	"github.com/onceward/onceward/outbox"
 )
@@ -45,7 +46,7 @@ func (m *messagePick) attach(cmd *cobra.Command, changes bool) *cobra.Command {
 		}
 		m.IDs = nil
 		for _, id := range ids {
-			m.IDs = append(m.IDs, strings.ToLower(strings.Trim(strings.TrimSpace(id), quoteMarks)))
+			m.IDs = append(m.IDs, strings.ToLower(strings.Trim(strings.TrimSpace(id), human.QuoteMarks)))
 		}
 		slices.Sort(m.IDs)
 		m.IDs = slices.Compact(m.IDs)

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"text/tabwriter"
-	"time"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
@@ -125,43 +124,3 @@ func warn(cmd *cobra.Command, format string, args ...any) {
 
 // explain returns an error's text without the library's name, which warn has said.
 func explain(err error) string { return strings.Replace(err.Error(), "onceward: ", "", 1) }
-
-// counted returns "1 record" or "2 records".
-func counted[N int | int64](n N, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return fmt.Sprintf("%d %s", n, noun)
-}
-
-// moment shows a time to people, in a form that --since takes.
-func moment(t time.Time) string { return t.Local().Format(time.RFC3339) }
-
-// span shows a duration to people, to its two largest units.
-func span(d time.Duration) string {
-	switch {
-	case d >= 2*day:
-		d = d.Round(time.Hour)
-		return strings.TrimSuffix(fmt.Sprintf("%dd %dh", d/day, d%day/time.Hour), " 0h")
-	case d >= time.Hour:
-		d = d.Round(time.Minute)
-		return strings.TrimSuffix(fmt.Sprintf("%dh %dm", d/time.Hour, d%time.Hour/time.Minute), " 0m")
-	case d >= time.Minute:
-		d = d.Round(time.Second)
-		return strings.TrimSuffix(fmt.Sprintf("%dm %ds", d/time.Minute, d%time.Minute/time.Second), " 0s")
-	case d >= time.Second:
-		return d.Round(time.Second).String()
-	}
-	return d.Round(10 * time.Microsecond).String()
-}
-
-const day = 24 * time.Hour
-
-// size shows a number of bytes to people.
-func size(bytes int64) string {
-	n, units := float64(bytes)/1024, "KMGTPE"
-	for ; n >= 1024; n /= 1024 {
-		units = units[1:]
-	}
-	return fmt.Sprintf("%.1f %ciB", n, units[0])
-}

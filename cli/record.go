@@ -1,13 +1,11 @@
 package cli
 
 import (
-	"maps"
-	"strings"
 	"time"
 	"unicode/utf8"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/redact"
+	"github.com/onceward/onceward/internal/operator"
 )
 
 // nameJSON names a record. JSON cannot hold invalid UTF-8, so such a scope or key is
@@ -79,7 +77,7 @@ func bodyObject(body []byte) bodyJSON {
 func recordObject(r *onceward.Record) recordJSON {
 	response := responseJSON{Gone: r.ResponseGone, Status: r.Response.Status, bodyJSON: bodyObject(r.Response.Body)}
 	if len(r.Response.Header) > 0 || len(r.Response.Trailer) > 0 {
-		response.Header, response.Trailer = withoutCredentials(r.Response.Header), withoutCredentials(r.Response.Trailer)
+		response.Header, response.Trailer = operator.WithoutCredentials(r.Response.Header), operator.WithoutCredentials(r.Response.Trailer)
 	}
 	return recordJSON{
 		nameJSON: nameObject(r.Scope, r.Key), State: r.State, Revision: r.Revision, Kind: r.Kind,
@@ -88,17 +86,4 @@ func recordObject(r *onceward.Record) recordJSON {
 		CreatedAt: r.CreatedAt.UTC(), UpdatedAt: r.UpdatedAt.UTC(), Deadline: r.Deadline.UTC(), Overdue: r.Overdue,
 		ExpiresAt: r.ExpiresAt.UTC(), TTL: r.TTL.Seconds(), Response: response,
 	}
-}
-
-// withoutCredentials hides the values of the fields that carry credentials. An earlier
-// release stored them, and so can a program that makes its own responses.
-func withoutCredentials(fields map[string][]string) map[string][]string {
-	shown := maps.Clone(fields)
-	for name := range shown {
-		// The middleware stores a field that its handler added to under this suffix.
-		if redact.CredentialHeader(strings.TrimSuffix(name, " (added)")) {
-			shown[name] = []string{"***"}
-		}
-	}
-	return shown
 }

@@ -26,17 +26,9 @@ const (
 // maxListedIDBytes allows for JSON's three bytes in place of each that is not UTF-8.
 const maxListedIDBytes = 3 * 255
 
-// listedRecord is what resolve takes from a line of list --json.
-type listedRecord struct {
-	operator.Ref
-	// These are read only for the search of an export.
-	kind, operationID string
-	updatedAt         time.Time
-}
-
 // readListed reads the output of list --json. A line that repeats another counts once.
 // With forExport, each must also have what the search of an export needs.
-func readListed(r io.Reader, forExport bool, limit int) ([]listedRecord, error) {
+func readListed(r io.Reader, forExport bool, limit int) ([]operator.Sought, error) {
 	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 	lines.Buffer(nil, maxLineBytes)
 	searched := 0 // ScanLines alone would search a long line from its start after each read
@@ -49,7 +41,7 @@ func readListed(r io.Reader, forExport bool, limit int) ([]listedRecord, error) 
 		return bufio.ScanLines(data, atEOF)
 	})
 	var (
-		refs      []listedRecord
+		refs      []operator.Sought
 		seen      = map[operator.Ref]bool{}
 		nameBytes int
 	)
@@ -67,7 +59,7 @@ func readListed(r io.Reader, forExport bool, limit int) ([]listedRecord, error) 
 		if seen[ref.Ref] {
 			continue
 		}
-		nameBytes += len(ref.Scope) + len(ref.Key) + len(ref.kind) + len(ref.operationID)
+		nameBytes += len(ref.Scope) + len(ref.Key) + len(ref.Kind) + len(ref.OperationID)
 		if len(refs) == limit || nameBytes > maxNameBytes {
 			return nil, fmt.Errorf("line %d: one run takes %d records and %d MiB of names; resolve the lines before it first",
 				n, limit, maxNameBytes>>20)
@@ -81,7 +73,7 @@ func readListed(r io.Reader, forExport bool, limit int) ([]listedRecord, error) 
 	return refs, lines.Err()
 }
 
-func parseListed(line []byte, forExport bool) (ref listedRecord, err error) {
+func parseListed(line []byte, forExport bool) (ref operator.Sought, err error) {
 	var listed struct {
 		nameJSON
 		Revision uint64 `json:"revision"`
@@ -104,13 +96,13 @@ func parseListed(line []byte, forExport bool) (ref listedRecord, err error) {
 	case ref.Revision == 0:
 		return ref, errors.New(`it needs the "revision" that list gave, or the verdict could land on a later attempt`)
 	case forExport:
-		err = ref.parseOperation(line)
+		err = parseOperation(line, &ref)
 	}
 	return ref, err
 }
 
 // parseOperation reads the members that the search of an export needs.
-func (r *listedRecord) parseOperation(line []byte) error {
+func parseOperation(line []byte, r *operator.Sought) error {
 	var listed struct {
 		Kind        string    `json:"kind"`
 		OperationID *string   `json:"operation_id"`
@@ -124,7 +116,7 @@ func (r *listedRecord) parseOperation(line []byte) error {
 	case len(*listed.OperationID) > maxListedIDBytes:
 		return errors.New("its operation ID is longer than any record's")
 	}
-	r.kind, r.operationID, r.updatedAt = listed.Kind, *listed.OperationID, listed.UpdatedAt
+	r.Kind, r.OperationID, r.UpdatedAt = listed.Kind, *listed.OperationID, listed.UpdatedAt
 	return nil
 }
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -84,7 +83,7 @@ type choice struct {
 
 type excludedRecord struct {
 	operator.Ref
-	exclusion
+	operator.Exclusion
 }
 
 func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
@@ -96,7 +95,7 @@ func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
 	if err != nil {
 		return choice{}, err
 	}
-	exclusions := make([]exclusion, len(records))
+	exclusions := make([]operator.Exclusion, len(records))
 	if f.export.given() {
 		var found int
 		if exclusions, found, err = f.export.exclusions(records); err != nil {
@@ -106,7 +105,7 @@ func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
 	}
 	var c choice
 	for i, rec := range records {
-		if exclusions[i] == (exclusion{}) {
+		if exclusions[i] == (operator.Exclusion{}) {
 			c.refs = append(c.refs, rec.Ref)
 		} else {
 			c.excluded = append(c.excluded, excludedRecord{rec.Ref, exclusions[i]})
@@ -144,7 +143,7 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	case f.stdin:
 		return fmt.Errorf("skipped %d of %s", skipped, counted(len(chosen.refs)+len(chosen.excluded), "record"))
 	}
-	return fmt.Errorf("key %s in scope %s is not resolved: %s%s", word(f.pick.Key), word(f.pick.Scope), refusal(outcomes[0]), f.pick.hint())
+	return fmt.Errorf("key %s in scope %s is not resolved: %s%s", word(f.pick.Key), word(f.pick.Scope), outcomes[0].Why(), f.pick.hint())
 }
 
 // applyVerdict returns the outcomes of the first records, also with an error.
@@ -156,34 +155,13 @@ func (a *app) applyVerdict(cmd *cobra.Command, batch operator.Batch, refs []oper
 	err = a.withTarget(cmd, need, func(ctx context.Context, t operator.Target) (err error) {
 		bar := a.startProgress(cmd, "resolving")
 		defer bar.stop()
-		// A body can suit one record's work and not another's. Then none gets it.
-		if !batch.DryRun && len(refs) > 1 && len(batch.Verdict.Response.Body) > 0 {
-			dryRun := batch
-			dryRun.DryRun = true
-			if _, err := resolveInBatches(ctx, t, dryRun, refs, bar); err != nil {
-				return err
-			}
-		}
-		outcomes, err = resolveInBatches(ctx, t, batch, refs, bar)
+		batch.Records = refs
+		outcomes, err = operator.ResolveAll(ctx, batch, bar.set, func(ctx context.Context, part operator.Batch) ([]operator.Outcome, error) {
+			return operator.Resolve.Call(ctx, t, part)
+		})
 		return err
 	})
 	return outcomes, err
-}
-
-func resolveInBatches(ctx context.Context, t operator.Target, batch operator.Batch, refs []operator.Ref, bar *progress) (outcomes []operator.Outcome, err error) {
-	for batch.Records = range slices.Chunk(refs, operator.MaxBatch) {
-		if err := ctx.Err(); err != nil {
-			return outcomes, err
-		}
-		// A batch that has begun is not cancelled, so that the report is exact.
-		done, err := operator.Resolve.Call(context.WithoutCancel(ctx), t, batch)
-		if err != nil {
-			return outcomes, err
-		}
-		outcomes = append(outcomes, done...)
-		bar.set(int64(len(outcomes)), int64(len(refs)))
-	}
-	return outcomes, nil
 }
 
 type outcomeJSON struct {
@@ -210,14 +188,14 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice,
 		if outcome.Refusal == nil {
 			resolved++
 		} else {
-			object.Result, object.Why = "skipped", refusal(outcome)
+			object.Result, object.Why = "skipped", outcome.Why()
 			skipped++
 		}
 		show(object)
 	}
 	for _, rec := range chosen.excluded {
-		object := outcomeJSON{nameJSON: nameObject(rec.Scope, rec.Key), Result: "not_picked", Why: rec.why}
-		if rec.doubtful {
+		object := outcomeJSON{nameJSON: nameObject(rec.Scope, rec.Key), Result: "not_picked", Why: rec.Why}
+		if rec.Doubtful {
 			object.Result = "skipped"
 			skipped++
 		}
@@ -233,19 +211,4 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice,
 	}
 	_ = p.flush()
 	return resolved, skipped
-}
-
-// refusal says why a verdict did not apply.
-func refusal(o operator.Outcome) string {
-	switch {
-	case errors.Is(o.Refusal, onceward.ErrDamaged):
-		return "it is damaged; run check"
-	case o.State == 0:
-		return "no such record"
-	case o.State == onceward.StateRunning:
-		return "it is still running"
-	case o.State == onceward.StateUnknown:
-		return "it has changed since that revision; look at it again"
-	}
-	return fmt.Sprintf("it is already %v", o.State)
 }

@@ -10,45 +10,21 @@ import (
 	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
+
+	"github.com/onceward/onceward/internal/human"
 )
 
-func unprintable(r rune) bool { return !strconv.IsPrint(r) }
+// These are short names for what every command uses.
+var (
+	printable, prose, word, escape = human.Printable, human.Prose, human.Word, human.Escape
+	moment, span, size             = human.Moment, human.Span, human.Size
+	stray                          = human.Stray
+	parseDuration, errMonths       = human.ParseDuration, human.ErrMonths
+)
 
-func printable(s string) bool { return utf8.ValidString(s) && !strings.ContainsFunc(s, unprintable) }
+func counted[N int | int64](n N, noun string) string { return human.Counted(n, noun) }
 
-// prose returns s with a backslash escape for each character that is not printable.
-func prose(s string) string {
-	if printable(s) {
-		return s
-	}
-	var b strings.Builder
-	for len(s) > 0 {
-		_, size := utf8.DecodeRuneInString(s)
-		if char := s[:size]; printable(char) {
-			b.WriteString(char)
-		} else {
-			b.WriteString(escape(char))
-		}
-		s = s[size:]
-	}
-	return b.String()
-}
-
-// word returns a name as one word that no other name gives: as it is, or else in
-// double quotes with backslash escapes.
-func word(s string) string {
-	if s != "" && printable(s) && !strings.ContainsAny(s, ` "`) {
-		return s
-	}
-	return strconv.Quote(s)
-}
-
-// escape returns what word puts between its quotes, and unescape takes it back.
-func escape(s string) string {
-	quoted := strconv.Quote(s)
-	return quoted[1 : len(quoted)-1]
-}
-
+// unescape takes back what escape gives.
 func unescape(s string) (string, error) {
 	plain, err := strconv.Unquote(`"` + s + `"`)
 	if err != nil || !utf8.ValidString(s) {
@@ -82,7 +58,7 @@ func printableJSON(line string) string {
 	}
 	var b strings.Builder
 	for _, r := range line {
-		if !unprintable(r) {
+		if strconv.IsPrint(r) {
 			b.WriteRune(r)
 			continue
 		}

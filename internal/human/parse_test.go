@@ -1,4 +1,4 @@
-package cli
+package human
 
 import (
 	"testing"
@@ -17,20 +17,20 @@ func TestTimesAreReadAsPeopleTypeThem(t *testing.T) {
 		"2026-03-05T09:30:00Z": "2026-03-05T09:30:00Z", "2026-03-05t09:30:00.25z": "2026-03-05T09:30:00.25Z",
 		"2026-03-05 09:30:00 -05:00": "2026-03-05T14:30:00Z", "2026-03-05 09:30:00 UTC": "2026-03-05T09:30:00Z",
 	} {
-		got, err := parseTime(typed, now)
+		got, err := ParseTime(typed, now)
 		if assert.NoError(t, err, typed) {
 			assert.Equal(t, want, got.UTC().Format(time.RFC3339Nano), typed)
 		}
 	}
 	for _, unclear := range []string{"", "5", "1 30m", "3mo", "1y", "-1h", "01/02/2026", "2026-02-30", "0001-01-01", "2026-03-05 09:30 CST", "9999999999h"} {
-		_, err := parseTime(unclear, now)
+		_, err := ParseTime(unclear, now)
 		assert.ErrorIs(t, err, errTime, unclear)
 	}
 }
 
 func TestACapitalMIsNotTakenForMinutes(t *testing.T) {
 	for _, typed := range []string{"3M", " 3 M\r", "1D3M", "3M ago"} {
-		_, err := parseTime(typed, time.Now())
-		assert.ErrorIs(t, err, errMonths, typed)
+		_, err := ParseTime(typed, time.Now())
+		assert.ErrorIs(t, err, ErrMonths, typed)
 	}
 }
