@@ -128,6 +128,10 @@ type Swap struct {
 	// Lease, if not zero, starts an attempt under that lease of a Shared driver,
 	// and fails if it has lapsed. A running row otherwise keeps the lease it has.
 	Lease int64
+	// Audit, if not nil, is written by an [Auditor] in the commit that applies the swap, and only
+	// then. Swaps may share an entry, whose stored Count is how many of them have been applied.
+	// The driver may change the entry.
+	Audit *AuditEntry
 	Err   error
 }
 

@@ -53,6 +53,7 @@ type Maintainer interface {
 	Check(context.Context, Progress) ([]Damage, error)
 	Backup(ctx context.Context, path string, p Progress) error
 	Compact(context.Context, Progress) error
+	// Repair writes its own audit entry, if the driver is an [Auditor].
 	Repair(context.Context, Progress) (lost []Damage, err error)
 	// Gap returns the zero Gap if there is none.
 	Gap() Gap

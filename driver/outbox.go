@@ -13,9 +13,10 @@ type Outbox interface {
 	Messages(ctx context.Context, from uint64) (page []Message, next uint64, err error)
 	CountMessages(ctx context.Context) (MessageCounts, error)
 	// Retry makes messages due now with no attempts, and Drop deletes them. Each
-	// returns how many of them were there.
-	Retry(ctx context.Context, numbers []uint64) (int, error)
-	Drop(ctx context.Context, numbers []uint64) (int, error)
+	// returns how many of them were there. If any was, an [Auditor] writes entry in the
+	// same commit, with that Count.
+	Retry(ctx context.Context, numbers []uint64, entry *AuditEntry) (int, error)
+	Drop(ctx context.Context, numbers []uint64, entry *AuditEntry) (int, error)
 
 	// Attach makes the caller the one relay, until it calls Detach. changed gets a value
 	// when Due may have a new answer.

@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // batch is how many messages Retry and Drop change in one commit.
@@ -56,21 +58,24 @@ func List(ctx context.Context, store *onceward.Store, f Filter) iter.Seq2[Pendin
 
 // Retry unparks the messages that f selects, ends their delays and gives them a new
 // run of attempts, and returns how many it selected. Their order stays as it is.
-// It passes over damaged ones.
+// It passes over damaged ones. Each commit has an entry in [onceward.Store.Audit].
 func Retry(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
-	return f.change(ctx, store, driver.Outbox.Retry)
+	return f.change(ctx, store, driver.AuditOutboxRetry, driver.Outbox.Retry)
 }
 
 // Drop deletes the messages that f selects, so that those behind them go on, and returns
 // how many. A delivery that is under way may still arrive. It passes over damaged ones,
-// which are for [onceward.Store.Repair].
+// which are for [onceward.Store.Repair]. Each commit has an entry in [onceward.Store.Audit].
 func Drop(ctx context.Context, store *onceward.Store, f Filter) (int, error) {
-	return f.change(ctx, store, driver.Outbox.Drop)
+	return f.change(ctx, store, driver.AuditOutboxDrop, driver.Outbox.Drop)
 }
+
+// edit is driver.Outbox's Retry or Drop.
+type edit func(driver.Outbox, context.Context, []uint64, *driver.AuditEntry) (int, error)
 
 // change edits the newest first. If a drop began with the oldest, the relay could
 // deliver the next message of a lane before a later commit dropped it.
-func (f Filter) change(ctx context.Context, store *onceward.Store, edit func(driver.Outbox, context.Context, []uint64) (int, error)) (total int, err error) {
+func (f Filter) change(ctx context.Context, store *onceward.Store, action string, edit edit) (total int, err error) {
 	box, err := store.Outbox(ctx)
 	if err != nil {
 		return 0, err
@@ -85,14 +90,35 @@ func (f Filter) change(ctx context.Context, store *onceward.Store, edit func(dri
 		numbers = append(numbers, m.Number)
 	}
 	slices.Reverse(numbers)
+	detail := f.describe()
 	for some := range slices.Chunk(numbers, batch) {
-		n, err := edit(box, ctx, some)
+		entry := driver.NewAuditEntry(ctx, action, store.Driver().Epoch(), store.Driver().Now())
+		entry.Detail = detail
+		n, err := edit(box, ctx, some, entry)
 		total += n
 		if err != nil {
 			return total, fmt.Errorf("after %d messages: %w", total, err)
 		}
 	}
 	return total, nil
+}
+
+// describe returns the filter as the audit trail has it.
+func (f Filter) describe() string {
+	var parts []string
+	if f.Topic != "" {
+		parts = append(parts, fmt.Sprintf("topic %q", f.Topic))
+	}
+	if f.Key != "" {
+		parts = append(parts, fmt.Sprintf("key %q", f.Key))
+	}
+	if f.Parked {
+		parts = append(parts, "parked")
+	}
+	if f.IDs != nil {
+		parts = append(parts, "IDs "+strings.Join(f.IDs, " "))
+	}
+	return redact.Clip(cmp.Or(strings.Join(parts, ", "), "every message"))
 }
 
 func (f Filter) apply(ctx context.Context, store *onceward.Store) iter.Seq2[driver.Message, error] {

@@ -21,7 +21,8 @@ func TestBehaviour(t *testing.T) {
 		lent := <-spare
 		t.Cleanup(func() {
 			_, err := lent.admin.Exec(lent.ctx, `DELETE FROM onceward.records; DELETE FROM onceward.turns;
-				DELETE FROM onceward.leases; DELETE FROM onceward.receipts; UPDATE onceward.store SET clock_offset = 0`)
+				DELETE FROM onceward.leases; DELETE FROM onceward.receipts; DELETE FROM onceward.audit;
+				DELETE FROM onceward.settings; UPDATE onceward.store SET clock_offset = 0`)
 			spare <- lent
 			require.NoError(t, err)
 		})

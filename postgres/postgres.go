@@ -123,6 +123,7 @@ type backend struct {
 var _ interface {
 	driver.Driver
 	driver.Shared
+	driver.Auditor
 } = (*backend)(nil)
 
 // ownDriver is a backend, or a driver that embeds one.

@@ -60,3 +60,13 @@ CREATE INDEX turns_held ON onceward.turns (lease) WHERE lease IS NOT NULL;
 
 -- What the store remembers about its own use, such as how each kind's records are found.
 CREATE TABLE onceward.settings (name bytea PRIMARY KEY, value bytea NOT NULL);
+
+-- The audit trail. An id starts with the time in Unix nanoseconds, and role is who wrote the entry.
+CREATE TABLE onceward.audit (
+    since    bigint  NOT NULL,
+    count    bigint  NOT NULL,
+    checksum integer NOT NULL,
+    role     text    NOT NULL DEFAULT session_user,
+    id       bytea   PRIMARY KEY CHECK (length(id) = 16),
+    data     bytea   NOT NULL
+);

@@ -37,7 +37,15 @@ const lag = `(SELECT CASE WHEN behind > 5000000000 THEN behind ELSE 0 END AS lag
 const lockRow = `LATERAL (SELECT ctid FROM onceward.records
 	WHERE scope = w.scope AND key = w.key AND revision = w.was FOR UPDATE SKIP LOCKED) locked`
 
-const writeSQL = `
+// applied is true of a swap in w that has changed a row.
+const applied = `revision IN (TABLE inserted UNION ALL TABLE updated UNION ALL TABLE deleted)`
+
+const (
+	writeSQL        = applySwaps + storeResults
+	auditedWriteSQL = applySwaps + auditSwaps + storeResults
+)
+
+const applySwaps = `
 WITH w AS MATERIALIZED (
 	SELECT n, scope, key, was, state, checksum, data, nullif(lease, 0) AS lease,
 		nextval('onceward.revisions') AS revision,
@@ -64,10 +72,12 @@ WITH w AS MATERIALIZED (
 	RETURNING w.revision
 ), spent AS (
 	DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY ($4)
-)
+)`
+
+const storeResults = `
 INSERT INTO onceward.receipts (writer, number, results) VALUES ($2, $3, ARRAY(
 	SELECT CASE
-		WHEN revision IN (TABLE inserted UNION ALL TABLE updated UNION ALL TABLE deleted) THEN revision
+		WHEN ` + applied + ` THEN revision
 		WHEN NOT allowed THEN -3
 		WHEN was <> coalesce((SELECT revision FROM onceward.records r WHERE r.scope = w.scope AND r.key = w.key), 0) THEN -1
 		WHEN was = 0 AND state = 0 THEN revision
@@ -206,10 +216,14 @@ func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout/2)
 	defer cancel()
 	number := b.receipts.last.Add(1)
-	err = send(ctx, b.writer, statement{sql: writeSQL, rows: into(&results), args: []any{
+	st := statement{sql: writeSQL, rows: into(&results), args: []any{
 		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
 		scopes, keys, was, states, since, due, lease, sums, data,
-	}})
+	}}
+	if args := auditArgs(swaps); args != nil {
+		st.sql, st.args = auditedWriteSQL, append(st.args, args...)
+	}
+	err = send(ctx, b.writer, st)
 	if inDoubt(err) {
 		results, err = b.commitResult(b.writer, number, err)
 	}

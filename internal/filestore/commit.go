@@ -12,6 +12,7 @@ package filestore
 //  5. A frame is written only once the file holds room for it. Otherwise the log is retired,
 //     which gives its space back, and the file decides which changes still fit.
 //  6. Nothing is reported, to a writer or a reader, before it is durable.
+//  7. A swap's audit entry is an edit in the same list, so it is durable if and only if the swap is.
 
 import (
 	"context"
@@ -85,6 +86,7 @@ func (r request) setResult(err error) {
 
 func (s *Store) initCommitter() {
 	s.writer, s.batch.latest = ctxmutex.New(), map[driver.ID]layout.Version{}
+	s.batch.audited = map[*driver.AuditEntry]int{}
 	s.pins.held = map[driver.ID]chan struct{}{}
 	s.txs.running, s.txs.edits = ctxmutex.New(), layout.NewEdits()
 	s.queue.Flush = s.commitGroup
@@ -133,7 +135,7 @@ func (s *Store) swapAfterPins(ctx context.Context, swaps []*driver.Swap) {
 }
 
 func (s *Store) weigh(swap *driver.Swap) int {
-	return s.swapBytes + len(swap.Row.Scope) + len(swap.Row.Key) + len(swap.Row.Data)
+	return s.swapBytes + len(swap.Row.Scope) + len(swap.Row.Key) + len(swap.Row.Data) + auditBytes(swap)
 }
 
 func (s *Store) commitGroup(submissions []submission) {
@@ -184,6 +186,9 @@ func (s *Store) commit(group []request) {
 	if len(b.changes) == 0 && len(b.edits) == 0 {
 		return
 	}
+	if !s.addAuditEdits(b) {
+		toLog = false
+	}
 	if len(b.edits) > 0 {
 		b.head.Revision++ // so that recovery can tell whether the file lacks them
 	}
@@ -191,6 +196,7 @@ func (s *Store) commit(group []request) {
 
 	switch err := s.flush(b, toLog); {
 	case err == nil:
+		b.countAudited()
 	case len(group) > 1 && !errors.Is(err, boltfile.ErrFailed) && !errors.Is(err, driver.ErrClosed):
 		s.commit(group[:len(group)/2])
 		s.commit(group[len(group)/2:])
@@ -282,6 +288,8 @@ type batch struct {
 	head     layout.Head
 	// latest has the version that the changes leave of each row.
 	latest map[driver.ID]layout.Version
+	// audited counts the changes that each audit entry tells of.
+	audited map[*driver.AuditEntry]int
 }
 
 func (b *batch) reset(head layout.Head) {
@@ -289,6 +297,7 @@ func (b *batch) reset(head layout.Head) {
 		delete(b.latest, c.ID) // clear would cost as much as the largest batch ever
 	}
 	clear(b.changes)
+	clear(b.audited)
 	b.changes, b.head = b.changes[:0], head
 	b.edits, b.priority, b.requests = nil, essential, 0
 }
@@ -315,6 +324,9 @@ func (b *batch) check(swap *driver.Swap, stored func(driver.ID) (layout.Version,
 	}
 	b.head.Add(c)
 	b.requests++
+	if swap.Audit != nil {
+		b.audited[swap.Audit]++
+	}
 	swap.Row.Revision = c.Revision
 	b.changes, b.latest[c.ID] = append(b.changes, c), c.Version()
 	return nil

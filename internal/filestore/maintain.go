@@ -13,6 +13,7 @@ import (
 	"github.com/onceward/onceward/internal/filestore/layout"
 	"github.com/onceward/onceward/internal/filestore/pages"
 	"github.com/onceward/onceward/internal/filestore/wal"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 func (s *Store) newJob(ctx context.Context, progress driver.Progress) *fsck.Job {
@@ -136,19 +137,37 @@ func (s *Store) Backup(ctx context.Context, path string, progress driver.Progres
 
 // Repair implements driver.Maintainer.
 func (s *Store) Repair(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
-	repaired, err := s.rebuild(s.newJob(ctx, progress))
+	entry := driver.NewAuditEntry(ctx, driver.AuditRepair, s.Epoch(), s.Now())
+	repaired, err := s.rebuild(s.newJob(ctx, progress), entry)
 	if repaired == nil {
 		return nil, err
 	}
 	s.WakeRelay() // damage may have been holding up a lane
 	if repaired.NeedsReplay {
-		err = s.replayAfterRepair(ctx, repaired)
+		err = s.replayAfterRepair(ctx, repaired, entry)
 	}
 	return repaired.Lost(), err
 }
 
-// rebuild replaces the file by all that is sound in it. It returns nil if it leaves the file alone.
-func (s *Store) rebuild(job *fsck.Job) (repaired *fsck.Repaired, err error) {
+// describeRepair makes the audit entry of a repair say what is lost.
+func describeRepair(entry *driver.AuditEntry, repaired *fsck.Repaired) {
+	lost := repaired.Lost()
+	losses := make([]string, len(lost))
+	for i, d := range lost {
+		losses[i] = d.What
+		if d.ID() != (driver.ID{}) {
+			losses[i] = fmt.Sprintf("the record in scope %q with key %q", d.Scope, d.Key)
+		}
+	}
+	entry.Count, entry.Detail = int64(len(lost)), "nothing was lost"
+	if len(lost) > 0 {
+		entry.Detail = redact.Clip("lost: " + strings.Join(losses, "; "))
+	}
+}
+
+// rebuild replaces the file by all that is sound in it, and by entry unless that is nil. It returns
+// nil if it leaves the file alone.
+func (s *Store) rebuild(job *fsck.Job, entry *driver.AuditEntry) (repaired *fsck.Repaired, err error) {
 	if found, err := s.check(job); err != nil || len(found) == 0 {
 		return nil, err
 	}
@@ -159,7 +178,16 @@ func (s *Store) rebuild(job *fsck.Job) (repaired *fsck.Repaired, err error) {
 	defer resume()
 	err = s.replace(job.Context, func(from pages.Snapshot, to *boltfile.Draft) (err error) {
 		repaired, err = job.Repair(from, to, s.Wrecked(), s.Now())
-		return err
+		if err != nil || entry == nil {
+			return err
+		}
+		if s.Wrecked() { // its clock has started from zero
+			if entry.Since, err = storeTimeOf(to.Tx(), s.opts.Clock); err != nil {
+				return err
+			}
+		}
+		describeRepair(entry, repaired)
+		return putAudit(to.Tx(), entry)
 	})
 	if err != nil {
 		return nil, err
@@ -168,8 +196,8 @@ func (s *Store) rebuild(job *fsck.Job) (repaired *fsck.Repaired, err error) {
 }
 
 // replayAfterRepair brings in the journal of a file that was too broken to take it, and then
-// writes the stand-ins and the gap for what is still lost.
-func (s *Store) replayAfterRepair(ctx context.Context, first *fsck.Repaired) error {
+// writes the stand-ins, the gap and the audit entry for what is still lost.
+func (s *Store) replayAfterRepair(ctx context.Context, first *fsck.Repaired, entry *driver.AuditEntry) error {
 	if err := s.db.Close(); err != nil {
 		return err
 	}
@@ -184,7 +212,7 @@ func (s *Store) replayAfterRepair(ctx context.Context, first *fsck.Repaired) err
 		return err
 	}
 	return s.reopen(false, func(again *Store) error {
-		second, err := again.rebuild(again.newJob(ctx, nil))
+		second, err := again.rebuild(again.newJob(ctx, nil), nil)
 		if err != nil {
 			return err
 		}
@@ -201,7 +229,8 @@ func (s *Store) replayAfterRepair(ctx context.Context, first *fsck.Repaired) err
 			return err
 		}
 		s.setGap(first.Gap())
-		return again.saveGap(ctx, first.Gap())
+		describeRepair(entry, first)
+		return again.saveGap(ctx, first.Gap(), entry)
 	})
 }
 
@@ -235,12 +264,17 @@ func (s *Store) setGap(gap driver.Gap) {
 // ClearGap implements driver.Maintainer.
 func (s *Store) ClearGap(ctx context.Context) error {
 	defer s.WakeRelay()
-	return s.saveGap(ctx, driver.Gap{})
+	return s.saveGap(ctx, driver.Gap{}, nil)
 }
 
-func (s *Store) saveGap(ctx context.Context, gap driver.Gap) error {
+func (s *Store) saveGap(ctx context.Context, gap driver.Gap, entry *driver.AuditEntry) error {
 	// The rows go into the file first, so that a journal that is lost cannot undo them alone.
-	err := s.writeRows(ctx, func(w *writeTx) error { return layout.WriteGap(w.Tx, gap) })
+	err := s.writeRows(ctx, func(w *writeTx) error {
+		if err := layout.WriteGap(w.Tx, gap); err != nil || entry == nil {
+			return err
+		}
+		return putAudit(w.Tx, entry)
+	})
 	if err == nil {
 		s.setGap(gap)
 	}

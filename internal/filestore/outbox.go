@@ -110,8 +110,8 @@ func (s *Store) Messages(_ context.Context, from uint64) (page []driver.Message,
 	return page, next, err
 }
 
-// editMessages applies change to each of n messages that is there, in one commit.
-func (s *Store) editMessages(ctx context.Context, n int, number func(i int) uint64, change func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error) (found int, err error) {
+// editMessages applies change to each of n messages that is there, in one commit. entry may be nil.
+func (s *Store) editMessages(ctx context.Context, entry *driver.AuditEntry, n int, number func(i int) uint64, change func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error) (found int, err error) {
 	err = s.transact(ctx, &Tx{store: s, write: &txWrite{priority: essential}}, func(tx *Tx) error {
 		o := tx.view.Outbox()
 		for i := range n {
@@ -124,6 +124,9 @@ func (s *Store) editMessages(ctx context.Context, n int, number func(i int) uint
 				return messageDamage(number(i), err)
 			}
 		}
+		if entry != nil && found > 0 {
+			tx.view.Write(auditEdit(entry, found))
+		}
 		return nil
 	})
 	if err != nil {
@@ -134,15 +137,15 @@ func (s *Store) editMessages(ctx context.Context, n int, number func(i int) uint
 }
 
 // Retry implements driver.Outbox.
-func (s *Store) Retry(ctx context.Context, numbers []uint64) (int, error) {
-	return s.editMessages(ctx, len(numbers), func(i int) uint64 { return numbers[i] }, func(_ int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error {
+func (s *Store) Retry(ctx context.Context, numbers []uint64, entry *driver.AuditEntry) (int, error) {
+	return s.editMessages(ctx, entry, len(numbers), func(i int) uint64 { return numbers[i] }, func(_ int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error {
 		return o.Set(m, layout.DeliveryState{Due: min(st.Due, s.Now()), Failure: st.Failure})
 	})
 }
 
 // Drop implements driver.Outbox.
-func (s *Store) Drop(ctx context.Context, numbers []uint64) (int, error) {
-	found, err := s.editMessages(ctx, len(numbers), func(i int) uint64 { return numbers[i] }, func(_ int, o *layout.Outbox, m *layout.Message, _ layout.DeliveryState) error {
+func (s *Store) Drop(ctx context.Context, numbers []uint64, entry *driver.AuditEntry) (int, error) {
+	found, err := s.editMessages(ctx, entry, len(numbers), func(i int) uint64 { return numbers[i] }, func(_ int, o *layout.Outbox, m *layout.Message, _ layout.DeliveryState) error {
 		return o.Remove(m)
 	})
 	if found > 0 {
@@ -154,7 +157,7 @@ func (s *Store) Drop(ctx context.Context, numbers []uint64) (int, error) {
 // Record implements driver.Outbox.
 func (s *Store) Record(ctx context.Context, results []driver.DeliveryResult) error {
 	var parked, delayed [][]any
-	_, err := s.editMessages(ctx, len(results), func(i int) uint64 { return results[i].Number }, func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error {
+	_, err := s.editMessages(ctx, nil, len(results), func(i int) uint64 { return results[i].Number }, func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error {
 		r := results[i]
 		if r.Err == nil {
 			return o.Remove(m)

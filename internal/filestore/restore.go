@@ -1,19 +1,23 @@
 package filestore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"time"
 
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/clock"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/fsck"
 	"github.com/onceward/onceward/internal/filestore/layout"
 	"github.com/onceward/onceward/internal/filestore/wal"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // Restore is the part of a restore that checks a backup and puts it in place, with its gap.
@@ -54,8 +58,15 @@ func (r *Restore) Run(ctx context.Context) error {
 		case binding.Needed:
 			return fmt.Errorf("%w: it is no backup, but a store that is not whole without its journal; take a backup of it, and restore that", driver.ErrInvalid)
 		case !inPlace && !r.DryRun:
+			entries, err := r.auditEntries(ctx, tx)
+			if err != nil {
+				return err
+			}
 			r.Kept, err = boltfile.Install(r.Path, wal.Suffix, r.Config.LockWait, func(to *boltfile.Draft) error {
-				return job.Backup(db.Pages(tx), nil, to, r.Gap)
+				if err := job.Backup(db.Pages(tx), nil, to, r.Gap); err != nil {
+					return err
+				}
+				return addToDraft(to, entries)
 			})
 			return err
 		}
@@ -70,6 +81,71 @@ func (r *Restore) Run(ctx context.Context) error {
 		}
 		return err
 	})
+}
+
+// auditEntries returns what a restore adds to the backup's trail: the entries that only the file at
+// Path has, so that a restore does not erase who did what, and then its own.
+func (r *Restore) auditEntries(ctx context.Context, backup *bbolt.Tx) ([]driver.AuditEntry, error) {
+	now, err := storeTimeOf(backup, clock.System())
+	if err != nil {
+		return nil, err
+	}
+	entries, unread := r.laterEntries(ctx, layout.NewView(backup))
+	if errors.Is(unread, driver.ErrLocked) || ctx.Err() != nil {
+		return nil, cmp.Or(ctx.Err(), unread)
+	}
+	own := driver.NewAuditEntry(ctx, driver.AuditRestore, time.Now(), 0)
+	own.Detail = fmt.Sprintf("from %q; %v", r.Backup, r.Gap)
+	if len(entries) > 0 {
+		own.Detail += fmt.Sprintf("; %d entries of the replaced file are kept, and their effects are undone", len(entries))
+	}
+	if unread != nil {
+		own.Detail += "; entries of the replaced file may be missing, because it could not be read in full"
+	}
+	own.Detail = redact.Clip(own.Detail)
+	entries = append(entries, *observed(*own))
+	for i := range entries {
+		entries[i].Since = now
+	}
+	return entries, nil
+}
+
+// laterEntries returns the sound entries of the file at Path that the backup lacks, also with an error.
+func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entries []driver.AuditEntry, unread error) {
+	if missing(r.Path) {
+		return nil, nil
+	}
+	config := r.Config
+	config.ReadOnly, config.Logger = true, slog.New(slog.DiscardHandler)
+	old, err := Open(r.Path, config, Options{})
+	if err != nil {
+		return nil, err
+	}
+	defer old.Close()
+	for e, err := range driver.AuditEntries(ctx, old, driver.AuditQuery{}) {
+		if err != nil || e.Damage != nil {
+			unread = cmp.Or(err, e.Damage)
+			continue
+		}
+		// The restore refuses a backup in which this can fail.
+		if _, found, _ := backup.Get(layout.SpaceAudit, e.ID[:]); !found {
+			entries = append(entries, e)
+		}
+	}
+	return entries, unread
+}
+
+func addToDraft(to *boltfile.Draft, entries []driver.AuditEntry) error {
+	for _, e := range entries {
+		size, err := layout.PutAudit(to.Tx(), &e)
+		if err != nil {
+			return err
+		}
+		if err := to.Wrote(size); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // readGap takes a file that does not say that it is a backup for one taken at its last write.

@@ -158,6 +158,7 @@ const (
 	partLanes
 	partReady
 	partValues
+	partAudit
 )
 
 var topParts = map[string]part{
@@ -165,6 +166,7 @@ var topParts = map[string]part{
 	string(layout.ScopesBucket): partScopes, string(layout.RunningBucket): partRunning, string(layout.NamesBucket): partNames,
 	string(layout.UniqueBucket): partUnique, string(layout.MessagesBucket): partMessages, string(layout.LanesBucket): partLanes,
 	string(layout.ReadyBucket): partReady, string(layout.PendingBucket): partPending, string(layout.ValuesBucket): partValues,
+	string(layout.AuditBucket): partAudit,
 }
 
 func partOf(path pages.Path) part {
@@ -254,6 +256,8 @@ func (c *checker) follow(path pages.Path, key, value []byte) (chain.Entry, bool)
 		case partUnique:
 			// Nothing else counts them.
 			c.addLoss("the index of constraints is broken, so some may be missing")
+		case partAudit:
+			c.addLoss("the audit trail is broken, so some entries may be missing")
 		default:
 			c.runningHarmed = c.runningHarmed || partOf(path) == partRunning
 			c.outbox.gap = c.outbox.gap || partOf(path) == partMessages
@@ -307,6 +311,10 @@ func (c *checker) entry(path pages.Path, key, value []byte) {
 	case partValues:
 		if name, sound := appdata.Check(key, value); !sound {
 			c.addFatal("an entry of the application's data fails its checksum; it seems to have the key %.255q", name)
+		}
+	case partAudit:
+		if e := layout.UnpackAudit(key, value); e.Damage != nil {
+			c.found = append(c.found, driver.DamagedAuditEntry(e.ID))
 		}
 	case partMessages:
 		c.message(key, value)

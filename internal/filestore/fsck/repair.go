@@ -218,6 +218,10 @@ func (r *repair) keep(path pages.Path, key, value []byte) error {
 		if holder, ok := layout.Unseal(key, value); ok && len(holder) > 0 {
 			return r.wrote(len(key)+len(value), layout.Open(r.to.Tx()).SetHolder(key, string(holder)))
 		}
+	case partAudit:
+		if e := layout.UnpackAudit(key, value); e.Damage == nil {
+			return r.wrote(layout.PutAudit(r.to.Tx(), &e))
+		}
 	case partLanes:
 		if st, err := layout.UnpackDeliveryState(key, value); err == nil && (st.Attempts > 0 || st.Parked) {
 			r.tried[string(key)] = st

@@ -20,6 +20,7 @@ type Space uint8
 const (
 	SpaceValues Space = iota
 	SpaceUnique
+	SpaceAudit
 	SpaceMessages
 	SpaceLanes
 	SpaceReady
@@ -28,7 +29,7 @@ const (
 )
 
 func (s Space) bucket() []byte {
-	return [...][]byte{ValuesBucket, UniqueBucket, MessagesBucket, LanesBucket, ReadyBucket, HeaderBucket}[s]
+	return [...][]byte{ValuesBucket, UniqueBucket, AuditBucket, MessagesBucket, LanesBucket, ReadyBucket, HeaderBucket}[s]
 }
 
 // Edit sets or deletes one entry of a space. It is never modified, and does no harm if it is applied again.
@@ -93,11 +94,12 @@ func (t *Table) ApplyEdits(edits []*Edit) error {
 	if len(edits) == 0 {
 		return nil
 	}
-	if err := RaiseVersion(t.Tx); err != nil { // format 1 lacks a chain
+	if err := RaiseVersion(t.Tx); err != nil { // format 1 lacks some chains
 		return err
 	}
 	t.Tx.Bucket(ValuesBucket).FillPercent = valuesFill
 	t.Tx.Bucket(MessagesBucket).FillPercent = 1 // messages arrive in the order of their numbers
+	t.Tx.Bucket(AuditBucket).FillPercent = 1    // and audit entries in that of their times
 	var chains [SpaceHeader]chain.Chain
 	for space := range SpaceHeader {
 		chains[space] = t.chain(space.bucket()).Kept()
@@ -178,15 +180,22 @@ func CanApply(tx *bbolt.Tx, edits []*Edit) bool {
 	return true
 }
 
-// createValues makes the chain that format 1 lacks, unless the file has it.
-func createValues(tx *bbolt.Tx) error {
-	if tx.Bucket(ValuesBucket) != nil {
-		return nil
+// chainsOfFormat2 are those that format 1 lacks.
+var chainsOfFormat2 = [][]byte{ValuesBucket, AuditBucket}
+
+// createChainsOfFormat2 makes those that the file does not have.
+func createChainsOfFormat2(tx *bbolt.Tx) error {
+	for _, name := range chainsOfFormat2 {
+		if tx.Bucket(name) != nil {
+			continue
+		}
+		b, err := tx.CreateBucket(name)
+		if err != nil {
+			return err
+		}
+		if _, err := chain.Create(b, name); err != nil {
+			return err
+		}
 	}
-	b, err := tx.CreateBucket(ValuesBucket)
-	if err != nil {
-		return err
-	}
-	_, err = chain.Create(b, ValuesBucket)
-	return err
+	return nil
 }

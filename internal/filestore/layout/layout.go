@@ -1,7 +1,7 @@
 // Package layout says where everything is in the bbolt file, and reads and writes it inside
 // one transaction. It does no locking and no flushing.
 //
-// This is format 2. Format 1 lacks values/ and parked/, has an index that is not packed, and older records.
+// This is format 2. Format 1 lacks values/, audit/ and parked/, has an index that is not packed, and older records.
 // Numbers are big-endian.
 // Each crc is a CRC-32C of all that follows it, and of the key that it is under.
 //
@@ -28,6 +28,7 @@
 //	messages/   chain: number -> crc, created, ID, topic, key, body
 //	lanes/      chain: topic and key, number -> crc, due, attempts, parked, error
 //	ready/      chain: due, number of each lane's first message, unless it is parked
+//	audit/      chain: wall time, number -> crc, store time, count, the rest (see driver.AuditEntry); not in format 1
 //
 //	row = crc, state, since, scope, key, the record (see codec.go in the root package)
 //
@@ -140,7 +141,7 @@ func Create(tx *bbolt.Tx) error {
 		}
 	}
 	return errors.Join(
-		createValues(tx),
+		createChainsOfFormat2(tx),
 		PutHeader(tx, FormatKey, &Format{Version: FormatVersion}),
 		PutHeader(tx, HeadKey, &Head{}),
 		PutHeader(tx, OutboxKey, &OutboxCounts{}),
@@ -165,8 +166,10 @@ func Verify(tx *bbolt.Tx) error {
 			return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", name))
 		}
 	}
-	if f.Version > 1 && tx.Bucket(ValuesBucket) == nil {
-		return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", ValuesBucket))
+	for _, name := range chainsOfFormat2 {
+		if f.Version > 1 && tx.Bucket(name) == nil {
+			return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", name))
+		}
 	}
 	if _, err := ReadExpiry(tx); err != nil {
 		return err
@@ -181,7 +184,7 @@ func RaiseVersion(tx *bbolt.Tx) error {
 		return err
 	}
 	f.Version = FormatVersion
-	return errors.Join(createValues(tx), PutHeader(tx, FormatKey, &f))
+	return errors.Join(createChainsOfFormat2(tx), PutHeader(tx, FormatKey, &f))
 }
 
 // SetFeature sets or clears a required feature.

@@ -60,7 +60,7 @@ func (v *View) Write(e *Edit) {
 	Merge(v.own, e)
 }
 
-// chain returns nil for the one chain that format 1 lacks.
+// chain returns nil for one that format 1 lacks.
 func (v *View) chain(space Space) *chain.Chain {
 	if v.chains[space] == nil {
 		if b := v.Tx.Bucket(space.bucket()); b != nil {
