@@ -61,6 +61,8 @@ func (e *encoder) value(p *plan, v reflect.Value, depth int) error {
 	switch {
 	case p.form == asRaw:
 		return e.raw(v.Bytes())
+	case p.form == asMessage:
+		return e.message(v)
 	case p.form == asNumber:
 		return e.number(v.String())
 	case p.form == asBase64:

@@ -109,6 +109,9 @@ func (pl planner) members(sf reflect.StructField, outer []reflect.Type) ([]field
 
 func (pl planner) embedded(sf reflect.StructField, outer []reflect.Type) ([]field, error) {
 	inner := indirect(sf.Type)
+	if isMessage(inner) {
+		return nil, fmt.Errorf("the embedded %v is a protobuf message, which is stored as one piece; give the field a name", sf.Type)
+	}
 	if marshals(inner) {
 		return nil, fmt.Errorf("the embedded %v has a marshaler, which would not be used; give the field a name", sf.Type)
 	}

@@ -31,6 +31,7 @@ const (
 	asRaw            // it is JSON already
 	asNumber         // json.Number
 	asBase64
+	asMessage // by the MessageCodec
 )
 
 // A plan says how to encode a type that has been found to lose nothing.
@@ -87,6 +88,14 @@ func (pl planner) plan(t reflect.Type) (p *plan, err error) {
 	case t == reflect.TypeFor[stdjson.Number]():
 		p.form = asNumber
 		return p, nil
+	case isMessage(t) && pl.use == roundTrip && Messages != nil:
+		planMessage(p)
+		return p, nil
+	case isMessage(t) && !marshals(t):
+		if pl.use == oneWay {
+			return nil, errMessageOneWay
+		}
+		return nil, errNoMessageCodec
 	case marshals(t), unmarshals(t) && pl.use == roundTrip:
 		p.form = byMarshaler
 		// A struct's own marshaler is trusted with its hidden fields. An embedded one cannot see them.

@@ -104,6 +104,9 @@ func (p *plan) appendNode(dst []byte, depth int) []byte {
 	if len(dst) > MaxShapeBytes {
 		return dst
 	}
+	if p.form == asMessage && len(p.fields) > 0 && depth > 0 {
+		return p.appendStruct(dst, depth)
+	}
 	if p.form == byKind && depth > 0 {
 		switch p.typ.Kind() {
 		case reflect.Slice, reflect.Array:

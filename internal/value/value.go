@@ -60,7 +60,7 @@ var decodeOptions = json.JoinOptions(
 	json.RejectUnknownMembers(true),
 	json.MatchCaseInsensitiveNames(true),
 	jsonv1.FormatDurationAsNano(true),
-	json.WithUnmarshalers(json.UnmarshalFromFunc(decodeNumber)),
+	json.WithUnmarshalers(json.JoinUnmarshalers(json.UnmarshalFromFunc(decodeNumber), json.UnmarshalFromFunc(decodeMessage))),
 )
 
 // Decode reads what [Encode] wrote, or an operator supplied in its place. No
