@@ -9,6 +9,7 @@ import (
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/wal"
+	"github.com/onceward/onceward/internal/mount"
 )
 
 // errMountedAlone is the usual mistake with a container, whose own folders are thrown away with it.
@@ -18,7 +19,7 @@ var errMountedAlone = errors.New("the file is mounted alone, and its folder may 
 func (s *Store) chooseMode() error {
 	s.journalRequired = s.config.Journal
 	s.config.Journal = !s.config.SingleFile && !s.config.ReadOnly
-	if s.config.Journal && mountedAlone(s.db.Path()) {
+	if s.config.Journal && mount.Alone(s.db.Path()) {
 		return s.doWithoutJournal(errMountedAlone)
 	}
 	return nil

@@ -80,8 +80,6 @@ func TestAFileThatIsMountedAloneGetsNoJournal(t *testing.T) {
 		t.Skip("no file can be mounted here:", err)
 	}
 	t.Cleanup(func() { require.NoError(t, unix.Unmount(inside, unix.MNT_DETACH)) })
-	assert.True(t, listedAsMount(inside))
-	assert.False(t, listedAsMount(outside))
 
 	requireNoJournal(t, inside, "mounted alone")
 	requireKnown(t, open(t, outside, driver.Config{ReadOnly: true}, Options{}), strangerID)

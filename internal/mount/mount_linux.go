@@ -1,4 +1,4 @@
-package filestore
+package mount
 
 import (
 	"os"
@@ -7,9 +7,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// mountedAlone reports whether the file at path, which has no link in it, is a mount point.
+// Alone reports whether the file at path, which has no link in it, is a mount point.
 // Device numbers do not tell: a bind mount may share its folder's, and a file on overlayfs may not.
-func mountedAlone(path string) bool {
+func Alone(path string) bool {
 	var stat unix.Statx_t
 	err := unix.Statx(unix.AT_FDCWD, path, 0, 0, &stat)
 	if err == nil && stat.Attributes_mask&unix.STATX_ATTR_MOUNT_ROOT != 0 {
