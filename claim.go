@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,13 +18,15 @@ import (
 // Claim is the right to run one attempt. Settle it once, with Complete, Fail,
 // Release, Discard or Abandon. Settling is never cancelled by its context, and
 // is durable when it returns nil; otherwise it returns [ErrClaimLost] or
-// [ErrNotRecorded].
+// [ErrNotRecorded]. While a step is running or unknown, every way of settling leaves the
+// record unknown, and all but Abandon return [ErrOutcomeUnknown].
 //
 // A Claim is safe for concurrent use. A nil Claim stands for work that has no
 // key: its methods do nothing, and return zero values.
 type Claim struct {
 	store       *Store
 	id          driver.ID
+	kind        string
 	operationID string
 	attempt     int
 	leased      bool
@@ -32,6 +35,9 @@ type Claim struct {
 	// fence is set before deadline, which is zero until the reservation is durable.
 	fence    uint64
 	deadline atomic.Int64
+	// traced is the context that the tracer made for the attempt, and endSpan ends that span.
+	traced  context.Context
+	endSpan func(State, error)
 	// cancel ends the context of work under Run.
 	cancel        atomic.Pointer[context.CancelCauseFunc]
 	referenceOnly atomic.Bool
@@ -48,6 +54,9 @@ type Claim struct {
 	// failure is why the last try at settling did not work.
 	failure  error
 	progress Progress
+	// archived has the steps that have left the record, and named those that this attempt has asked for.
+	archived []step
+	named    map[string]bool
 }
 
 // Progress is how far work has taken its claim. An adapter that settles claims needs it to
@@ -62,6 +71,16 @@ type Progress struct {
 	Uncommitted error
 	// RolledBack means that the work itself failed a CompleteTx.
 	RolledBack bool
+
+	// State is the record's, as the claim last saw it.
+	State State
+	// TookSteps means that some step, of this attempt or an earlier one, may have had its effect.
+	TookSteps bool
+	// UnclearStep names a step that keeps the record from any outcome but unknown, if there is one.
+	UnclearStep string
+	// StepCalled means that this attempt has asked for a step, and StepErr is the last error that one gave it.
+	StepCalled bool
+	StepErr    error
 }
 
 // claim writes an attempt that has begun, and returns the claim on it.
@@ -71,11 +90,16 @@ func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
 		return nil, err
 	}
 	begun.startUnder = lease.ID
-	c := &Claim{store: s, id: begun.id, leased: begun.leased, operationID: begun.operationID, attempt: begun.attempt, held: lease.Held}
+	c := &Claim{store: s, id: begun.id, kind: begun.kind, leased: begun.leased, operationID: begun.operationID, attempt: begun.attempt, held: lease.Held}
+	if c.archived, _, err = s.readArchiveRows(ctx, begun); err != nil {
+		return nil, err
+	}
 	if err := s.admit(c); err != nil {
 		return nil, err
 	}
+	c.traced, c.endSpan = s.startAttemptSpan(ctx, begun)
 	if err := s.write(ctx, begun); err != nil {
+		c.endSpan(0, err)
 		s.dismiss(c)
 		return nil, err
 	}
@@ -84,6 +108,7 @@ func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
 	if cause := context.Cause(c.held); cause != nil {
 		// If this fails too, the record is found under its lapsed lease.
 		c.unreserve(ctx, cause)
+		c.endSpan(0, cause)
 		s.dismiss(c)
 		return nil, cause
 	}
@@ -144,7 +169,12 @@ func (c *Claim) Progress() Progress {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.progress
+	p := c.progress
+	p.State, p.TookSteps = c.rec.state, c.rec.tookSteps()
+	if i := slices.IndexFunc(c.rec.steps, step.unclear); i >= 0 {
+		p.UnclearStep = c.rec.steps[i].name
+	}
+	return p
 }
 
 // OmitResponse keeps the response off the disk when the claim is settled, as for
@@ -168,14 +198,15 @@ func (c *Claim) Fail(ctx context.Context, resp Response, cause error) error {
 }
 
 // Release records that the work did nothing, or is otherwise safe to run again.
-// The same request then runs as the next attempt. The cause may be nil.
+// The same request then runs as the next attempt. The cause may be nil. After a note, a mark
+// or a step the record is unfinished, and does not expire.
 func (c *Claim) Release(ctx context.Context, cause error) error {
 	return c.Settle(ctx, StateRetryable, Response{}, cause)
 }
 
 // Discard deletes the record of work that did nothing, so that a corrected request
-// may use the key. Only a first attempt that was never unknown can do so. Any other
-// record is released, and keeps its operation ID and notes.
+// may use the key. Only a first attempt that was never unknown, and has taken no step, can do so.
+// Any other record is released, and keeps its operation ID and notes.
 func (c *Claim) Discard(ctx context.Context) error { return c.settle(ctx, outcome{}) }
 
 // Abandon records that the work has stopped and nobody knows whether it had its
@@ -216,6 +247,11 @@ func (c *Claim) settle(ctx context.Context, o outcome) error {
 	ctx = context.WithoutCancel(ctx)
 	var from record
 	err := c.update(ctx, c.settling(o, &from))
+	overruled := errors.Is(err, errStepUnclear)
+	if overruled {
+		o = outcome{state: StateUnknown, cause: "the work ended while the outcome of a step was not known"}
+		err = c.update(ctx, c.settling(o, &from))
+	}
 	if errors.Is(err, driver.ErrFull) {
 		// An outcome with only its reference is better than none.
 		o.referenceOnly = true
@@ -224,7 +260,11 @@ func (c *Claim) settle(ctx context.Context, o outcome) error {
 			c.store.opts.Logger.Warn("onceward: the disk has no room for a response, so only its reference is kept", c.rec.attrs()...)
 		}
 	}
-	return c.conclude(ctx, &from, o.state != StateUnknown, err)
+	if err := c.conclude(ctx, &from, o.state != StateUnknown, err); err != nil || !overruled {
+		return err
+	}
+	c.failure = errStepUnclear
+	return c.failure
 }
 
 // settling returns the transition to an outcome. The transition saves the record that it starts from in *from.
@@ -232,6 +272,7 @@ func (c *Claim) settling(o outcome, from *record) transition {
 	o.referenceOnly = o.referenceOnly || c.referenceOnly.Load() || !o.response.fits(c.store.opts.MaxResponseBytes)
 	return func(rec record, now driver.Time) (record, error) {
 		*from = rec
+		rec.archived = c.archived // a final record lists all its steps
 		return rec.settle(c.fence, o, now)
 	}
 }
@@ -294,6 +335,7 @@ func (c *Claim) conclude(ctx context.Context, from *record, closes bool, err err
 		}
 	}
 	if c.leased {
+		c.endSpan(c.rec.state, c.failure)
 		s.dismiss(c)
 	}
 	return c.failure
@@ -308,16 +350,26 @@ func (c *Claim) amend(ctx context.Context, change transition) error {
 		return err
 	}
 	defer c.unlock()
-	err := c.update(ctx, change)
-	switch {
-	case err == nil:
-		if c.rec.state == StateRunning {
-			c.deadline.Store(int64(c.rec.deadline))
-		}
-	case !errors.Is(err, ErrClaimLost) && !errors.Is(err, ErrInvalid):
-		return unavailable(err)
+	return c.amendLocked(ctx, change)
+}
+
+func (c *Claim) amendLocked(ctx context.Context, change transition) error {
+	if err := c.update(ctx, change); err != nil {
+		return refusal(err)
 	}
-	return err
+	if c.rec.state == StateRunning {
+		c.deadline.Store(int64(c.rec.deadline))
+	}
+	return nil
+}
+
+// refusal returns the error for a write that a claim could not make. What is not the answer
+// of a transition is the store's failure.
+func refusal(err error) error {
+	if errors.Is(err, ErrClaimLost) || errors.Is(err, ErrInvalid) || errors.Is(err, errStepUnclear) {
+		return err
+	}
+	return unavailable(err)
 }
 
 // Note durably sets a small value on the record, such as a provider's charge ID or

@@ -38,6 +38,9 @@ const (
 	flagFormat2  // set in every record since format 1
 	flagRecovered
 	flagLost
+	flagInSteps
+	flagProgressed
+	flagIDLost
 	flagsKnown = 1<<iota - 1
 	// flagsRequired are for what a later release stores and this one must not ignore.
 	flagsRequired = -1 << 32
@@ -102,10 +105,52 @@ func encodeMap[V string | []string](e *encoder, m map[string]V, value func(V)) {
 }
 
 func (e *encoder) strings(values []string) {
-	_ = e.pack.EncodeArrayLen(len(values))
-	for _, v := range values {
-		e.string(v)
+	encodeList(e, values, e.string)
+}
+
+func encodeList[V string | step | historyEntry](e *encoder, list []V, value func(V)) {
+	_ = e.pack.EncodeArrayLen(len(list))
+	for _, v := range list {
+		value(v)
 	}
+	e.wrote(len(list) == 0)
+}
+
+func (e *encoder) bool(b bool) {
+	_ = e.pack.EncodeBool(b)
+	e.wrote(!b)
+}
+
+func (e *encoder) step(s step) {
+	e.string(s.name)
+	e.int(int64(s.state))
+	e.int(int64(s.attempt))
+	e.bool(s.repeatable)
+	e.string(s.shape)
+	e.bytes(s.value)
+	e.string(s.failure)
+	e.int(int64(s.started))
+	e.int(int64(s.ended))
+	e.string(s.resolvedBy)
+	e.string(s.reason)
+}
+
+func (e *encoder) historyEntry(h historyEntry) {
+	e.int(int64(h.state))
+	e.int(int64(h.attempt))
+	e.int(int64(h.started))
+	e.int(int64(h.at))
+	e.string(h.step)
+	e.string(h.cause)
+	e.string(h.by)
+}
+
+func (e *encoder) archive(a archive) {
+	e.string(a.last)
+	e.int(int64(a.rows))
+	e.int(int64(a.steps))
+	e.int(int64(a.valueBytes))
+	e.bool(a.hasInput)
 }
 
 // row returns the record as a driver takes it.
@@ -119,7 +164,7 @@ func (r *record) row() driver.Row {
 
 	packedID, isUUID := uuid.Parse(r.operationID)
 	flags := r.laterFlags
-	for bit, set := range [...]bool{r.responseDropped, r.leased, r.beforeNoReturn, r.everUnknown, isUUID, true, r.recovered, r.lost} {
+	for bit, set := range [...]bool{r.responseDropped, r.leased, r.beforeNoReturn, r.everUnknown, isUUID, true, r.recovered, r.lost, r.inSteps, r.progressed, r.idLost} {
 		if set {
 			flags |= 1 << bit
 		}
@@ -151,6 +196,13 @@ func (r *record) row() driver.Row {
 	e.int(int64(r.timeLimit))
 	e.string(r.shape)
 	e.int(r.destination)
+	e.string(r.trace)
+	e.string(r.label)
+	encodeList(e, r.history, e.historyEntry)
+	e.int(int64(r.stepChanges))
+	encodeList(e, r.steps, e.step)
+	e.bytes(r.input)
+	e.archive(r.archive)
 
 	e.buf.WriteString(r.laterFields)
 	e.wrote(r.laterFields == "")
@@ -227,11 +279,63 @@ func (d *decoder) bytes() []byte {
 
 func (d *decoder) string() string { return string(d.bytes()) }
 
-func (d *decoder) strings() (values []string) {
+func (d *decoder) strings() []string { return decodeList(d, d.string) }
+
+func decodeList[V string | step | historyEntry](d *decoder, value func() V) (list []V) {
 	for n := d.length(d.unpack.DecodeArrayLen); n > 0 && d.more(); n-- {
-		values = append(values, d.string())
+		list = append(list, value())
 	}
-	return values
+	return list
+}
+
+func (d *decoder) bool() (b bool) {
+	if d.more() {
+		b, d.err = d.unpack.DecodeBool()
+	}
+	return b
+}
+
+func (d *decoder) state() State {
+	n := d.int()
+	if n < int64(StateRunning) || n > int64(StateUnknown) {
+		d.err = errMalformed
+	}
+	return State(n)
+}
+
+func (d *decoder) step() (s step) {
+	s.name = d.string()
+	s.state = d.state()
+	s.attempt = int(d.int())
+	s.repeatable = d.bool()
+	s.shape = d.string()
+	s.value = bytes.Clone(d.bytes())
+	s.failure = d.string()
+	s.started = time.Duration(d.signed())
+	s.ended = time.Duration(d.signed())
+	s.resolvedBy = d.string()
+	s.reason = d.string()
+	return s
+}
+
+func (d *decoder) historyEntry() (h historyEntry) {
+	h.state = d.state()
+	h.attempt = int(d.int())
+	h.started = time.Duration(d.signed())
+	h.at = time.Duration(d.signed())
+	h.step = d.string()
+	h.cause = d.string()
+	h.by = d.string()
+	return h
+}
+
+func (d *decoder) archive() (a archive) {
+	a.last = d.string()
+	a.rows = int(d.int())
+	a.steps = int(d.int())
+	a.valueBytes = int(d.int())
+	a.hasInput = d.bool()
+	return a
 }
 
 func (d *decoder) time(since driver.Time) driver.Time {
@@ -308,6 +412,14 @@ func (r *record) decode(row *driver.Row) error {
 	r.timeLimit = time.Duration(d.int())
 	r.shape = d.string()
 	r.destination = d.int()
+	r.trace = d.string()
+	r.label = d.string()
+	r.history = decodeList(d, d.historyEntry)
+	r.stepChanges = int(d.int())
+	r.steps = decodeList(d, d.step)
+	r.input = bytes.Clone(d.bytes())
+	r.archive = d.archive()
+	r.inSteps, r.progressed, r.idLost = flags&flagInSteps != 0, flags&flagProgressed != 0, flags&flagIDLost != 0
 	r.recovered, r.lost = flags&flagRecovered != 0, flags&flagLost != 0
 	if flags&flagFormat2 == 0 {
 		r.upgradeFormat1()
@@ -335,6 +447,8 @@ func (r *record) upgradeFormat1() {
 	if r.state == StateRunning {
 		r.timeLimit = max(r.deadline.Sub(r.since), 0)
 	}
+	// Notes and the reason that Rerun gave are all that show progress.
+	r.progressed = !r.final() && (len(r.notes) > 0 || r.reason == rerunReason)
 	// Only this text tells that Open interrupted the attempt.
 	const restartCause = "the process stopped while the work was running"
 	r.recovered = r.failure == restartCause && r.failedAt == r.since && r.resolvedAt < r.since
@@ -355,7 +469,8 @@ func (r *record) export(now driver.Time, epoch time.Time) *Record {
 		}
 		return wall(t).Add(r.downtime.Disproved)
 	}
-	return &Record{
+	whole := r.unarchived()
+	out := &Record{
 		Scope: r.id.Scope, Key: r.id.Key, Kind: r.kind, State: r.state, Revision: r.revision,
 		Fingerprint: r.fingerprint, Response: r.response, ResponseGone: r.responseDropped,
 		Attempt: r.attempt, OperationID: r.operationID, Notes: maps.Clone(r.notes), TTL: r.ttl,
@@ -363,5 +478,25 @@ func (r *record) export(now driver.Time, epoch time.Time) *Record {
 		ResolvedBy: r.resolvedBy, Reason: r.reason, ResolvedAt: past(r.resolvedAt),
 		CreatedAt: past(r.created), UpdatedAt: past(r.since),
 		Deadline: wall(r.deadline), Overdue: r.overdue(now), ExpiresAt: wall(r.expires()),
+		Label: r.label, Input: whole.input, InSteps: r.inSteps, Unfinished: r.unfinished(), OperationIDLost: r.idLost,
 	}
+	for _, s := range whole.steps {
+		exported := StepRecord{
+			Name: s.name, ID: uuid.Child(r.operationID, s.name), State: s.state, Attempt: s.attempt, Value: s.value,
+			Error: s.failure, StartedAt: out.CreatedAt.Add(s.started), ResolvedBy: s.resolvedBy, Reason: s.reason,
+		}
+		if s.state != StateRunning {
+			exported.EndedAt = out.CreatedAt.Add(s.ended)
+		}
+		out.Steps = append(out.Steps, exported)
+	}
+	slices.SortStableFunc(out.Steps, func(a, b StepRecord) int { return a.StartedAt.Compare(b.StartedAt) })
+	for _, h := range r.history {
+		entry := HistoryEntry{At: out.CreatedAt.Add(h.at), Attempt: h.attempt, Step: h.step, State: h.state, Cause: h.cause, By: h.by}
+		if h.started >= 0 {
+			entry.StartedAt = out.CreatedAt.Add(h.started)
+		}
+		out.History = append(out.History, entry)
+	}
+	return out
 }

@@ -1,11 +1,17 @@
 package onceward
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"time"
 
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/value"
 )
 
@@ -17,6 +23,8 @@ import (
 //   - wrapped by [Final]: this caller and every retry get the same [*FailedError].
 //   - any other error, a panic or runtime.Goexit: unknown, and an error that matches
 //     both [ErrOutcomeUnknown] and the work's own. The panic continues.
+//
+// With Request.InSteps, any other error leaves the record retryable unless a [Step] is unknown.
 //
 // Retryable and Final count for this operation alone: an outer Do does not see them, and one in
 // the cause of ctx is ignored. If the work is not started, the error is the one that
@@ -33,25 +41,29 @@ func Do[T any](ctx context.Context, s *Store, req Request, work func(context.Con
 		return v, false, err
 	}
 	req.shape = value.Shape[T]()
-	rec, err := s.run(ctx, &req, func(ctx context.Context, c *Claim) (Response, error) {
+	rec, err := s.run(ctx, &req, func(ctx context.Context, c *Claim) (resp Response, err error) {
 		first, err := work(ctx, c)
-		if err != nil {
-			return Response{}, err
+		if err == nil {
+			resp, v = responseOf(c, first)
 		}
-		body, decoded, err := encodeResult(s.opts.Logger, first)
-		v = decoded
-		if err != nil {
-			s.opts.Logger.Error("onceward: a value cannot be stored, so retries will not get it",
-				"scope", req.Scope, "key", req.Key, "kind", req.Kind, "error", err.Error())
-			c.OmitResponse()
-		}
-		return Response{Body: body}, nil
+		return resp, err
 	})
 	if err != nil || rec == nil {
 		return v, false, err
 	}
 	v, err = replay[T](rec.Response)
 	return v, err == nil, err
+}
+
+// responseOf returns the response that stores the value of a claim's work, and what its caller gets.
+func responseOf[T any](c *Claim, v T) (Response, T) {
+	body, decoded, err := encodeResult(c.store.opts.Logger, v)
+	if err != nil {
+		c.store.opts.Logger.Error("onceward: a value cannot be stored, so retries will not get it",
+			"scope", c.id.Scope, "key", c.id.Key, "kind", c.kind, "error", err.Error())
+		c.OmitResponse()
+	}
+	return Response{Body: body}, decoded
 }
 
 func checkResult[T any]() error {
@@ -115,16 +127,17 @@ func (s *Store) Run(ctx context.Context, req Request, work func(context.Context,
 
 var errGoexit = errors.New("the work called runtime.Goexit")
 
-func (s *Store) run(ctx context.Context, req *Request, work func(context.Context, *Claim) (Response, error)) (*Record, error) {
+func (s *Store) run(ctx context.Context, req *Request, work func(context.Context, *Claim) (Response, error)) (_ *Record, err error) {
 	c, rec, err := s.reserve(ctx, req, false)
 	if c == nil {
 		return rec, err
 	}
-	defer c.leave()
+	defer func() { c.leave(err) }()
+	ctx = c.traced
 
 	workCtx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(s.life.work, func() { cancel(ErrClosed) })()
+	defer context.AfterFunc(s.life.Work, func() { cancel(ErrClosed) })()
 	if c.held.Done() != nil {
 		defer context.AfterFunc(c.held, func() { cancel(context.Cause(c.held)) })()
 	}
@@ -133,7 +146,7 @@ func (s *Store) run(ctx context.Context, req *Request, work func(context.Context
 	c.cancel.Store(&cancel)
 	// Work that began with a dead context could only end as unknown. The cause of ctx
 	// is left out: it may be another operation's error, which would pass for this one's.
-	if cause := errors.Join(ctx.Err(), context.Cause(s.life.work)); cause != nil {
+	if cause := errors.Join(ctx.Err(), context.Cause(s.life.Work)); cause != nil {
 		c.unreserve(ctx, cause)
 		return nil, unavailable(cause)
 	}
@@ -147,7 +160,7 @@ func (s *Store) run(ctx context.Context, req *Request, work func(context.Context
 		if p != nil {
 			cause = fmt.Errorf("the work panicked: %v", p)
 		}
-		_ = c.finish(ctx, Response{}, cause) // there is nobody to return it to
+		err = c.finish(ctx, Response{}, cause)
 		if p != nil {
 			panic(p)
 		}
@@ -184,7 +197,7 @@ func (c *Claim) unreserve(ctx context.Context, cause error) {
 // true result: the failure is logged and counted.
 func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error {
 	c.mu.Lock()
-	state, settled, failure, beforeNoReturn := c.rec.state, c.settled, c.failure, c.rec.beforeNoReturn
+	state, settled, failure, inDoubt := c.rec.state, c.settled, c.failure, c.rec.inDoubt()
 	c.mu.Unlock()
 
 	switch {
@@ -196,17 +209,21 @@ func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error 
 	default:
 		state = stateOf(workErr, context.Cause(ctx))
 		failure = c.Settle(ctx, state, Response{}, workErr)
+		if failure == nil {
+			state = c.Progress().State
+		} else if state == StateUnknown && !inDoubt {
+			state = StateRetryable
+		}
 		switch {
+		case errors.Is(failure, errStepUnclear):
 		case state == StateFailed:
 			workErr = &FailedError{Message: describe(workErr, "")}
-		case state == StateUnknown && beforeNoReturn:
-			state = StateRetryable
-		case state == StateUnknown:
+		case state == StateUnknown && !errors.Is(workErr, ErrOutcomeUnknown):
 			workErr = fmt.Errorf("%w: %w", ErrOutcomeUnknown, workErr)
 		}
 	}
 
-	if errors.Is(failure, ErrClaimLost) {
+	if errors.Is(failure, ErrClaimLost) || errors.Is(failure, errStepUnclear) {
 		return &triaged{Hold, errors.Join(failure, workErr)}
 	}
 	if workErr == nil {
@@ -215,13 +232,126 @@ func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error 
 	return &triaged{actionFor(state), workErr}
 }
 
-// leave ends the ownership of work that has returned.
-func (c *Claim) leave() {
+// leave ends the ownership of work that has returned, and whose caller gets err.
+func (c *Claim) leave(err error) {
 	c.mu.Lock()
-	running, failure := c.rec.state == StateRunning && !c.closed, c.failure
+	state, running, failure := c.rec.state, c.rec.state == StateRunning && !c.closed, c.failure
 	c.mu.Unlock()
+	c.endSpan(state, cmp.Or(err, failure))
 	if running {
 		c.store.markOwnerless(c, describe(failure, "the work returned without an outcome"))
 	}
 	c.store.dismiss(c)
+}
+
+// A Resumer finishes an operation whose client has gone, from the Request.Input that was stored
+// with it. It is the work of a later attempt, and its result means what it does under [Store.Run]: a
+// late retry gets its response. Usually it calls the same function as the first attempt did, whose
+// finished steps are then passed over. If that attempt had InSteps, so must the resumer's work.
+//
+// It is called in the background for a retryable record, on one replica at a time: a second after
+// the first attempt, and twice as long after each later one, up to ten minutes.
+type Resumer func(ctx context.Context, c *Claim, input []byte) (Response, error)
+
+// Resume returns the [Resumer] for work under [Do], whose value it stores as Do would.
+func Resume[T any](work func(ctx context.Context, c *Claim, input []byte) (T, error)) Resumer {
+	return func(ctx context.Context, c *Claim, input []byte) (resp Response, err error) {
+		if err := checkResult[T](); err != nil {
+			return resp, Retryable(err)
+		}
+		v, err := work(ctx, c, input)
+		if err == nil {
+			resp, _ = responseOf(c, v)
+		}
+		return resp, err
+	}
+}
+
+// resumePoll is how often a replica looks for what another process has left unfinished.
+const resumePoll = 5 * time.Second
+
+// resumes tracks the calls of resumers.
+type resumes struct {
+	// slots has a value for each call that is under way.
+	slots chan struct{}
+	// fresh is set when a record that can be resumed is written.
+	fresh atomic.Bool
+	// next, the time of the next pass, belongs to passMu.
+	passMu sync.Mutex
+	next   driver.Time
+}
+
+func (s *Store) canResume(rec *record) bool {
+	return rec.unfinished() && rec.hasInput() && s.opts.Resumers[rec.kind] != nil
+}
+
+// resumeInBackground starts the resumer of each record that has waited out its backoff.
+func (s *Store) resumeInBackground(ctx context.Context) {
+	rs := &s.resumes
+	rs.passMu.Lock()
+	defer rs.passMu.Unlock()
+	now := s.driver.Now()
+	if s.limiter.Admit(false) != nil || !rs.fresh.Swap(false) && now < rs.next {
+		return
+	}
+	rs.next = driver.Never
+	if s.isShared() {
+		rs.next = now.Add(resumePoll)
+	}
+	var started sync.WaitGroup
+	if _, underTest := s.driver.(driver.Scheduler); underTest {
+		defer started.Wait()
+	}
+	for rec, err := range s.scan(ctx, unfinishedRows) {
+		if err != nil && !unreadable(err) {
+			rs.fresh.Store(true)
+			s.taskFailed(ctx, "resuming", err)
+			return
+		}
+		if !s.canResume(&rec) {
+			continue
+		}
+		if due := rec.since.Add(min(time.Second<<min(rec.attempt-1, 10), maxBackoff)); due > now {
+			rs.next = min(rs.next, due)
+			continue
+		}
+		select {
+		case rs.slots <- struct{}{}:
+		case <-ctx.Done():
+			return
+		}
+		started.Go(func() {
+			defer func() { <-rs.slots }()
+			s.resume(ctx, rec)
+		})
+	}
+}
+
+// resume makes one attempt at a record, unless it has changed since it was read.
+func (s *Store) resume(ctx context.Context, seen record) {
+	defer func() {
+		if p := recover(); p != nil {
+			s.opts.Logger.Error("onceward: a resumer panicked", seen.attrs("stack", string(debug.Stack()))...)
+		}
+	}()
+	ran := false
+	rec, err := s.readArchive(ctx, seen)
+	if err == nil {
+		req := Request{
+			Scope: seen.id.Scope, Key: seen.id.Key, Kind: seen.kind, Fingerprint: seen.fingerprint, IgnoreMismatch: true,
+			InSteps: seen.inSteps, Timeout: seen.timeLimit, shape: seen.shape, resumes: seen.revision,
+		}
+		_, err = s.run(ctx, &req, func(ctx context.Context, c *Claim) (Response, error) {
+			ran = true
+			return s.opts.Resumers[seen.kind](ctx, c, rec.unarchived().input)
+		})
+	}
+	switch {
+	case err == nil, !ran && (errors.Is(err, errWrongState) || errors.Is(err, ErrClosed)):
+	case ran:
+		s.opts.Logger.Warn("onceward: a resumer did not complete its operation", seen.attrs("error", describe(err, ""))...)
+	default:
+		s.resumes.fresh.Store(true)
+		s.taskFailed(ctx, "resuming", err)
+	}
 }

@@ -21,6 +21,9 @@ var (
 	// ErrMismatch means that the key belongs to another request, whose work may have
 	// run. The error is a [*MismatchError].
 	ErrMismatch = errors.New("onceward: the key was used for a different request")
+	// ErrTooOld means that the request has no record, and was first sent so long ago that
+	// its record could have expired. Its work may have run then.
+	ErrTooOld = errors.New("onceward: the request is older than the retention")
 	// ErrInvalid means that an argument is wrong. Nothing ran and nothing was written.
 	ErrInvalid = driver.ErrInvalid
 	// ErrUnavailable means that the store could not protect the work, so this call did
@@ -79,6 +82,13 @@ var errContended = fmt.Errorf("%w: the record changed under %d writes in a row; 
 
 // errHeld is what the retry of an unknown record gets.
 var errHeld = fmt.Errorf("%w; the key is held until a reconciler or 'onceward resolve' says whether its work happened", ErrOutcomeUnknown)
+
+var (
+	errNotInSteps = invalid("a step needs Request.InSteps, which declares that every effect of the work is inside one")
+	// errNeedsSteps is no mismatch, since another replica or release may be able to resume.
+	errNeedsSteps  = errors.New("the operation has taken steps, which work without Request.InSteps would repeat; run it with that set")
+	errStepUnclear = fmt.Errorf("%w: a step may have had its effect, and the operation waits for its verdict", ErrOutcomeUnknown)
+)
 
 // MismatchError is an [ErrMismatch] that names what differs.
 type MismatchError struct {
@@ -228,7 +238,7 @@ func Triage(err error) Action {
 	switch {
 	case err == nil, errors.Is(err, ErrResponseGone):
 		return Acknowledge
-	case failed, errors.Is(err, ErrMismatch), errors.Is(err, ErrInvalid):
+	case failed, errors.Is(err, ErrMismatch), errors.Is(err, ErrInvalid), errors.Is(err, ErrTooOld):
 		return DeadLetter
 	case errors.Is(err, ErrDamaged):
 		return Hold

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"log/slog"
 	"reflect"
+	"strconv"
 	"sync"
 	"time"
 
@@ -45,7 +46,7 @@ func (s *Store) logGap() {
 }
 
 // AcceptGap lets a store that has a [Gap] start work again. The caller accepts that a
-// retry of forgotten work runs again, so a program must not call it at every start.
+// retry of forgotten work runs again unless it has Request.FirstSent or Age, so a program must not call it at every start.
 //
 // What the store does know stays protected. In a backup, or after a lost journal, a retryable
 // record may have run since, so it becomes unknown; AcceptGap returns how many did. The quiet
@@ -62,9 +63,12 @@ func (s *Store) acceptGap(ctx context.Context, assumed Gap) (unknown int, err er
 			return nil
 		}
 		if gap.Backup || gap.LostJournal {
-			if unknown, err = s.doubtUnfinished(ctx); err != nil {
+			if unknown, err = s.doubtOpenRecords(ctx); err != nil {
 				return err
 			}
+		}
+		if err := s.saveRestored(ctx, s.driver.Now()); err != nil {
+			return err
 		}
 		if err := s.maintainer.ClearGap(ctx); err != nil {
 			return err
@@ -76,9 +80,40 @@ func (s *Store) acceptGap(ctx context.Context, assumed Gap) (unknown int, err er
 	return unknown, err
 }
 
-// doubtUnfinished makes every record that is not final unknown as of now, and returns how
+// restoredSetting keeps Store.restored.
+const restoredSetting = "restored"
+
+func (s *Store) saveRestored(ctx context.Context, at driver.Time) error {
+	at = cmp.Or(at, 1) // zero means never
+	if err := s.driver.SetSetting(ctx, restoredSetting, strconv.FormatInt(int64(at), 10)); err != nil {
+		return err
+	}
+	s.restored.Store(int64(at))
+	return nil
+}
+
+// loadRestored reads what saveRestored wrote. If that is damaged, any moment until now could be the one.
+func (s *Store) loadRestored(ctx context.Context) error {
+	if s.maintainer.Wrecked() {
+		return nil
+	}
+	text, err := s.driver.Setting(ctx, restoredSetting)
+	if errors.Is(err, ErrDamaged) {
+		s.reportDamage(err)
+		s.restored.Store(int64(s.driver.Now()))
+		return nil
+	}
+	if err != nil || text == "" {
+		return err
+	}
+	at, err := strconv.ParseInt(text, 10, 64)
+	s.restored.Store(at)
+	return err
+}
+
+// doubtOpenRecords makes every record that is not final unknown as of now, and returns how
 // many were not unknown before. No work may be running.
-func (s *Store) doubtUnfinished(ctx context.Context) (unknown int, err error) {
+func (s *Store) doubtOpenRecords(ctx context.Context) (unknown int, err error) {
 	var doubted []*record
 	doubt := func(rec record, now driver.Time) (record, error) { return rec.doubt(causeHistoryLost, now) }
 	flush := func() error {
@@ -236,13 +271,22 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 	shift := -from.driver.Now()
 	shift += to.driver.Now()
 
+	if at := driver.Time(from.restored.Load()); at != 0 && (to.restored.Load() == 0 || at+shift > driver.Time(to.restored.Load())) {
+		if err := to.saveRestored(ctx, at+shift); err != nil {
+			return left, err
+		}
+	}
+
 	var (
 		batch []record
 		size  int
 		kinds = map[string]bool{}
 	)
 	for rec, err := range from.candidates(ctx, &Filter{}) {
-		rec = rec.at(from.driver.Now())
+		if err == nil {
+			rec, err = from.readArchive(ctx, rec)
+		}
+		rec = rec.unarchived().at(from.driver.Now())
 		switch {
 		case unreadable(err):
 			err = note(Copied{Scope: rec.id.Scope, Key: rec.id.Key, Result: CopyDamaged, Why: "in the source: " + err.Error()})
@@ -256,7 +300,7 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 					return left, err
 				}
 			}
-			batch, size = append(batch, rec.moved(shift)), size+len(rec.response.Body)
+			batch, size = append(batch, rec.moved(shift)), size+len(rec.response.Body)+len(rec.input)+rec.valueBytes()
 			if len(batch) == copyBatchRows || size >= copyBatchBytes {
 				err = to.receiveAll(ctx, batch, note)
 				batch, size = batch[:0], 0
@@ -396,6 +440,6 @@ func judgeCopy(rec, here *record) (result CopyResult, why string) {
 }
 
 func (r *record) sameOutcome(other *record) bool {
-	return r.state == other.state && r.attempt == other.attempt &&
+	return r.state == other.state && r.attempt == other.attempt && r.stepChanges == other.stepChanges &&
 		(!r.final() || r.responseDropped || other.responseDropped || reflect.DeepEqual(r.response, other.response))
 }

@@ -22,7 +22,12 @@ type Filter struct {
 	Error string
 	// Overdue picks running records that are past their time limit.
 	Overdue bool
+	// Unfinished picks the records that wait to be resumed: see [Record.Unfinished].
+	Unfinished bool
 }
+
+// unfinishedRows is the scan that finds the unfinished records.
+var unfinishedRows = driver.Query{Set: driver.SettledByDue, DueFrom: unfinishedDue, DueBy: driver.Never - 1}
 
 func (f *Filter) check() error {
 	switch {
@@ -42,11 +47,12 @@ func (f *Filter) matches(r *Record) bool {
 		(f.Since.IsZero() || !r.UpdatedAt.Before(f.Since)) &&
 		(f.Until.IsZero() || r.UpdatedAt.Before(f.Until)) &&
 		(f.Error == "" || strings.Contains(strings.ToLower(r.Error), strings.ToLower(f.Error))) &&
-		(!f.Overdue || r.Overdue)
+		(!f.Overdue || r.Overdue) &&
+		(!f.Unfinished || r.Unfinished)
 }
 
 // List yields the records that match, by scope and then key; or, if the filter asks
-// for unknown ones, those that expire first. It reads a page at a time and holds
+// for unknown or unfinished ones, those that expire or were written first. It reads a page at a time and holds
 // nothing in between, so it is no snapshot: a record that changes meanwhile may
 // show in either state, or not at all.
 //
@@ -54,8 +60,11 @@ func (f *Filter) matches(r *Record) bool {
 func (s *Store) List(ctx context.Context, f Filter) iter.Seq2[*Record, error] {
 	return func(yield func(*Record, error) bool) {
 		for rec, err := range s.candidates(ctx, &f) {
+			if err == nil && rec.archive.rows > 0 && f.matches(s.export(&rec)) {
+				rec, err = s.readArchive(ctx, rec)
+			}
 			if err != nil {
-				if !yield(nil, err) {
+				if !yield(nil, err) || !unreadable(err) {
 					return
 				}
 				continue
@@ -102,6 +111,8 @@ func (s *Store) candidates(ctx context.Context, f *Filter) iter.Seq2[record, err
 			q := driver.Query{Set: driver.RestByKey, Scope: f.Scope}
 			if f.State == StateUnknown {
 				q = driver.Query{Set: driver.UnknownByDue}
+			} else if f.Unfinished {
+				q = unfinishedRows
 			}
 			for rec, err := range s.scan(ctx, q) {
 				for ; err == nil && q.Set == driver.RestByKey && len(running) > 0 && running[0].id.Compare(rec.id) < 0; running = running[1:] {
@@ -131,6 +142,9 @@ func (s *Store) scan(ctx context.Context, q driver.Query) iter.Seq2[record, erro
 			return
 		}
 		for row, err := range driver.Rows(ctx, s.driver, q) {
+			if row.Scope == archiveScope {
+				continue
+			}
 			var rec record
 			if err == nil {
 				rec, err = s.decode(&row)

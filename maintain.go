@@ -41,11 +41,11 @@ func (s *Store) maintain(ctx context.Context, what string, job func(context.Cont
 	if err := s.outsideTx(ctx); err != nil {
 		return err
 	}
-	if !s.life.hold(false) {
+	if !s.life.Hold(false) {
 		return ErrClosed
 	}
-	defer s.life.release(false)
-	ctx, cancel := s.untilClose(ctx)
+	defer s.life.Release(false)
+	ctx, cancel := s.life.UntilClose(ctx)
 	defer cancel()
 	if s.maintaining.Lock(ctx) != nil {
 		return context.Cause(ctx)
@@ -134,7 +134,7 @@ func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (r
 		wrecked := s.maintainer.Wrecked()
 		lost, err = s.maintainer.Repair(ctx, progress)
 		if wrecked && (err == nil || len(lost) > 0) {
-			s.life.stop()
+			s.life.Stop()
 		}
 		return err
 	})
@@ -187,6 +187,8 @@ func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.T
 	var rec record
 	err := rec.decode(&kept)
 	switch {
+	case kept.Scope == archiveScope:
+		return kept, false // the operation that it belongs to cannot resume without it
 	case err != nil:
 	case rec.absent():
 		// A command that repairs a closed file does not know the service's retention.
@@ -221,6 +223,9 @@ func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]
 			return fmt.Errorf("%w under scope %q, key %q, whose record is damaged; try again when its replica has stopped", ErrInProgress, row.Scope, row.Key)
 		}
 		standIn := lostRecord(row.ID, s.opts.TTL, s.driver.Now())
+		if row.Scope == archiveScope {
+			standIn = standIn.removed()
+		}
 		standIn.revision = row.Revision
 		return s.write(ctx, &standIn)
 	})

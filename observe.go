@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // An Observer is told of each event in a store, as it happens. It is called on the goroutine that
@@ -19,6 +21,59 @@ type Observer interface {
 	Observe(ctx context.Context, e Event)
 }
 
+// A Tracer is an [Observer] that also follows work while it runs. Its methods have the same limits,
+// and must not panic.
+type Tracer interface {
+	Observer
+	// Start is called as a span begins. It returns the context for the span's work, and a function
+	// that is called once at its end, with the state that it led to, or zero, and its error.
+	Start(ctx context.Context, span Span) (_ context.Context, end func(State, error))
+	// Trace returns what identifies the span in ctx, in at most 255 bytes, or "". That of the first
+	// attempt is stored with its record, and comes back in each later Event and Span.
+	Trace(ctx context.Context) string
+}
+
+// Span is work that a [Tracer] follows.
+type Span struct {
+	Type SpanType
+	// These are as in [Event].
+	Scope, Key, Kind, OperationID string
+	Attempt                       int
+	Step, Trace                   string
+}
+
+// SpanType says what a span is of. Later releases may add types.
+type SpanType uint8
+
+// The types of span.
+const (
+	SpanAttempt SpanType = iota + 1 // an attempt, from its reservation on
+	SpanStep                        // a step that runs
+	SpanLookup                      // a call of a reconciler
+)
+
+func endNothing(State, error) {}
+
+// startSpan tells the tracer, if there is one, of work on a record or on one of its steps.
+func (s *Store) startSpan(ctx context.Context, what SpanType, rec *record, step string) (context.Context, func(State, error)) {
+	tracer, ok := s.opts.Observer.(Tracer)
+	if !ok {
+		return ctx, endNothing
+	}
+	ctx, end := tracer.Start(ctx, Span{what, rec.id.Scope, rec.id.Key, rec.kind, rec.operationID, rec.attempt, step, rec.trace})
+	var once sync.Once
+	return ctx, func(state State, err error) { once.Do(func() { end(state, err) }) }
+}
+
+// startAttemptSpan also gives a record that has no trace the attempt's.
+func (s *Store) startAttemptSpan(ctx context.Context, begun *record) (context.Context, func(State, error)) {
+	ctx, end := s.startSpan(ctx, SpanAttempt, begun, "")
+	if tracer, ok := s.opts.Observer.(Tracer); ok && begun.trace == "" {
+		begun.trace = redact.ClipTo(tracer.Trace(ctx), maxNameBytes)
+	}
+	return ctx, end
+}
+
 // Event is one thing that happened to a record or a request. It never holds a response or notes.
 type Event struct {
 	Type EventType
@@ -26,6 +81,10 @@ type Event struct {
 	Scope, Key, Kind, OperationID string
 	Attempt                       int
 	State                         State
+	// Step names the step of an EventResolved that is about one.
+	Step string
+	// Trace is what a [Tracer] made of the record's first attempt.
+	Trace string
 	// Err is the cause of an event that is a failure, and otherwise nil.
 	Err error
 	// Count is 1, but for an EventExpired that stands for many records, and names none.
@@ -54,12 +113,20 @@ const (
 	EventDiscrepancy                           // an owner settled against a later attempt or verdict
 	EventUnrecorded                            // the store failed to write an outcome
 	EventDamage                                // a damaged record or index was met
+	EventTooOld                                // a request got ErrTooOld
 	eventTypes
 )
 
 // notify counts an event, and tells the observer.
 func (s *Store) notify(ctx context.Context, what EventType, rec *record, err error) {
-	s.emit(ctx, Event{what, rec.id.Scope, rec.id.Key, rec.kind, rec.operationID, rec.attempt, rec.state, err, 1})
+	s.emit(ctx, rec.event(what, err))
+}
+
+func (r *record) event(what EventType, err error) Event {
+	return Event{
+		Type: what, Scope: r.id.Scope, Key: r.id.Key, Kind: r.kind, OperationID: r.operationID,
+		Attempt: r.attempt, State: r.state, Trace: r.trace, Err: err, Count: 1,
+	}
 }
 
 // noteExpired follows the dropping of records in bulk.
@@ -162,6 +229,10 @@ type Stats struct {
 	// OldestUnknown is the longest that a record has been unknown, and OldestOverdue
 	// the longest that one has been past its limit.
 	OldestUnknown, OldestOverdue time.Duration
+	// Unfinished counts the retryable records that never expire: see [Record.Unfinished].
+	// OldestUnfinished is the longest since one of them was created.
+	Unfinished       int64
+	OldestUnfinished time.Duration
 	// SweepBacklog counts the records that are due to be swept, up to a million.
 	SweepBacklog int64
 	// FileBytes is the size on disk. UsedBytes is the part that holds data, which is
@@ -179,6 +250,8 @@ type Stats struct {
 	// These count the requests refused with ErrMismatch, ErrInProgress,
 	// ErrOutcomeUnknown and ErrUnavailable.
 	Mismatches, InProgressRefusals, UnknownRefusals, UnavailableRefusals uint64
+	// TooOldRefusals counts those refused with ErrTooOld.
+	TooOldRefusals uint64
 	// Unguarded counts the calls of [Store.CountUnguarded].
 	Unguarded uint64
 	// These count the verdicts applied, of reconcilers and operators.
@@ -265,7 +338,7 @@ func (s *Store) count(what EventType) uint64 { return s.counters.events[what].Lo
 // it has no key. A client that should be sending keys shows in Stats.Unguarded.
 func (s *Store) CountUnguarded() { s.notify(context.Background(), EventUnguarded, &record{}, nil) }
 
-// Stats returns a snapshot. It reads the running and unknown records, and no others.
+// Stats returns a snapshot. It reads the running, unknown and unfinished records, and no others.
 // With an error it still returns the counters, and whatever else it could read.
 func (s *Store) Stats(ctx context.Context) (Stats, error) {
 	c := &s.counters
@@ -276,7 +349,7 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 		CompletedVerdicts: c.verdicts[StateCompleted].Load(), FailedVerdicts: c.verdicts[StateFailed].Load(),
 		RetryableVerdicts: c.verdicts[StateRetryable].Load(), ReconcileErrors: s.count(EventReconcilerFailed),
 		Discrepancies: s.count(EventDiscrepancy), Unrecorded: s.count(EventUnrecorded),
-		Swept: s.count(EventExpired), UnknownDropped: s.count(EventDropped), DamageSeen: s.count(EventDamage),
+		Swept: s.count(EventExpired), UnknownDropped: s.count(EventDropped), DamageSeen: s.count(EventDamage), TooOldRefusals: s.count(EventTooOld),
 		CommitLatency: c.commits.snapshot(commitBounds), RetryDelay: c.retries.snapshot(retryBounds),
 	}
 	if err := s.outsideTx(ctx); err != nil {
@@ -286,7 +359,7 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 	st.Running, st.Completed, st.Failed = usage.Rows[driver.Running], usage.Rows[driver.Completed], usage.Rows[driver.Failed]
 	st.Retryable, st.Unknown, st.SweepBacklog = usage.Rows[driver.Retryable], usage.Rows[driver.Unknown], usage.Backlog
 	st.FileBytes, st.UsedBytes, st.QuotaBytes = usage.Bytes, usage.UsedBytes, usage.QuotaBytes
-	errs := []error{err, s.countRunning(ctx, &st), s.ageUnknown(ctx, &st)}
+	errs := []error{err, s.countRunning(ctx, &st), s.countWaiting(ctx, &st)}
 	if outbox, ok := s.driver.(driver.Outbox); ok {
 		counts, err := outbox.CountMessages(ctx)
 		st.Messages, st.ParkedMessages, st.OldestMessage = counts.Messages, counts.Parked, counts.Oldest
@@ -299,6 +372,7 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 func (s *Store) countRunning(ctx context.Context, st *Stats) error {
 	for rec, err := range s.scan(ctx, driver.Query{Set: driver.AllRunning}) {
 		now := s.driver.Now()
+		st.countOpen(&rec, now)
 		switch {
 		case unreadable(err):
 		case err != nil:
@@ -315,14 +389,28 @@ func (s *Store) countRunning(ctx context.Context, st *Stats) error {
 	return nil
 }
 
-func (s *Store) ageUnknown(ctx context.Context, st *Stats) error {
-	for row, err := range driver.Rows(ctx, s.driver, driver.Query{Set: driver.UnknownByDue, Limit: driver.PageRows}) {
-		if err != nil {
-			return err
-		}
-		if row.Damage == nil {
-			st.OldestUnknown = max(st.OldestUnknown, s.driver.Now().Sub(row.Since)-s.driver.Downtime(row.Since).Disproved)
+// countWaiting reads the unknown and the unfinished records.
+func (s *Store) countWaiting(ctx context.Context, st *Stats) error {
+	for _, q := range []driver.Query{{Set: driver.UnknownByDue}, unfinishedRows} {
+		for rec, err := range s.scan(ctx, q) {
+			if err != nil && !unreadable(err) {
+				return err
+			}
+			now := s.driver.Now()
+			st.countOpen(&rec, now)
+			if rec.state == StateUnknown {
+				st.OldestUnknown = max(st.OldestUnknown, now.Sub(rec.since)-rec.downtime.Disproved)
+			}
 		}
 	}
 	return nil
+}
+
+// countOpen counts a record that is not final. The driver has taken its archive's rows for completed records.
+func (st *Stats) countOpen(rec *record, now driver.Time) {
+	st.Completed = max(st.Completed-int64(rec.archive.rows), 0)
+	if rec.unfinished() {
+		st.Unfinished++
+		st.OldestUnfinished = max(st.OldestUnfinished, now.Sub(rec.created)-rec.downtime.Disproved)
+	}
 }

@@ -52,14 +52,18 @@ type Options struct {
 	// is 64 GiB, or 512 MiB in a 32-bit program.
 	MaxBytes int64
 	// MaxResponseBytes is the largest body that is stored. A larger one leaves only
-	// a reference. The default is 10 MiB, and the most is 256 MiB.
+	// a reference. The default is 10 MiB, and the most is 256 MiB. It also bounds the
+	// values of an operation's steps, together.
 	MaxResponseBytes int
 	// MaxRunning bounds the attempts under way, and separately the duplicates that
 	// wait for them. Past it, requests get [ErrBusy]. The default is 65,536.
 	MaxRunning int
 
-	// Reconcilers find out what became of unknown records, by Request.Kind.
+	// Reconcilers find out what became of unknown records, by Request.Kind. "order/charge"
+	// judges the step "charge" of the kind "order", and "order/*" its steps that have no other.
 	Reconcilers map[string]Reconciler
+	// Resumers finish operations that have an Input and whose client has gone, by Request.Kind.
+	Resumers map[string]Resumer
 	// QuietPeriod is how long after a record became unknown a reconciler must start
 	// looking for "it did not happen" to count. It has to outlast any call that could
 	// still land. The default is the attempt's own time limit and 30 seconds more. A
@@ -67,13 +71,13 @@ type Options struct {
 	QuietPeriod time.Duration
 	// ReconcileTimeout is the deadline of one look-up. The default is 30 seconds.
 	ReconcileTimeout time.Duration
-	// ReconcileConcurrency bounds the look-ups made in the background. The default
-	// is 16. More drains a backlog sooner, and loads the system that is asked.
+	// ReconcileConcurrency bounds the look-ups made in the background, and separately the
+	// resumers. The default is 16. More drains a backlog sooner, and loads the system that is asked.
 	ReconcileConcurrency int
 
 	// Logger gets what an operator should know of. The default is slog.Default().
 	Logger *slog.Logger
-	// Observer, if set, is told of each [Event].
+	// Observer, if set, is told of each [Event]. It may also be a [Tracer].
 	Observer Observer
 }
 
@@ -86,6 +90,12 @@ func (o *Options) prepare() error {
 	for kind, reconciler := range o.Reconcilers {
 		if reconciler == nil {
 			return invalid("the reconciler for kind %q is nil; leave it out", kind)
+		}
+	}
+	o.Resumers = maps.Clone(o.Resumers)
+	for kind, resumer := range o.Resumers {
+		if resumer == nil || kind == "" {
+			return invalid("the resumer for kind %q is nil or has no kind; give the requests a Kind, and register a function under it", kind)
 		}
 	}
 	if o.Journal && o.SingleFile {

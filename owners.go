@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/lifecycle"
 )
 
 const (
@@ -66,7 +67,7 @@ func (s *Store) admit(c *Claim) error {
 	if len(o.claims) >= s.opts.MaxRunning {
 		return fmt.Errorf("%w: %d attempts have not ended; slow down, or raise MaxRunning", ErrBusy, len(o.claims))
 	}
-	if !s.life.hold(!c.leased) {
+	if !s.life.Hold(!c.leased) {
 		return ErrClosed
 	}
 	o.claims[c] = struct{}{}
@@ -80,7 +81,7 @@ func (s *Store) dismiss(c *Claim) {
 	defer o.mu.Unlock()
 	if _, ok := o.claims[c]; ok {
 		delete(o.claims, c)
-		s.life.release(!c.leased)
+		s.life.Release(!c.leased)
 	}
 }
 
@@ -239,6 +240,20 @@ func (soleOwner) TryLock(context.Context, driver.ID, driver.Time) (*driver.Lock,
 	return &driver.Lock{Lease: driver.Lease{Held: context.Background()}, Unlock: func() {}}, nil
 }
 
+// withLock runs fn while no other replica works on id, and reports whether it did. It
+// does not if another is at it now, or if anyone has begun at or after unless.
+func (s *Store) withLock(ctx context.Context, id driver.ID, unless driver.Time, fn func(context.Context)) (bool, error) {
+	lock, err := s.shared.TryLock(ctx, id, unless)
+	if lock == nil {
+		return false, err
+	}
+	defer lock.Unlock()
+	ctx, cancel := lifecycle.EndWith(ctx, lock.Held)
+	defer cancel()
+	fn(ctx)
+	return true, nil
+}
+
 // recoverOrphans does for the replicas that have gone what Open does for a file. It looks
 // at records and not at leases, so one that landed late is found all the same.
 func (s *Store) recoverOrphans(ctx context.Context) {
@@ -283,7 +298,7 @@ func (s *Store) recoverForgotten(ctx context.Context) {
 	for _, c := range s.owners.list() {
 		delete(unowned, c.id)
 	}
-	if lease.Held.Err() != nil || s.life.stopping() {
+	if lease.Held.Err() != nil || s.life.Stopping() {
 		// Both drop claims that were never settled, and their records become orphans.
 		return
 	}
@@ -353,7 +368,7 @@ func (s *Store) watch(id driver.ID, limit time.Duration) (*waiter, error) {
 	}
 	// Holding the store open lets the waiter read the outcome of the last work
 	// that Shutdown waited for.
-	w := &waiter{store: s, id: id, changed: make(chan struct{}, 1), limit: time.NewTimer(limit), holds: s.life.hold(false)}
+	w := &waiter{store: s, id: id, changed: make(chan struct{}, 1), limit: time.NewTimer(limit), holds: s.life.Hold(false)}
 	if ws.byID[id] == nil {
 		ws.byID[id] = map[*waiter]struct{}{}
 	}
@@ -384,7 +399,7 @@ func (w *waiter) next(ctx context.Context) bool {
 		return true
 	case <-w.limit.C:
 	case <-ctx.Done():
-	case <-w.store.life.work.Done():
+	case <-w.store.life.Work.Done():
 	}
 	return false
 }
@@ -404,7 +419,7 @@ func (w *waiter) stop() {
 	}
 	ws.count--
 	if w.holds {
-		w.store.life.release(false)
+		w.store.life.Release(false)
 	}
 }
 
@@ -421,7 +436,7 @@ func (s *Store) watchReplicas(ctx context.Context) {
 			return
 		}
 		// However many wait, asking takes a fifth of one connection's time at most.
-		for took := time.Duration(0); pause(ctx, min(max(watchEvery, 4*took), tick)); {
+		for took := time.Duration(0); lifecycle.Pause(ctx, min(max(watchEvery, 4*took), lifecycle.Tick)); {
 			ids := s.watchers.list()
 			if len(ids) == 0 {
 				break

@@ -5,12 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/lifecycle"
 	"github.com/onceward/onceward/internal/redact"
 	"github.com/onceward/onceward/internal/value"
 )
@@ -30,6 +32,12 @@ type Verdict struct {
 	// not happen" wrong, as when it has barred the operation ID at the provider. The verdict
 	// then applies at once, without the quiet period.
 	Certain bool
+	// MayHaveHappened goes with StateRetryable for work that is safe to repeat, as opposed to work that
+	// did not happen. The record is then unfinished, so the repeat has the same operation ID.
+	MayHaveHappened bool
+	// WithoutID says that a reconciler did not rely on the operation ID. Its StateRetryable
+	// counts for a record with OperationIDLost only if this is set.
+	WithoutID bool
 }
 
 // Completed returns the verdict that work under [Do] happened, with v as its value.
@@ -48,6 +56,8 @@ func (v *Verdict) decides() bool {
 // Resolution is an operator's verdict on one record.
 type Resolution struct {
 	Scope, Key string
+	// Step, if set, is the step that the verdict is about. Its value is the Body of the verdict's Response.
+	Step string
 	// Revision, if not zero, is the only revision that the verdict may apply to.
 	Revision uint64
 	// Verdict must have a State and a Reason.
@@ -62,9 +72,12 @@ type Resolution struct {
 // and returns the record. It fails with [ErrNotFound], with [ErrInProgress] if
 // the work is running, and with [ErrChanged] if the record is in any other state
 // or at another revision. Concurrent calls share their flushes.
+//
+// Each unknown step needs its own verdict before the work may run again. A verdict of completed
+// or failed that names no step ends the whole operation, and may also be given to an unfinished one.
 func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 	id := driver.ID{Scope: r.Scope, Key: r.Key}
-	if err := errors.Join(checkID(id), checkSize("By", r.By, maxNameBytes), s.checkVerdict(&r.Verdict)); err != nil {
+	if err := errors.Join(checkID(id), checkSize("By", r.By, maxNameBytes), checkSize("Step", r.Step, maxNameBytes), s.checkVerdict(&r.Verdict)); err != nil {
 		return nil, err
 	}
 	r.By = cmp.Or(r.By, "operator")
@@ -78,11 +91,31 @@ func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 // resolve applies the verdict of an operator or a reconciler. Only an operator can correct a body, so only that is checked.
 func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (record, error) {
 	v := &r.Verdict
-	read := func() (record, error) { return s.load(ctx, driver.ID{Scope: r.Scope, Key: r.Key}) }
-	return s.update(ctx, read, func(rec record, now driver.Time) (record, error) {
-		next, err := rec.resolve(v, r.Revision, r.By, !v.Response.fits(s.opts.MaxResponseBytes), now)
+	read := func() (record, error) {
+		rec, err := s.load(ctx, driver.ID{Scope: r.Scope, Key: r.Key})
+		if err != nil {
+			return rec, err
+		}
+		whole, err := s.readArchive(ctx, rec)
+		if unreadable(err) && r.Step == "" {
+			return rec, nil // an operation that cannot resume can still be closed
+		}
+		return whole, err
+	}
+	return s.update(ctx, read, func(rec record, now driver.Time) (next record, err error) {
+		shape := rec.shape
+		if r.Step == "" {
+			next, err = rec.resolve(v, r.Revision, r.By, !v.Response.fits(s.opts.MaxResponseBytes), now)
+		} else {
+			judged, _ := rec.step(r.Step)
+			shape = judged.shape
+			next, err = rec.resolveStep(r.Step, v, r.Revision, r.By, now)
+		}
 		if err == nil && byOperator {
-			err = rec.checkBody(v)
+			err = checkBody(shape, v)
+		}
+		if err == nil && next.valueBytes() > max(rec.valueBytes(), s.opts.MaxResponseBytes) {
+			err = invalid("the values of the steps would be over the limit of %d bytes; shorten this one", s.opts.MaxResponseBytes)
 		}
 		return next, err
 	}, func(next record) (record, error) {
@@ -92,21 +125,25 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 		if err := s.write(ctx, &next); err != nil {
 			return next, err
 		}
-		s.counters.verdicts[next.state].Add(1)
-		s.notify(ctx, EventResolved, &next, nil)
-		s.opts.Logger.Info("onceward: resolved", next.attrs("state", next.state.String(), "by", r.By, "reason", v.Reason)...)
+		s.counters.verdicts[v.State].Add(1)
+		event, attrs := next.event(EventResolved, nil), next.attrs("state", v.State.String(), "by", r.By, "reason", v.Reason)
+		if r.Step != "" {
+			event.Step, attrs = r.Step, append(attrs, "step", r.Step)
+		}
+		s.emit(ctx, event)
+		s.opts.Logger.Info("onceward: resolved", attrs...)
 		return next, nil
 	})
 }
 
 // checkBody refuses a body that retries under [Do] could not decode. A verdict may have
 // no body, and they then get [ErrResponseGone].
-func (r *record) checkBody(v *Verdict) error {
+func checkBody(shape string, v *Verdict) error {
 	if v.State != StateCompleted || len(v.Response.Body) == 0 {
 		return nil
 	}
-	if err := value.Conforms(r.shape, v.Response.Body); err != nil {
-		return invalid("the work ran under Do, whose retries could not decode this body: %v; give its value as JSON, or no body", err)
+	if err := value.Conforms(shape, v.Response.Body); err != nil {
+		return invalid("the work ran under Do or Step, whose retries could not decode this body: %v; give its value as JSON, or no body", err)
 	}
 	return nil
 }
@@ -135,6 +172,9 @@ func (s *Store) checkVerdict(v *Verdict) error {
 // that began Options.QuietPeriod after the record became unknown, unless the verdict is
 // Certain.
 //
+// The reconciler of a step finds that step in rec.Step, and looks up its ID. The reconciler of
+// the kind is not asked while a step is unknown.
+//
 // On PostgreSQL, records that have no kind may be another service's. Their reconciler is
 // asked when a retry arrives, and not in the background.
 type Reconciler func(ctx context.Context, rec *Record) (Verdict, error)
@@ -142,10 +182,11 @@ type Reconciler func(ctx context.Context, rec *Record) (Verdict, error)
 // Rerun is the [Reconciler] for work that is safe to repeat. It lets the next retry
 // run, with no quiet period.
 func Rerun(context.Context, *Record) (Verdict, error) {
-	return Verdict{State: StateRetryable, Reason: "the work is safe to repeat", Certain: true}, nil
+	return Verdict{State: StateRetryable, Reason: rerunReason, Certain: true, MayHaveHappened: true}, nil
 }
 
 const (
+	rerunReason = "the work is safe to repeat"
 	// lockRetry is how often a retry asks whether another replica's look-up is over.
 	lockRetry = 50 * time.Millisecond
 	// maxLookups bounds the calls of reconcilers that have not returned, which
@@ -186,27 +227,54 @@ const (
 	resolved
 )
 
-// HasReconciler reports whether the store asks a reconciler about unknown records of a kind.
+// HasReconciler reports whether the store asks a reconciler about unknown records of a kind, or about their steps.
 func (s *Store) HasReconciler(kind string) bool {
-	return s.opts.Reconcilers[kind] != nil && !s.opts.ReadOnly
+	for name := range s.opts.Reconcilers {
+		if name == kind || strings.HasPrefix(name, kind+"/") {
+			return !s.opts.ReadOnly
+		}
+	}
+	return false
 }
 
-// reconcilerFor returns the reconciler that may judge a record, or nil.
-func (s *Store) reconcilerFor(rec *record) Reconciler {
-	if rec.lost {
-		return nil // it would find nothing under an empty operation ID
-	}
-	return s.opts.Reconcilers[rec.kind]
+// A question is what a reconciler can be asked about a record.
+type question struct {
+	reconciler Reconciler
+	// step is empty if the question is about the whole record.
+	step string
 }
 
-// reconcilerForRetry is reconcilerFor with a retry at hand, which shows whose work a record
-// with no kind is.
-func (s *Store) reconcilerForRetry(rec *record, req *Request) Reconciler {
-	adopter := s.opts.Reconcilers[req.Kind]
-	if adopter != nil && rec.adoptedBy(req) && !rec.lost && req.Fingerprint.Equal(rec.fingerprint) {
-		return adopter
+// questions returns what can be asked about an unknown record, which is taken to be of this kind.
+func (s *Store) questions(rec *record, kind string) (questions []question) {
+	ask := func(step string, names ...string) {
+		for _, name := range names {
+			if reconciler := s.opts.Reconcilers[name]; reconciler != nil {
+				questions = append(questions, question{reconciler, step})
+				return
+			}
+		}
 	}
-	return s.reconcilerFor(rec)
+	for _, step := range rec.steps {
+		if step.unknown() {
+			ask(step.name, kind+"/"+step.name, kind+"/*")
+		}
+	}
+	// Under a lost record's empty operation ID, a reconciler would find nothing.
+	if !rec.lost && !slices.ContainsFunc(rec.steps, step.unknown) {
+		ask("", kind)
+	}
+	return questions
+}
+
+func (s *Store) canReconcile(rec *record, kind string) bool { return len(s.questions(rec, kind)) > 0 }
+
+// kindForRetry returns the kind whose reconcilers judge a record. A retry shows whose work a
+// record with no kind is.
+func (s *Store) kindForRetry(rec *record, req *Request) string {
+	if rec.adoptedBy(req) && s.canReconcile(rec, req.Kind) && req.Fingerprint.Equal(rec.fingerprint) {
+		return req.Kind
+	}
+	return rec.kind
 }
 
 // quietUntil returns when a call that an unknown record's attempt made can no longer land.
@@ -217,11 +285,11 @@ func (s *Store) quietUntil(rec *record) driver.Time {
 	return rec.after(cmp.Or(rec.timeLimit, s.opts.WorkTimeout)).Add(quietMargin)
 }
 
-// lookUp asks the reconciler, which may be nil, about an unknown record, or joins the call that is
+// lookUp asks the reconcilers of a kind about an unknown record, or joins the call that is
 // already asking, and waits no longer than ctx and the call's deadline. For point,
 // see reconcileOnce.
-func (s *Store) lookUp(ctx context.Context, rec *record, reconciler Reconciler, point driver.Time) lookupResult {
-	l := s.startLookup(rec, reconciler, point)
+func (s *Store) lookUp(ctx context.Context, rec *record, kind string, point driver.Time) lookupResult {
+	l := s.startLookup(rec, kind, point)
 	if l == nil {
 		return notAsked
 	}
@@ -235,8 +303,8 @@ func (s *Store) lookUp(ctx context.Context, rec *record, reconciler Reconciler, 
 	return unresolved
 }
 
-func (s *Store) startLookup(rec *record, reconciler Reconciler, point driver.Time) *lookup {
-	if reconciler == nil || s.opts.ReadOnly || s.limiter.Admit(false) != nil {
+func (s *Store) startLookup(rec *record, kind string, point driver.Time) *lookup {
+	if !s.canReconcile(rec, kind) || s.opts.ReadOnly || s.limiter.Admit(false) != nil {
 		return nil
 	}
 	ls := &s.lookups
@@ -245,11 +313,11 @@ func (s *Store) startLookup(rec *record, reconciler Reconciler, point driver.Tim
 	if l := ls.byID[rec.id]; l != nil {
 		return l
 	}
-	if len(ls.byID) >= max(maxLookups, s.opts.ReconcileConcurrency) || !s.life.hold(true) {
+	if len(ls.byID) >= max(maxLookups, s.opts.ReconcileConcurrency) || !s.life.Hold(true) {
 		return nil
 	}
 	// The call is not the first caller's: others may join it, and it outlives them all.
-	ctx, cancel := context.WithTimeout(s.life.work, s.opts.ReconcileTimeout)
+	ctx, cancel := context.WithTimeout(s.life.Work, s.opts.ReconcileTimeout)
 	l := &lookup{over: ctx}
 	ls.byID[rec.id] = l
 	go func(seen record) {
@@ -260,10 +328,10 @@ func (s *Store) startLookup(rec *record, reconciler Reconciler, point driver.Tim
 			ls.mu.Lock()
 			delete(ls.byID, seen.id)
 			ls.mu.Unlock()
-			s.life.release(true)
+			s.life.Release(true)
 			cancel()
 		}()
-		l.resolved.Store(s.reconcileOnce(ctx, &seen, reconciler, point))
+		l.resolved.Store(s.reconcileOnce(ctx, &seen, kind, point))
 	}(*rec)
 	return l
 }
@@ -271,49 +339,72 @@ func (s *Store) startLookup(rec *record, reconciler Reconciler, point driver.Tim
 // reconcileOnce is reconcile, by one replica at a time. point is the point of the
 // record's schedule that the call is for, and one replica's call serves for all. With
 // driver.Never somebody wants an answer now, and waits for the lock.
-func (s *Store) reconcileOnce(ctx context.Context, seen *record, reconciler Reconciler, point driver.Time) (changed bool) {
+func (s *Store) reconcileOnce(ctx context.Context, seen *record, kind string, point driver.Time) (changed bool) {
 	for {
-		took, err := s.withLock(ctx, seen.id, point, func(ctx context.Context) { changed = s.reconcile(ctx, seen, reconciler) })
+		took, err := s.withLock(ctx, seen.id, point, func(ctx context.Context) { changed = s.reconcile(ctx, seen, kind) })
 		if err != nil {
 			s.taskFailed(ctx, "reconciling", err)
 		}
-		if took || err != nil || point != driver.Never || !pause(ctx, lockRetry) {
+		if took || err != nil || point != driver.Never || !lifecycle.Pause(ctx, lockRetry) {
 			return changed
 		}
 	}
 }
 
-// reconcile makes one call, and reports whether the record has changed since it was seen.
-func (s *Store) reconcile(ctx context.Context, seen *record, reconciler Reconciler) (changed bool) {
-	// What a scan saw may be old, and a reconciler should not be asked twice.
-	rec, err := s.load(ctx, seen.id)
-	if err != nil {
-		return false
+// reconcile asks each question once, and reports whether the record has changed since it was seen.
+func (s *Store) reconcile(ctx context.Context, seen *record, kind string) (changed bool) {
+	asked := map[string]bool{}
+	for len(asked) == 0 || ctx.Err() == nil {
+		// What a scan saw may be old, and a reconciler should not be asked twice.
+		rec, err := s.load(ctx, seen.id)
+		if err == nil {
+			rec, err = s.readArchive(ctx, rec)
+		}
+		if err != nil {
+			return false
+		}
+		rec = rec.at(s.driver.Now())
+		if rec.state != StateUnknown || rec.kind != seen.kind || rec.operationID != seen.operationID {
+			return true
+		}
+		questions := slices.DeleteFunc(s.questions(&rec, kind), func(q question) bool { return asked[q.step] })
+		if len(questions) == 0 {
+			return false
+		}
+		asked[questions[0].step] = true
+		if s.judge(ctx, &rec, questions[0]) {
+			return true
+		}
 	}
+	return false
+}
+
+// judge asks one question, applies the verdict if it counts, and reports whether the
+// record is now other than unknown, or has changed under it.
+func (s *Store) judge(ctx context.Context, rec *record, q question) (changed bool) {
 	began := s.driver.Now()
-	rec = rec.at(began)
-	if rec.state != StateUnknown || rec.kind != seen.kind || rec.operationID != seen.operationID {
-		return true
-	}
-	v := s.ask(ctx, reconciler, &rec, began)
+	v := s.ask(ctx, q, rec, began)
 	switch {
 	case !v.decides():
 		return false
-	case v.State == StateRetryable && !v.Certain && began < s.quietUntil(&rec):
+	case v.State == StateRetryable && !v.Certain && began < s.quietUntil(rec):
 		return false // a call that timed out may still land
+	case v.State == StateRetryable && rec.idLost && !v.WithoutID:
+		return false // it may have looked under an ID that was never used
 	}
 	v.Reason = redact.Clip(cmp.Or(v.Reason, "the reconciler found it "+v.State.String()))
-	_, err = s.resolve(context.WithoutCancel(ctx), &Resolution{Scope: rec.id.Scope, Key: rec.id.Key, Revision: rec.revision, Verdict: v, By: "reconciler"}, false)
+	r := Resolution{Scope: rec.id.Scope, Key: rec.id.Key, Step: q.step, Revision: rec.revision, Verdict: v, By: "reconciler"}
+	next, err := s.resolve(context.WithoutCancel(ctx), &r, false)
 	if err != nil && !errors.Is(err, ErrChanged) && !errors.Is(err, ErrInProgress) && !errors.Is(err, ErrNotFound) {
-		s.reconcilerFailed(ctx, &rec, fmt.Errorf("its verdict could not be written: %w", err))
+		s.reconcilerFailed(ctx, rec, fmt.Errorf("its verdict could not be written: %w", err))
 		return false
 	}
-	return true
+	return err != nil || next.state != StateUnknown
 }
 
 // ask calls the reconciler, and gives the zero Verdict for an error. A call that is
 // late is reported at its deadline, since it may never return.
-func (s *Store) ask(ctx context.Context, reconciler Reconciler, rec *record, now driver.Time) Verdict {
+func (s *Store) ask(ctx context.Context, q question, rec *record, now driver.Time) (v Verdict) {
 	var once sync.Once
 	failed := func(err error) { once.Do(func() { s.reconcilerFailed(ctx, rec, err) }) }
 	defer once.Do(func() {}) // waits for a report that has begun, and rules out a later one
@@ -322,8 +413,14 @@ func (s *Store) ask(ctx context.Context, reconciler Reconciler, rec *record, now
 			failed(fmt.Errorf("it has not answered within the ReconcileTimeout of %v", s.opts.ReconcileTimeout))
 		}
 	})()
-	v, err := reconciler(ctx, rec.export(now, s.driver.Epoch()))
-	if err != nil {
+	exported := rec.export(now, s.driver.Epoch())
+	if i := slices.IndexFunc(exported.Steps, func(s StepRecord) bool { return s.Name == q.step }); i >= 0 {
+		exported.Step = &exported.Steps[i]
+	}
+	traced, endSpan := s.startSpan(ctx, SpanLookup, rec, q.step)
+	err := errAborted
+	defer func() { endSpan(v.State, err) }()
+	if v, err = q.reconciler(traced, exported); err != nil {
 		failed(err)
 		return Verdict{}
 	}
@@ -375,7 +472,7 @@ func (s *Store) reconcilePass(ctx context.Context, wanted func(*record) (point d
 		}
 		slots <- struct{}{}
 		workers.Go(func() {
-			counts[s.lookUp(ctx, &rec, s.reconcilerFor(&rec), point)].Add(1)
+			counts[s.lookUp(ctx, &rec, rec.kind, point)].Add(1)
 			<-slots
 		})
 	}
@@ -401,7 +498,7 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 	}
 	next := driver.Never
 	_, err := s.reconcilePass(ctx, func(rec *record) (driver.Time, bool) {
-		if s.reconcilerFor(rec) == nil || rec.kind == "" && s.isShared() {
+		if !s.canReconcile(rec, rec.kind) || rec.kind == "" && s.isShared() {
 			return 0, false
 		}
 		quiet := s.quietUntil(rec).Sub(max(rec.since, 0))

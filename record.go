@@ -13,8 +13,18 @@ package onceward
 //	all but running ---- purge, at --> absent
 //
 // Nothing here leaves unknown because time has passed, unless its request set an UnknownTTL.
+//
+// A step of an operation has the same states, inside its record:
+//
+//	absent, retryable -- startStep ---> running
+//	running, unknown --- endStep -----> completed, failed, retryable or unknown
+//	running ------------ interrupt ---> unknown, or retryable if it is safe to repeat
+//	unknown ------------ resolveStep -> completed, failed or retryable
+//
+// An attempt that ends with a step unknown leaves its record unknown, whatever the work says.
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -23,6 +33,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/redact"
 	"github.com/onceward/onceward/internal/uuid"
 )
 
@@ -80,7 +91,9 @@ func (s *State) UnmarshalText(text []byte) error {
 type Record struct {
 	Scope, Key string
 	// Kind names the work, as the request gave it.
-	Kind  string
+	Kind string
+	// Label says what the request was, until the record is final.
+	Label string
 	State State
 	// Revision changes with every write, and is never used again in this store.
 	Revision    uint64
@@ -95,7 +108,12 @@ type Record struct {
 	Attempt int
 	// OperationID is the same for every attempt. Look the effect up by it.
 	OperationID string
-	Notes       map[string]string
+	// OperationIDLost means that the work may have run under another operation ID, which a restore
+	// has lost. Look the effect up by the key or the notes: see [Verdict.WithoutID].
+	OperationIDLost bool
+	Notes           map[string]string
+	// Input is the request's, until the record is final.
+	Input []byte
 	// TTL is the retention that the first request fixed.
 	TTL time.Duration
 
@@ -105,6 +123,18 @@ type Record struct {
 	// ResolvedBy, Reason and ResolvedAt describe the last verdict, if there was one.
 	ResolvedBy, Reason string
 	ResolvedAt         time.Time
+
+	// InSteps means that the last attempt declared Request.InSteps, and Steps lists them as they began.
+	InSteps bool
+	Steps   []StepRecord
+	// Step is set only for a reconciler that is asked about a step, and is that step.
+	Step *StepRecord
+	// Unfinished means that the record is retryable and never expires, because its
+	// work has made progress or has an Input.
+	Unfinished bool
+	// History has the attempts that have ended and the verdicts, the oldest first. It keeps
+	// the first and the latest 15. It is empty if the first attempt gave the final outcome.
+	History []HistoryEntry
 
 	// CreatedAt is when the key was first reserved, and UpdatedAt when the record
 	// entered its state.
@@ -118,11 +148,41 @@ type Record struct {
 	ExpiresAt time.Time
 }
 
+// StepRecord is what the store knows about one step of an operation.
+type StepRecord struct {
+	// ID is what the step's function is given on every attempt. Look its effect up by it.
+	Name, ID string
+	State    State
+	// Attempt is the operation's attempt in which the step last began.
+	Attempt int
+	// Value is that of a completed step, as JSON, until the operation is final.
+	Value []byte
+	// Error says why the step failed or became unknown.
+	Error              string
+	StartedAt, EndedAt time.Time
+	// ResolvedBy and Reason describe the step's verdict, if it had one.
+	ResolvedBy, Reason string
+}
+
+// HistoryEntry is the end of an attempt, or a verdict.
+type HistoryEntry struct {
+	// StartedAt is when the attempt began. It is zero for a verdict, and for an owner that came late.
+	StartedAt, At time.Time
+	Attempt       int
+	// Step names the step that a verdict was for. State is what that step, or else the record, became.
+	Step  string
+	State State
+	// Cause is the start of the attempt's error or of the verdict's reason.
+	Cause string
+	// By says who gave a verdict, and is empty for an attempt.
+	By string
+}
+
 // ChildID returns the same ID as [Claim.ChildID], for a reconciler to look up.
 func (r *Record) ChildID(name string) string { return uuid.Child(r.OperationID, name) }
 
 // record is a Record as it is stored, in store time. The zero record, apart from
-// its id and revision, is an absent one. Its maps are never modified.
+// its id and revision, is an absent one. Its maps and slices are never modified.
 type record struct {
 	id       driver.ID
 	revision uint64
@@ -136,6 +196,21 @@ type record struct {
 	operationID string
 	attempt     int
 	notes       map[string]string
+	label       string
+	input       []byte
+	// trace is what a Tracer made of the first attempt.
+	trace string
+
+	// steps has those that are not in the archive. stepChanges counts their starts, ends and verdicts.
+	steps       []step
+	stepChanges int
+	archive     archive
+	// These have what the archive holds, if it has been read. They are not stored.
+	archived      []step
+	archivedInput []byte
+	// leftArchive means that this change ends the need for an archive. It is not stored.
+	leftArchive bool
+	history     []historyEntry
 
 	response Response
 	// responseDropped means that response is only a reference.
@@ -159,6 +234,12 @@ type record struct {
 	leased bool
 	// beforeNoReturn means that the attempt declared a point of no return and has not reached it.
 	beforeNoReturn bool
+	// inSteps means that the attempt has every effect inside a step.
+	inSteps bool
+	// progressed means that the work may have had some of its effects.
+	progressed bool
+	// idLost means that operationID is not the one under which the work may have run.
+	idLost bool
 	// everUnknown means that the record was unknown at some time.
 	everUnknown bool
 	// recovered means that Open put the record in its state, having found it running.
@@ -180,9 +261,84 @@ type record struct {
 	laterFields string
 }
 
+// step is a StepRecord as it is stored. Its times, like those of a historyEntry, count from
+// when its record was created, so they mean the same in any row and any store.
+type step struct {
+	name    string
+	state   State
+	attempt int
+	// repeatable and shape matter until the step is finished. See record.shape.
+	repeatable bool
+	shape      string
+	// value is empty if it is not kept.
+	value              []byte
+	failure            string
+	started, ended     time.Duration
+	resolvedBy, reason string
+}
+
+func (s step) finished() bool { return s.state == StateCompleted || s.state == StateFailed }
+
+func (s step) unknown() bool { return s.state == StateUnknown }
+
+// unclear reports whether the step would be unknown if its attempt ended now.
+func (s step) unclear() bool { return s.unknown() || s.state == StateRunning && !s.repeatable }
+
+// archive describes the finished steps, and the input, that have moved to rows of their own.
+type archive struct {
+	// last is the key of the newest row, which names the one before it.
+	last                    string
+	rows, steps, valueBytes int
+	hasInput                bool
+}
+
+type historyEntry struct {
+	// started is negative if the entry is not the end of a running attempt.
+	started, at time.Duration
+	attempt     int
+	state       State
+	step        string
+	cause, by   string
+}
+
+const (
+	maxSteps = 1000
+	// maxOpenSteps bounds the steps that have begun and are not finished. They stay in the record.
+	maxOpenSteps = 100
+
+	maxHistory           = 16
+	maxHistoryCauseBytes = 256
+
+	// unfinishedDue is the due time of unfinished records. It never comes, and
+	// sets them apart from those that are merely kept for ever.
+	unfinishedDue = driver.Never - driver.Time(365*day)
+)
+
 func (r *record) absent() bool { return r.state == 0 }
 
 func (r *record) final() bool { return r.state == StateCompleted || r.state == StateFailed }
+
+func (r *record) hasInput() bool { return len(r.input) > 0 || r.archive.hasInput }
+
+// tookSteps reports whether some step may have had its effect.
+func (r *record) tookSteps() bool {
+	return r.progressed && r.stepChanges > 0 || slices.ContainsFunc(r.steps, func(s step) bool { return s.state == StateRunning })
+}
+
+// unfinished reports whether the record waits to be resumed. To forget it would
+// repeat what was done, or lose what was asked.
+func (r *record) unfinished() bool {
+	return r.state == StateRetryable && (r.progressed || r.hasInput())
+}
+
+// step returns the step with a name, if the record itself has it.
+func (r *record) step(name string) (step, bool) {
+	i := slices.IndexFunc(r.steps, func(s step) bool { return s.name == name })
+	if i < 0 {
+		return step{name: name}, false
+	}
+	return r.steps[i], true
+}
 
 // after returns when the record will have been in its state for d, counting only the time
 // that is sure to have passed.
@@ -192,12 +348,12 @@ func (r *record) after(d time.Duration) driver.Time {
 
 // expires returns when the record is forgotten.
 func (r *record) expires() driver.Time {
-	switch r.state {
-	case StateRunning:
+	switch {
+	case r.state == StateRunning, r.unfinished(), r.state == StateUnknown && (r.tookSteps() || r.hasInput()):
 		return driver.Never
-	case StateRetryable:
+	case r.state == StateRetryable:
 		return r.after(r.ttl)
-	case StateUnknown:
+	case r.state == StateUnknown:
 		return r.after(max(r.ttl, r.referenceTTL, r.unknownTTL))
 	}
 	return r.after(max(r.ttl, r.referenceTTL))
@@ -208,6 +364,8 @@ func (r *record) due() driver.Time {
 	switch {
 	case r.state == StateRunning:
 		return r.deadline
+	case r.unfinished():
+		return unfinishedDue
 	case r.final() && r.canLoseResponse():
 		return r.after(r.ttl)
 	}
@@ -244,7 +402,9 @@ func (r record) at(now driver.Time) record {
 	return r.removed()
 }
 
-func (r *record) removed() record { return record{id: r.id, revision: r.revision} }
+func (r *record) removed() record {
+	return record{id: r.id, revision: r.revision, leftArchive: r.archive.rows > 0}
+}
 
 // An outcome is how an attempt ended.
 type outcome struct {
@@ -260,29 +420,57 @@ type outcome struct {
 var (
 	errCompleted  = errors.New("the work is completed")
 	errWrongState = errors.New("the record's state does not allow this")
+	// errForgotten means that the request may have run in a period that the store has lost.
+	errForgotten = errors.New("the request is older than a restore")
 )
 
 // begin starts an attempt, or returns what the request gets in place of one. That is
 // errCompleted for a replay. The request has its defaults filled in.
 func (r record) begin(req *Request, leased bool, now driver.Time) (record, error) {
+	if req.resumes != 0 && (r.revision != req.resumes || !r.unfinished()) {
+		return r, errWrongState
+	}
 	if req.Replaces != 0 && r.revision == req.Replaces && r.final() {
 		r = r.removed()
 	}
 	if err := r.mismatch(req); err != nil {
 		return r, err
 	}
-	switch r.state {
-	case StateRunning:
+	switch {
+	case r.state == StateRunning:
 		return r, ErrInProgress
-	case StateUnknown:
+	case r.state == StateUnknown:
 		return r, errHeld
-	case StateCompleted, StateFailed:
+	case r.final():
 		return r, r.finalError()
+	case r.tookSteps() && !req.InSteps:
+		return r, errNeedsSteps
+	case r.absent():
+		if err := req.checkAge(now); err != nil {
+			return r, err
+		}
 	}
+	r = r.started(req, leased, now)
+	return r, checkNotes(r.notes)
+}
 
+// recall makes an unknown record for a request that has none, and that begin found to be older
+// than a restore.
+func (r record) recall(req *Request, now driver.Time) (record, error) {
+	if !r.absent() {
+		return r, errWrongState
+	}
+	r = r.started(req, false, now)
+	r.idLost = req.OperationID == ""
+	r.beforeNoReturn = false
+	return r.interrupted(outcome{cause: "the request was first sent before a restore, which may have lost its record"}, now), nil
+}
+
+// started is the part of begin that has no guard.
+func (r record) started(req *Request, leased bool, now driver.Time) record {
 	if r.absent() || r.lost {
 		r.created, r.operationID, r.lost = now, req.OperationID, false
-		r.ttl, r.referenceTTL, r.unknownTTL = req.TTL, req.ReferenceTTL, req.UnknownTTL
+		r.ttl, r.referenceTTL, r.unknownTTL = req.TTL, req.referenceTTL(now), req.UnknownTTL
 	}
 	// These differ only if mismatches are ignored, and the response will be this request's.
 	r.kind, r.fingerprint = req.Kind, req.Fingerprint
@@ -295,11 +483,16 @@ func (r record) begin(req *Request, leased bool, now driver.Time) (record, error
 		maps.Copy(notes, r.notes)
 		r.notes = notes
 	}
+	if !r.hasInput() {
+		r.input = slices.Clone(req.Input)
+	}
+	r.label = cmp.Or(req.Label, r.label)
 	r = r.enter(StateRunning, now)
 	r.attempt++
-	r.shape, r.timeLimit = req.shape, req.Timeout
-	r.fence, r.deadline, r.leased, r.beforeNoReturn = 0, now.Add(req.Timeout), leased, req.MarksNoReturn
-	return r, checkNotes(r.notes)
+	r.shape, r.timeLimit, r.idLost = req.shape, req.Timeout, false
+	r.fence, r.deadline, r.leased = 0, now.Add(req.Timeout), leased
+	r.inSteps, r.beforeNoReturn = req.InSteps, req.MarksNoReturn || req.InSteps
+	return r
 }
 
 // mismatch returns an error if the record is another request's.
@@ -344,7 +537,9 @@ func (r record) settle(fence uint64, o outcome, now driver.Time) (record, error)
 		return r, ErrClaimLost
 	case o.state == StateUnknown:
 		return r.interrupted(o, now), nil
-	case o.state == 0 && r.attempt == 1 && !r.everUnknown:
+	case slices.ContainsFunc(r.steps, step.unclear):
+		return r, errStepUnclear
+	case o.state == 0 && r.attempt == 1 && !r.everUnknown && !r.tookSteps():
 		return r.removed(), nil
 	case o.state == 0:
 		// Only a first attempt can vouch that nothing was done. An earlier one may have used the
@@ -354,7 +549,7 @@ func (r record) settle(fence uint64, o outcome, now driver.Time) (record, error)
 		return r, invalid("an attempt cannot end as %v", o.state)
 	}
 	r.fence = 0
-	return r.end(o, now), nil
+	return r.endAttempt(o, now), nil
 }
 
 // note sets a note, for the attempt that has this fence.
@@ -365,7 +560,7 @@ func (r record) note(fence uint64, name, value string) (record, error) {
 	notes := make(map[string]string, len(r.notes)+1)
 	maps.Copy(notes, r.notes)
 	notes[name] = value
-	r.notes = notes
+	r.notes, r.progressed = notes, true
 	return r, checkNotes(notes)
 }
 
@@ -376,8 +571,107 @@ func (r record) passNoReturn(fence uint64) (record, error) {
 	if !r.heldBy(fence) || r.state != StateRunning {
 		return r, errAttemptEnded
 	}
-	r.beforeNoReturn = false
+	r.beforeNoReturn, r.progressed = false, true
 	return r, nil
+}
+
+// startStep records that the running attempt with this fence begins a step. The caller
+// has seen to it that the archive has no step of that name.
+func (r record) startStep(fence uint64, begun step, now driver.Time) (record, error) {
+	earlier, again := r.step(begun.name)
+	open := 0
+	for _, s := range r.steps {
+		if !s.finished() {
+			open++
+		}
+	}
+	switch {
+	case !r.heldBy(fence) || r.state != StateRunning:
+		return r, errAttemptEnded
+	case !r.inSteps:
+		return r, errNotInSteps
+	case slices.ContainsFunc(r.steps, step.unknown):
+		return r, errStepUnclear
+	case again && earlier.state != StateRetryable:
+		return r, errWrongState
+	case !again && len(r.steps)+r.archive.steps >= maxSteps:
+		return r, invalid("the operation has %d steps, which is the limit; split it", maxSteps)
+	case !again && open >= maxOpenSteps:
+		return r, invalid("%d steps have begun and are not finished, which is the limit; run fewer at once", maxOpenSteps)
+	}
+	begun.state, begun.attempt, begun.started = StateRunning, r.attempt, now.Sub(r.created)
+	r.stepChanges++
+	return r.withStep(begun), nil
+}
+
+// endStep records how a step of the attempt with this fence ended. An owner that is late may
+// still do so, until another attempt starts or the step has a final verdict.
+func (r record) endStep(fence uint64, name string, o outcome, now driver.Time) (record, error) {
+	s, _ := r.step(name)
+	switch {
+	case !r.heldBy(fence) || s.attempt != r.attempt || s.finished():
+		return r, ErrClaimLost
+	case o.state == StateRunning || !o.state.valid():
+		return r, invalid("a step cannot end as %v", o.state)
+	case o.state == StateUnknown && r.state != StateRunning:
+		return r, errAttemptEnded // that has been recorded, and may have had its verdict
+	}
+	r.stepChanges++
+	return r.withEnded(s, o, now).freed(now), nil
+}
+
+// archiving returns the row, with this key, to which the record's finished steps and its input can move.
+func (r *record) archiving(key string, now driver.Time) record {
+	return record{
+		id: driver.ID{Scope: archiveScope, Key: key}, state: StateCompleted, since: now, created: now,
+		fingerprint: NoFingerprint, attempt: 1, ttl: Forever,
+		operationID: r.operationID, notes: map[string]string{"scope": r.id.Scope, "key": r.id.Key},
+		steps: slices.DeleteFunc(slices.Clone(r.steps), func(s step) bool { return !s.finished() }),
+		input: r.input, archive: archive{last: r.archive.last},
+	}
+}
+
+// archivedTo leaves out what is durable in a row from archiving, for the attempt with this fence.
+func (r record) archivedTo(fence uint64, row *record) (record, error) {
+	if !r.heldBy(fence) || r.archive.last != row.archive.last {
+		return r, errWrongState
+	}
+	r.steps = slices.DeleteFunc(slices.Clone(r.steps), func(s step) bool {
+		_, moved := row.step(s.name)
+		return moved
+	})
+	r.archive = archive{
+		last: row.id.Key, rows: r.archive.rows + 1, steps: r.archive.steps + len(row.steps),
+		valueBytes: r.archive.valueBytes + row.valueBytes(), hasInput: r.hasInput(),
+	}
+	r.input = nil
+	return r, nil
+}
+
+// valueBytes returns the size of all the steps' values.
+func (r *record) valueBytes() int {
+	size := r.archive.valueBytes
+	for _, s := range r.steps {
+		size += len(s.value)
+	}
+	return size
+}
+
+// unarchived returns the record, whose archive has been read, with all of that inside it.
+func (r record) unarchived() record {
+	if r.archive.rows == 0 {
+		return r
+	}
+	moved := slices.DeleteFunc(slices.Clone(r.archived), func(s step) bool {
+		_, stillHere := r.step(s.name)
+		return stillHere
+	})
+	r.steps = append(moved, r.steps...)
+	if r.archive.hasInput {
+		r.input = r.archivedInput
+	}
+	r.archive, r.archived, r.archivedInput, r.leftArchive = archive{}, nil, nil, true
+	return r
 }
 
 // extend renews the lease of the running attempt with this fence.
@@ -415,25 +709,58 @@ func (r record) doubt(cause string, now driver.Time) (record, error) {
 	return r.interrupted(outcome{response: r.response, referenceOnly: r.responseDropped, cause: cause}, now), nil
 }
 
-// resolve applies a verdict to an unknown record. A revision other than zero must be the record's.
-func (r record) resolve(v *Verdict, revision uint64, by string, referenceOnly bool, now driver.Time) (record, error) {
+// checkVerdict is the guard that all verdicts share. A revision other than zero must be the record's.
+func (r *record) checkVerdict(v *Verdict, revision uint64, takesOne bool) error {
 	switch {
 	case !v.decides():
-		return r, errWrongState
+		return errWrongState
 	case r.absent():
-		return r, ErrNotFound
+		return ErrNotFound
 	case r.state == StateRunning:
-		return r, ErrInProgress
-	case r.state != StateUnknown:
-		return r, fmt.Errorf("%w: it is %v, and only an unknown record takes a verdict", ErrChanged, r.state)
+		return ErrInProgress
+	case !takesOne:
+		return fmt.Errorf("%w: it is %v, and only an unknown record takes this verdict", ErrChanged, r.state)
 	case revision != 0 && revision != r.revision:
-		return r, fmt.Errorf("%w: it is at revision %d, not %d; look at it again", ErrChanged, r.revision, revision)
+		return fmt.Errorf("%w: it is at revision %d, not %d; look at it again", ErrChanged, r.revision, revision)
 	}
-	r.resolvedBy, r.reason, r.resolvedAt = by, v.Reason, now
+	return nil
+}
+
+// resolve applies a verdict to an unknown record. A final one also closes an unfinished record.
+func (r record) resolve(v *Verdict, revision uint64, by string, referenceOnly bool, now driver.Time) (record, error) {
+	if err := r.checkVerdict(v, revision, r.state == StateUnknown || r.unfinished() && v.State != StateRetryable); err != nil {
+		return r, err
+	}
+	if i := slices.IndexFunc(r.steps, step.unknown); i >= 0 && v.State == StateRetryable {
+		return r, invalid("the step %q is unknown, and needs a verdict of its own; name it, as with --step", r.steps[i].name)
+	}
+	r = r.withVerdict("", v, by, now)
 	if v.State == StateRetryable {
 		return r.enter(StateRetryable, now), nil
 	}
 	return r.end(outcome{v.State, v.Response, referenceOnly, v.Reason}, now), nil
+}
+
+// resolveStep applies a verdict to an unknown step. If the whole record is in doubt, as after a
+// restore, a step that is not finished or not recorded may have run too. The archive has been read.
+func (r record) resolveStep(name string, v *Verdict, revision uint64, by string, now driver.Time) (record, error) {
+	if err := r.checkVerdict(v, revision, r.state == StateUnknown); err != nil {
+		return r, err
+	}
+	whole := r.unarchived()
+	s, recorded := whole.step(name)
+	inDoubt := r.inSteps && !r.beforeNoReturn && !s.finished() && v.State != StateRetryable && len(whole.steps) < maxSteps
+	switch {
+	case s.unknown() || inDoubt:
+	case recorded:
+		return r, fmt.Errorf("%w: its step %q is %v, and only an unknown step takes a verdict", ErrChanged, name, s.state)
+	default:
+		return r, fmt.Errorf("%w: it has no step %q; 'onceward inspect' lists its steps", ErrChanged, name)
+	}
+	s.resolvedBy, s.reason = by, v.Reason
+	r.stepChanges++
+	r = r.withVerdict(name, v, by, now)
+	return r.withEnded(s, outcome{state: v.State, response: v.Response, cause: v.Reason}, now).freed(now), nil
 }
 
 // purge removes a record that is not running.
@@ -444,11 +771,11 @@ func (r record) purge() (record, error) {
 	return r.removed(), nil
 }
 
-// setAside returns a copy, under a key that no request has, of an unknown record that no longer
-// holds its own key against req. A client cannot choose another derived key, so after the
+// setAside returns a copy, under a key that no request has, of an unknown or unfinished record that
+// no longer holds its own key against req. A client cannot choose another derived key, so after the
 // retention its request is a new one.
 func (r record) setAside(req *Request, now driver.Time) (record, error) {
-	if !req.DerivedKey || r.state != StateUnknown || now < r.after(max(r.ttl, r.referenceTTL)) {
+	if !req.DerivedKey || r.state != StateUnknown && !r.unfinished() || now < r.after(max(r.ttl, r.referenceTTL)) {
 		return r, errWrongState
 	}
 	suffix := fmt.Sprintf("#%d", r.revision)
@@ -472,9 +799,96 @@ func (r record) enter(state State, now driver.Time) record {
 	r.deadline, r.leased, r.ownerless = 0, false, false
 	if r.final() {
 		r.fence, r.unknownTTL, r.beforeNoReturn = 0, 0, false
-		r.shape, r.timeLimit = "", 0
+		r = r.unarchived()
+		r.shape, r.timeLimit, r.label, r.input, r.progressed = "", 0, "", nil, false
+		r.steps = slices.Clone(r.steps)
+		for i := range r.steps {
+			r.steps[i].value = nil
+		}
 	}
 	return r
+}
+
+// withStep returns the record with a step added or replaced.
+func (r record) withStep(s step) record {
+	r.steps = slices.Clone(r.steps)
+	if i := slices.IndexFunc(r.steps, func(other step) bool { return other.name == s.name }); i >= 0 {
+		r.steps[i] = s
+	} else {
+		r.steps = append(r.steps, s)
+	}
+	return r
+}
+
+// withEnded gives a step its outcome. Only the word that nothing happened is no progress.
+func (r record) withEnded(s step, o outcome, now driver.Time) record {
+	r.progressed = r.progressed || o.state != StateRetryable
+	s.state, s.failure, s.ended = o.state, o.cause, now.Sub(r.created)
+	switch {
+	case o.state == StateUnknown && s.repeatable:
+		s.state = StateRetryable
+	case o.state == StateCompleted && !o.referenceOnly:
+		s.value = slices.Clone(o.response.Body)
+	}
+	if o.state == StateCompleted {
+		s.failure = ""
+	}
+	if s.finished() {
+		s.repeatable, s.shape = false, ""
+	}
+	return r.withStep(s)
+}
+
+// interruptSteps ends the steps that are running.
+func (r record) interruptSteps(cause string, now driver.Time) record {
+	for _, s := range r.steps {
+		if s.state == StateRunning {
+			r = r.withEnded(s, outcome{state: StateUnknown, cause: cause}, now)
+		}
+	}
+	return r
+}
+
+// inDoubt reports whether the record needs a verdict if its attempt ends without an outcome.
+func (r *record) inDoubt() bool {
+	return !r.beforeNoReturn || slices.ContainsFunc(r.steps, step.unclear)
+}
+
+// freed makes an unknown record retryable if nothing about it is in doubt any more.
+func (r record) freed(now driver.Time) record {
+	if r.state == StateUnknown && !r.inDoubt() {
+		return r.enter(StateRetryable, now)
+	}
+	return r
+}
+
+func (r record) withVerdict(step string, v *Verdict, by string, now driver.Time) record {
+	r.resolvedBy, r.reason, r.resolvedAt = by, v.Reason, now
+	r.progressed = r.progressed || v.MayHaveHappened
+	return r.withHistory(historyEntry{started: -1, step: step, state: v.State, cause: v.Reason, by: by}, now)
+}
+
+// withHistory adds an entry. A full history gives up its second.
+func (r record) withHistory(e historyEntry, now driver.Time) record {
+	e.at, e.attempt, e.cause = now.Sub(r.created), r.attempt, redact.ClipTo(e.cause, maxHistoryCauseBytes)
+	r.history = append(slices.Clone(r.history), e)
+	if len(r.history) > maxHistory {
+		r.history = slices.Delete(r.history, 1, 2)
+	}
+	return r
+}
+
+// endAttempt is end for an attempt. A first one that is final needs no history.
+func (r record) endAttempt(o outcome, now driver.Time) record {
+	r = r.interruptSteps(o.cause, now)
+	if len(r.history) > 0 || o.state == StateRetryable || o.state == StateUnknown {
+		entry := historyEntry{started: -1, state: o.state, cause: o.cause}
+		if r.state == StateRunning {
+			entry.started = max(r.since.Sub(r.created), 0)
+		}
+		r = r.withHistory(entry, now)
+	}
+	return r.end(o, now)
 }
 
 // end enters the outcome's state. A retryable record has no response, and a completed one
@@ -496,10 +910,10 @@ func (r record) end(o outcome, now driver.Time) record {
 // interrupted ends an attempt that did not say what became of it.
 func (r record) interrupted(o outcome, now driver.Time) record {
 	o.state = StateRetryable
-	if !r.beforeNoReturn {
+	if r.inDoubt() {
 		o.state, r.everUnknown = StateUnknown, true
 	}
-	return r.end(o, now)
+	return r.endAttempt(o, now)
 }
 
 // heldBy reports whether the attempt with this fence may still write.
@@ -517,10 +931,15 @@ func (r *record) overdue(now driver.Time) bool { return r.state == StateRunning 
 // been running in a backup, so a final state always follows it. Any other that was never
 // unknown itself does not: it would let the work run again without a verdict.
 func (r *record) follows(earlier *record) bool {
-	if earlier.final() || !r.final() && earlier.everUnknown && !r.everUnknown {
+	switch {
+	case earlier.final():
 		return false
+	case !r.final() && (earlier.everUnknown && !r.everUnknown || r.stepChanges < earlier.stepChanges):
+		return false
+	case r.attempt != earlier.attempt:
+		return r.attempt > earlier.attempt
 	}
-	return r.attempt > earlier.attempt || r.attempt == earlier.attempt && r.stage() > earlier.stage()
+	return r.stepChanges > earlier.stepChanges || r.stage() > earlier.stage()
 }
 
 // stage orders what one attempt can pass through.

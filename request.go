@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"maps"
 	"math"
 	"slices"
@@ -21,6 +22,12 @@ const (
 	MaxKeyBytes   = driver.MaxKeyBytes
 )
 
+// The largest Request.Input and Request.Label, in bytes.
+const (
+	MaxInputBytes = 1 << 20
+	MaxLabelBytes = 1024
+)
+
 // Forever is a retention that never ends.
 const Forever time.Duration = math.MaxInt64
 
@@ -28,6 +35,11 @@ const (
 	maxNameBytes = 255 // a kind, an operation ID, a note's name, who resolved a record
 	maxNotes     = 64
 	maxNoteBytes = 4096
+
+	// maxClockLead is how far in the future a new request's FirstSent may be.
+	maxClockLead = day
+	// maxTransit is how much older a request may be when it arrives than its sender said.
+	maxTransit = time.Minute
 )
 
 // Request names one operation. Every retry of it has the same Scope, Key, Kind
@@ -46,6 +58,20 @@ type Request struct {
 	// Two requests that name different ones are a mismatch, even under IgnoreMismatch; one
 	// that names none matches any. Only a digest is stored.
 	Destination string
+	// Label tells an operator what the request was, such as "POST /orders/{id}". It is
+	// kept until the record is final, and is not compared.
+	Label string
+	// Input is what a [Resumer] needs to finish the work without its client. It is kept until
+	// the record is final, and until then the record does not expire. Only the first one counts.
+	Input []byte
+
+	// FirstSent is when the request was first sent, by the sender's clock, and must be the same on
+	// every retry. With it, a retry that comes after its record has gone gets [ErrTooOld], and one
+	// whose record a restore may have lost becomes unknown. Without it, both run again.
+	FirstSent time.Time
+	// Age, if set, takes the place of FirstSent: it is how long ago that was. A sender that
+	// measures it with a monotonic clock needs no wall clock.
+	Age time.Duration
 
 	// TTL is how long the outcome is kept once it is known. Only the first
 	// request's retentions count. The default is Options.TTL.
@@ -78,6 +104,9 @@ type Request struct {
 	// [Claim.MarkNoReturn]. A failure or crash before that leaves the record
 	// retryable and not unknown.
 	MarksNoReturn bool
+	// InSteps declares that every effect of the work is inside a [Step]. A failure or crash
+	// between steps leaves the record retryable, and the next attempt resumes there.
+	InSteps bool
 
 	// OperationID, if set, replaces the random one of a new record. One derived
 	// from your own data is still the same after the file is lost or restored.
@@ -97,6 +126,52 @@ type Request struct {
 
 	// shape is set by Do: see record.shape.
 	shape string
+	// resumes is set for a resumer: the attempt begins only on the record with this revision.
+	resumes uint64
+	// sent is FirstSent or Age in store time, and restored is when the store last accepted a gap.
+	sent, restored driver.Time
+}
+
+func (r *Request) hasAge() bool { return r.Age > 0 || !r.FirstSent.IsZero() }
+
+// locate finds when the request was first sent, in the time of a store whose zero was at epoch.
+func (r *Request) locate(now driver.Time, epoch time.Time, restored driver.Time) {
+	const century = 100 * 365 * day // beyond any retention but Forever, and far from overflow
+	age := r.Age
+	if age == 0 {
+		age = epoch.Add(time.Duration(now)).Sub(r.FirstSent)
+	}
+	r.sent, r.restored = now-driver.Time(min(max(age, -century), century)), restored
+}
+
+// checkAge returns why the lack of a record does not show that the request is new, or nil.
+func (r *Request) checkAge(now driver.Time) error {
+	if !r.hasAge() {
+		return nil
+	}
+	age, retention := now.Sub(r.sent), max(r.TTL, r.ReferenceTTL)
+	if r.Age > 0 {
+		retention -= min(retention/100, maxTransit)
+	}
+	switch {
+	case age >= retention:
+		return fmt.Errorf("%w: it was first sent %v ago, and outcomes are kept for %v; find out whether it took effect before you send it as a new request",
+			ErrTooOld, age.Round(time.Second), max(r.TTL, r.ReferenceTTL))
+	case age < -maxClockLead:
+		return invalid("the request says that it was first sent %v from now; set the clock of its sender, or of this machine", (-age).Round(time.Second))
+	case r.restored != 0 && r.sent <= r.restored:
+		return errForgotten
+	}
+	return nil
+}
+
+// referenceTTL returns ReferenceTTL, lengthened if the sender's clock is ahead. The record then
+// lasts until its retries are too old.
+func (r *Request) referenceTTL(now driver.Time) time.Duration {
+	if !r.hasAge() || r.sent <= now {
+		return r.ReferenceTTL
+	}
+	return r.sent.Add(max(r.TTL, r.ReferenceTTL)).Sub(now)
 }
 
 func (r *Request) id() driver.ID { return driver.ID{Scope: r.Scope, Key: r.Key} }
@@ -124,7 +199,10 @@ func (r *Request) prepare(opts *Options) error {
 	return errors.Join(
 		checkSize("Kind", r.Kind, maxNameBytes),
 		checkSize("OperationID", r.OperationID, maxNameBytes),
+		checkSize("Label", r.Label, MaxLabelBytes),
+		checkSize("Input", r.Input, MaxInputBytes),
 		checkNotes(r.Notes),
+		orDefault("Age", &r.Age, 0),
 		orDefault("TTL", &r.TTL, opts.TTL),
 		orDefault("ReferenceTTL", &r.ReferenceTTL, 0),
 		orDefault("UnknownTTL", &r.UnknownTTL, opts.UnknownTTL),
@@ -146,13 +224,15 @@ func checkID(id driver.ID) error {
 	switch {
 	case id.Scope == "":
 		return invalid("Scope is empty; name the tenant or account, or use one fixed scope for everybody")
+	case id.Scope == archiveScope:
+		return invalid("the scope %q is the store's own; choose another", id.Scope)
 	case id.Key == "":
 		return invalid("Key is empty; give each operation a key of its own")
 	}
 	return errors.Join(checkSize("Scope", id.Scope, MaxScopeBytes), checkSize("Key", id.Key, MaxKeyBytes))
 }
 
-func checkSize(name, value string, limit int) error {
+func checkSize[T string | []byte](name string, value T, limit int) error {
 	if len(value) > limit {
 		return invalid("%s has %d bytes, and the limit is %d; shorten it or use a digest", name, len(value), limit)
 	}

@@ -1,3 +1,16 @@
+// Package onceward is an idempotency store that lives in a file. A client times out
+// and retries; the work happens once, and the retry gets the first answer.
+//
+// Within one scope and one retention window, the work behind a key starts at most once,
+// unless somebody who knows says that it may run again: the work itself, a [Reconciler]
+// or an operator. No timer, crash or error says so for them. When the store cannot
+// protect work, the work does not run.
+//
+// [Open] a store once, and run work under [Do]. A crash in the middle leaves the record
+// unknown, until a reconciler or the onceward command gives a verdict. Work whose data
+// lives in the same file can use [DoTx], which leaves nothing unknown. Work with several
+// effects puts each in a [Step], and resumes where it stopped. For net/http, see package oncehttp;
+// for tests, oncetest.
 package onceward
 
 import (
@@ -6,11 +19,14 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/ctxmutex"
 	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/lifecycle"
 	"github.com/onceward/onceward/internal/logonce"
 	"github.com/onceward/onceward/internal/uuid"
 )
@@ -25,12 +41,17 @@ type Store struct {
 	maintainer driver.Maintainer
 	transactor transactor
 
-	life     lifecycle
+	life     lifecycle.Life
 	owners   owners
 	watchers watchers
 	lookups  lookups
+	resumes  resumes
+	archives archives
 	counters counters
 	faults   logonce.Faults
+
+	// restored is the store time at which a gap was last accepted, or zero.
+	restored atomic.Int64
 
 	// One sweep, one job of maintenance and one write transaction run at a time. So a
 	// reservation queues behind one transaction, and not behind all of them.
@@ -76,10 +97,11 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 		return nil, err
 	}
 	s := &Store{opts: opts, sweeping: ctxmutex.New(), maintaining: ctxmutex.New()}
-	s.life.init()
+	s.life.Init()
 	s.owners.claims, s.owners.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
 	s.watchers.byID, s.watchers.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)
 	s.lookups.byID = map[driver.ID]*lookup{}
+	s.resumes.slots = make(chan struct{}, opts.ReconcileConcurrency)
 	d, err := connect(opts.driverConfig(records{s}))
 	if err != nil {
 		return nil, err
@@ -94,7 +116,10 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 			return nil, errors.Join(fmt.Errorf("recovering %q: %w", file.Path(), err), d.Close())
 		}
 	}
-	go s.life.closeAtEnd(d)
+	if err := s.loadRestored(context.Background()); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
+	go s.life.CloseAtEnd(d)
 	return s, nil
 }
 
@@ -110,6 +135,90 @@ type noLimit struct{}
 
 func (noLimit) Admit(bool) error { return nil }
 
+// startTasks begins the background work.
+func (s *Store) startTasks() {
+	if s.isShared() {
+		s.life.Go(s.watchReplicas)
+	}
+	if s.opts.ReadOnly || s.maintainer.Wrecked() {
+		return
+	}
+	s.logGap()
+	tasks := []func(context.Context){s.expireClaims}
+	if housekeeper, ok := s.driver.(driver.Housekeeper); ok {
+		tasks = append(tasks, housekeeper.Tasks()...)
+	}
+	if s.isShared() {
+		tasks = append(tasks, s.recoverOrphans, s.recoverForgotten)
+	}
+	tasks = append(tasks, s.sweepInBackground)
+	if len(s.opts.Reconcilers) > 0 {
+		tasks = append(tasks, s.reconcileInBackground)
+	}
+	if len(s.opts.Resumers) > 0 {
+		tasks = append(tasks, s.resumeInBackground)
+	}
+	if s.isShared() && s.opts.Reconcilers[""] != nil {
+		s.opts.Logger.Warn("onceward: the reconciler for records without a kind is not asked in the background, " +
+			"because in a shared database they may be another service's; give the requests a Kind, and register it under that")
+	}
+	scheduler := ability[driver.Scheduler](s.driver, &s.life)
+	for _, task := range tasks {
+		scheduler.Schedule(func() { task(s.life.Background) })
+	}
+}
+
+// Hold keeps the store open and locked until release is called, as running work does: Shutdown
+// waits for it, and Close does not. It fails with [ErrClosed] once the store is stopping.
+func (s *Store) Hold() (release func(), err error) {
+	if !s.life.Hold(true) {
+		return nil, ErrClosed
+	}
+	return sync.OnceFunc(func() { s.life.Release(true) }), nil
+}
+
+// Context ends when [Store.Close] is called, or when a shutdown is over. Work under [Store.Hold] should end with it.
+func (s *Store) Context() context.Context { return s.life.Work }
+
+// Go runs task in the background for the rest of the store's life. Its context ends when nothing
+// holds the store any more, and the lock is kept until it returns. If that time has come already,
+// Go runs it at once, so that it can clean up.
+func (s *Store) Go(task func(context.Context)) { s.life.Go(task) }
+
+// Shutdown refuses new reservations, waits for running work, claims and
+// reconcilers to end, and closes the file. Replays are served meanwhile.
+//
+// If ctx ends first, Shutdown returns its error. The file stays locked while
+// anything still runs, and closes by itself afterwards. Call Close to cancel
+// what is left.
+func (s *Store) Shutdown(ctx context.Context) error {
+	if err := s.outsideTx(ctx); err != nil {
+		return err
+	}
+	s.life.Stop()
+	return s.life.Wait(ctx)
+}
+
+// Close cancels the contexts of running work and reconcilers, and does not wait
+// for them. If there are none, the file is closed when it returns. Otherwise the
+// file stays locked, and the work can still record its outcome, until the last
+// of them returns: a second process must not take it for dead.
+//
+// Claims taken by hand do not keep the file open, and become unknown.
+func (s *Store) Close() error {
+	busy := s.life.Stop()
+	s.life.CancelWork(ErrClosed)
+	for _, c := range s.owners.list() {
+		if c.leased {
+			s.dismiss(c)
+		}
+	}
+	if busy {
+		return nil
+	}
+	return s.life.Wait(context.Background())
+}
+
 // Driver returns what keeps the records, for a package that uses its other abilities.
 // Rows must be written through the store alone.
 func (s *Store) Driver() driver.Driver { return s.driver }
@@ -117,7 +226,7 @@ func (s *Store) Driver() driver.Driver { return s.driver }
 // Options returns the store's options, with their defaults filled in.
 func (s *Store) Options() Options {
 	opts := s.opts
-	opts.Reconcilers = maps.Clone(opts.Reconcilers)
+	opts.Reconcilers, opts.Resumers = maps.Clone(opts.Reconcilers), maps.Clone(opts.Resumers)
 	return opts
 }
 
@@ -196,11 +305,18 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 		wait    *waiter
 		asked   bool
 	)
+	if req.hasAge() {
+		req.locate(arrived, s.driver.Epoch(), driver.Time(s.restored.Load()))
+	}
 	defer func() { wait.stop() }()
 	for {
 		var answer error
 		read := func() (record, error) { return s.loadFor(ctx, req) }
 		rec, err := s.update(ctx, read, func(rec record, now driver.Time) (next record, err error) {
+			if _, err := rec.setAside(req, now); err == nil {
+				answer = errOutlived
+				return rec, answer
+			}
 			next, answer = rec.begin(req, leased, now)
 			if answer != nil {
 				return next, answer
@@ -215,8 +331,24 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 		case err == nil:
 			s.noteStart(ctx, &rec, arrived)
 			return nil, nil
-		case answer == nil || errors.Is(answer, ErrInvalid):
+		case answer == nil || errors.Is(answer, ErrInvalid) || errors.Is(answer, errNeedsSteps):
 			return nil, s.refuse(ctx, req, err)
+		case req.resumes != 0:
+			return nil, answer
+
+		case errors.Is(answer, errOutlived):
+			if err := s.setAside(ctx, rec, req); err != nil {
+				return nil, s.refuse(ctx, req, err)
+			}
+			continue
+		case errors.Is(answer, errForgotten):
+			if err := s.recall(ctx, req); err != nil {
+				return nil, s.refuse(ctx, req, err)
+			}
+			continue
+		case errors.Is(answer, ErrTooOld):
+			s.notify(ctx, EventTooOld, &record{id: req.id(), kind: req.Kind}, answer)
+			return nil, answer
 
 		case errors.Is(answer, ErrInProgress) && req.Wait > 0 && wait == nil:
 			// Start watching, then look again, so that no change falls in between.
@@ -232,14 +364,9 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 				answer = fmt.Errorf("%w: %w", answer, ctx.Err())
 			}
 
-		case rec.state == StateUnknown && !asked:
+		case errors.Is(answer, ErrOutcomeUnknown) && !asked:
 			asked = true
-			if freed, err := s.setAside(ctx, rec, req); err != nil {
-				return nil, s.refuse(ctx, req, err)
-			} else if freed {
-				continue
-			}
-			if errors.Is(answer, ErrOutcomeUnknown) && s.lookUp(ctx, &rec, s.reconcilerForRetry(&rec, req), driver.Never) == resolved {
+			if s.lookUp(ctx, &rec, s.kindForRetry(&rec, req), driver.Never) == resolved {
 				continue
 			}
 		}
@@ -254,21 +381,46 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 	}
 }
 
-// setAside frees the key of an unknown record, which it first copies to another key, if the
-// request is a new one. It reports whether the record is no longer as it was read.
-func (s *Store) setAside(ctx context.Context, rec record, req *Request) (changed bool, err error) {
-	aside, err := rec.setAside(req, s.driver.Now())
+// errOutlived means that a record no longer holds its derived key.
+var errOutlived = errors.New("the key is a new request's")
+
+// setAside frees the key of an unknown or unfinished record, which it first copies to another key.
+func (s *Store) setAside(ctx context.Context, rec record, req *Request) error {
+	whole, err := s.readArchive(ctx, rec)
 	if err != nil {
-		return false, nil //nolint:nilerr // the record holds its key
+		return err
+	}
+	aside, err := whole.unarchived().setAside(req, s.driver.Now())
+	if err != nil {
+		return nil //nolint:nilerr // the record has changed, and the caller reads it again
 	}
 	// A conflict means that another request has taken the same step.
-	for _, next := range []record{aside, rec.removed()} {
+	for _, next := range []record{aside, whole.removed()} {
 		if err := s.write(ctx, &next); err != nil && !errors.Is(err, driver.ErrConflict) {
-			return false, err
+			return err
 		}
 	}
-	s.opts.Logger.Warn("onceward: a derived key is used again after its retention, and its unknown record has a new key", aside.attrs()...)
-	return true, nil
+	s.opts.Logger.Warn("onceward: a derived key is used again after its retention, and its "+rec.state.String()+" record has a new key", aside.attrs()...)
+	return nil
+}
+
+// recall stores the unknown record of a request that is older than a restore.
+func (s *Store) recall(ctx context.Context, req *Request) error {
+	rec, err := s.updateKey(ctx, req.id(), func(rec record, now driver.Time) (record, error) {
+		next, err := rec.recall(req, now)
+		if err != nil {
+			return rec, err
+		}
+		next.operationID = cmp.Or(next.operationID, uuid.New().String())
+		return next, s.limiter.Admit(true)
+	})
+	if errors.Is(err, errWrongState) {
+		return nil // a duplicate has done it
+	}
+	if err == nil {
+		s.noteInterrupted(ctx, &rec)
+	}
+	return err
 }
 
 // refuse explains why a request got neither a claim nor an answer.
@@ -289,6 +441,9 @@ func (s *Store) Get(ctx context.Context, scope, key string) (*Record, error) {
 		return nil, err
 	}
 	rec, err := s.load(ctx, id)
+	if err == nil {
+		rec, err = s.readArchive(ctx, rec)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -301,7 +456,7 @@ func (s *Store) Get(ctx context.Context, scope, key string) (*Record, error) {
 
 // Health returns nil if the store takes new reservations, and otherwise the reason why not.
 func (s *Store) Health(ctx context.Context) error {
-	if s.life.stopping() {
+	if s.life.Stopping() {
 		return ErrClosed
 	}
 	if err := s.outsideTx(ctx); err != nil {
@@ -428,8 +583,14 @@ func (s *Store) afterCommit(start time.Time, recs []*record, swaps []*driver.Swa
 		wrote = true
 		rec.revision, rec.startUnder = swaps[i].Row.Revision, 0
 		rec.fence = cmp.Or(rec.fence, rec.revision)
-		if rec.state == StateUnknown && s.reconcilerFor(rec) != nil {
+		if rec.state == StateUnknown && s.canReconcile(rec, rec.kind) {
 			s.lookups.fresh.Store(true)
+		}
+		if s.canResume(rec) {
+			s.resumes.fresh.Store(true)
+		}
+		if rec.leftArchive {
+			s.archives.stale.Store(true)
 		}
 		s.watchers.wake(rec.id)
 	}

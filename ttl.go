@@ -57,7 +57,7 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 			q.Limit = int(min(max(2*(s.count(EventStarted)-made), minSweepBatch), maxSweepBatch))
 		}
 	}
-	return total, bulkErr
+	return total, errors.Join(bulkErr, s.sweepArchives(ctx))
 }
 
 // sweepBatch writes each row as retention leaves it. The write is on the revision
@@ -167,6 +167,11 @@ func (s *Store) Purge(ctx context.Context, f Filter) (Purged, error) {
 			}
 		}
 	}
-	err := flush()
-	return result, cmp.Or(err, damage)
+	if err := flush(); err != nil {
+		return result, err
+	}
+	if err := s.dropStaleArchives(ctx); err != nil {
+		return result, err
+	}
+	return result, damage
 }

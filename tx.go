@@ -31,6 +31,7 @@ type Tx struct {
 	store       *Store
 	file        *filestore.Tx
 	operationID string
+	trace       string
 	// refusal is why no constraint or message may be added. It is nil under a reservation.
 	refusal error
 	// broken is the error of a constraint or a message that is missing or half made.
@@ -119,7 +120,7 @@ func (s *Store) View(ctx context.Context, fn func(context.Context, *Tx) error) e
 	if err := s.checkTx(ctx); err != nil {
 		return err
 	}
-	defer s.life.visit()() // reads go on while Shutdown waits, as replays do
+	defer s.life.Visit()() // reads go on while Shutdown waits, as replays do
 	run := txRun{tx: Tx{store: s}}
 	err := s.transactor.View(ctx, func(file *filestore.Tx) error { return run.call(ctx, file, fn) })
 	run.raise()
@@ -159,7 +160,7 @@ func (r *txRun) update(ctx context.Context, id driver.ID, steps func(*filestore.
 	s := r.tx.store
 	if !r.settles {
 		var cancel context.CancelFunc
-		ctx, cancel = s.untilClose(ctx)
+		ctx, cancel = s.life.UntilClose(ctx)
 		defer cancel()
 	}
 	err := s.transactor.Update(ctx, id, r.settles, steps)
@@ -168,7 +169,7 @@ func (r *txRun) update(ctx context.Context, id driver.ID, steps func(*filestore.
 		r.err = nil // it may rest on writes that never became durable
 	}
 	if errors.Is(err, context.Canceled) {
-		return cmp.Or(context.Cause(s.life.work), err)
+		return cmp.Or(context.Cause(s.life.Work), err)
 	}
 	return err
 }
@@ -177,10 +178,10 @@ func (r *txRun) update(ctx context.Context, id driver.ID, steps func(*filestore.
 // unwinds through them, and they roll back and unlock in deferred calls.
 func (r *txRun) call(ctx context.Context, file *filestore.Tx, fn func(context.Context, *Tx) error) error {
 	s := r.tx.store
-	if err := errors.Join(ctx.Err(), context.Cause(s.life.work)); err != nil && !r.settles {
+	if err := errors.Join(ctx.Err(), context.Cause(s.life.Work)); err != nil && !r.settles {
 		return err
 	}
-	ctx, cancel := s.untilClose(context.WithValue(ctx, txKey{s}, &r.tx))
+	ctx, cancel := s.life.UntilClose(context.WithValue(ctx, txKey{s}, &r.tx))
 	defer cancel()
 
 	r.tx.file, r.err, r.rolledBack = file, errAborted, true
@@ -237,6 +238,7 @@ func DoTx[T any](ctx context.Context, s *Store, req Request, work func(context.C
 	if err := errors.Join(s.checkTx(ctx), checkResult[T]()); err != nil {
 		return v, false, err
 	}
+	req.InSteps = false // it has none, so it must not resume an operation that has
 	var first T
 	op := txOperation{store: s, req: &req, work: encoding(s, work, &first)}
 	rec, err := s.reserveOrReplay(ctx, &req, false, func(begun record) (record, error) { return op.start(ctx, begun) })
@@ -278,7 +280,7 @@ type txOperation struct {
 }
 
 // start makes a whole attempt, of which only the outcome is ever stored.
-func (op *txOperation) start(ctx context.Context, begun record) (record, error) {
+func (op *txOperation) start(ctx context.Context, begun record) (done record, err error) {
 	s := op.store
 	leave, err := s.enterTx()
 	if err != nil {
@@ -286,8 +288,10 @@ func (op *txOperation) start(ctx context.Context, begun record) (record, error) 
 	}
 	defer leave()
 
-	run := txRun{tx: Tx{store: s, operationID: begun.operationID}}
-	done, err := run.complete(ctx, begun.id, func(file *filestore.Tx, stored record) (record, error) {
+	ctx, endSpan := s.startAttemptSpan(ctx, &begun)
+	defer func() { endSpan(done.state, err) }()
+	run := txRun{tx: Tx{store: s, operationID: begun.operationID, trace: begun.trace}}
+	done, err = run.complete(ctx, begun.id, func(file *filestore.Tx, stored record) (record, error) {
 		if stored.revision != begun.revision {
 			return stored, driver.ErrConflict
 		}
@@ -403,15 +407,15 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 	if err := s.checkTx(ctx); err != nil {
 		return err
 	}
-	defer s.life.visit()() // once the store is stopping, it is the claim that keeps it open
+	defer s.life.Visit()() // once the store is stopping, it is the claim that keeps it open
 	if err := c.lock(ctx); err != nil {
 		return err
 	}
 	defer c.writing.Unlock()
+	run := txRun{tx: Tx{store: s, operationID: c.operationID, trace: c.rec.trace}, settles: true}
 	c.mu.Unlock() // so that finish can read the claim
 
 	ctx = context.WithoutCancel(ctx)
-	run := txRun{tx: Tx{store: s, operationID: c.operationID}, settles: true}
 	defer func() { // also when finish has panicked
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -423,8 +427,8 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 	)
 	done, err := run.complete(ctx, c.id, func(file *filestore.Tx, stored record) (_ record, err error) {
 		stored = stored.at(s.driver.Now())
-		if !stored.heldBy(c.fence) {
-			return stored, ErrClaimLost // before finish runs
+		if _, err := stored.settle(c.fence, outcome{state: StateCompleted}, s.driver.Now()); err != nil {
+			return stored, err // before finish runs
 		}
 		if resp, err = run.respond(ctx, file, finish); err != nil {
 			return stored, err
@@ -441,6 +445,8 @@ func (c *Claim) CompleteTx(ctx context.Context, finish func(context.Context, *Tx
 		c.progress.Uncommitted = c.conclude(ctx, &from, true, nil)
 	case run.err != nil:
 		return run.err
+	case errors.Is(err, errStepUnclear):
+		return err
 	case errors.Is(err, driver.ErrInDoubt):
 		c.progress.Uncommitted = commitInDoubt(c.conclude(ctx, &from, true, err))
 	case errors.Is(err, ErrClaimLost):
@@ -465,8 +471,19 @@ func (c *Claim) CompleteIn(ctx context.Context, resp Response, join func(driver.
 	}
 	defer c.unlock()
 	var from record
+	err = c.updateIn(ctx, tx, c.settling(outcome{state: StateCompleted, response: resp}, &from))
+	if err != nil && !errors.Is(err, ErrClaimLost) && !errors.Is(err, driver.ErrInDoubt) {
+		return err
+	}
+	return c.conclude(ctx, &from, true, err)
+}
+
+// updateIn is [Claim.update] as the last write of the application's transaction, which it commits.
+func (c *Claim) updateIn(ctx context.Context, tx driver.Transaction, change transition) error {
+	s, tried := c.store, false
 	read := func() (record, error) {
-		if from.id != c.id { // the first try
+		if !tried {
+			tried = true
 			return c.rec, nil
 		}
 		row, err := tx.Get(ctx, c.id)
@@ -475,7 +492,7 @@ func (c *Claim) CompleteIn(ctx context.Context, resp Response, join func(driver.
 		}
 		return s.decode(&row)
 	}
-	rec, err := s.update(ctx, read, c.settling(outcome{state: StateCompleted, response: resp}, &from), func(rec record) (record, error) {
+	rec, err := s.update(ctx, read, change, func(rec record) (record, error) {
 		start, swap := time.Now(), rec.swap()
 		tx.Commit(ctx, swap)
 		s.afterCommit(start, []*record{&rec}, []*driver.Swap{swap})
@@ -483,8 +500,6 @@ func (c *Claim) CompleteIn(ctx context.Context, resp Response, join func(driver.
 	})
 	if err == nil {
 		c.rec = rec
-	} else if !errors.Is(err, ErrClaimLost) && !errors.Is(err, driver.ErrInDoubt) {
-		return err
 	}
-	return c.conclude(ctx, &from, true, err)
+	return err
 }

@@ -172,6 +172,8 @@ type Query struct {
 	Scope string
 	// DueBy, if not zero, ends a scan by due time after the rows due by then.
 	DueBy Time
+	// DueFrom, if not zero, starts a scan by due time at the rows due then.
+	DueFrom Time
 	// After is the Next of the page before, or nil for the first page.
 	After []byte
 	Limit int

@@ -85,7 +85,11 @@ func TestCopyKeepsEveryRecordThroughEveryPairOfKinds(t *testing.T) {
 		// Each store has its own clock, so all of a record's times move a little, and together.
 		moved := got.UpdatedAt.Sub(was.UpdatedAt)
 		assert.Less(t, moved.Abs(), 10*time.Second)
-		for _, at := range []*time.Time{&was.CreatedAt, &was.UpdatedAt, &was.ErrorAt, &was.ExpiresAt} {
+		times := []*time.Time{&was.CreatedAt, &was.UpdatedAt, &was.ErrorAt, &was.ExpiresAt}
+		for i := range was.History {
+			times = append(times, &was.History[i].StartedAt, &was.History[i].At)
+		}
+		for _, at := range times {
 			if !at.IsZero() {
 				*at = at.Add(moved)
 			}

@@ -66,6 +66,9 @@ func parseCursor(b []byte) (due, revision int64, scope, key []byte) {
 
 func (b *backend) Scan(ctx context.Context, q driver.Query) (p driver.Page, err error) {
 	due, revision, scope, key := parseCursor(q.After)
+	if q.After == nil && q.DueFrom != 0 {
+		due = int64(q.DueFrom)
+	}
 	st := statement{sql: scans[q.Set], args: []any{q.Limit, driver.MaxPageBytes, scope, key}}
 	switch {
 	case q.Set == driver.UnknownByDue || q.Set == driver.SettledByDue:

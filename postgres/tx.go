@@ -43,11 +43,37 @@ func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, w
 	})
 }
 
+// StepTx is [onceward.Step] for a step whose only effect is in the store's database. work gets a
+// transaction from the store's pool, which StepTx commits together with the step, so the step is
+// never unknown. Any error or panic rolls the transaction back, and the next attempt runs the step
+// again; an error wrapped by [onceward.Final] fails it for good. The transaction must stay at
+// READ COMMITTED if other steps run beside it.
+func StepTx[T any](ctx context.Context, c *onceward.Claim, name string, work func(ctx context.Context, tx pgx.Tx, stepID string) (T, error)) (T, error) {
+	var t transaction
+	defer func() {
+		if t.tx != nil {
+			t.rollBack(t.tx)
+		}
+	}()
+	return onceward.StepIn(ctx, c, name, func(ctx context.Context, d driver.Driver, stepID string) (v T, _ driver.Transaction, err error) {
+		own, ok := d.(ownDriver)
+		if !ok {
+			return v, nil, fmt.Errorf("onceward: postgres.StepTx needs a store from postgres.Open; for a file, use onceward.StepTx: %w", errors.ErrUnsupported)
+		}
+		t.backend = own.unwrap()
+		if t.tx, err = t.pool.Begin(ctx); err != nil {
+			return v, nil, err
+		}
+		v, err = work(ctx, workTx{t.tx}, stepID)
+		return v, &t, err
+	})
+}
+
 // workTx keeps work from committing its effect without the record.
 type workTx struct{ pgx.Tx }
 
 func (workTx) Commit(context.Context) error {
-	return fmt.Errorf("%w: DoTx commits this transaction; return from the work instead", onceward.ErrInvalid)
+	return fmt.Errorf("%w: this transaction is committed with its record; return from the work instead", onceward.ErrInvalid)
 }
 
 // Commit completes the claim inside tx, and commits tx. Call it in place of tx.Commit:
@@ -114,8 +140,9 @@ func (t *transaction) Get(ctx context.Context, id driver.ID) (driver.Row, error)
 // the commit does not follow, as when the replica is paused or cut off.
 const completeSQL = `
 WITH updated AS (
-	UPDATE onceward.records SET revision = nextval('onceward.revisions'), lease = NULL, state = $7, checksum = $8, data = $9,
-		since = $10 + lag, due = least($11, 9223372036854775807 - lag) + lag
+	UPDATE onceward.records SET revision = nextval('onceward.revisions'), lease = CASE $7::smallint WHEN 1 THEN lease END,
+		state = $7, checksum = $8, data = $9, since = CASE $7::smallint WHEN 1 THEN $10::bigint ELSE $10 + lag END,
+		due = CASE $7::smallint WHEN 1 THEN $11::bigint ELSE least($11, 9223372036854775807 - lag) + lag END
 	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $6
 	RETURNING revision, records.xmin <> pg_current_xact_id()::xid AS nested
 ), receipt AS (

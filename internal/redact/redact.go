@@ -35,10 +35,13 @@ func Error(err error) string {
 }
 
 // Clip cuts text to [MaxTextBytes].
-func Clip(text string) string {
-	if len(text) <= MaxTextBytes {
+func Clip(text string) string { return ClipTo(text, MaxTextBytes) }
+
+// ClipTo cuts text to a size in bytes.
+func ClipTo(text string, size int) string {
+	if len(text) <= size {
 		return text
 	}
 	const ellipsis = "..."
-	return strings.ToValidUTF8(text[:MaxTextBytes-len(ellipsis)], "") + ellipsis
+	return strings.ToValidUTF8(text[:size-len(ellipsis)], "") + ellipsis
 }

@@ -150,6 +150,10 @@ func (j *Journal) Scan(ctx context.Context, q driver.Query) (driver.Page, error)
 	var after *driver.Row
 	if q.After != nil {
 		after = &(&parser{rest: q.After}).change().Row
+	} else if q.DueFrom != 0 {
+		after = &driver.Row{Due: q.DueFrom}
+	}
+	if after != nil {
 		q.After = layout.After(q.Set, after)
 	}
 	v, rows, end, err := j.scanFile(ctx, q)
