@@ -1,7 +1,8 @@
 // Command consumer takes payments from a queue, and charges each once at a provider,
 // whichever side of that call it crashes on. The part to copy is consumer.go.
 //
-// Its queue is a folder with a file for each message, and it ends when that is empty.
+// Its queue is a folder with a file for each message, and it ends when that is empty. On NATS
+// JetStream or Watermill, contrib/oncenats or contrib/oncewatermill takes the place of folder.go.
 //
 //	mkdir -p /tmp/shop/queue && echo '{"cents":1200}' > /tmp/shop/queue/order-7
 //	go run ./examples/consumer -dir /tmp/shop -crash after-call
@@ -20,6 +21,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/admin"
+	"github.com/onceward/onceward/oncequeue"
 )
 
 var (
@@ -54,44 +56,12 @@ func run(ctx context.Context) error {
 	if err := admin.Serve(store); err != nil { // for: onceward list --db DIR/keys.db
 		return err
 	}
-	for c := (consumer{store, p}); ; time.Sleep(*quiet / 4) {
-		messages, err := os.ReadDir(filepath.Join(*dir, "queue"))
-		if err != nil || len(messages) == 0 {
-			return err
-		}
-		for _, message := range messages {
-			if err := c.receive(ctx, message.Name()); err != nil {
-				return err
-			}
-		}
-	}
-}
-
-// receive is what a consumer does with one delivery.
-func (c consumer) receive(ctx context.Context, id string) error {
-	file := filepath.Join(*dir, "queue", id)
-	body, err := os.ReadFile(file)
+	queue := folder(*dir)
+	guard, err := oncequeue.New(store, oncequeue.Options{Scope: "payments", Kind: "charge", DeadLetter: queue.deadLetter, MaxDelay: *quiet / 4})
 	if err != nil {
 		return err
 	}
-	chargeID, err := c.handle(ctx, id, body)
-	crashPoint("before-ack")
-	action := onceward.Triage(err)
-	if err != nil {
-		fmt.Printf("%q: %v (%q)\n", id, action, err)
-	} else {
-		fmt.Printf("%q: %v %s\n", id, action, chargeID)
-	}
-	switch action {
-	case onceward.Acknowledge:
-		return os.Remove(file)
-	case onceward.DeadLetter:
-		return os.Rename(file, filepath.Join(*dir, "dead-"+id))
-	case onceward.Redeliver, onceward.Hold:
-		// It stays in the queue. A held one waits for the reconciler's verdict, so a
-		// broker that counts deliveries must not dead-letter it meanwhile.
-	}
-	return nil
+	return queue.consume(ctx, guard, consumer{p}.handle)
 }
 
 // crashPoint ends the process with no tidying, as a kill would.

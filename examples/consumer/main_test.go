@@ -64,7 +64,7 @@ func TestAPaymentIsChargedOnceWhereverTheConsumerCrashes(t *testing.T) {
 			s.enqueue("order-7", `{"cents":1200}`)
 			s.consume(137, "-crash", point)
 			assert.Equal(t, chargedByThen, s.charged())
-			assert.Contains(t, s.consume(0), `"order-7": acknowledge ch_1`)
+			assert.Contains(t, s.consume(0), `"order-7": acknowledge`)
 			assert.Equal(t, 1, s.charged())
 		})
 	}
@@ -75,7 +75,7 @@ func TestTheNoteSettlesAChargeThatTheProviderCannotFind(t *testing.T) {
 	s.enqueue("order-7", `{"cents":1200}`)
 	s.consume(137, "-crash", "after-note")
 	require.NoError(t, os.Remove(filepath.Join(s.dir, "charges")))
-	assert.Contains(t, s.consume(0), `"order-7": acknowledge ch_1`)
+	assert.Contains(t, s.consume(0), `"order-7": acknowledge`)
 	assert.Zero(t, s.charged())
 }
 
@@ -84,8 +84,10 @@ func TestEachFailureGetsItsOwnAction(t *testing.T) {
 	s.enqueue("declined", `{"cents":999999}`)
 	s.enqueue("garbled", `{`)
 	s.enqueue("good", `{"cents":5}`)
-	assert.Regexp(t, `^.*created a new file.*\n"declined": dead-letter.*\n"garbled": dead-letter.*\n"good": redeliver.*\n"good": acknowledge ch_1\n$`, s.consume(0, "-busy", "1"))
-	assert.FileExists(t, filepath.Join(s.dir, "dead-declined"))
+	assert.Regexp(t, `(?s)\n"declined": dead-letter\n.*\n"garbled": dead-letter\n.*\n"good": redeliver\n"good": acknowledge\n$`, s.consume(0, "-busy", "1"))
+	letters, err := filepath.Glob(filepath.Join(s.dir, "dead-*"))
+	require.NoError(t, err)
+	assert.Len(t, letters, 2)
 
 	s.enqueue("good", `{"cents":6}`) // another payment under an ID that is taken
 	assert.Contains(t, s.consume(0), `"good": dead-letter`)
