@@ -51,6 +51,8 @@ func (c *call) answer(rec *onceward.Record, err error) *problem {
 	switch {
 	case errors.Is(err, onceward.ErrMismatch):
 		return &problem{code: CodeRequestMismatch}
+	case errors.Is(err, onceward.ErrTooOld):
+		return &problem{code: CodeTooOld}
 	case c.lockOnly && (running || unknown):
 		return &problem{code: CodeInProgress, spelled: p.LockedCode, detail: "Another request for this resource may still be running. Retry later."}
 	case running:

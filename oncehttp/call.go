@@ -18,6 +18,7 @@ type call struct {
 	next     http.Handler
 	memory   share
 	lockOnly bool
+	age      claimedAge
 	// earlier is the operation ID of the record that the request has under earlier rules, if any.
 	earlier string
 	// replacedRedirect means that the request's record has taken a redirect's place.
@@ -40,6 +41,10 @@ type attempt struct {
 	gaveUp bool
 	// answersLater means that it wrote nothing, and its framework answers for it.
 	answersLater bool
+	// overruled means that its steps kept its response from being the outcome.
+	overruled bool
+	// notes are those that it began with, if the guard has an Input.
+	notes map[string]string
 }
 
 // guardedTwice reports whether an outer guard is running this very request.
@@ -101,6 +106,7 @@ func (c *call) decide(req onceward.Request) *problem {
 	var permit readPermit
 	defer permit.release()
 	req.AwaitMemory = permit.await
+	c.setAge(&req)
 
 	var a attempt
 	earlierEnded := false
@@ -127,7 +133,7 @@ func (c *call) decide(req onceward.Request) *problem {
 		// Work that has had its effect still sends its client the true result.
 		c.logError("onceward: a request's outcome was not recorded", err, "scope", req.Scope, "key", req.Key)
 	}
-	return c.conclude(ctx, req, a, err == nil)
+	return c.conclude(ctx, req, &a, err == nil)
 }
 
 // work runs the handler, and settles the attempt's claim.
@@ -143,6 +149,9 @@ func (c *call) work(ctx context.Context, scope, key string, a *attempt) error {
 	if len(c.w.Header()) > 0 {
 		x.outer = c.w.Header().Clone()
 	}
+	if c.Input != nil {
+		a.notes = a.claim.Notes()
+	}
 	c.handle(ctx, a.claim, x)
 	a.selfSettled = a.claim.Settled()
 	if a.selfSettled {
@@ -150,13 +159,20 @@ func (c *call) work(ctx context.Context, scope, key string, a *attempt) error {
 	}
 	outcome, cause := x.declared()
 	a.declared = outcome
+	progress := a.claim.Progress()
+	if progress.UnclearStep != "" {
+		return c.abandonUnclear(ctx, a, progress.UnclearStep, cause)
+	}
 	if err := c.uncommitted(a.claim, c.out.status, outcome); err != nil {
 		return err
 	}
 
-	// net/http would call silence a 200, but a handler that is out of time, or has named
-	// a cause, has given up.
+	// net/http would call silence a 200, but a handler that is out of time, has named
+	// a cause, or has had an error from a step has given up.
 	silent := c.out.status == 0 && outcome == 0
+	if silent && cause == nil {
+		cause = progress.StepErr
+	}
 	a.gaveUp = silent && (ctx.Err() != nil || cause != nil && !c.lockOnly)
 	switch {
 	case a.gaveUp:
@@ -172,11 +188,11 @@ func (c *call) work(ctx context.Context, scope, key string, a *attempt) error {
 	if c.lockOnly {
 		return settleLock(ctx, a.claim, c.out.status, outcome, cause)
 	}
-	return c.settle(ctx, a.claim, outcome, cause)
+	return c.settle(ctx, a, outcome, cause)
 }
 
 // conclude chooses what the client of an attempt gets: as a rule, what the handler wrote.
-func (c *call) conclude(ctx context.Context, req onceward.Request, a attempt, recorded bool) *problem {
+func (c *call) conclude(ctx context.Context, req onceward.Request, a *attempt, recorded bool) *problem {
 	out, progress := c.out, a.claim.Progress()
 	switch {
 	case out.started:
@@ -184,11 +200,13 @@ func (c *call) conclude(ctx context.Context, req onceward.Request, a attempt, re
 			c.Logger.Error("onceward: a response was streamed before its commit, so it is cut off and only a retry gets the committed one; do not flush first",
 				"scope", req.Scope, "key", req.Key)
 		}
-		if progress.Committed != nil || progress.Uncommitted != nil && !a.selfSettled {
+		if progress.Committed != nil || progress.Uncommitted != nil && !a.selfSettled || a.misleads(out.status) {
 			panic(http.ErrAbortHandler) // it is too late for another response, and this one must not seem whole
 		}
 	case progress.Committed != nil:
 		return c.answerFirst(&onceward.Record{State: onceward.StateCompleted, Response: *progress.Committed}, c.w.Header())
+	case a.misleads(out.status):
+		return c.interrupted(a)
 	case !a.selfSettled && (progress.Uncommitted != nil || out.withheld && !recorded):
 		return &problem{code: CodeStoreUnavailable, detail: "The request's result could not be recorded. Retry with the same key."}
 	case a.answersLater:
@@ -197,6 +215,8 @@ func (c *call) conclude(ctx context.Context, req onceward.Request, a attempt, re
 	case c.abandoned && a.declared == Unknown && out.status >= http.StatusBadRequest && c.needsUnnested():
 		return c.outcomeUnknown(out.status)
 	case out.status != 0:
+	case a.gaveUp && (c.InSteps || c.Input != nil) && progress.State == onceward.StateRetryable:
+		return &problem{code: CodeUnfinished}
 	case a.gaveUp && c.MarksNoReturn && !c.lockOnly && !progress.NoReturn && recorded:
 		return &problem{code: CodeServerBusy, detail: "The request was stopped before it had any effect. Retry with the same key."}
 	case a.gaveUp:

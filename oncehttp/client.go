@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"net/http"
-	"slices"
 	"sync"
 	"time"
 
@@ -59,9 +58,11 @@ type Operation struct {
 	// Key is the idempotency key. It is empty for a request that the profile does
 	// not guard by key.
 	Key string
+	// FirstSent is when the key was first sent. It is zero for a key that the caller
+	// supplied without its age. To resume a saved operation, pass it to [WithFirstSent].
+	FirstSent time.Time
 	// Expires is the last moment at which the key may be sent: shortly before the
-	// retention, counted from this call's first attempt, is over. To resume a
-	// saved operation, make its first Expires the deadline of the request's context.
+	// retention is over, counted from FirstSent or else from this call's first attempt.
 	Expires time.Time
 	// Attempts counts the attempts made.
 	Attempts int
@@ -116,7 +117,8 @@ func OperationOf(resp *http.Response) (op Operation) {
 //
 // The key is the request's own, in the profile's place for it or else in an
 // Idempotency-Key, X-Idempotency-Key or X-Idempotency header, or a new one. The caller's
-// request is never modified.
+// request is never modified. Each attempt says in [AgeHeader] how old the operation is, unless
+// the key is the caller's and its age is not known: see [WithFirstSent].
 //
 // It retries connection errors, 5xx, 408, 425, 429, [CodeInProgress], and a 409 that has
 // a Retry-After or, as in the IETF draft, no error code. It stops at any other status,
@@ -129,7 +131,7 @@ func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
 	if min(opts.AttemptTimeout, opts.MinBackoff, opts.MaxBackoff) < 0 || min(opts.MaxAttempts, opts.MaxRequestBytes) < 0 || opts.MaxTempBytes < 0 {
 		return nil, invalid("a limit in ClientOptions is negative: use zero for the default")
 	}
-	server, err := Options{Scope: SharedScope, Profile: opts.Profile}.checked()
+	server, err := newStorelessGuard(Options{Scope: SharedScope, Profile: opts.Profile})
 	if err != nil {
 		return nil, err
 	}
@@ -143,17 +145,13 @@ func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
 	if opts.MinBackoff > opts.MaxBackoff {
 		return nil, invalid("ClientOptions.MinBackoff is longer than MaxBackoff")
 	}
-	t := &transport{ClientOptions: opts, server: guard{Options: server}, temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}
-	for _, route := range opts.Profile.Routes {
-		t.server.routes = append(t.server.routes, compilePattern(route.Pattern))
-	}
-	return t, nil
+	return &transport{ClientOptions: opts, server: server, temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}, nil
 }
 
 type transport struct {
 	ClientOptions
 	// server has no store. It is here to tell which routes the real one guards.
-	server guard
+	server *guard
 	temp   *tempDir
 }
 
@@ -165,8 +163,7 @@ func (t *transport) CloseIdleConnections() {
 
 func (t *transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	lock, guarded := t.server.route(r)
-	safe := slices.Contains([]string{"", http.MethodGet, http.MethodHead, http.MethodOptions}, r.Method)
-	if !guarded && !safe {
+	if !guarded && !safeMethod(r.Method) {
 		return t.Base.RoundTrip(notResendable(r))
 	}
 	s := &sending{
@@ -225,7 +222,7 @@ type sending struct {
 	unlikelyConflicts int
 }
 
-// begin gives the operation its key and its end.
+// begin gives the operation its key, its start and its end.
 func (s *sending) begin(original *http.Request) error {
 	if s.req.Header == nil {
 		s.req.Header = http.Header{}
@@ -239,9 +236,26 @@ func (s *sending) begin(original *http.Request) error {
 		return err
 	}
 	s.mayBeRunning = !generated
+	now := time.Now()
+	switch {
+	case generated:
+		s.op.FirstSent = now
+	case redirected.Key != "":
+		s.op.FirstSent = redirected.FirstSent
+	default:
+		if s.op.FirstSent, err = s.findFirstSent(); err != nil {
+			return err
+		}
+	}
+	if err := s.placeFirstSent(generated); err != nil {
+		return err
+	}
 	retention := cmp.Or(p.clientTTL(h), p.TTL, day)
 	// The margin is for the last attempt to arrive in.
-	s.op.Expires = cmp.Or(redirected.Expires, time.Now().Add(retention-min(retention/10, time.Minute)))
+	s.op.Expires = cmp.Or(redirected.Expires, cmp.Or(s.op.FirstSent, now).Add(retention-min(retention/10, time.Minute)))
+	if redirected.Key == "" && now.After(s.op.Expires) {
+		return errKeyTooOld
+	}
 	if generated && s.Save != nil {
 		if err := s.Save(original, s.op); err != nil {
 			return fmt.Errorf("saving the key: %w", err)

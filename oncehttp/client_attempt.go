@@ -28,6 +28,7 @@ func (s *sending) attempt() (*http.Response, error) {
 	if req.ContentLength > 0 {
 		req.Body = io.NopCloser(s.body.Reader())
 	}
+	s.setAge(req.Header)
 	s.op.Attempts++
 	s.op.Replayed, s.op.Refusal = false, ""
 	resp, err := s.send(req, cancel)

@@ -73,7 +73,8 @@ func (s *sending) ownKey() (string, error) {
 	// A key put straight into the map, as h["webhook-id"], is still the caller's.
 	for name, values := range h {
 		canonical := http.CanonicalHeaderKey(name)
-		ours := slices.Contains(usualKeyHeaders, canonical) || canonical == p.TTLHeader || slices.Contains(p.KeyHeaders, canonical)
+		ours := slices.Contains(usualKeyHeaders, canonical) || slices.Contains(p.KeyHeaders, canonical) ||
+			canonical == p.TTLHeader || canonical == p.FirstSentHeader || canonical == AgeHeader
 		if ours && canonical != name {
 			h[canonical] = slices.Concat(h[canonical], values)
 			delete(h, name)

@@ -28,6 +28,8 @@ func (s *sending) worthRetrying(resp *http.Response, err error) bool {
 	switch {
 	case s.op.Refusal == CodeInProgress, s.op.Refusal == CodeStoreUnavailable, s.op.Refusal == CodeServerBusy:
 		return true
+	case s.op.Refusal == CodeTooOld, s.op.Refusal == CodeNotRepeatable:
+		return false
 	case s.lockOnly: // nothing is kept, so whatever may have run would run again
 		return false
 	case err != nil:

@@ -74,6 +74,10 @@ type speaker struct {
 
 func (s *speaker) call(r request) result { return retrying(s.t, s.opts, s.build(s.t.Context(), r)) }
 
+func (s *speaker) resume(firstSent time.Time, r request) result {
+	return retrying(s.t, s.opts, s.build(oncehttp.WithFirstSent(s.t.Context(), firstSent), r))
+}
+
 var (
 	keyless = post(ledger+"/json", `{"amount":1}`)
 
@@ -100,8 +104,8 @@ var (
 		},
 		"the caller's key is kept": func(t *testing.T, s *speaker) {
 			assert.Equal(t, "k", s.call(s.request("k", 1)).Key)
-			assert.Equal(t, "k", s.call(keyless.with(keyK)).Key)
-			assert.Equal(t, "k", s.call(keyless.with("X-Idempotency-Key: k")).Key)
+			assert.Equal(t, "k", s.resume(time.Now(), keyless.with(keyK)).Key)
+			assert.Equal(t, "k", s.resume(time.Now(), keyless.with("X-Idempotency-Key: k")).Key)
 			s.ran(1)
 		},
 		"a saved key resumes the operation": func(t *testing.T, s *speaker) {
@@ -112,7 +116,7 @@ var (
 				return nil
 			}
 			first := s.call(keyless)
-			assert.Equal(t, first.body, s.call(keyless.with("Idempotency-Key: "+saved[0])).body)
+			assert.Equal(t, first.body, s.resume(first.FirstSent, keyless.with("Idempotency-Key: "+saved[0])).body)
 			assert.Equal(t, []string{first.Key}, saved)
 			s.ran(1)
 		},
@@ -145,6 +149,13 @@ var (
 			}
 			assert.Equal(t, 2, got.Attempts)
 			s.ran(1)
+		},
+		"a server with a shorter retention does not run a late retry": func(t *testing.T, s *speaker) {
+			short := serve(t, setup{Options: oncehttp.Options{Profile: s.opts.Profile, TTL: 5 * time.Second}, piped: true})
+			s.opts.Base, s.opts.MinBackoff = losingFirstResponse(short.client.Transport), 20*time.Second
+			got := s.call(keyless)
+			assert.Equal(t, []any{412, oncehttp.CodeTooOld, 2}, []any{got.status, got.Refusal, got.Attempts})
+			short.ran(1)
 		},
 		"no attempt comes after the retention": func(t *testing.T, s *speaker) {
 			require.NoError(t, s.store.Close()) // or its sweeper would tick through the days

@@ -34,7 +34,7 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 	if x == nil || x.claim == nil {
 		x = &exchange{store: store, limit: math.MaxInt}
 	}
-	if store == nil || store != x.store {
+	if store == nil || x.store != nil && store != x.store {
 		return invalid("Commit needs the store that guards the request, since a record and its writes share one file")
 	}
 

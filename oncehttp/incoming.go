@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"slices"
+	"time"
 
 	"github.com/onceward/onceward"
 )
@@ -28,11 +30,11 @@ type incoming struct {
 
 // serve answers the request, or returns the refusal to answer it with.
 func (in *incoming) serve() *problem {
-	p, r := &in.Profile, in.original
+	p, r, arrived := &in.Profile, in.original, time.Now()
 	if refused := in.findKey(); refused != nil {
 		return refused
 	}
-	if in.key == "" && in.RequireKey {
+	if in.key == "" && (in.RequireKey || p.demandsRepeatability(r)) {
 		return p.keyMissing()
 	}
 	if in.key == "" && !p.DeriveKey {
@@ -43,6 +45,10 @@ func (in *incoming) serve() *problem {
 	}
 	if p.EchoKey && in.keyHeader != "" {
 		in.w.Header().Set(in.keyHeader, r.Header.Get(in.keyHeader))
+	}
+	setHeaders(in.w.Header(), p.AcceptedHeader)
+	if refused := in.readAge(arrived); refused != nil {
+		return refused
 	}
 	req, refused := in.storeRequest()
 	if refused != nil {
@@ -83,9 +89,9 @@ func (in *incoming) findKey() *problem {
 func (in *incoming) storeRequest() (onceward.Request, *problem) {
 	p, r := &in.Profile, in.original
 	req := onceward.Request{
-		Key: in.key, Kind: in.Kind, AdoptsKindless: true,
+		Key: in.key, Kind: in.Kind, AdoptsKindless: true, Label: in.label(),
 		TTL: cmp.Or(p.clientTTL(r.Header), in.TTL), ReferenceTTL: in.ReferenceTTL, Timeout: in.Timeout, Wait: in.Wait,
-		IgnoreMismatch: p.IgnoreMismatch, MarksNoReturn: in.MarksNoReturn,
+		IgnoreMismatch: p.IgnoreMismatch, MarksNoReturn: in.MarksNoReturn, InSteps: in.InSteps,
 	}
 	var refused *problem
 	if in.scopes, refused = in.scopesOf(r, requestMethod(r), in.path); refused != nil {
@@ -96,6 +102,9 @@ func (in *incoming) storeRequest() (onceward.Request, *problem) {
 		return req, refused
 	}
 	if req.Fingerprint, refused = in.fingerprint(); refused != nil {
+		return req, refused
+	}
+	if req.Input, refused = in.input(); refused != nil {
 		return req, refused
 	}
 	in.dropContent()
@@ -110,24 +119,47 @@ func (in *incoming) storeRequest() (onceward.Request, *problem) {
 	return req, refused
 }
 
-// notes calls Options.Notes, with the body in memory unless it is too large for that.
-func (in *incoming) notes() (map[string]string, *problem) {
-	if in.Notes == nil {
-		return nil, nil
-	}
-	var body []byte
-	if in.sent.Len() <= onceward.MaxParsedBytes {
-		release, refused := in.claimForParsing(in.sent.Len())
+// withBytes calls use with a request that reads body, and with that body in memory unless it is too large for that.
+func (in *incoming) withBytes(body *buffer, use func(*http.Request, []byte)) *problem {
+	var data []byte
+	if body.Len() <= onceward.MaxParsedBytes {
+		release, refused := in.claimForParsing(body.Len())
 		if refused != nil {
-			return nil, refused
+			return refused
 		}
 		defer release()
 		var err error
-		if body, err = in.sent.Bytes(); err != nil {
-			return nil, in.bufferFailed(err)
+		if data, err = body.Bytes(); err != nil {
+			return in.bufferFailed(err)
 		}
 	}
-	notes := in.Notes(withBody(in.original, in.sent), body)
+	use(withBody(in.original, body), data)
+	return nil
+}
+
+// input calls Options.Input.
+func (in *incoming) input() (input []byte, refused *problem) {
+	if in.Input == nil {
+		return nil, nil
+	}
+	if refused := in.withBytes(in.content, func(r *http.Request, body []byte) { input = in.Input(r, body) }); refused != nil {
+		return nil, refused
+	}
+	// A function that returns the body gives nothing for one that was too large to hand over.
+	if len(input) > onceward.MaxInputBytes || len(input) == 0 && in.content.Len() > onceward.MaxParsedBytes {
+		return nil, &problem{code: CodeRequestTooLarge, detail: fmt.Sprintf("The server can keep only %d bytes of a request to finish it from.", onceward.MaxInputBytes)}
+	}
+	return slices.Clone(input), nil // the body's buffer may be given back before the reservation
+}
+
+// notes calls Options.Notes.
+func (in *incoming) notes() (notes map[string]string, refused *problem) {
+	if in.Notes == nil {
+		return nil, nil
+	}
+	if refused := in.withBytes(in.sent, func(r *http.Request, body []byte) { notes = in.Notes(r, body) }); refused != nil {
+		return nil, refused
+	}
 	if err := validate(onceward.Request{Notes: notes}); err != nil {
 		in.logError("onceward: a request was refused for what Options.Notes returned", err)
 		return nil, &problem{code: CodeRequestTooLarge, detail: fmt.Sprintf("The server cannot store its notes on this request (%v).", err)}

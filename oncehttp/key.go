@@ -55,6 +55,9 @@ func (p *Profile) parseKey(field string) (string, error) {
 		return "", err
 	}
 	key = withoutRepeats(key)
+	if p.FoldUUIDs && anyUUID.FindString(key) == key {
+		key = strings.ToLower(key)
+	}
 	return key, p.checkKey(key)
 }
 

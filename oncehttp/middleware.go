@@ -42,17 +42,27 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 	if store == nil {
 		return nil, invalid("the store is nil: open one with onceward.Open")
 	}
-	opts, err := opts.checked()
+	g, err := newStorelessGuard(opts)
 	if err != nil {
 		return nil, err
 	}
-	if opts.Transactional {
+	if g.Transactional {
 		// Only a store that has transactions can begin one.
 		if err := store.View(context.Background(), func(context.Context, *onceward.Tx) error { return nil }); errors.Is(err, errors.ErrUnsupported) {
 			return nil, err
 		}
 	}
-	g := &guard{Options: opts, store: store, budget: defaultBudget, temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}
+	g.store = store
+	return g, nil
+}
+
+// newStorelessGuard returns a guard that can tell routes and judge responses, and reserve nothing.
+func newStorelessGuard(opts Options) (*guard, error) {
+	opts, err := opts.checked()
+	if err != nil {
+		return nil, err
+	}
+	g := &guard{Options: opts, budget: defaultBudget, temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}
 	if opts.MaxBufferedBytes > 0 {
 		g.budget = newBudget(opts.MaxBufferedBytes)
 	}
@@ -72,6 +82,10 @@ func (g *guard) logError(message string, err error, args ...any) {
 
 func (g *guard) serve(w http.ResponseWriter, r *http.Request, next http.Handler) {
 	lock, guarded := g.route(r)
+	if (!guarded || lock != "") && g.Profile.demandsRepeatability(r) {
+		g.Profile.refuse(w, &problem{code: CodeNotRepeatable})
+		return
+	}
 	if !guarded {
 		next.ServeHTTP(w, r)
 		return

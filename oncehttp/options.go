@@ -81,6 +81,19 @@ type Options struct {
 	// one that the store cannot record becomes a 503. Default: off.
 	Transactional bool
 
+	// InSteps declares that every effect of a handler is inside an [onceward.Step] on the
+	// claim from [ClaimFrom]. After a 5xx, a panic or a crash between steps, the retry
+	// then resumes. While a step is unknown no response is stored, and the client gets
+	// [CodeOutcomeUnknown] in place of any but a 5xx. Default: off.
+	InSteps bool
+
+	// Input picks what a [Resumer] needs to finish the request without its client, such as
+	// the caller and the body. It is stored in the clear until the request has its outcome.
+	// It must not modify body, which has any gzip or deflate removed, and is nil if that is
+	// over 10 MiB. An empty result leaves the request to its client, and one over
+	// [onceward.MaxInputBytes] gets 413. It needs a Kind. Default: none.
+	Input func(r *http.Request, body []byte) []byte
+
 	// Notes picks what is written with the reservation, for a reconciler or an
 	// operator to read. Notes are stored in the clear, so leave secrets out. It
 	// must not modify body, which is as it was sent, or nil if that is over 10 MiB.
@@ -143,6 +156,12 @@ func (o Options) checked() (Options, error) {
 	if err := validate(onceward.Request{Kind: o.Kind}); err != nil {
 		return o, fmt.Errorf("Options.Kind: %w", err)
 	}
+	if o.InSteps && o.Transactional {
+		return o, invalid("Options.InSteps and Transactional contradict each other: keep InSteps, under which Commit works too")
+	}
+	if o.Input != nil && o.Kind == "" {
+		return o, invalid("Options.Input needs a Kind, under which the store finds its resumer")
+	}
 	if reflect.ValueOf(o.Profile).IsZero() {
 		o.Profile = DefaultProfile()
 		o.Profile.TTL = 0 // a profile that nobody chose must not shorten the store's retention
@@ -153,6 +172,9 @@ func (o Options) checked() (Options, error) {
 	}
 	if o.FingerprintHeaders, err = headerNames("Options.FingerprintHeaders", o.FingerprintHeaders); err != nil {
 		return o, err
+	}
+	if slices.Contains(o.FingerprintHeaders, AgeHeader) {
+		return o, invalid("Options.FingerprintHeaders: %s changes with each retry, so leave it out", AgeHeader)
 	}
 	// The order in which they were listed must not change a fingerprint.
 	slices.Sort(o.FingerprintHeaders)

@@ -22,7 +22,8 @@ const (
 	// Discard frees the key, so that a corrected request can use it.
 	Discard
 	// Unknown holds the record for a reconciler or an operator. Under
-	// [Options.MarksNoReturn] it is Release until the handler has marked.
+	// [Options.MarksNoReturn] it is Release until the handler has marked, and
+	// under [Options.InSteps] unless a step is unknown.
 	Unknown
 )
 
@@ -41,7 +42,7 @@ func (o Outcome) State() onceward.State {
 
 // An exchange is what a guarded handler reaches through its context.
 type exchange struct {
-	store      *onceward.Store
+	store      *onceward.Store // nil under a Resumer, which is made before its store
 	scope, key string
 	claim      *onceward.Claim // nil on a lock-only route
 	outer      http.Header     // the response's header as it was outside the guard; never written

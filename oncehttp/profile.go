@@ -53,6 +53,17 @@ type Profile struct {
 	KeyAlphabet string
 	// EchoKey repeats the key's header in the response. Default: off.
 	EchoKey bool
+	// FoldUUIDs takes a key that is a UUID for the same in any letter case. Default:
+	// letter case counts.
+	FoldUUIDs bool
+	// AcceptedHeader is set on every answer to a request that has a key. A refusal's own
+	// Header can overrule it. Default: nothing.
+	AcceptedHeader http.Header
+
+	// FirstSentHeader is the request header with the date of the first attempt, as in
+	// OASIS Repeatable Requests. It and the profile's key must come together, and a request
+	// that has it and would not be guarded gets [CodeNotRepeatable]. Default: none.
+	FirstSentHeader string
 
 	// ScopeMethod and ScopePath add the request's method and path to the
 	// caller's scope. Default: off.
@@ -176,7 +187,7 @@ func (p Profile) checked() (Profile, error) {
 	case p.ScopePattern != "" && !validPattern(p.ScopePattern):
 		return p, invalid(`Profile.ScopePattern %q is not a pattern such as "/ledgers/{id}"`, p.ScopePattern)
 	}
-	for _, name := range []string{p.TTLHeader, p.ReplayHeader} {
+	for _, name := range []string{p.TTLHeader, p.ReplayHeader, p.FirstSentHeader} {
 		if name != "" && !token.MatchString(name) {
 			return p, invalid("the profile's %q is not a header name", name)
 		}
@@ -189,6 +200,7 @@ func (p Profile) checked() (Profile, error) {
 		return p, err
 	}
 	p.TTLHeader, p.ReplayHeader = http.CanonicalHeaderKey(p.TTLHeader), http.CanonicalHeaderKey(p.ReplayHeader)
+	p.FirstSentHeader, p.AcceptedHeader = http.CanonicalHeaderKey(p.FirstSentHeader), p.AcceptedHeader.Clone()
 	p.MaxKeyLength = cmp.Or(p.MaxKeyLength, maxKeyLength)
 	p.MaxTTL = cmp.Or(p.MaxTTL, defaultMaxTTL)
 	if len(p.Methods) == 0 {

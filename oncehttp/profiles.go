@@ -12,7 +12,7 @@ const day = 24 * time.Hour
 func Profiles() []Profile {
 	return []Profile{
 		DefaultProfile(), Stripe(), Midaz(), Matcher(), TED(),
-		PixIndirect(), PixDirect(), Reporter(), Tracer(), Webhook(),
+		PixIndirect(), PixDirect(), Reporter(), Tracer(), Webhook(), Repeatable(),
 	}
 }
 
@@ -72,6 +72,7 @@ func Stripe() Profile {
 	p.Refusals = map[Code]Refusal{
 		CodeKeyMissing:       {Type: badRequest},
 		CodeKeyInvalid:       {Type: badRequest},
+		CodeAgeInvalid:       {Type: badRequest},
 		CodeScopeMissing:     {Type: badRequest},
 		CodeBodyUnreadable:   {Type: badRequest},
 		CodeKeyNotFound:      {Type: badRequest},
@@ -81,6 +82,8 @@ func Stripe() Profile {
 		CodeInProgress:       {Type: conflict, Code: "idempotency_key_in_use", Header: retry("true")},
 		CodeOutcomeUnknown:   {Header: retry("false")},
 		CodeResponseGone:     {Header: retry("false")},
+		CodeTooOld:           {Type: conflict, Header: retry("false")},
+		CodeUnfinished:       {Header: retry("true")},
 		CodeStoreUnavailable: {Header: retry("true")},
 		CodeServerBusy:       {Header: retry("true")},
 	}
@@ -187,6 +190,32 @@ func Webhook() Profile {
 	}
 	p.Outcomes = append(p.Outcomes, StatusRule{300, 999, Release})
 	p.AcknowledgeGone = true // a sender disables an endpoint that answers 410
+	return p
+}
+
+// Repeatable follows OASIS Repeatable Requests 1.0, which Azure's SDKs speak. A request says
+// when it was first sent, so a retry that comes after the retention is refused and does not run.
+func Repeatable() Profile {
+	result := func(value string) http.Header { return http.Header{"Repeatability-Result": {value}} }
+	p := DefaultProfile()
+	p.Name = "repeatable"
+	p.KeyHeaders, p.FoldUUIDs = []string{"Repeatability-Request-ID"}, true
+	p.FirstSentHeader = "Repeatability-First-Sent"
+	p.AcceptedHeader = result("accepted")
+	p.Wait = 30 * time.Second
+	p.Format = FormatNested
+	p.Refusals = map[Code]Refusal{
+		CodeRequestMismatch: {Status: http.StatusBadRequest, Header: result("rejected")},
+		// Not all of Azure's SDKs retry a 409, and some take it to mean that the resource exists.
+		CodeInProgress:     {Status: http.StatusServiceUnavailable},
+		CodeOutcomeUnknown: {Status: http.StatusServiceUnavailable},
+	}
+	for _, code := range []Code{
+		CodeKeyMissing, CodeKeyInvalid, CodeAgeInvalid, CodeScopeMissing, CodeBodyUnreadable,
+		CodeTooOld, CodeRequestTooLarge, CodeNotRepeatable,
+	} {
+		p.Refusals[code] = Refusal{Header: result("rejected")}
+	}
 	return p
 }
 

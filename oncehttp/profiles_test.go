@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -40,7 +41,8 @@ type dialect struct {
 	keyIn        []string // headers; none means the body's requestId
 	derives      bool
 	requiresKey  bool
-	narrowKeys   bool // up to 128 of A-Za-z0-9:_-
+	dateIn       string // the header that must come with the key
+	narrowKeys   bool   // up to 128 of A-Za-z0-9:_-
 	ttl          time.Duration
 	clientTTL    bool
 	marker       string
@@ -51,6 +53,7 @@ type dialect struct {
 	mismatch     int // the status; 201 is a replay
 	wait         time.Duration
 	running      string // the code
+	busy         int    // the status of that
 	unknown      int    // the status of outcome_unknown
 	members      []string
 	errorType    string // of a mismatch, and of a duplicate that is still running
@@ -99,13 +102,19 @@ var dialects = map[string]dialect{
 	"tracer":       {replayStatus: 200},
 	"webhook": {keyIn: []string{"webhook-id"}, requiresKey: true, ttl: 7 * day, marker: ietfMark, scopedBy: "endpoint ledger", mismatch: 201,
 		failures: except(failuresBut(300, 599, reruns), held, 502, 504)},
+	"repeatable": {keyIn: []string{"Repeatability-Request-ID"}, dateIn: "Repeatability-First-Sent", marker: ietfMark, mismatch: 400,
+		wait: 30 * time.Second, busy: 503, unknown: 503, errorType: "api_error", members: []string{"code", "message"}},
 }
 
 func (d dialect) request(key string, amount int) request {
 	if len(d.keyIn) == 0 {
 		return post(ledger+"/json", fmt.Sprintf(`{"amount":%d,"requestId":%q}`, amount, key))
 	}
-	return post(ledger+"/json", fmt.Sprintf(`{"amount":%d}`, amount), d.keyIn[0]+": "+key)
+	req := post(ledger+"/json", fmt.Sprintf(`{"amount":%d}`, amount), d.keyIn[0]+": "+key)
+	if d.dateIn != "" {
+		return req.with(d.dateIn + ": " + time.Now().UTC().Format(http.TimeFormat))
+	}
+	return req
 }
 
 // reaches reports whether req reaches the handler.
@@ -158,7 +167,7 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 		}
 	},
 	"key where the user says": func(t *testing.T, _ dialect, _ *site, _ *gate, p oncehttp.Profile) {
-		p.KeyHeaders, p.KeyMember = []string{"X-Delivery"}, "/event/id"
+		p.KeyHeaders, p.KeyMember, p.FirstSentHeader = []string{"X-Delivery"}, "/event/id", ""
 		s := serve(t, setup{Options: oncehttp.Options{Profile: p}, piped: true})
 		s.send(post(ledger+"/json", "{}", "X-Delivery: header"))
 		s.send(post(ledger+"/json", `{"event":{"id":"member"}}`))
@@ -236,7 +245,7 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 		running, began := s.hold(g, d.request("k", 1)), time.Now()
 		got := s.send(d.request("k", 1))
 		assert.Equal(t, d.wait, time.Since(began))
-		assert.Equal(t, 409, got.status)
+		assert.Equal(t, cmp.Or(d.busy, 409), got.status)
 		assert.Equal(t, d.firstMarker, got.header.Get(d.marker))
 		assert.Equal(t, []string{d.errorType, d.shouldRetry}, []string{errorType(got), got.header.Get("Stripe-Should-Retry")})
 		members := got.json()
@@ -295,6 +304,21 @@ var columns = map[string]func(*testing.T, dialect, *site, *gate, oncehttp.Profil
 			retry = s.send(following)
 		}
 		assert.Equal(t, paid.body, retry.body)
+	},
+	"a retry that comes too late": func(t *testing.T, d dialect, s *site, _ *gate, p oncehttp.Profile) {
+		aged := func(key string, age time.Duration) request {
+			return d.request(key, 1).with(fmt.Sprint("Onceward-Age: ", int(age.Seconds())))
+		}
+		got := s.send(aged("late", p.TTL+time.Second))
+		assert.Equal(t, 412, got.status)
+		assert.Equal(t, oncehttp.CodeTooOld, p.Recognize(got.status, []byte(got.body)))
+		assert.Empty(t, got.header.Get("Retry-After"))
+		assert.Equal(t, d.shouldRetry != "", got.header.Get("Stripe-Should-Retry") == "false")
+		assert.Empty(t, s.records())
+
+		first := s.send(aged("k", p.TTL/2))
+		assert.Equal(t, first.body, s.send(aged("k", 2*p.TTL)).body, "a record answers at any age")
+		s.ran(1)
 	},
 	"crash": func(t *testing.T, d dialect, s *site, g *gate, p oncehttp.Profile) {
 		running := s.hold(g, d.request("k", 1))

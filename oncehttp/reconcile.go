@@ -15,6 +15,11 @@ import (
 // writes to w, as the handler would have, that becomes the verdict's response
 // and is what retries get. A completed verdict with no response answers 410.
 // Headers that carry credentials are not stored.
+//
+// rec.Label has the request's method and route. Under "kind/step" it is asked about
+// rec.Step, and the body that it writes is that step's value, as JSON. With
+// rec.OperationIDLost, a restore has lost the ID that the work used: see
+// [onceward.Verdict.WithoutID].
 func Reconciler(lookUp func(ctx context.Context, w http.ResponseWriter, rec *onceward.Record) (onceward.Verdict, error)) onceward.Reconciler {
 	return func(ctx context.Context, rec *onceward.Record) (onceward.Verdict, error) {
 		// The store applies its own limit to a verdict's response.

@@ -14,17 +14,21 @@ type Code string
 const (
 	CodeKeyMissing       Code = "key_missing"       // 400: no key where one is required
 	CodeKeyInvalid       Code = "key_invalid"       // 400: blank, malformed, too long, or two different keys
+	CodeAgeInvalid       Code = "age_invalid"       // 400: a malformed age or date; 412: a date in the future
 	CodeScopeMissing     Code = "scope_missing"     // 400: the request has no usable scope
 	CodeBodyUnreadable   Code = "body_unreadable"   // 400: the body broke off
 	CodeKeyNotFound      Code = "key_not_found"     // 404: the status handler has no such record
 	CodeInProgress       Code = "in_progress"       // 409: the first request is still running
 	CodeOutcomeUnknown   Code = "outcome_unknown"   // 409: held until there is a verdict
 	CodeResponseGone     Code = "response_gone"     // 410: it ran, but its response is not kept
+	CodeTooOld           Code = "request_too_old"   // 412: no record, and older than the retention
 	CodeRequestTooLarge  Code = "request_too_large" // 413: the body is over the limit
 	CodeRequestMismatch  Code = "request_mismatch"  // 422: another request used this key
 	CodeRequestFailed    Code = "request_failed"    // 422: a verdict failed it and gave no response
+	CodeNotRepeatable    Code = "not_repeatable"    // 501: it demands a safe retry, and is not guarded
 	CodeStoreUnavailable Code = "store_unavailable" // 503: the store cannot reserve
 	CodeServerBusy       Code = "server_busy"       // 503: out of room or time, before any effect
+	CodeUnfinished       Code = "unfinished"        // 503: stopped between steps, and a retry goes on
 )
 
 var usualRefusals = map[Code]struct {
@@ -34,15 +38,19 @@ var usualRefusals = map[Code]struct {
 }{
 	CodeKeyMissing:       {400, "", "This request needs an idempotency key."},
 	CodeKeyInvalid:       {400, "", "The idempotency key is not valid."},
+	CodeAgeInvalid:       {400, "", "The request's age is not valid."},
 	CodeScopeMissing:     {400, "", "The request does not say whose idempotency key this is. Send it with the caller's identity."},
 	CodeBodyUnreadable:   {400, "", "The request body could not be read, so nothing was done. Send it again with the same key."},
 	CodeKeyNotFound:      {404, "", "Nothing is recorded under this key. Its request never arrived, was turned away, or has expired."},
 	CodeInProgress:       {409, "1", "An earlier request is still being processed. Retry later, and keep the same key."},
 	CodeOutcomeUnknown:   {409, "10", "The request was interrupted and may have taken effect. Keep the key and retry later: a new key could repeat the effect."},
 	CodeResponseGone:     {410, "", "This request has already been processed, but its response is not kept. Do not send it again under a new key."},
+	CodeTooOld:           {412, "", "This request is older than its key is remembered, so it was not processed. An earlier attempt may have been: look its effect up before using a new key."},
 	CodeRequestTooLarge:  {413, "", "The request body is too large."},
 	CodeRequestMismatch:  {422, "", "This key was used for a different request. Repeat that request, or use a new key for a new one."},
 	CodeRequestFailed:    {422, "", "This request failed for good. Use a new key to try again."},
+	CodeNotRepeatable:    {501, "", "This request cannot be made repeatable here, so it was not processed."},
+	CodeUnfinished:       {503, "1", "The request was stopped before its end, and part of it may have taken effect. Retry with the same key to finish it."},
 	CodeStoreUnavailable: {503, "1", "The request could not be recorded, so it was not processed. Retry with the same key."},
 	CodeServerBusy:       {503, "1", "The server is holding too many requests, so this one was not processed. Retry with the same key."},
 }

@@ -2,6 +2,7 @@ package oncehttp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"slices"
@@ -17,7 +18,8 @@ var gatewayStatuses = []int{http.StatusBadGateway, http.StatusGatewayTimeout, 52
 func gatewayGaveUp(status int) bool { return slices.Contains(gatewayStatuses, status) }
 
 // settle records the handler's response, with the outcome that it declared, if any.
-func (c *call) settle(ctx context.Context, claim *onceward.Claim, outcome Outcome, cause error) error {
+func (c *call) settle(ctx context.Context, a *attempt, outcome Outcome, cause error) error {
+	claim := a.claim
 	if c.out.whole() {
 		defer awaitWrite(c.out.written)()
 	}
@@ -38,6 +40,13 @@ func (c *call) settle(ctx context.Context, claim *onceward.Claim, outcome Outcom
 	status, rpcError := rpcMeaning(resp)
 	if outcome == 0 {
 		outcome = c.Profile.judge(status, resp, claim.Progress().NoReturn)
+		outcome = a.judgeAfterSteps(outcome, status, resp)
+	}
+	if c.Input != nil && a.turnedAway(outcome, status) {
+		outcome = Discard
+	}
+	if a.overruled {
+		kept = onceward.Response{}
 	}
 	// Without the record of a redirect, the handler that sent it would run again.
 	if outcome == Discard && !c.replacedRedirect {
@@ -48,8 +57,11 @@ func (c *call) settle(ctx context.Context, claim *onceward.Claim, outcome Outcom
 	} else if cause == nil {
 		cause = fmt.Errorf("the handler answered %d%s", resp.Status, rpcError)
 	}
-	c.abandoned = outcome.State() == onceward.StateUnknown
-	return claim.Settle(ctx, outcome.State(), kept, cause)
+	err = claim.Settle(ctx, outcome.State(), kept, cause)
+	c.abandoned = outcome.State() == onceward.StateUnknown && claim.Progress().State != onceward.StateRetryable
+	// A goroutine that the handler left behind may have begun a step since it returned.
+	a.overruled = a.overruled || errors.Is(err, onceward.ErrOutcomeUnknown)
+	return err
 }
 
 // judge returns the outcome of a response that means status. With noReturn, the handler

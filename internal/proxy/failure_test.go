@@ -57,6 +57,7 @@ func TestAnUnclearOutcomeHoldsTheKeyOnEveryProfile(t *testing.T) {
 					for _, name := range profile.KeyHeaders {
 						req.Header.Set(name, key)
 					}
+					req.Header.Set("Repeatability-First-Sent", time.Now().UTC().Format(http.TimeFormat))
 					return g.do(req)
 				}
 				if first := send(); failure.code == "" {

@@ -33,6 +33,7 @@ func renderErrors(c *gin.Context) {
 func Guard(guard func(http.Handler) http.Handler, render gin.HandlerFunc) gin.HandlerFunc {
 	return func(c *gin.Context) {
 		request, outer := c.Request, c.Writer
+		request.Pattern = c.FullPath() // the record's label
 		defer func() {
 			c.Request, c.Writer = request, outer
 			c.Abort() // or gin would run the handler after a replay or a refusal

@@ -1,0 +1,69 @@
+package oncehttp
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/onceward/onceward"
+)
+
+type firstSentKey struct{}
+
+// WithFirstSent returns a context for a request that brings its own key, which was first
+// sent at the given time, or is about to be: a saved [Operation.FirstSent], or the time at
+// which the caller made the key. The transport then tells the server the request's age, and
+// counts [Operation.Expires] from that time. Past that it sends nothing, and its error
+// matches [onceward.ErrTooOld].
+//
+// Without this, the age of such a key is unknown, and the transport claims none.
+func WithFirstSent(ctx context.Context, firstSent time.Time) context.Context {
+	return context.WithValue(ctx, firstSentKey{}, firstSent)
+}
+
+// findFirstSent returns when a key that the caller supplied was first sent, or zero if the
+// caller does not say. Of two accounts, it believes the older.
+func (s *sending) findFirstSent() (time.Time, error) {
+	firstSent, _ := s.req.Context().Value(firstSentKey{}).(time.Time)
+	if firstSent.After(time.Now()) {
+		firstSent = time.Time{} // the clock has been set back since, by nobody knows how much
+	}
+	age, hasAge, err := ageIn(s.req.Header)
+	if err != nil {
+		return time.Time{}, invalid("the request's %s header is not valid: %v", AgeHeader, err)
+	}
+	if byHeader := time.Now().Add(-age); hasAge && (firstSent.IsZero() || byHeader.Before(firstSent)) {
+		firstSent = byHeader
+	}
+	return firstSent, nil
+}
+
+// placeFirstSent gives the request its date, if the profile needs one. A date that the caller
+// has set for a key of its own stays as it is.
+func (s *sending) placeFirstSent(generated bool) error {
+	name, h := s.Profile.FirstSentHeader, s.req.Header
+	switch {
+	case name == "", len(h[name]) > 0 && !generated:
+	case s.op.FirstSent.IsZero():
+		return invalid("the request has a key of its own, and the profile needs to know when that was first sent: use WithFirstSent, or set %s", name)
+	default:
+		h.Set(name, s.op.FirstSent.UTC().Format(http.TimeFormat))
+	}
+	return nil
+}
+
+var errKeyTooOld = fmt.Errorf("%w; it was not sent again, so look its effect up", onceward.ErrTooOld)
+
+// setAge tells the server how old the operation is, if that is known.
+func (s *sending) setAge(h http.Header) {
+	if !s.op.FirstSent.IsZero() {
+		h.Set(AgeHeader, formatAge(elapsedSince(s.op.FirstSent)))
+	}
+}
+
+// elapsedSince measures by the monotonic clock, unless the wall clock has counted more: the
+// monotonic one stops while a laptop sleeps. A wall clock that is merely wrong changes nothing.
+func elapsedSince(t time.Time) time.Duration {
+	return max(time.Since(t), time.Since(t.Round(0)), 0)
+}
