@@ -29,7 +29,8 @@ type Claim struct {
 	kind        string
 	operationID string
 	attempt     int
-	leased      bool
+	// leased means that the claim was taken by hand, so it ends when it is settled.
+	leased bool
 	// held ends when the replica that made the claim loses its lease.
 	held context.Context
 	// fence is set before deadline, which is zero until the reservation is durable.
@@ -85,13 +86,18 @@ type Progress struct {
 
 // claim writes an attempt that has begun, and returns the claim on it.
 func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
+	if begun.ownerLock != "" {
+		if err := s.checkOwnerLock(begun.ownerLock); err != nil {
+			return nil, err
+		}
+	}
 	lease, err := s.shared.Lease()
 	if err != nil {
 		return nil, err
 	}
 	begun.startUnder = lease.ID
-	c := &Claim{store: s, id: begun.id, kind: begun.kind, leased: begun.leased, operationID: begun.operationID, attempt: begun.attempt, held: lease.Held}
-	if c.archived, _, err = s.readArchiveRows(ctx, begun); err != nil {
+	c, err := s.newClaim(ctx, begun, lease.Held)
+	if err != nil {
 		return nil, err
 	}
 	if err := s.admit(c); err != nil {
@@ -112,6 +118,48 @@ func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
 		s.dismiss(c)
 		return nil, cause
 	}
+	if begun.ownerLock != "" {
+		// The attempt may outlast this store, so neither a shutdown nor a span waits for it.
+		s.owners.watchLock(c.id, begun.ownerLock)
+		c.endSpan(StateRunning, nil)
+		c.endSpan = noSpan
+		s.dismiss(c)
+	}
+	return c, nil
+}
+
+func noSpan(State, error) {}
+
+// newClaim returns a claim on the record's attempt, without its fence.
+func (s *Store) newClaim(ctx context.Context, rec *record, held context.Context) (c *Claim, err error) {
+	c = &Claim{
+		store: s, id: rec.id, kind: rec.kind, operationID: rec.operationID, attempt: rec.attempt, held: held,
+		leased: rec.leased || rec.ownerLock != "", traced: ctx, endSpan: noSpan,
+	}
+	c.archived, _, err = s.readArchiveRows(ctx, rec)
+	return c, err
+}
+
+// Reclaim returns the claim on the attempt that was reserved with this [Request.OwnerLock], also
+// in a store that has opened the file since. It fails with [ErrClaimLost] if that attempt has been
+// settled, a later one has begun, or a final verdict has landed.
+func (s *Store) Reclaim(ctx context.Context, scope, key, ownerLock string) (*Claim, error) {
+	id := driver.ID{Scope: scope, Key: key}
+	if err := errors.Join(checkID(id), s.checkOwnerLock(ownerLock)); err != nil {
+		return nil, err
+	}
+	rec, err := s.load(ctx, id)
+	if err != nil {
+		return nil, unavailable(err)
+	}
+	if rec.ownerLock != ownerLock {
+		return nil, ErrClaimLost
+	}
+	c, err := s.newClaim(ctx, &rec, context.Background())
+	if err != nil {
+		return nil, unavailable(err)
+	}
+	c.rec, c.fence = rec, rec.fence
 	return c, nil
 }
 

@@ -203,6 +203,7 @@ func (r *record) row() driver.Row {
 	encodeList(e, r.steps, e.step)
 	e.bytes(r.input)
 	e.archive(r.archive)
+	e.string(r.ownerLock)
 
 	e.buf.WriteString(r.laterFields)
 	e.wrote(r.laterFields == "")
@@ -419,6 +420,7 @@ func (r *record) decode(row *driver.Row) error {
 	r.steps = decodeList(d, d.step)
 	r.input = bytes.Clone(d.bytes())
 	r.archive = d.archive()
+	r.ownerLock = d.string()
 	r.inSteps, r.progressed, r.idLost = flags&flagInSteps != 0, flags&flagProgressed != 0, flags&flagIDLost != 0
 	r.recovered, r.lost = flags&flagRecovered != 0, flags&flagLost != 0
 	if flags&flagFormat2 == 0 {

@@ -33,7 +33,7 @@ func fullRecord() record {
 			failure: "timeout", started: 10, ended: 20, resolvedBy: "ops", reason: "asked",
 		}},
 		history: []historyEntry{{started: -1, at: 30, attempt: 1, state: StateRetryable, step: "charge", cause: "why", by: "ops"}},
-		archive: archive{last: "row", rows: 2, steps: 5, valueBytes: 99, hasInput: true},
+		archive: archive{last: "row", rows: 2, steps: 5, valueBytes: 99, hasInput: true}, ownerLock: "LOCK",
 	}
 }
 

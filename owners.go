@@ -1,8 +1,8 @@
 package onceward
 
 // This file sees to it that no record stays running without an owner: after a crash, a lease
-// that has ended, a write that failed, or the loss of another replica. Duplicates that
-// wait for an owner to finish are at its end.
+// that has ended, a write that failed, or the loss of another replica or of a process that held
+// an owner's lock. Duplicates that wait for an owner to finish are at its end.
 
 import (
 	"context"
@@ -15,12 +15,14 @@ import (
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/lifecycle"
+	"github.com/onceward/onceward/internal/ownerlock"
 )
 
 const (
 	causeLease     = "the lease ended before the claim was settled"
 	causeRestart   = "the process stopped while the work was running"
 	causeLapse     = "its replica stopped, or lost its lease, while the work was running"
+	causeUnlocked  = "the process that ran the work stopped without recording an outcome"
 	causeForgotten = "the work has ended, and the database has forgotten how, as it can in a failover"
 )
 
@@ -33,6 +35,8 @@ type owners struct {
 	// stored as running, because the store could not write. Reads show them as
 	// interrupted, and expireClaims writes that when it can.
 	lost map[driver.ID]loss
+	// locked holds the running attempts whose owner is another process, with the name of its lock.
+	locked map[driver.ID]string
 	// recovered holds, in a read-only store, each running record as a writable Open would
 	// leave it. It is written only during Open.
 	recovered map[driver.ID]record
@@ -56,6 +60,51 @@ func (o *owners) lose(id driver.ID, l loss) {
 	// A later attempt has a greater fence, and a late owner must not hide its loss.
 	if o.lost[id].fence <= l.fence {
 		o.lost[id] = l
+	}
+}
+
+// watchLock has expireClaims look after an attempt whose owner holds a lock.
+func (o *owners) watchLock(id driver.ID, name string) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.locked == nil {
+		o.locked = map[driver.ID]string{}
+	}
+	o.locked[id] = name
+}
+
+func (s *Store) checkOwnerLock(name string) error {
+	if _, inFile := s.driver.(driver.Exclusive); !inFile {
+		return invalid("only a store in a file takes an OwnerLock; elsewhere, use Run")
+	}
+	if !ownerlock.Valid(name) {
+		return invalid("an OwnerLock is 26 characters of crypto/rand.Text")
+	}
+	return nil
+}
+
+// ownerHoldsLock reports whether the record's owner is another process, which may be alive.
+func (s *Store) ownerHoldsLock(rec *record) bool {
+	file, inFile := s.driver.(driver.Exclusive)
+	return inFile && ownerlock.Held(file.Path(), rec.ownerLock)
+}
+
+// expireLocks writes the end of the attempts whose owner has let go of its lock. Reads show that at once.
+func (s *Store) expireLocks(ctx context.Context) {
+	s.owners.mu.Lock()
+	locked := maps.Clone(s.owners.locked)
+	s.owners.mu.Unlock()
+	for id, name := range locked {
+		_, _ = s.load(ctx, id) // if it cannot write, the record is read as running below
+		rec, err := s.read(ctx, id)
+		if err != nil || rec.state == StateRunning {
+			continue
+		}
+		s.owners.mu.Lock()
+		if s.owners.locked[id] == name {
+			delete(s.owners.locked, id)
+		}
+		s.owners.mu.Unlock()
 	}
 }
 
@@ -106,6 +155,8 @@ func (s *Store) orphanCause(rec *record, now driver.Time) string {
 		return causeLease
 	case rec.ownerless:
 		return causeLapse
+	case rec.ownerLock != "" && !s.ownerHoldsLock(rec):
+		return causeUnlocked
 	}
 	return ""
 }
@@ -125,6 +176,7 @@ func (s *Store) interruptOrphan(rec record, now driver.Time) (record, error) {
 
 // expireClaims ends leases and time limits, and writes what could not be written before.
 func (s *Store) expireClaims(ctx context.Context) {
+	s.expireLocks(ctx)
 	now := s.driver.Now()
 	for _, c := range s.owners.list() {
 		deadline := driver.Time(c.deadline.Load())
@@ -164,8 +216,8 @@ func (s *Store) stillRunning(ctx context.Context, c *Claim) bool {
 	return err == nil && rec.state == StateRunning && rec.fence == c.fence
 }
 
-// recover ends every attempt that a file holds as running: the lock proves that its owner has
-// gone. It reads no other record.
+// recover ends every attempt that a file holds as running: the file's lock proves that its owner
+// has gone, unless that holds a lock of its own. It reads no other record.
 func (s *Store) recover(file driver.Exclusive) error {
 	ctx := context.Background()
 	s.owners.recovered = map[driver.ID]record{}
@@ -183,6 +235,10 @@ func (s *Store) recover(file driver.Exclusive) error {
 		// A damaged record is reported, and its key is refused from then on.
 		rec, _ := s.decode(&row)
 		_, superseded := file.Superseded()[row.ID]
+		if !superseded && s.ownerHoldsLock(&rec) {
+			s.owners.watchLock(rec.id, rec.ownerLock)
+			continue
+		}
 		if rec, err := rec.interrupt(causeRestart, s.driver.Now()); err == nil && !superseded {
 			orphans = append(orphans, &rec)
 		}

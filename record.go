@@ -232,6 +232,8 @@ type record struct {
 	timeLimit time.Duration
 	// leased means that the deadline ends the attempt. Otherwise it only makes it overdue.
 	leased bool
+	// ownerLock names the lock by which the attempt with this fence lives, if it has one.
+	ownerLock string
 	// beforeNoReturn means that the attempt declared a point of no return and has not reached it.
 	beforeNoReturn bool
 	// inSteps means that the attempt has every effect inside a step.
@@ -427,6 +429,9 @@ var (
 // begin starts an attempt, or returns what the request gets in place of one. That is
 // errCompleted for a replay. The request has its defaults filled in.
 func (r record) begin(req *Request, leased bool, now driver.Time) (record, error) {
+	if req.OwnerLock != "" && !leased {
+		return r, invalid("OwnerLock is for Reserve; work under Do or Run lives in this process")
+	}
 	if req.resumes != 0 && (r.revision != req.resumes || !r.unfinished()) {
 		return r, errWrongState
 	}
@@ -490,7 +495,8 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 	r = r.enter(StateRunning, now)
 	r.attempt++
 	r.shape, r.timeLimit, r.idLost = req.shape, req.Timeout, false
-	r.fence, r.deadline, r.leased = 0, now.Add(req.Timeout), leased
+	r.fence, r.deadline = 0, now.Add(req.Timeout)
+	r.leased, r.ownerLock = leased && req.OwnerLock == "", req.OwnerLock
 	r.inSteps, r.beforeNoReturn = req.InSteps, req.MarksNoReturn || req.InSteps
 	return r
 }
@@ -548,7 +554,7 @@ func (r record) settle(fence uint64, o outcome, now driver.Time) (record, error)
 	case o.state == StateRunning || !o.state.valid():
 		return r, invalid("an attempt cannot end as %v", o.state)
 	}
-	r.fence = 0
+	r.fence, r.ownerLock = 0, ""
 	return r.endAttempt(o, now), nil
 }
 
@@ -703,7 +709,7 @@ func (r record) doubt(cause string, now driver.Time) (record, error) {
 		cause = r.failure
 	}
 	if r.state != StateRunning {
-		r.fence = 0 // a later attempt may have taken the place of its late owner
+		r.fence, r.ownerLock = 0, "" // a later attempt may have taken the place of its late owner
 	}
 	r.beforeNoReturn = false
 	return r.interrupted(outcome{response: r.response, referenceOnly: r.responseDropped, cause: cause}, now), nil
@@ -798,7 +804,7 @@ func (r record) enter(state State, now driver.Time) record {
 	r.response, r.responseDropped = Response{}, false
 	r.deadline, r.leased, r.ownerless = 0, false, false
 	if r.final() {
-		r.fence, r.unknownTTL, r.beforeNoReturn = 0, 0, false
+		r.fence, r.ownerLock, r.unknownTTL, r.beforeNoReturn = 0, "", 0, false
 		r = r.unarchived()
 		r.shape, r.timeLimit, r.label, r.input, r.progressed = "", 0, "", nil, false
 		r.steps = slices.Clone(r.steps)

@@ -115,6 +115,13 @@ type Request struct {
 	// same names stay as they are.
 	Notes map[string]string
 
+	// OwnerLock is for work that runs in another process than the store's, as under 'onceward run'.
+	// That process holds an exclusive flock, or LockFileEx, on a new file named as the store's with
+	// ".run-" and OwnerLock added, which is 26 characters of [crypto/rand.Text]. The attempt then
+	// runs for as long as the lock is held, whether or not the store is open, and [Store.Reclaim]
+	// gives its claim again. Only [Store.Reserve] on a file takes it.
+	OwnerLock string
+
 	// Replaces, if set, is the Revision of a completed or failed record under this key that
 	// is known to stand for no work, such as a redirect. The request is then a new one and
 	// takes its place. A record at any other revision answers as usual.
