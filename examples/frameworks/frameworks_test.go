@@ -205,6 +205,7 @@ func TestAnErrorOrAPanicHoldsTheKey(t *testing.T) {
 			rec, err := s.store.Get(t.Context(), "shared", what)
 			require.NoError(t, err)
 			assert.Contains(t, rec.Error, errBank.Error())
+			assert.Regexp(t, `^POST /shops/(\{shop\}|:shop)/orders$`, rec.Label)
 		}
 		assert.EqualValues(t, 2, s.runs.Load())
 	})
