@@ -1,0 +1,38 @@
+module github.com/onceward/onceward/examples/rpc
+
+go 1.26.0
+
+replace (
+	github.com/onceward/onceward => ../..
+	github.com/onceward/onceward/contrib/onceconnect => ../../contrib/onceconnect
+	github.com/onceward/onceward/contrib/onceconnectv2 => ../../contrib/onceconnectv2
+	github.com/onceward/onceward/contrib/oncegrpc => ../../contrib/oncegrpc
+	github.com/onceward/onceward/contrib/oncerpc => ../../contrib/oncerpc
+)
+
+require (
+	connectrpc.com/connect v1.21.1
+	connectrpc.com/connect/v2 v2.0.2
+	github.com/onceward/onceward v0.0.0
+	github.com/onceward/onceward/contrib/onceconnect v0.0.0
+	github.com/onceward/onceward/contrib/onceconnectv2 v0.0.0
+	github.com/onceward/onceward/contrib/oncegrpc v0.0.0
+	github.com/onceward/onceward/contrib/oncerpc v0.0.0
+	github.com/stretchr/testify v1.12.1
+	google.golang.org/grpc v1.86.0
+	google.golang.org/protobuf v1.36.12
+)
+
+require (
+	github.com/go-json-experiment/json v1.27.2 // indirect
+	github.com/google/btree v1.1.3 // indirect
+	github.com/vmihailenco/msgpack/v5 v5.4.1 // indirect
+	github.com/vmihailenco/tagparser/v2 v2.0.0 // indirect
+	go.etcd.io/bbolt v1.5.1 // indirect
+	go.yaml.in/yaml/v3 v3.0.5 // indirect
+	golang.org/x/net v0.60.0 // indirect
+	golang.org/x/sync v0.25.0 // indirect
+	golang.org/x/sys v0.50.0 // indirect
+	golang.org/x/text v0.42.0 // indirect
+	google.golang.org/genproto/googleapis/rpc v0.0.0-20261214173527-5f09e1c32006 // indirect
+)
