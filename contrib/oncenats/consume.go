@@ -29,6 +29,9 @@ const (
 	// pullWait is how long one pull waits for a message. A pull that a server's restart has
 	// lost is not noticed until then.
 	pullWait = 5 * time.Second
+	// pullGrace is how long a pull goes on after Consume is told to stop. A message that is on
+	// its way would otherwise come back as a redelivery, which is held if it is old.
+	pullGrace = 250 * time.Millisecond
 	// errorPause is the wait after a pull that failed.
 	errorPause = time.Second
 	// maxCheckInterval is the longest time between two looks at the consumer's configuration.
@@ -157,9 +160,10 @@ func (s *subscription) pull(ctx context.Context) (jetstream.Msg, error) {
 	if limit := s.info.Load().Config.MaxRequestExpires; limit > 0 {
 		wait = min(wait, limit)
 	}
-	ctx, cancel := context.WithTimeout(ctx, wait)
+	pullCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), wait)
 	defer cancel()
-	return s.consumer.Next(jetstream.FetchContext(ctx))
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(pullGrace, cancel) })()
+	return s.consumer.Next(jetstream.FetchContext(pullCtx))
 }
 
 // deliver handles one message and answers the server. It returns an error only if consuming must stop.
@@ -168,7 +172,7 @@ func (s *subscription) deliver(ctx context.Context, msg jetstream.Msg) error {
 	if err != nil {
 		return fmt.Errorf("reading a message's metadata: %w", err)
 	}
-	out := s.outcome(ctx, msg, newDelivery(msg, meta, s.info.Load().Created))
+	out := s.outcome(ctx, msg, newDelivery(msg, meta))
 	switch out.Action {
 	case onceward.Acknowledge:
 		err = msg.DoubleAck(context.WithoutCancel(ctx))
@@ -220,13 +224,13 @@ func (s *subscription) extend(msg jetstream.Msg) (stop func()) {
 	}
 }
 
-func newDelivery(msg jetstream.Msg, meta *jetstream.MsgMetadata, consumerCreated time.Time) oncequeue.Delivery {
+func newDelivery(msg jetstream.Msg, meta *jetstream.MsgMetadata) oncequeue.Delivery {
 	d := oncequeue.Delivery{
 		Message: oncequeue.Message{ID: messageID(msg.Headers(), meta), Subject: msg.Subject(), Header: msg.Headers(), Body: msg.Data()},
 		Try:     int(min(meta.NumDelivered, math.MaxInt16)),
 	}
 	if meta.NumDelivered > 1 {
-		d.FirstDelivered = slices.MaxFunc([]time.Time{meta.Timestamp, consumerCreated}, time.Time.Compare)
+		d.FirstDelivered = meta.Timestamp
 	}
 	return d
 }

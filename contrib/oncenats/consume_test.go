@@ -181,7 +181,12 @@ func TestAnOldBacklogRunsAndAnOldRedeliveryWaitsForAVerdict(t *testing.T) {
 	s.consume(consumer, 1, s.record)
 	s.await(consumer, delivered(6))
 	assert.Equal(t, []string{"backlog"}, s.bodies())
-	s.resolve("seen", onceward.StateRetryable)
+	// A verdict lasts no longer than this short retention, so it may take several.
+	verdict := onceward.Resolution{Scope: scope, Key: "seen", Verdict: onceward.Verdict{State: onceward.StateRetryable, Reason: "looked"}}
+	s.eventually(func() bool {
+		_, _ = s.store.Resolve(t.Context(), verdict)
+		return len(s.bodies()) == 2
+	})
 	s.await(consumer, drained)
 	assert.Equal(t, []string{"backlog", "perhaps handled"}, s.bodies())
 	assert.Empty(t, s.letters())
@@ -226,6 +231,27 @@ func TestStoppingLetsRunningWorkFinish(t *testing.T) {
 	require.NoError(t, err)
 	assert.EqualValues(t, 1, info.AckFloor.Stream)
 	assert.EqualValues(t, 1, info.NumPending)
+}
+
+// stopsAtPull tells Consume to stop just as it asks for a message.
+type stopsAtPull struct {
+	jetstream.Consumer
+	stop context.CancelFunc
+}
+
+func (c stopsAtPull) Next(opts ...jetstream.FetchOpt) (jetstream.Msg, error) {
+	c.stop()
+	return c.Consumer.Next(opts...)
+}
+
+func TestAMessageThatIsOnItsWayAtTheStopIsHandled(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	s.publish("", "late")
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	require.NoError(t, oncenats.Consume(ctx, s.guard(), stopsAtPull{s.consumer(jetstream.ConsumerConfig{}), stop}, 1, s.record))
+	assert.Equal(t, []string{"late"}, s.bodies())
 }
 
 func TestConsumingOutlastsARestartOfTheServer(t *testing.T) {

@@ -27,8 +27,9 @@ import (
 // router starts if it finds Watermill's own middleware there, or is given a second handler.
 //
 // The message is acknowledged once the outcome is durable, or once it is stored as a dead letter.
-// Messages that the handler returns are stored, and returned again for a redelivery. An error
-// marked by [onceward.Retryable] is returned after a delay, for Retry, PoisonQueue or a Nack.
+// Messages that the handler returns are stored, and returned again for a redelivery. An error that
+// lets the handler run again, as one from [onceward.Retryable] does, is returned after a delay,
+// for Retry, PoisonQueue or a Nack.
 //
 // Any other message waits in the middleware and is tried again from there: one that is held, whose
 // duplicate is running, or that the store refuses. A Nack would count towards the broker's limit
