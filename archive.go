@@ -134,7 +134,7 @@ func (s *Store) sweepArchives(ctx context.Context) error {
 func (s *Store) dropStaleArchives(ctx context.Context) error {
 	var stale []*record
 	drop := func() error {
-		err := s.rewrite(ctx, stale, stale, func(*record) {})
+		err := s.rewrite(ctx, nil, stale, stale, func(*record) {})
 		stale = stale[:0]
 		return err
 	}

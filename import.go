@@ -70,7 +70,9 @@ func (s *Store) acceptGap(ctx context.Context, assumed Gap) (unknown int, err er
 		if err := s.saveRestored(ctx, s.driver.Now()); err != nil {
 			return err
 		}
-		if err := s.maintainer.ClearGap(ctx); err != nil {
+		entry := s.newAuditEntry(ctx, AuditAcceptGap)
+		entry.Count, entry.Detail = int64(unknown), gap.String()
+		if err := s.maintainer.ClearGap(ctx, entry); err != nil {
 			return err
 		}
 		s.opts.Logger.Info("onceward: a gap was accepted, and the store starts work again", "gap", gap.String(), "unknown", unknown)
@@ -187,6 +189,9 @@ type Restored struct {
 // name. The copy gets its mode and owner, and the backup is not changed. A crash leaves the
 // old file, or a copy that starts no work until Restore is called again.
 //
+// The audit trail keeps the entries since the backup, as far as the old file can be read, and gets
+// one for the restore.
+//
 // If backup is the file at path, Restore accepts its gap in place. A file that does not
 // say that it is a backup, such as a copy of a closed store, counts as one that was taken
 // at its last write.
@@ -259,7 +264,7 @@ const (
 	copyBatchBytes = 16 << 20
 )
 
-// Copy copies the records of one store into another, such as from a file to PostgreSQL. The
+// Copy copies the records and the audit trail of one store into another, such as from a file to PostgreSQL. The
 // source must be out of service, and the destination may be in service. Copy can be repeated: it
 // replaces only an earlier version of the same operation. It calls note for each record, one at a
 // time, and ends if that returns an error.
@@ -313,11 +318,63 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 	if err := to.receiveAll(ctx, batch, note); err != nil {
 		return left, err
 	}
+	if err := copyAudit(ctx, from, to, shift, note); err != nil {
+		return left, fmt.Errorf("copying the audit trail: %w", err)
+	}
 	// No lock keeps a replica from starting meanwhile.
 	if err := from.CheckCopySource(ctx); err != nil {
 		return left, err
 	}
 	return from.besidesRecords(ctx)
+}
+
+// copyAudit adds the entries that the destination lacks, and their retention unless it has its own.
+// It calls note for those that are damaged.
+func copyAudit(ctx context.Context, from, to *Store, shift driver.Time, note func(Copied) error) error {
+	if err := copySetting(ctx, from, to, auditTTLSetting); err != nil {
+		return err
+	}
+	var batch []driver.AuditEntry
+	flush := func() error {
+		entries := batch
+		batch = nil
+		if len(entries) == 0 {
+			return nil
+		}
+		auditor, ok := to.driver.(driver.Auditor)
+		if !ok {
+			return fmt.Errorf("the destination keeps none: %w", errors.ErrUnsupported)
+		}
+		return auditor.AddAudit(ctx, entries)
+	}
+	for e, err := range from.auditEntries(ctx, driver.AuditQuery{}) {
+		switch {
+		case e.Damage != nil:
+			err = note(Copied{Result: CopyDamaged, Why: "in the source: " + err.Error()})
+		case err == nil:
+			e.Since += shift + driver.Time(from.driver.Downtime(e.Since).Uncounted)
+			batch = append(batch, e)
+			if len(batch) == driver.PageRows {
+				err = flush()
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return flush()
+}
+
+// copySetting leaves a value that the destination has.
+func copySetting(ctx context.Context, from, to *Store, name string) error {
+	value, err := from.driver.Setting(ctx, name)
+	if err != nil || value == "" {
+		return err
+	}
+	if own, err := to.driver.Setting(ctx, name); err != nil || own != "" {
+		return err
+	}
+	return to.driver.SetSetting(ctx, name, value)
 }
 
 // copyKeying lets the destination refuse a program that would not find the copied records.

@@ -55,9 +55,9 @@ func (s *Store) maintain(ctx context.Context, what string, job func(context.Cont
 }
 
 // Check reads the whole store, and yields all that is wrong with it, which for a sound
-// store is nothing. It covers every page, record, index, constraint and message. The
+// store is nothing. It covers every page, record, index, constraint, message and audit entry. The
 // application's values have no checksums, so only the pages that hold them are checked.
-// On PostgreSQL it reads every record.
+// On PostgreSQL it reads every record and audit entry.
 //
 // It writes nothing of its own, holds up no caller, and holds nothing while it yields.
 // An error means that the check could not be finished, and ends it. progress may be nil,
@@ -113,7 +113,7 @@ func (s *Store) Compact(ctx context.Context, progress func(done, total int64)) e
 
 // Repair makes the file anew from all that is sound in it, and returns what it had to
 // leave out. That is what [Store.Check] reports as lost, less what a journal brings back,
-// and with the records counted anew. A sound file is left alone.
+// and with the records counted anew. A sound file is left alone. Any other gets an entry in [Store.Audit].
 //
 // A lost record becomes unknown, so that its retry waits for a verdict. If the key of any
 // lost record is not known for sure, or the journal is lost, the store is left with a [Gap],
@@ -208,17 +208,22 @@ type rowMaintainer struct{ store *Store }
 
 func (rowMaintainer) Backup(context.Context, string, driver.Progress) error { return errNotAFile }
 func (rowMaintainer) Compact(context.Context, driver.Progress) error        { return errNotAFile }
-func (rowMaintainer) ClearGap(context.Context) error                        { return nil }
+func (rowMaintainer) ClearGap(context.Context, *driver.AuditEntry) error    { return nil }
 func (rowMaintainer) Gap() driver.Gap                                       { return driver.Gap{} }
 func (rowMaintainer) Wrecked() bool                                         { return false }
 
 func (m rowMaintainer) Check(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
-	return m.eachDamaged(ctx, progress, func(*driver.Row) error { return nil })
+	found, err := m.eachDamaged(ctx, progress, func(*driver.Row) error { return nil })
+	if err != nil {
+		return found, err
+	}
+	entries, err := m.eachDamagedEntry(ctx, func(driver.AuditID) error { return nil })
+	return append(found, entries...), err
 }
 
 func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
 	s := m.store
-	return m.eachDamaged(ctx, progress, func(row *driver.Row) error {
+	lost, err := m.eachDamaged(ctx, progress, func(row *driver.Row) error {
 		if row.State == driver.Running && !row.Orphaned {
 			return fmt.Errorf("%w under scope %q, key %q, whose record is damaged; try again when its replica has stopped", ErrInProgress, row.Scope, row.Key)
 		}
@@ -227,8 +232,39 @@ func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]
 			standIn = standIn.removed()
 		}
 		standIn.revision = row.Revision
-		return s.write(ctx, &standIn)
+		entry := s.newAuditEntry(ctx, AuditRepair)
+		entry.Scope, entry.Key, entry.Detail = row.Scope, row.Key, "lost: the record"
+		return s.writeAudited(ctx, entry, &standIn)[0].Err
 	})
+	if err != nil {
+		return lost, err
+	}
+	entries, err := m.eachDamagedEntry(ctx, func(id driver.AuditID) error {
+		entry := s.newAuditEntry(ctx, AuditRepair)
+		entry.Detail = "lost: audit entry " + id.String()
+		return s.driver.(driver.Auditor).DropAudit(ctx, []driver.AuditID{id}, entry)
+	})
+	return append(lost, entries...), err
+}
+
+// eachDamagedEntry is eachDamaged for the audit trail.
+func (m rowMaintainer) eachDamagedEntry(ctx context.Context, fn func(driver.AuditID) error) (found []driver.Damage, err error) {
+	auditor, ok := m.store.driver.(driver.Auditor)
+	if !ok {
+		return nil, nil
+	}
+	for e, err := range driver.AuditEntries(ctx, auditor, driver.AuditQuery{}) {
+		if e.Damage != nil {
+			err = fn(e.ID)
+		}
+		if err != nil {
+			return found, err
+		}
+		if e.Damage != nil {
+			found = append(found, driver.DamagedAuditEntry(e.ID))
+		}
+	}
+	return found, nil
 }
 
 // eachDamaged reads every row, and returns the damaged ones for which fn succeeds.

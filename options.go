@@ -19,6 +19,10 @@ type Options struct {
 	// UnknownTTL is how long an unknown record waits for a verdict. The default is
 	// [Forever]. Any other is your policy that its work may then run again.
 	UnknownTTL time.Duration
+	// AuditTTL is how long the entries of [Store.Audit] are kept, and may be [Forever]. The
+	// store remembers it, so that a command which opens the store without this option sweeps
+	// nothing early. The default is what the store was last given, or else 400 days.
+	AuditTTL time.Duration
 	// WorkTimeout is the time limit or lease of a request that names none. The
 	// default is 5 minutes. Work that it cuts short is likely to become unknown.
 	WorkTimeout time.Duration
@@ -111,6 +115,7 @@ func (o *Options) prepare() error {
 	return errors.Join(
 		orDefault("TTL", &o.TTL, 24*time.Hour),
 		orDefault("UnknownTTL", &o.UnknownTTL, Forever),
+		orDefault("AuditTTL", &o.AuditTTL, 0),
 		orDefault("WorkTimeout", &o.WorkTimeout, 5*time.Minute),
 		orDefault("LockWait", &o.LockWait, 500*time.Millisecond),
 		orDefault("MaxBytes", &o.MaxBytes, quota),

@@ -62,7 +62,10 @@ type Resolution struct {
 	Revision uint64
 	// Verdict must have a State and a Reason.
 	Verdict Verdict
-	// By says who gives it. The default is "operator".
+	// Amend replaces the response and the reason of the verdict that made the record final, and starts its
+	// retention again. The State must be the record's. What the work itself stored cannot be amended, nor can a step.
+	Amend bool
+	// By says who gives it. The default is the name of the context's [Actor], or else "operator".
 	By string
 	// DryRun makes every check, and returns the record as it would be, without writing it.
 	DryRun bool
@@ -71,16 +74,22 @@ type Resolution struct {
 // Resolve applies a verdict to an unknown record at once, with no quiet period,
 // and returns the record. It fails with [ErrNotFound], with [ErrInProgress] if
 // the work is running, and with [ErrChanged] if the record is in any other state
-// or at another revision. Concurrent calls share their flushes.
+// or at another revision. Concurrent calls share their flushes. Each verdict has an entry in [Store.Audit].
 //
 // Each unknown step needs its own verdict before the work may run again. A verdict of completed
 // or failed that names no step ends the whole operation, and may also be given to an unfinished one.
 func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 	id := driver.ID{Scope: r.Scope, Key: r.Key}
+	r.By = cmp.Or(r.By, driver.ActorOf(ctx).Name, "operator")
 	if err := errors.Join(checkID(id), checkSize("By", r.By, maxNameBytes), checkSize("Step", r.Step, maxNameBytes), s.checkVerdict(&r.Verdict)); err != nil {
 		return nil, err
 	}
-	r.By = cmp.Or(r.By, "operator")
+	switch {
+	case r.Amend && r.Verdict.State == StateRetryable:
+		return nil, invalid("an amendment corrects a response, and never lets work run again")
+	case r.Amend && r.Step != "":
+		return nil, invalid("a step cannot be amended, since a later attempt may have used its value; resolve the whole operation")
+	}
 	rec, err := s.resolve(ctx, &r, true)
 	if err != nil {
 		return nil, err
@@ -103,10 +112,13 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 		return whole, err
 	}
 	return s.update(ctx, read, func(rec record, now driver.Time) (next record, err error) {
-		shape := rec.shape
-		if r.Step == "" {
-			next, err = rec.resolve(v, r.Revision, r.By, !v.Response.fits(s.opts.MaxResponseBytes), now)
-		} else {
+		shape, referenceOnly := rec.shape, !v.Response.fits(s.opts.MaxResponseBytes)
+		switch {
+		case r.Amend:
+			next, err = rec.amend(v, r.Revision, r.By, referenceOnly, now)
+		case r.Step == "":
+			next, err = rec.resolve(v, r.Revision, r.By, referenceOnly, now)
+		default:
 			judged, _ := rec.step(r.Step)
 			shape = judged.shape
 			next, err = rec.resolveStep(r.Step, v, r.Revision, r.By, now)
@@ -122,8 +134,12 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 		if r.DryRun {
 			return next, nil
 		}
-		if err := s.write(ctx, &next); err != nil {
+		if err := s.writeAudited(ctx, s.verdictEntry(ctx, r, &next), &next)[0].Err; err != nil {
 			return next, err
+		}
+		if r.Amend {
+			s.opts.Logger.Info("onceward: amended", next.attrs("by", r.By, "reason", v.Reason)...)
+			return next, nil
 		}
 		s.counters.verdicts[v.State].Add(1)
 		event, attrs := next.event(EventResolved, nil), next.attrs("state", v.State.String(), "by", r.By, "reason", v.Reason)
@@ -134,6 +150,17 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 		s.opts.Logger.Info("onceward: resolved", attrs...)
 		return next, nil
 	})
+}
+
+// verdictEntry returns the audit entry of a verdict or an amendment.
+func (s *Store) verdictEntry(ctx context.Context, r *Resolution, rec *record) *driver.AuditEntry {
+	e := s.newAuditEntry(ctx, AuditVerdict)
+	if r.Amend {
+		e.Action = driver.AuditAmend
+	}
+	e.Scope, e.Key, e.Kind, e.Step, e.OperationID = r.Scope, r.Key, rec.kind, r.Step, rec.operationID
+	e.By, e.State, e.Reason = r.By, driver.State(r.Verdict.State), r.Verdict.Reason
+	return e
 }
 
 // checkBody refuses a body that retries under [Do] could not decode. A verdict may have

@@ -9,6 +9,7 @@ package onceward
 //	running ------------ interrupt --> unknown, or retryable before a declared point of no return
 //	unknown, retryable - settle -----> as above, by an owner that is merely late
 //	unknown ------------ resolve ----> completed, failed or retryable
+//	final by a verdict - amend ------> the same state, with another response
 //	all but final ------ doubt ------> unknown
 //	all but running ---- purge, at --> absent
 //
@@ -216,7 +217,7 @@ type record struct {
 	// responseDropped means that response is only a reference.
 	responseDropped bool
 
-	// shape describes the JSON that [Do] can decode, until the record is final.
+	// shape describes the JSON that [Do] can decode, until the work itself has ended for good.
 	shape string
 
 	ttl, referenceTTL, unknownTTL time.Duration
@@ -744,7 +745,34 @@ func (r record) resolve(v *Verdict, revision uint64, by string, referenceOnly bo
 	if v.State == StateRetryable {
 		return r.enter(StateRetryable, now), nil
 	}
-	return r.end(outcome{v.State, v.Response, referenceOnly, v.Reason}, now), nil
+	return r.endByVerdict(v, referenceOnly, now), nil
+}
+
+// amend replaces the response of a final verdict, and starts its retention again.
+func (r record) amend(v *Verdict, revision uint64, by string, referenceOnly bool, now driver.Time) (record, error) {
+	if err := r.checkVerdict(v, revision, true); err != nil {
+		return r, err
+	}
+	switch {
+	case !r.final():
+		return r, fmt.Errorf("%w: it is %v, and has no final verdict to amend", ErrChanged, r.state)
+	case v.State != r.state:
+		return r, fmt.Errorf("%w: it is %v, and an amendment cannot make it %v", ErrChanged, r.state, v.State)
+	case !r.endedByVerdict():
+		return r, fmt.Errorf("%w: its outcome was stored by the work itself or by an earlier release, and cannot be amended", ErrChanged)
+	}
+	now = max(now, r.after(0)) // another replica's clock may be a little ahead
+	return r.withVerdict("", v, by, now).endByVerdict(v, referenceOnly, now), nil
+}
+
+// endedByVerdict reports whether a verdict gave a final record its state. An attempt that ends
+// after any verdict adds to the history, so the last entry tells.
+func (r *record) endedByVerdict() bool {
+	if len(r.history) == 0 {
+		return false
+	}
+	last := r.history[len(r.history)-1]
+	return last.by != "" && last.step == "" && last.state == r.state
 }
 
 // resolveStep applies a verdict to an unknown step. If the whole record is in doubt, as after a
@@ -895,6 +923,13 @@ func (r record) endAttempt(o outcome, now driver.Time) record {
 		r = r.withHistory(entry, now)
 	}
 	return r.end(o, now)
+}
+
+// endByVerdict is end for a final verdict. It keeps the shape, to check an amendment by.
+func (r record) endByVerdict(v *Verdict, referenceOnly bool, now driver.Time) record {
+	ended := r.end(outcome{v.State, v.Response, referenceOnly, v.Reason}, now)
+	ended.shape = r.shape
+	return ended
 }
 
 // end enters the outcome's state. A retryable record has no response, and a completed one

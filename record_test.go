@@ -43,6 +43,8 @@ type model struct {
 	steps   map[string]*modelStep
 	// owner is the only fence that may write, or zero.
 	owner uint64
+	// judgedAs is the final verdict that the key has, or zero.
+	judgedAs State
 }
 
 // modelStep answers "may the step start?".
@@ -265,6 +267,22 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 				if offer(t, (closes || releases) && revision <= rec.revision, next, err) {
 					m.progress = m.progress || v.MayHaveHappened
 					m.endAs(v.State)
+					if v.State != StateRetryable {
+						m.judgedAs = v.State
+					}
+				}
+			},
+			"amend": func(t *rapid.T) {
+				v := Verdict{State: rapid.SampledFrom([]State{rec.state, StateCompleted, StateFailed, StateRetryable}).Draw(t, "verdict")}
+				v.Response.Body = []byte("corrected")
+				revision := rapid.SampledFrom([]uint64{0, rec.revision, rec.revision + 1}).Draw(t, "revision")
+				behind, before := driver.Time(rapid.IntRange(0, 2).Draw(t, "clock behind")), rec
+				next, err := rec.amend(&v, revision, "operator", false, m.now-behind)
+				if offer(t, m.judgedAs != 0 && v.State == m.judgedAs && revision <= rec.revision, next, err) {
+					require.Equal(t, before.state, rec.state)
+					require.Equal(t, v.Response, rec.response)
+					require.GreaterOrEqual(t, rec.expires(), m.heldUntil)
+					m.heldUntil = rec.expires()
 				}
 			},
 			"purge": func(t *rapid.T) {

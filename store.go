@@ -119,6 +119,9 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 	if err := s.loadRestored(context.Background()); err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
+	if err := s.declareAuditTTL(context.Background()); err != nil { // a full disk must not keep the store from opening
+		opts.Logger.Warn("onceward: AuditTTL could not be stored, so commands sweep the audit trail by its earlier value", "error", err.Error())
+	}
 	go s.life.CloseAtEnd(d)
 	return s, nil
 }
@@ -555,9 +558,15 @@ func (s *Store) write(ctx context.Context, rec *record) error {
 
 // writeAll is write for records that share a commit but not its result.
 func (s *Store) writeAll(ctx context.Context, recs ...*record) []*driver.Swap {
+	return s.writeAudited(ctx, nil, recs...)
+}
+
+// writeAudited is writeAll with an audit entry, or nil, which counts the records that are written.
+func (s *Store) writeAudited(ctx context.Context, entry *driver.AuditEntry, recs ...*record) []*driver.Swap {
 	swaps := make([]*driver.Swap, len(recs))
 	for i, rec := range recs {
 		swaps[i] = rec.swap()
+		swaps[i].Audit = entry
 	}
 	if err := s.outsideTx(ctx); err != nil || len(swaps) == 0 {
 		driver.Fail(swaps, err)

@@ -4,8 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"sync"
+	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // A batch of the sweep shares a commit with callers' writes, so it is kept small.
@@ -18,7 +22,8 @@ const (
 // Sweep removes the records that have expired, and the responses of those that
 // only keep a reference, and returns how many it changed. The store does this by
 // itself every second, and an expired record is absent whether or not it has been
-// swept. The cost follows what has expired, and not what is stored.
+// swept. The cost follows what has expired, and not what is stored. It also drops
+// the audit entries that have expired, and does not count those.
 //
 // A damaged record is logged, counted and passed over.
 func (s *Store) Sweep(ctx context.Context) (int, error) {
@@ -57,7 +62,77 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 			q.Limit = int(min(max(2*(s.count(EventStarted)-made), minSweepBatch), maxSweepBatch))
 		}
 	}
-	return total, errors.Join(bulkErr, s.sweepArchives(ctx))
+	return total, errors.Join(bulkErr, s.sweepArchives(ctx), s.sweepAudit(ctx, now))
+}
+
+const (
+	defaultAuditTTL = 400 * 24 * time.Hour
+	auditTTLSetting = "audit-ttl"
+)
+
+// declareAuditTTL has the store remember Options.AuditTTL, if that is set.
+func (s *Store) declareAuditTTL(ctx context.Context) error {
+	if s.opts.AuditTTL == 0 || s.opts.ReadOnly || s.maintainer.Wrecked() {
+		return nil
+	}
+	if stored, err := s.driver.Setting(ctx, auditTTLSetting); err == nil && stored == s.opts.AuditTTL.String() {
+		return nil
+	}
+	return s.driver.SetSetting(ctx, auditTTLSetting, s.opts.AuditTTL.String())
+}
+
+func (s *Store) auditTTL(ctx context.Context) (time.Duration, error) {
+	if s.opts.AuditTTL != 0 {
+		return s.opts.AuditTTL, nil
+	}
+	stored, err := s.driver.Setting(ctx, auditTTLSetting)
+	if err != nil || stored == "" {
+		return defaultAuditTTL, err
+	}
+	ttl, err := time.ParseDuration(stored)
+	if err != nil || ttl <= 0 {
+		return 0, driver.Damaged(driver.ID{}, fmt.Sprintf("the setting %q is %.64q, and not a retention", auditTTLSetting, stored))
+	}
+	return ttl, nil
+}
+
+// sweepAudit drops the oldest entries of the trail, up to the first that is within its retention.
+func (s *Store) sweepAudit(ctx context.Context, now driver.Time) error {
+	if s.opts.ReadOnly {
+		return nil
+	}
+	var expired []driver.AuditID
+	drop := func() error {
+		ids := expired
+		expired = nil
+		if len(ids) == 0 {
+			return nil
+		}
+		return s.driver.(driver.Auditor).DropAudit(ctx, ids, nil)
+	}
+	retention := sync.OnceValues(func() (time.Duration, error) { return s.auditTTL(ctx) })
+	for e, err := range s.auditEntries(ctx, driver.AuditQuery{}) {
+		if e.Damage != nil {
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		ttl, err := retention()
+		if err != nil {
+			return err
+		}
+		if now < e.Since.Add(s.driver.Downtime(e.Since).Uncounted).Add(ttl) {
+			break
+		}
+		expired = append(expired, e.ID)
+		if len(expired) == minSweepBatch {
+			if err := drop(); err != nil {
+				return err
+			}
+		}
+	}
+	return drop()
 }
 
 // sweepBatch writes each row as retention leaves it. The write is on the revision
@@ -73,7 +148,7 @@ func (s *Store) sweepBatch(ctx context.Context, rows []driver.Row) (swept int, e
 			before, after = append(before, &rec), append(after, new(rec.at(now)))
 		}
 	}
-	err = s.rewrite(ctx, before, after, func(was *record) {
+	err = s.rewrite(ctx, nil, before, after, func(was *record) {
 		if was.due() <= now {
 			swept++
 			s.notify(ctx, EventExpired, was, nil)
@@ -83,9 +158,9 @@ func (s *Store) sweepBatch(ctx context.Context, rows []driver.Row) (swept int, e
 }
 
 // rewrite writes records in one commit, and calls wrote with what each was before. Those
-// that have changed or are damaged are passed over.
-func (s *Store) rewrite(ctx context.Context, before, after []*record, wrote func(was *record)) (err error) {
-	for i, swap := range s.writeAll(ctx, after...) {
+// that have changed or are damaged are passed over. entry may be nil.
+func (s *Store) rewrite(ctx context.Context, entry *driver.AuditEntry, before, after []*record, wrote func(was *record)) (err error) {
+	for i, swap := range s.writeAudited(ctx, entry, after...) {
 		switch {
 		case swap.Err == nil:
 			wrote(before[i])
@@ -125,8 +200,8 @@ type Purged struct {
 // The zero Filter gets [ErrInvalid], because it is what a scope that was left empty by
 // mistake would give. To delete every record, set Until.
 //
-// It works in batches, so an error leaves some deleted. Damaged records are passed
-// over, and reported as an [ErrDamaged] at the end.
+// It works in batches, so an error leaves some deleted. Each has an entry in [Store.Audit], with
+// the filter and a count. Damaged records are passed over, and reported as an [ErrDamaged] at the end.
 func (s *Store) Purge(ctx context.Context, f Filter) (Purged, error) {
 	if f == (Filter{}) {
 		return Purged{}, invalid("the filter is empty, and would purge every record; if that is meant, set Until")
@@ -138,7 +213,9 @@ func (s *Store) Purge(ctx context.Context, f Filter) (Purged, error) {
 	)
 	flush := func() error {
 		n := 0
-		err := s.rewrite(ctx, before, after, func(*record) { n++ })
+		entry := s.newAuditEntry(ctx, AuditPurge)
+		entry.Scope, entry.Key, entry.Kind, entry.Detail = f.Scope, f.Key, redact.Clip(f.Kind), f.describe()
+		err := s.rewrite(ctx, entry, before, after, func(*record) { n++ })
 		result.Deleted += n
 		if err == nil {
 			result.Kept += len(after) - n

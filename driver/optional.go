@@ -57,7 +57,8 @@ type Maintainer interface {
 	Repair(context.Context, Progress) (lost []Damage, err error)
 	// Gap returns the zero Gap if there is none.
 	Gap() Gap
-	ClearGap(context.Context) error
+	// ClearGap writes entry, unless it is nil, in the same commit.
+	ClearGap(ctx context.Context, entry *AuditEntry) error
 	// Wrecked reports whether only Config.Salvage let the driver be opened.
 	Wrecked() bool
 }

@@ -262,9 +262,9 @@ func (s *Store) setGap(gap driver.Gap) {
 }
 
 // ClearGap implements driver.Maintainer.
-func (s *Store) ClearGap(ctx context.Context) error {
+func (s *Store) ClearGap(ctx context.Context, entry *driver.AuditEntry) error {
 	defer s.WakeRelay()
-	return s.saveGap(ctx, driver.Gap{}, nil)
+	return s.saveGap(ctx, driver.Gap{}, entry)
 }
 
 func (s *Store) saveGap(ctx context.Context, gap driver.Gap, entry *driver.AuditEntry) error {

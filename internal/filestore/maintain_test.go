@@ -22,7 +22,7 @@ func TestABackupStartsNoWorkUntilItsGapIsCleared(t *testing.T) {
 
 		s = open(t, path, config, Options{})
 		require.ErrorIs(t, s.Admit(true), driver.ErrGap, "after damage it would run again")
-		require.NoError(t, s.ClearGap(t.Context()))
+		require.NoError(t, s.ClearGap(t.Context(), nil))
 		require.NoError(t, s.Admit(true))
 		require.NoError(t, s.Close())
 		require.NoError(t, open(t, path, config, Options{}).Admit(true))

@@ -33,7 +33,7 @@ type Open func(t *testing.T, opts onceward.Options) Env
 
 // Run runs the suite.
 func Run(t *testing.T, open Open) {
-	for _, group := range [][]behaviour{requests, claims, work, retention, recovery, reconcilers, operators, stopping, steps, resumers, lateRetries, history} {
+	for _, group := range [][]behaviour{requests, claims, work, retention, recovery, reconcilers, operators, stopping, steps, resumers, lateRetries, history, audit} {
 		for _, b := range group {
 			t.Run(b.name, func(t *testing.T) {
 				t.Parallel()
