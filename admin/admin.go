@@ -6,7 +6,6 @@ package admin
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/onceward/onceward"
@@ -18,8 +17,9 @@ import (
 // answers in the background until the store closes, and then removes the socket. One
 // left by a crash is replaced.
 //
-// The socket has mode 0600: whoever can use it could also rewrite the file. A store that
-// has no file needs no socket, and the error then matches [errors.ErrUnsupported].
+// The socket has mode 0600: whoever can use it could also rewrite the file. The audit trail
+// names the user of the process that connects. For a store that has no file, as on PostgreSQL,
+// Serve does nothing: the command opens such a store beside the service.
 func Serve(store *onceward.Store) error {
 	if err := serve(store); err != nil {
 		return fmt.Errorf("serving the admin socket: %w", err)
@@ -30,7 +30,7 @@ func Serve(store *onceward.Store) error {
 func serve(store *onceward.Store) error {
 	file, ok := store.Driver().(driver.Exclusive)
 	if !ok {
-		return fmt.Errorf("only a store in a file has one: %w", errors.ErrUnsupported)
+		return nil
 	}
 	if store.Options().ReadOnly {
 		return onceward.ErrReadOnly

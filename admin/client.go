@@ -37,27 +37,39 @@ func (c *Client) Get(ctx context.Context, scope, key string) (*onceward.Record, 
 
 var errEnough = errors.New("the caller has stopped")
 
-// List is [onceward.Store.List]. A slow caller holds nothing up in the service.
-func (c *Client) List(ctx context.Context, f onceward.Filter) iter.Seq2[*onceward.Record, error] {
-	return func(yield func(*onceward.Record, error) bool) {
-		err := operator.List.Stream(ctx, c.remote, operator.Listing{Filter: f}, operator.Sink[operator.Entry]{
-			Item: func(e operator.Entry) error {
-				if !yield(e.Record, e.Damage.Err()) {
+// listing yields what an operation does, and then its error if it has one.
+func listing[In any, Item operator.Damageable, T any](ctx context.Context, c *Client, op operator.Op[In, Item], in In, value func(Item) T) iter.Seq2[T, error] {
+	return func(yield func(T, error) bool) {
+		err := op.Stream(ctx, c.remote, in, operator.Sink[Item]{
+			Item: func(item Item) error {
+				if !yield(value(item), item.Fault().Err()) {
 					return errEnough
 				}
 				return nil
 			},
 		})
 		if err != nil && !errors.Is(err, errEnough) {
-			yield(nil, err)
+			var none T
+			yield(none, err)
 		}
 	}
+}
+
+// List is [onceward.Store.List]. A slow caller holds nothing up in the service.
+func (c *Client) List(ctx context.Context, f onceward.Filter) iter.Seq2[*onceward.Record, error] {
+	return listing(ctx, c, operator.List, operator.Listing{Filter: f}, func(e operator.Entry) *onceward.Record { return e.Record })
+}
+
+// Audit is [onceward.Store.Audit].
+func (c *Client) Audit(ctx context.Context, f onceward.AuditFilter) iter.Seq2[onceward.AuditEntry, error] {
+	return listing(ctx, c, operator.Audit, operator.AuditListing{Filter: f}, func(i operator.AuditItem) onceward.AuditEntry { return i.Entry })
 }
 
 // Resolve is [onceward.Store.Resolve], but does not return the record.
 func (c *Client) Resolve(ctx context.Context, r onceward.Resolution) error {
 	outcomes, err := operator.Resolve.Call(ctx, c.remote, operator.Batch{
-		Records: []operator.Ref{{Scope: r.Scope, Key: r.Key, Revision: r.Revision}}, Verdict: r.Verdict, By: r.By, DryRun: r.DryRun,
+		Records: []operator.Ref{{Scope: r.Scope, Key: r.Key, Revision: r.Revision}}, Verdict: r.Verdict,
+		Step: r.Step, Amend: r.Amend, By: r.By, DryRun: r.DryRun,
 	})
 	if err != nil {
 		return err

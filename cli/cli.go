@@ -27,6 +27,7 @@ type app struct {
 	opts Options
 	db   string // --db; read it through database
 	json bool
+	by   string   // --by; read it through author
 	out  *printer // use it through printer
 	// bar is the latest that was started, for the store's log to step around.
 	bar atomic.Pointer[progress]
@@ -52,14 +53,15 @@ record, and 2 for wrong usage.`,
 		a.scopesCommand(),
 		a.listCommand(),
 		a.inspectCommand(),
-		a.resolveCommand(),
+		a.addByFlag(a.resolveCommand()),
 		a.reconcileCommand(),
-		a.purgeCommand(),
+		a.addByFlag(a.purgeCommand()),
 		a.sweepCommand(),
 		a.outboxCommand(),
+		a.auditCommand(),
 		a.checkCommand(),
 		a.backupCommand(),
-		a.restoreCommand(),
+		a.addByFlag(a.restoreCommand()),
 		a.compactCommand(),
 		a.copyCommand(),
 		a.schemaCommand(),

@@ -36,8 +36,8 @@ func (a *app) copyCommand() *cobra.Command {
 		Use:   "copy --to DB",
 		Short: "Copy the records to another store, in a file or in PostgreSQL",
 		Long: `Copy the records to another store, which is created if need be, with their state
-and remaining retention. The source must be out of service, and is not changed.
-Work that it holds as running arrives as it would be after a restart.
+and remaining retention, and the audit trail. The source must be out of service, and
+is not changed. Work that it holds as running arrives as it would be after a restart.
 
 It can be run again: a later state of an operation replaces an earlier one. A
 different record in the destination is listed and left as it is, and the exit
@@ -149,7 +149,7 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 
 func (a *app) reportCopy(cmd *cobra.Command, done copiedJSON) error {
 	if len(done.LeftBehind) > 0 {
-		warn(cmd, "note: only records are copied. Left behind in the source: %s. Keep that file until they are moved or delivered",
+		warn(cmd, "note: only records and the audit trail are copied. Left behind in the source: %s. Keep that file until they are moved or delivered",
 			strings.Join(done.LeftBehind, ", "))
 	}
 	report(a, cmd, done, fmt.Sprintf("Copied %s: %d new, %d in place of an earlier state. The destination already had %d.",

@@ -101,6 +101,9 @@ func (s *selection) finish(args []string) (err error) {
 	if s.Overdue && s.State != 0 && s.State != onceward.StateRunning {
 		return usagef("only running work is overdue, so nothing could match --state %v", s.State)
 	}
+	if s.Unfinished && s.State != 0 && s.State != onceward.StateRetryable {
+		return usagef("only retryable work is unfinished, so nothing could match --state %v", s.State)
+	}
 	s.suspect = s.strayNames()
 	if !s.escaped {
 		return nil

@@ -34,13 +34,13 @@ that has this key. Put -- before a key that starts with a dash.`,
 			show := func(e operator.Entry) error {
 				found++
 				if a.json {
-					report(a, cmd, recordObject(e.Record))
+					report(a, cmd, recordObject(e))
 					return nil
 				}
 				if found > 1 {
 					a.say(cmd, "")
 				}
-				a.printer(cmd).rows(append(recordRows(e.Record, time.Now()), a.nextSteps(cmd, e.Record)...))
+				a.printer(cmd).rows(append(recordRows(e.Record, time.Now()), a.advice(cmd, e.Record)...))
 				return nil
 			}
 			err := stream(a, cmd, reading, "searching", operator.List, operator.Listing{Filter: pick.Filter, AnyScope: pick.Scope == ""}, show)
@@ -83,6 +83,7 @@ func recordRows(r *onceward.Record, now time.Time) (rows [][]string) {
 	if r.Kind != "" {
 		add("kind", word(r.Kind))
 	}
+	add("what it was", r.Label)
 	add("state", fmt.Sprintf("%v since %s", r.State, when(r.UpdatedAt)))
 	if r.Overdue {
 		add("overdue", "since "+when(r.Deadline))
@@ -93,9 +94,16 @@ func recordRows(r *onceward.Record, now time.Time) (rows [][]string) {
 	if r.OperationID != "" {
 		add("operation ID", word(r.OperationID))
 	}
+	if r.OperationIDLost {
+		add("", "the work may have run under another, which a restore has lost")
+	}
+	if len(r.Input) > 0 {
+		add("input", counted(len(r.Input), "byte")+", kept for a resumer and not shown")
+	}
 	for _, name := range slices.Sorted(maps.Keys(r.Notes)) {
 		add("note", word(name)+" = "+word(r.Notes[name]))
 	}
+	rows = append(rows, stepRows(r.Steps)...)
 	if r.Error != "" {
 		add("last error", r.Error)
 		add("", "at "+when(r.ErrorAt))
@@ -104,9 +112,12 @@ func recordRows(r *onceward.Record, now time.Time) (rows [][]string) {
 		add("resolved", fmt.Sprintf("by %s at %s", word(r.ResolvedBy), when(r.ResolvedAt)))
 		add("reason", r.Reason)
 	}
+	rows = append(rows, historyRows(r.History)...)
 	switch {
 	case r.State == onceward.StateRunning:
 		add("expires", "not while it runs")
+	case r.Unfinished:
+		add("expires", "not while it is unfinished")
 	case r.ExpiresAt.IsZero() && r.State == onceward.StateUnknown:
 		add("expires", "not before its verdict")
 	case r.ExpiresAt.IsZero():
@@ -147,44 +158,75 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 	return rows
 }
 
-// nextSteps returns, for an unknown record, a command for each verdict, ready to paste.
-func (a *app) nextSteps(cmd *cobra.Command, r *onceward.Record) [][]string {
-	if r.State != onceward.StateUnknown {
+// advice returns, for a record that waits for somebody, a command for each verdict, ready to paste.
+func (a *app) advice(cmd *cobra.Command, r *onceward.Record) [][]string {
+	if r.State != onceward.StateUnknown && !r.Unfinished {
 		return nil
 	}
-	start := cmd.Parent().CommandPath() + " resolve"
-	advice := "The effect may have happened. Look it up by its operation ID, then run one of these, with what you found as the reason."
-	if r.OperationID == "" {
-		advice = "The effect may have happened, and its operation ID is lost. Look it up by your own data, then run one of these, with what you found as the reason."
+	command, needs := a.resolveLines(cmd, r)
+	const then = ", then run one of these, with what you found as the reason."
+	rows, steps := [][]string{{}}, unknownSteps(r)
+	say := func(lines ...string) { rows = append(rows, slices.Collect(slices.Chunk(lines, 1))...) }
+	switch {
+	case r.Unfinished:
+		say("The next retry goes on with this work, and so does a resumer if it has an input. If neither will come, run one of these."+needs,
+			"  If you have finished it by hand (add what retries should get: --status and --body, or for Do the value as a JSON --body):",
+			command("", "completed", "it was finished by hand"),
+			"  If you have undone what it did:",
+			command("", "failed", "it was undone, and given up"))
+		return rows
+	case len(steps) > 0:
+		for _, s := range steps {
+			say("The step "+word(s.Name)+" may have had its effect. Look it up by the step's ID"+then+needs,
+				"  If it happened (add the step's value as a JSON --body):",
+				command(s.Name, "completed", "it happened"),
+				"  If it did not happen and no call is still under way, so that it may run again:",
+				command(s.Name, "retryable", "it did not happen"),
+				"  If it did not happen and must not:",
+				command(s.Name, "failed", "it did not happen, and was given up"))
+		}
+		return rows
+	case r.OperationID == "" || r.OperationIDLost:
+		say("The effect may have happened, and its operation ID is lost. Look it up by your own data" + then + needs)
+	default:
+		say("The effect may have happened. Look it up by its operation ID" + then + needs)
 	}
+	if r.InSteps {
+		say("  Steps that are not shown as finished may have run too. First resolve each that did, with --step NAME --as completed.")
+	}
+	say("  If it happened (add what retries should get: --status and --body, or for Do the value as a JSON --body):",
+		command("", "completed", "it happened"),
+		"  If it did not happen and no call is still under way, so that it may run again:",
+		command("", "retryable", "it did not happen"),
+		"  If it did not happen and must not:",
+		command("", "failed", "it did not happen, and was given up"))
+	return rows
+}
+
+// resolveLines returns the maker of command lines that resolve a record or one of its steps, and a
+// sentence on what they need, if anything.
+func (a *app) resolveLines(cmd *cobra.Command, r *onceward.Record) (command func(step, verdict, reason string) string, needs string) {
+	start := cmd.Parent().CommandPath() + " resolve"
 	switch db, _ := a.database(cmd); {
 	case a.db == "" && db == a.opts.DB: // the binary knows its own store
 	case server.MatchString(db): // it may hold a password
 		start += ` --db="$` + dbVariable + `"`
-		advice += " They need " + dbVariable + " to name the database."
+		needs = " They need " + dbVariable + " to name the database."
 	default:
 		start += " --db=" + shellWord(db)
 	}
-	scope, key := r.Scope, r.Key
-	if !printable(scope) || !printable(key) {
-		start, scope, key = start+" --escaped", escape(scope), escape(key)
-	}
-	last := shellWord(key)
-	if strings.HasPrefix(key, "-") {
-		last = "-- " + last
-	}
-	command := func(verdict, reason string) []string {
-		return []string{fmt.Sprintf("    %s --revision=%d --as=%s --reason='%s' --scope=%s %s",
-			start, r.Revision, verdict, reason, shellWord(scope), last)}
-	}
-	return [][]string{
-		{},
-		{advice},
-		{"  If it happened (add what retries should get: --status and --body, or for Do the value as a JSON --body):"},
-		command("completed", "it happened"),
-		{"  If it did not happen and no call is still under way, so that it may run again:"},
-		command("retryable", "it did not happen"),
-		{"  If it did not happen and must not:"},
-		command("failed", "it did not happen, and was given up"),
-	}
+	return func(step, verdict, reason string) string {
+		start, scope, key := start, r.Scope, r.Key
+		if !printable(scope) || !printable(key) || !printable(step) || strayName("--step", step) != "" {
+			start, scope, key, step = start+" --escaped", escape(scope), escape(key), escape(step)
+		}
+		if step != "" {
+			start += " --step=" + shellWord(step)
+		}
+		last := shellWord(key)
+		if strings.HasPrefix(key, "-") {
+			last = "-- " + last
+		}
+		return fmt.Sprintf("    %s --revision=%d --as=%s --reason='%s' --scope=%s %s", start, r.Revision, verdict, reason, shellWord(scope), last)
+	}, needs
 }

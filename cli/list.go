@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 
@@ -20,8 +21,8 @@ func (a *app) listCommand() *cobra.Command {
 		Short: "List the records that match",
 		Long: `List the records that match every flag given, by scope and key; with
 --state unknown, any that expire come first. The output of --json is what
-resolve --stdin reads.`,
-		Example: "  onceward list --state unknown --since 2h\n  onceward list --overdue --json",
+resolve --stdin reads. KIND shows what the request was, if it has no kind.`,
+		Example: "  onceward list --state unknown --since 2h\n  onceward list --overdue --json\n  onceward list --unfinished",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := pick.finish(nil); err != nil {
 				return err
@@ -32,7 +33,8 @@ resolve --stdin reads.`,
 			err := stream(a, cmd, reading, listing("listing", cmd.OutOrStdout()), operator.List, in, func(e operator.Entry) error {
 				listed++
 				if a.json {
-					return emit(p, recordObject(e.Record))
+					e.Record.History = nil // its states would mislead a grep for the record's
+					return emit(p, recordObject(e))
 				}
 				return p.row(listRow(e.Record)...)
 			})
@@ -44,6 +46,8 @@ resolve --stdin reads.`,
 	}
 	pick.addFilterFlags(cmd)
 	cmd.Flags().BoolVar(&pick.Overdue, "overdue", false, "only running work that is past its time limit")
+	cmd.Flags().BoolVar(&pick.Unfinished, "unfinished", false, "only work that has made progress and waits to be resumed, which never expires")
+	cmd.MarkFlagsMutuallyExclusive("overdue", "unfinished")
 	return cmd
 }
 
@@ -52,14 +56,24 @@ func listRow(r *onceward.Record) []string {
 	if r.Overdue {
 		state += ",overdue"
 	}
-	if r.Kind != "" {
-		kind = word(r.Kind)
+	if r.Unfinished {
+		state += ",unfinished"
 	}
-	return []string{state, moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, word(r.Scope), word(r.Key), errorCell(r.Error)}
+	if name := cmp.Or(r.Kind, shorten(r.Label, errorColumn)); name != "" {
+		kind = word(name)
+	}
+	cause := r.Error
+	if steps := unknownSteps(r); len(steps) > 0 {
+		cause = "step " + word(steps[0].Name) + ": " + steps[0].Error
+	}
+	return []string{state, moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, word(r.Scope), word(r.Key), errorCell(cause)}
 }
 
-func errorCell(text string) string {
-	cell := fmt.Sprintf("%.*s", errorColumn, text)
+func errorCell(text string) string { return shorten(text, errorColumn) }
+
+// shorten cuts text to so many characters, and marks the cut.
+func shorten(text string, characters int) string {
+	cell := fmt.Sprintf("%.*s", characters, text)
 	if cell != text {
 		cell += "..."
 	}

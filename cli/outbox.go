@@ -18,7 +18,7 @@ import (
 
 func (a *app) outboxCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "outbox", Short: "List, retry and drop undelivered messages"}
-	cmd.AddCommand(a.outboxListCommand(), a.outboxRetryCommand(), a.outboxDropCommand())
+	cmd.AddCommand(a.outboxListCommand(), a.addByFlag(a.outboxRetryCommand()), a.addByFlag(a.outboxDropCommand()))
 	return cmd
 }
 

@@ -37,6 +37,14 @@ type recordJSON struct {
 	Fingerprint string            `json:"fingerprint"`
 	Notes       map[string]string `json:"notes,omitempty"`
 
+	Label           string        `json:"label,omitzero"`
+	InputBytes      int           `json:"input_bytes,omitzero"`
+	OperationIDLost bool          `json:"operation_id_lost,omitzero"`
+	Unfinished      bool          `json:"unfinished,omitzero"`
+	InSteps         bool          `json:"in_steps,omitzero"`
+	Steps           []stepJSON    `json:"steps,omitzero"`
+	History         []historyJSON `json:"history,omitzero"`
+
 	Error      string    `json:"error,omitzero"`
 	ErrorAt    time.Time `json:"error_at,omitzero"`
 	ResolvedBy string    `json:"resolved_by,omitzero"`
@@ -74,7 +82,9 @@ func bodyObject(body []byte) bodyJSON {
 	return bodyJSON{BodyBytes: body}
 }
 
-func recordObject(r *onceward.Record) recordJSON {
+// recordObject leaves out the input, which is a request and may hold secrets.
+func recordObject(e operator.Entry) recordJSON {
+	r := e.Record
 	response := responseJSON{Gone: r.ResponseGone, Status: r.Response.Status, bodyJSON: bodyObject(r.Response.Body)}
 	if len(r.Response.Header) > 0 || len(r.Response.Trailer) > 0 {
 		response.Header, response.Trailer = operator.WithoutCredentials(r.Response.Header), operator.WithoutCredentials(r.Response.Trailer)
@@ -85,5 +95,7 @@ func recordObject(r *onceward.Record) recordJSON {
 		Error: r.Error, ErrorAt: r.ErrorAt.UTC(), ResolvedBy: r.ResolvedBy, Reason: r.Reason, ResolvedAt: r.ResolvedAt.UTC(),
 		CreatedAt: r.CreatedAt.UTC(), UpdatedAt: r.UpdatedAt.UTC(), Deadline: r.Deadline.UTC(), Overdue: r.Overdue,
 		ExpiresAt: r.ExpiresAt.UTC(), TTL: r.TTL.Seconds(), Response: response,
+		Label: r.Label, InputBytes: e.InputBytes, OperationIDLost: r.OperationIDLost, Unfinished: r.Unfinished,
+		InSteps: r.InSteps, Steps: stepObjects(r.Steps), History: historyObjects(r.History),
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -27,8 +28,8 @@ const (
 const maxListedIDBytes = 3 * 255
 
 // readListed reads the output of list --json. A line that repeats another counts once.
-// With forExport, each must also have what the search of an export needs.
-func readListed(r io.Reader, forExport bool, limit int) ([]operator.Sought, error) {
+// With forExport, each must also have what the search of an export needs, for step if that is not empty.
+func readListed(r io.Reader, forExport bool, step string, limit int) ([]operator.Sought, error) {
 	lines := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
 	lines.Buffer(nil, maxLineBytes)
 	searched := 0 // ScanLines alone would search a long line from its start after each read
@@ -52,7 +53,7 @@ func readListed(r io.Reader, forExport bool, limit int) ([]operator.Sought, erro
 		if len(line) == 0 {
 			continue
 		}
-		ref, err := parseListed(line, forExport)
+		ref, err := parseListed(line, forExport, step)
 		if err != nil {
 			return nil, fmt.Errorf("line %d: %w", n, err)
 		}
@@ -73,7 +74,7 @@ func readListed(r io.Reader, forExport bool, limit int) ([]operator.Sought, erro
 	return refs, lines.Err()
 }
 
-func parseListed(line []byte, forExport bool) (ref operator.Sought, err error) {
+func parseListed(line []byte, forExport bool, step string) (ref operator.Sought, err error) {
 	var listed struct {
 		nameJSON
 		Revision uint64 `json:"revision"`
@@ -96,17 +97,20 @@ func parseListed(line []byte, forExport bool) (ref operator.Sought, err error) {
 	case ref.Revision == 0:
 		return ref, errors.New(`it needs the "revision" that list gave, or the verdict could land on a later attempt`)
 	case forExport:
-		err = parseOperation(line, &ref)
+		err = parseOperation(line, step, &ref)
 	}
 	return ref, err
 }
 
 // parseOperation reads the members that the search of an export needs.
-func parseOperation(line []byte, r *operator.Sought) error {
+func parseOperation(line []byte, step string, r *operator.Sought) error {
 	var listed struct {
-		Kind        string    `json:"kind"`
-		OperationID *string   `json:"operation_id"`
-		UpdatedAt   time.Time `json:"updated_at"`
+		Kind        string     `json:"kind"`
+		OperationID *string    `json:"operation_id"`
+		UpdatedAt   time.Time  `json:"updated_at"`
+		IDLost      bool       `json:"operation_id_lost"`
+		InSteps     bool       `json:"in_steps"`
+		Steps       []stepJSON `json:"steps"`
 	}
 	switch err := decodeLine(line, &listed); {
 	case err != nil:
@@ -116,7 +120,22 @@ func parseOperation(line []byte, r *operator.Sought) error {
 	case len(*listed.OperationID) > maxListedIDBytes:
 		return errors.New("its operation ID is longer than any record's")
 	}
-	r.Kind, r.OperationID, r.UpdatedAt = listed.Kind, *listed.OperationID, listed.UpdatedAt
+	r.Kind, r.UpdatedAt = listed.Kind, listed.UpdatedAt
+	i := slices.IndexFunc(listed.Steps, func(s stepJSON) bool { return s.Name == step && s.State == onceward.StateUnknown })
+	switch {
+	case listed.IDLost:
+		r.Doubt = "a restore has lost the operation ID under which it may have run; look it up by your own data"
+	case step == "" && listed.InSteps:
+		r.Doubt = "it runs in steps, and an export tells of one; name that with --step"
+	case step == "":
+		r.OperationID = *listed.OperationID
+	case i < 0:
+		r.Doubt = "it has no unknown step " + word(step)
+	case len(listed.Steps[i].ID) > maxListedIDBytes:
+		return errors.New("its step's ID is longer than any step's")
+	default:
+		r.OperationID = listed.Steps[i].ID
+	}
 	return nil
 }
 

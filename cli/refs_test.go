@@ -36,7 +36,7 @@ func savedForms(tb testing.TB) map[string]string {
 }
 
 func readRefs(r io.Reader) (refs []operator.Ref, err error) {
-	records, err := readListed(r, false, maxRefs)
+	records, err := readListed(r, false, "", maxRefs)
 	for _, rec := range records {
 		refs = append(refs, rec.Ref)
 	}
@@ -87,7 +87,7 @@ func TestEndlessInputIsRefused(t *testing.T) {
 	_, err = readListed(endless(func(p []byte) int {
 		n++
 		return copy(p, fmt.Sprintf(`{"scope":"s","key":"k","revision":%d}`+"\n", n))
-	}), false, 100)
+	}), false, "", 100)
 	require.ErrorContains(t, err, "line 101: one run takes 100 records")
 }
 
@@ -112,7 +112,7 @@ func FuzzResolveInput(f *testing.F) {
 		p := (&app{json: true}).printer(cmd)
 		for _, ref := range refs {
 			require.True(t, ref.Scope != "" && ref.Key != "" && ref.Revision != 0)
-			require.NoError(t, emit(p, recordObject(&onceward.Record{Scope: ref.Scope, Key: ref.Key, Revision: ref.Revision})))
+			require.NoError(t, emit(p, recordObject(operator.Entry{Record: &onceward.Record{Scope: ref.Scope, Key: ref.Key, Revision: ref.Revision}})))
 		}
 		require.NoError(t, p.flush())
 		again, err := readRefs(&listed)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -33,14 +34,22 @@ and failed are final.
              Under Do they get the reason.
   retryable  It did not happen. The next retry runs the work again.
 
+With --step, the verdict is on one unknown step, and --body is its value as JSON.
+The operation goes on once no step is unknown. Without --step, completed and failed
+end the whole operation, also one that is unfinished.
+
+With --amend, replace the response that an earlier verdict gave. --as must be what
+that verdict said, so the work never runs again.
+
 With --stdin, read the output of list --json, all of it before anything changes,
 and resolve each record only if it is still at the revision listed. Records that
 are not are reported as skipped, and the exit status is then 1.
 
 --absent-from and --found-in pick among those records by looking for each one's
-operation ID in an export of the effects that happened, saved as text of any
-layout. A record of which the export cannot tell is skipped.`,
+operation ID, or with --step the step's ID, in an export of the effects that happened,
+saved as text of any layout. A record of which the export cannot tell is skipped.`,
 		Example: `  onceward resolve --scope acme order-7 --as completed --reason 'the bank has it' --status 201 --body '{"id":"pay_7"}'
+  onceward resolve --scope acme order-8 --step charge --as completed --reason 'the bank has it' --body '"ch_8"'
   onceward list --state unknown --error refused --json | onceward resolve --stdin --as retryable --reason 'never sent'
   onceward resolve --stdin --absent-from charges.csv --as retryable --reason 'not charged' < unknown.jsonl`,
 		Args:              f.checkArgs,
@@ -50,6 +59,9 @@ layout. A record of which the export cannot tell is skipped.`,
 	f.pick.addNameFlags(cmd)
 	f.verdict.addFlags(cmd)
 	f.export.addFlags(cmd)
+	cmd.MarkFlagsMutuallyExclusive("step", "child")
+	cmd.MarkFlagsMutuallyExclusive("amend", "absent-from")
+	cmd.MarkFlagsMutuallyExclusive("amend", "found-in")
 	cmd.Flags().Uint64Var(&f.revision, "revision", 0, "only if the record is still at revision `N`")
 	cmd.Flags().BoolVar(&f.stdin, "stdin", false, "read the records from the output of list --json")
 	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "say what would be resolved, and change nothing")
@@ -91,12 +103,13 @@ func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
 		return choice{refs: []operator.Ref{{Scope: f.pick.Scope, Key: f.pick.Key, Revision: f.revision}}}, nil
 	}
 	// Offline, the list at the other end of the pipe has the file until its last line.
-	records, err := readListed(cmd.InOrStdin(), f.export.given(), maxRefs)
+	records, err := readListed(cmd.InOrStdin(), f.export.given(), f.verdict.step, maxRefs)
 	if err != nil {
 		return choice{}, err
 	}
 	exclusions := make([]operator.Exclusion, len(records))
 	if f.export.given() {
+		f.export.noChildren = f.export.noChildren || f.verdict.step != "" // a step's ID is the child that is sought
 		var found int
 		if exclusions, found, err = f.export.exclusions(records); err != nil {
 			return choice{}, err
@@ -121,6 +134,9 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	if err := f.pick.finish(args); err != nil {
 		return err
 	}
+	if err := f.finishStep(); err != nil {
+		return err
+	}
 	verdict, err := f.verdict.build(cmd.InOrStdin())
 	if err != nil {
 		return err
@@ -129,13 +145,18 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	if err != nil {
 		return fmt.Errorf("nothing was changed: %w", err)
 	}
-	outcomes, failure := a.applyVerdict(cmd, operator.Batch{Verdict: verdict, By: f.verdict.author(), DryRun: f.dryRun}, chosen.refs)
+	batch := operator.Batch{Verdict: verdict, Step: f.verdict.step, Amend: f.verdict.amend, By: a.author(), DryRun: f.dryRun}
+	outcomes, failure := a.applyVerdict(cmd, batch, chosen.refs)
 	if failure != nil && len(outcomes) == 0 {
 		return failure
 	}
 	resolved, skipped := a.reportOutcomes(cmd, f, chosen, outcomes)
 	if resolved > 0 && verdict.State == onceward.StateCompleted && verdict.Response.Status == 0 && len(verdict.Response.Body) == 0 {
-		warn(cmd, "note: with no --status or --body, retries are told that the work ran and its response is gone (410, or ErrResponseGone)")
+		note := "with no --status or --body, retries are told that the work ran and its response is gone (410, or ErrResponseGone)"
+		if batch.Step != "" {
+			note = "with no --body, a later attempt that needs the step's value gets ErrResponseGone"
+		}
+		warn(cmd, "note: %s", note)
 	}
 	switch {
 	case failure != nil || skipped == 0:
@@ -143,7 +164,32 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	case f.stdin:
 		return fmt.Errorf("skipped %d of %s", skipped, counted(len(chosen.refs)+len(chosen.excluded), "record"))
 	}
-	return fmt.Errorf("key %s in scope %s is not resolved: %s%s", word(f.pick.Key), word(f.pick.Scope), outcomes[0].Why(), f.pick.hint())
+	why := outcomes[0].Why()
+	if outcomes[0].Because == "" && outcomes[0].State == verdict.State && verdict.State != onceward.StateRetryable {
+		why += "; if a verdict gave its response, --amend corrects that"
+	}
+	_, done := f.verbs()
+	return fmt.Errorf("key %s in scope %s is not %s: %s%s", word(f.pick.Key), word(f.pick.Scope), done, why, f.pick.hint())
+}
+
+// finishStep reads --step as the other names are read.
+func (f *resolveFlags) finishStep() (err error) {
+	if f.pick.escaped {
+		f.verdict.step, err = unescape(f.verdict.step)
+		return err
+	}
+	if suspect := strayName("--step", f.verdict.step); suspect != "" {
+		return usagef("%s", suspect)
+	}
+	return nil
+}
+
+// verbs returns what the command does, and its past tense.
+func (f *resolveFlags) verbs() (do, done string) {
+	if f.verdict.amend {
+		return "amend", "amended"
+	}
+	return "resolve", "resolved"
 }
 
 // applyVerdict returns the outcomes of the first records, also with an error.
@@ -174,9 +220,13 @@ type outcomeJSON struct {
 // reportOutcomes prints every outcome with --json. A table has only the skipped ones, and a count.
 func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice, outcomes []operator.Outcome) (resolved, skipped int) {
 	p := a.printer(cmd)
-	result, verb := "resolved", "Resolved"
+	do, done := f.verbs()
+	result, verb := done, strings.ToUpper(done[:1])+done[1:]
 	if f.dryRun {
-		result, verb = "would_resolve", "Would resolve"
+		result, verb = "would_"+do, "Would "+do
+	}
+	if f.verdict.step != "" {
+		verb += " the step " + word(f.verdict.step) + " of"
 	}
 	show := func(object outcomeJSON) {
 		if a.json || f.stdin && object.Result == "skipped" {

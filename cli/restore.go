@@ -74,17 +74,18 @@ func (a *app) restore(cmd *cobra.Command, backup, db string, yes bool) (onceward
 	if _, err := os.Stat(backup); errors.Is(err, fs.ErrNotExist) {
 		return onceward.Restored{}, fmt.Errorf("there is no backup at %q", backup)
 	}
+	ctx := onceward.WithActor(cmd.Context(), onceward.Actor{Name: a.author(), Identity: operator.ProcessIdentity()})
 	if sameStore(backup, db) {
 		switch service, err := dial(cmd, db); {
 		case err == nil:
-			return acceptLive(cmd.Context(), service, yes)
+			return acceptLive(ctx, service, yes)
 		case !errors.Is(err, operator.ErrNoService):
 			return onceward.Restored{}, err
 		}
 	}
 	bar := a.startProgress(cmd, "restoring")
 	defer bar.stop()
-	done, err := onceward.Restore(cmd.Context(), backup, db, onceward.RestoreOptions{
+	done, err := onceward.Restore(ctx, backup, db, onceward.RestoreOptions{
 		DryRun: !yes, LockWait: patience, Logger: a.storeOptions(cmd, reading).Logger, Progress: bar.set,
 	})
 	if errors.Is(err, onceward.ErrLocked) {

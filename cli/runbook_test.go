@@ -96,6 +96,9 @@ func resolveByHand(d *drill, restart bool) {
 	assert.Contains(d, d.pay("order-4", "never"), "the customer cancelled")
 	assert.Equal(d, []int{1, 1, 0}, []int{d.charges("order-2"), d.charges("order-3"), d.charges("order-4")})
 	assert.Empty(d, d.file.run(0, "list", "--state=unknown"))
+
+	assert.Regexp(d, `(?s)^Amended 1 record.* verdict .* amend `, d.next())
+	assert.Equal(d, "replayed pay-2", d.pay("order-2", "never"))
 }
 
 var drills = map[string]func(*drill){
@@ -130,6 +133,15 @@ var drills = map[string]func(*drill){
 		assert.Equal(d, "charged pay-missed", d.pay("missed", "never"))
 		assert.Equal(d, 1, d.charges("charged"))
 		assert.Empty(d, d.file.run(0, "list", "--state=unknown"))
+	},
+
+	"Finish unfinished work": func(d *drill) {
+		d.end(syscall.SIGTERM)
+		store := d.file.open()
+		claim, _, err := store.Reserve(d.Context(), keyed("acme", "halfway"))
+		require.NoError(d, err)
+		require.NoError(d, errors.Join(claim.Note(d.Context(), "charge", "ch_1"), claim.Release(d.Context(), nil), store.Close()))
+		assert.Regexp(d, `(?m)^retryable,unfinished .* halfway`, d.next())
 	},
 
 	"End overdue work": func(d *drill) {

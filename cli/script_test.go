@@ -5,6 +5,8 @@ package cli_test
 // ONCEWARD_DB is $WORK/once.db, and these commands are added:
 //
 //	record STATE SCOPE KEY [NAME=VALUE...]  make a record; Go escapes are read
+//	order SCOPE KEY charge|between          make an operation that stops in that step, or between two;
+//	                                        the charge of the key "paid" is written to charges.csv
 //	message TOPIC KEY BODY [ERROR]          make an outbox message, parked by ERROR; sets $ID
 //	ready                                   serve in a live run, and otherwise crash
 //	serve                                   hold the file, and serve its admin socket
@@ -90,6 +92,7 @@ func runScripts(t *testing.T, folder string, live bool) {
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			"record":  onStore((*scriptStore).record),
+			"order":   onStore((*scriptStore).order),
 			"message": onStore((*scriptStore).message),
 			"ready":   onStore(ready),
 			"serve":   onStore((*scriptStore).serve),
@@ -171,6 +174,33 @@ func (s *scriptStore) record(ts *testscript.TestScript, args []string) {
 		ts.Check(claim.Release(ctx, cause))
 	case "unknown":
 		ts.Check(claim.Abandon(ctx, resp, cause))
+	}
+}
+
+func (s *scriptStore) order(ts *testscript.TestScript, args []string) {
+	req := onceward.Request{
+		Scope: args[0], Key: args[1], Fingerprint: onceward.NoFingerprint,
+		InSteps: true, Label: "POST /orders/{id}", Input: []byte("card number"),
+	}
+	_, _, err := onceward.Do(context.Background(), s.open(ts), req, func(ctx context.Context, c *onceward.Claim) (string, error) {
+		for _, name := range []string{"reserve", "charge"} {
+			_, err := onceward.Step(ctx, c, name, func(_ context.Context, id string) (string, error) {
+				if name != args[2] {
+					return name + " done", nil
+				}
+				if req.Key == "paid" {
+					ts.Check(os.WriteFile(ts.MkAbs("charges.csv"), []byte("id\n"+id+"\n"), 0o600))
+				}
+				return "", errors.New("timed out")
+			})
+			if err != nil {
+				return "", err
+			}
+		}
+		return "", errors.New("the mail server is down")
+	})
+	if err == nil {
+		ts.Fatalf("the order did not stop")
 	}
 }
 

@@ -33,17 +33,19 @@ func (a *app) statsCommand() *cobra.Command {
 }
 
 type statsJSON struct {
-	Running       int64   `json:"running"`
-	Completed     int64   `json:"completed"`
-	Failed        int64   `json:"failed"`
-	Retryable     int64   `json:"retryable"`
-	Unknown       int64   `json:"unknown"`
-	Overdue       int64   `json:"overdue"`
-	OldestUnknown float64 `json:"oldest_unknown_seconds"`
-	OldestOverdue float64 `json:"oldest_overdue_seconds"`
-	SweepBacklog  int64   `json:"sweep_backlog"`
-	FileBytes     int64   `json:"file_bytes"`
-	UsedBytes     int64   `json:"used_bytes"`
+	Running          int64   `json:"running"`
+	Completed        int64   `json:"completed"`
+	Failed           int64   `json:"failed"`
+	Retryable        int64   `json:"retryable"`
+	Unknown          int64   `json:"unknown"`
+	Overdue          int64   `json:"overdue"`
+	OldestUnknown    float64 `json:"oldest_unknown_seconds"`
+	OldestOverdue    float64 `json:"oldest_overdue_seconds"`
+	Unfinished       int64   `json:"unfinished"`
+	OldestUnfinished float64 `json:"oldest_unfinished_seconds"`
+	SweepBacklog     int64   `json:"sweep_backlog"`
+	FileBytes        int64   `json:"file_bytes"`
+	UsedBytes        int64   `json:"used_bytes"`
 
 	Messages       int64   `json:"outbox_messages"`
 	ParkedMessages int64   `json:"outbox_parked"`
@@ -63,6 +65,7 @@ type serviceJSON struct {
 	InProgressRefusals  uint64        `json:"in_progress_refusals"`
 	UnknownRefusals     uint64        `json:"unknown_refusals"`
 	UnavailableRefusals uint64        `json:"unavailable_refusals"`
+	TooOldRefusals      uint64        `json:"too_old_refusals"`
 	CompletedVerdicts   uint64        `json:"completed_verdicts"`
 	FailedVerdicts      uint64        `json:"failed_verdicts"`
 	RetryableVerdicts   uint64        `json:"retryable_verdicts"`
@@ -87,6 +90,7 @@ func statsObject(st *onceward.Stats, live bool) statsJSON {
 	object := statsJSON{
 		Running: st.Running, Completed: st.Completed, Failed: st.Failed, Retryable: st.Retryable, Unknown: st.Unknown,
 		Overdue: st.Overdue, OldestUnknown: st.OldestUnknown.Seconds(), OldestOverdue: st.OldestOverdue.Seconds(),
+		Unfinished: st.Unfinished, OldestUnfinished: st.OldestUnfinished.Seconds(),
 		SweepBacklog: st.SweepBacklog, FileBytes: st.FileBytes, UsedBytes: st.UsedBytes,
 		Messages: st.Messages, ParkedMessages: st.ParkedMessages, OldestMessage: st.OldestMessage.Seconds(),
 	}
@@ -96,7 +100,7 @@ func statsObject(st *onceward.Stats, live bool) statsJSON {
 			InProgressRefusals: st.InProgressRefusals, UnknownRefusals: st.UnknownRefusals, UnavailableRefusals: st.UnavailableRefusals,
 			CompletedVerdicts: st.CompletedVerdicts, FailedVerdicts: st.FailedVerdicts, RetryableVerdicts: st.RetryableVerdicts,
 			ReconcileErrors: st.ReconcileErrors, Discrepancies: st.Discrepancies, Unrecorded: st.Unrecorded,
-			Swept: st.Swept, UnknownDropped: st.UnknownDropped, DamageSeen: st.DamageSeen, Unguarded: st.Unguarded,
+			Swept: st.Swept, UnknownDropped: st.UnknownDropped, DamageSeen: st.DamageSeen, Unguarded: st.Unguarded, TooOldRefusals: st.TooOldRefusals,
 			CommitLatency: histogramObject(st.CommitLatency), RetryDelay: histogramObject(st.RetryDelay),
 		}
 	}
@@ -125,6 +129,7 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		{"completed", fmt.Sprint(st.Completed)},
 		{"failed", fmt.Sprint(st.Failed)},
 		{"retryable", fmt.Sprint(st.Retryable)},
+		{"unfinished", aged(st.Unfinished, st.OldestUnfinished)},
 		{"to be swept", fmt.Sprint(st.SweepBacklog)},
 		{"size", fmt.Sprintf("%s, of which %s is used", size(st.FileBytes), size(st.UsedBytes))},
 	}
@@ -142,8 +147,8 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		{"reruns", fmt.Sprint(st.Reruns)},
 		{"replays", fmt.Sprint(st.Replays)},
 		{"unguarded, with no key", fmt.Sprint(st.Unguarded)},
-		{"refusals", fmt.Sprintf("%d mismatch, %d in progress, %d unknown, %d unavailable",
-			st.Mismatches, st.InProgressRefusals, st.UnknownRefusals, st.UnavailableRefusals)},
+		{"refusals", fmt.Sprintf("%d mismatch, %d in progress, %d unknown, %d unavailable, %d too old",
+			st.Mismatches, st.InProgressRefusals, st.UnknownRefusals, st.UnavailableRefusals, st.TooOldRefusals)},
 		{"verdicts", fmt.Sprintf("%d completed, %d failed, %d retryable", st.CompletedVerdicts, st.FailedVerdicts, st.RetryableVerdicts)},
 		{"reconciler errors", fmt.Sprint(st.ReconcileErrors)},
 		{"discrepancies", fmt.Sprint(st.Discrepancies)},

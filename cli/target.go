@@ -65,7 +65,7 @@ func (a *app) withTarget(cmd *cobra.Command, need access, fn func(context.Contex
 	if need.writes() {
 		defer interruptible(cmd)()
 	}
-	err = fn(cmd.Context(), target)
+	err = fn(onceward.WithActor(cmd.Context(), onceward.Actor{Name: a.author()}), target)
 	return errors.Join(err, target.Close())
 }
 

@@ -1,12 +1,8 @@
 package cli
 
 import (
-	"cmp"
 	"fmt"
 	"io"
-	"os"
-	"os/user"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -16,18 +12,21 @@ import (
 
 // verdictFlags is the part of resolve's command line that says what happened.
 type verdictFlags struct {
-	state            onceward.State
-	reason, by, body string
-	bodyFile         string
-	status           int
-	headers          []string
+	state          onceward.State
+	reason, body   string
+	bodyFile, step string
+	amend          bool
+	status         int
+	headers        []string
 }
 
 func (f *verdictFlags) addFlags(cmd *cobra.Command) {
 	addStateFlag(cmd, &f.state, "as", "the `VERDICT`", "completed", "failed", "retryable")
 	addFlag(cmd, setText(&f.reason), "reason", "how you know, as `TEXT` that stays on the record")
-	addFlag(cmd, setText(&f.by), "by", "the `NAME` of who says so (default your user name)")
-	addFlag(cmd, setText(&f.body), "body", "the body that retries get, or the value of Do as JSON `TEXT`")
+	addFlag(cmd, setText(&f.step), "step", "give the verdict on the step `NAME`, and not on the whole record")
+	cmd.Flags().BoolVar(&f.amend, "amend", false, "correct the response of an earlier verdict")
+	cmd.MarkFlagsMutuallyExclusive("step", "amend")
+	addFlag(cmd, setText(&f.body), "body", "the body that retries get, or the value of Do or of a step as JSON `TEXT`")
 	cmd.Flags().Func("body-file", "take the body from `FILE`, or with - from standard input", once(setText(&f.bodyFile)))
 	cmd.MarkFlagsMutuallyExclusive("body", "body-file")
 	cmd.Flags().IntVar(&f.status, "status", 0, "the HTTP status `N` that retries get (default 200 for a completed JSON body)")
@@ -48,7 +47,7 @@ func (f *verdictFlags) build(stdin io.Reader) (onceward.Verdict, error) {
 	if err != nil {
 		return onceward.Verdict{}, err
 	}
-	draft := operator.Draft{State: f.state, Reason: f.reason, Status: f.status, Headers: f.headers, Body: body}
+	draft := operator.Draft{State: f.state, Reason: f.reason, Status: f.status, Headers: f.headers, Body: body, OfStep: f.step != "", Amend: f.amend}
 	return draft.Verdict(flagTerms)
 }
 
@@ -68,13 +67,4 @@ func (f *verdictFlags) readBody(stdin io.Reader) ([]byte, error) {
 		return nil, fmt.Errorf("--body-file %q: %w", f.bodyFile, err)
 	}
 	return body, nil
-}
-
-// author is empty if it cannot be told, and the store then says "operator".
-func (f *verdictFlags) author() string {
-	name := cmp.Or(strings.TrimSpace(f.by), os.Getenv("SUDO_USER"))
-	if me, err := user.Current(); name == "" && err == nil {
-		return me.Username
-	}
-	return name
 }

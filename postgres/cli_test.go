@@ -38,7 +38,9 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 		{"list --state completed --json", `"key":"k"`},
 		{"check", "sound"},
 		{"sweep", "Swept 0"},
+		{"resolve --scope acme k --amend --as completed --status 200 --reason mistyped", "Amended 1"},
 		{"purge --scope acme --yes", "1 record"},
+		{"audit --action purge --json", `"identity":"postgres:`},
 	} {
 		status, out := command(append(strings.Fields(step[0]), "--db", " PostgreSQL://"+rest+"\r\n")...)
 		assert.Zero(t, status, out)

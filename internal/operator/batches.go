@@ -40,6 +40,8 @@ func ResolveAll(ctx context.Context, all Batch, progress func(done, total int64)
 // Why says why a verdict did not apply.
 func (o Outcome) Why() string {
 	switch {
+	case o.Because != "":
+		return o.Because
 	case errors.Is(o.Refusal, onceward.ErrDamaged):
 		return "it is damaged; run check"
 	case o.State == 0:

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -57,6 +58,8 @@ type Sought struct {
 	Ref
 	Kind, OperationID string
 	UpdatedAt         time.Time
+	// Doubt, if set, says why no export can tell of the record. OperationID is then empty.
+	Doubt string
 }
 
 // Exclusion says why an export keeps a record from the verdict. The zero value does not.
@@ -130,7 +133,8 @@ func (s *ExportSearch) Exclusions(exportedAt time.Time, terms *Terms) (exclusion
 			found++
 		}
 	}
-	if found == 0 && len(records) > 0 && !e.AllowNoneFound {
+	anySought := slices.ContainsFunc(records, func(rec Sought) bool { return rec.Doubt == "" })
+	if found == 0 && anySought && !e.AllowNoneFound {
 		return nil, 0, fmt.Errorf("the export has none of the operation IDs of the %s listed. It may be empty, be of another period or account, "+
 			"lack that column, or hold child IDs (see %s). If none of this work did happen, add %s",
 			human.Counted(len(records), "record"), terms.Child, terms.AllowNoneFound)
@@ -140,6 +144,8 @@ func (s *ExportSearch) Exclusions(exportedAt time.Time, terms *Terms) (exclusion
 	for i, rec := range records {
 		doubt := func(why string) { exclusions[i] = Exclusion{Why: why, Doubtful: true} }
 		switch present := results[i] == idsearch.Found; {
+		case rec.Doubt != "":
+			doubt(rec.Doubt)
 		case rec.OperationID == "":
 			doubt("it has no operation ID to look for")
 		case results[i] == idsearch.Unclear:

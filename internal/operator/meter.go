@@ -34,6 +34,8 @@ func rowsToScan(f onceward.Filter) func(*onceward.Stats) int64 {
 			return st.Running
 		case f.State == onceward.StateUnknown:
 			return st.Running + st.Unknown
+		case f.Unfinished:
+			return st.Running + st.Unfinished
 		case f.Scope != "":
 			return 0
 		}

@@ -64,6 +64,7 @@ func single[In, Out any](fn func(context.Context, *onceward.Store, In) (Out, err
 type None struct{}
 
 // Stream runs the operation. Errors match the root package's on either kind of target.
+// The audit trail puts it down to the context's [onceward.Actor].
 func (op Op[In, Out]) Stream(ctx context.Context, t Target, in In, out Sink[Out]) error {
 	if out.Progress == nil {
 		out.Progress = func(int64, int64) {}
@@ -71,7 +72,8 @@ func (op Op[In, Out]) Stream(ctx context.Context, t Target, in In, out Sink[Out]
 	if remote, live := t.(*Remote); live {
 		return op.runRemotely(ctx, remote, in, out)
 	}
-	return op.run(ctx, t.(*onceward.Store), in, out)
+	store := t.(*onceward.Store)
+	return op.run(asProcess(ctx, store), store, in, out)
 }
 
 // Call runs an operation that has one result.

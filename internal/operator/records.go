@@ -15,7 +15,10 @@ var Stats = define("stats", single(func(ctx context.Context, s *onceward.Store, 
 // Get reads one record, at whatever revision.
 var Get = define("get", single(func(ctx context.Context, s *onceward.Store, ref Ref) (Entry, error) {
 	rec, err := s.Get(ctx, ref.Scope, ref.Key)
-	return Entry{Record: rec}, err
+	if err != nil {
+		return Entry{}, err
+	}
+	return entryOf(rec, false), nil
 }))
 
 // Listing asks for records.
@@ -23,7 +26,7 @@ type Listing struct {
 	Filter onceward.Filter
 	// AnyScope lets the Filter have a Key without a Scope, at the cost of reading every record.
 	AnyScope bool
-	// Brief leaves out all of each response but its status.
+	// Brief leaves out all of each response but its status, the input, and the values of steps.
 	Brief bool
 }
 
@@ -33,7 +36,21 @@ type Damageable interface{ Fault() *Fault }
 // Entry is a record, or the error of one that is damaged.
 type Entry struct {
 	Record *onceward.Record
-	Damage *Fault
+	// InputBytes is the size of the record's Input, also if that is left out.
+	InputBytes int
+	Damage     *Fault
+}
+
+// entryOf may change rec.
+func entryOf(rec *onceward.Record, brief bool) Entry {
+	e := Entry{Record: rec, InputBytes: len(rec.Input)}
+	if brief {
+		rec.Response, rec.Input = onceward.Response{Status: rec.Response.Status}, nil
+		for i := range rec.Steps {
+			rec.Steps[i].Value = nil
+		}
+	}
+	return e
 }
 
 // Fault implements [Damageable].
@@ -50,10 +67,7 @@ var List = define("list", func(ctx context.Context, s *onceward.Store, in Listin
 		case errors.Is(err, onceward.ErrDamaged):
 			err = out.Item(Entry{Damage: faultOf(err)})
 		case err == nil && (key == "" || rec.Key == key):
-			if in.Brief {
-				rec.Response = onceward.Response{Status: rec.Response.Status}
-			}
-			err = out.Item(Entry{Record: rec})
+			err = out.Item(entryOf(rec, in.Brief))
 		}
 		if err != nil {
 			return err

@@ -7,11 +7,13 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/url"
 
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
 )
 
 // Remote is a store that a service holds, reached through its admin socket.
@@ -59,6 +61,7 @@ func (op Op[In, Out]) runRemotely(ctx context.Context, r *Remote, in In, out Sin
 	if err != nil {
 		return err
 	}
+	req.Header.Set(nameHeader, url.QueryEscape(driver.ActorOf(ctx).Name))
 	resp, err := r.transport.RoundTrip(req)
 	if errors.Is(err, ErrNoService) {
 		return err

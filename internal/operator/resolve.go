@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 )
 
 // MaxBatch is the most records in one Batch. They share their flushes.
@@ -23,7 +26,10 @@ type Ref struct {
 type Batch struct {
 	Records []Ref
 	Verdict onceward.Verdict
-	By      string
+	// Step, Amend and By are as in [onceward.Resolution].
+	Step  string
+	Amend bool
+	By    string
 	// DryRun makes every check, and writes nothing.
 	DryRun bool
 }
@@ -34,6 +40,8 @@ type Outcome struct {
 	State onceward.State
 	// Refusal says why the verdict does not apply, and is nil if it does.
 	Refusal *Fault
+	// Because explains a refusal that State does not. Use [Outcome.Why].
+	Because string
 }
 
 // Resolve returns an Outcome for each record, in order. An error is no record's own:
@@ -45,35 +53,40 @@ var Resolve = define("resolve", single(func(ctx context.Context, s *onceward.Sto
 	outcomes := make([]Outcome, len(in.Records))
 	var group errgroup.Group
 	for i, ref := range in.Records {
-		group.Go(func() error {
-			rec, err := in.apply(ctx, s, ref)
-			if rec != nil {
-				outcomes[i].State = rec.State
-			}
-			if !refused(err) {
-				return err
-			}
-			outcomes[i].Refusal = faultOf(err)
-			return nil
+		group.Go(func() (err error) {
+			outcomes[i], err = in.apply(ctx, s, ref)
+			return err
 		})
 	}
 	return outcomes, group.Wait()
 }))
 
-// apply returns a record in the state that is stored afterwards, also with a refusal.
-func (b *Batch) apply(ctx context.Context, s *onceward.Store, ref Ref) (*onceward.Record, error) {
+func (b *Batch) apply(ctx context.Context, s *onceward.Store, ref Ref) (Outcome, error) {
 	rec, err := s.Resolve(ctx, onceward.Resolution{
-		Scope: ref.Scope, Key: ref.Key, Revision: ref.Revision, Verdict: b.Verdict, By: b.By, DryRun: b.DryRun,
+		Scope: ref.Scope, Key: ref.Key, Revision: ref.Revision, Verdict: b.Verdict, Step: b.Step, Amend: b.Amend, By: b.By, DryRun: b.DryRun,
 	})
-	switch {
-	case refused(err):
-		rec, _ = s.Get(ctx, ref.Scope, ref.Key) // only to explain the refusal
-	case err != nil && len(b.Records) > 1:
-		err = fmt.Errorf("scope %q, key %q: %w", ref.Scope, ref.Key, err)
-	case err == nil && b.DryRun:
-		rec.State = onceward.StateUnknown
+	if err == nil && !b.DryRun {
+		return Outcome{State: rec.State}, nil
 	}
-	return rec, err
+	stored, unread := s.Get(ctx, ref.Scope, ref.Key) // only to explain
+	if unread != nil {
+		stored = &onceward.Record{}
+	}
+	o := Outcome{State: stored.State, Refusal: faultOf(err)}
+	unknownStep := slices.IndexFunc(stored.Steps, func(s onceward.StepRecord) bool { return s.State == onceward.StateUnknown })
+	switch {
+	case errors.Is(err, onceward.ErrInvalid) && unknownStep >= 0 && b.Step == "" && !b.Amend && b.Verdict.State == onceward.StateRetryable:
+		// The verdict may suit the other records of the batch.
+		o.Because = fmt.Sprintf("its step %s is unknown, and needs a verdict of its own", human.Word(stored.Steps[unknownStep].Name))
+	case errors.Is(err, onceward.ErrChanged) && (b.Step != "" || b.Amend || stored.Unfinished):
+		o.Because = strings.TrimPrefix(err.Error(), onceward.ErrChanged.Error()+": ")
+	case err == nil || refused(err):
+	case len(b.Records) > 1:
+		return Outcome{}, fmt.Errorf("scope %q, key %q: %w", ref.Scope, ref.Key, err)
+	default:
+		return Outcome{}, err
+	}
+	return o, nil
 }
 
 func refused(err error) bool {

@@ -32,6 +32,7 @@ func Serve(ctx context.Context, l net.Listener, store *onceward.Store) {
 	server := &http.Server{
 		Handler:           h,
 		BaseContext:       func(net.Listener) context.Context { return ctx },
+		ConnContext:       withConn,
 		ReadHeaderTimeout: time.Minute,
 	}
 	stop := context.AfterFunc(ctx, func() { _ = server.Close() })
@@ -71,8 +72,12 @@ func (h *handler) answer(r *http.Request, out *replier) error {
 	if err != nil {
 		return fmt.Errorf("%w: reading a request of at most %d bytes: %w", onceward.ErrInvalid, maxRequestBytes, err)
 	}
+	ctx, err := asPeer(r)
+	if err != nil {
+		return err
+	}
 	defer out.keepFlushing()()
-	return route(r.Context(), h.store, body, out)
+	return route(ctx, h.store, body, out)
 }
 
 func (op Op[In, Out]) serve(ctx context.Context, store *onceward.Store, body []byte, out *replier) error {

@@ -48,6 +48,8 @@ type Draft struct {
 	// Headers each have the form "Name: value".
 	Headers []string
 	Body    []byte
+	// OfStep means that it is a step's, and Amend that it corrects an earlier verdict.
+	OfStep, Amend bool
 }
 
 // Verdict returns what the draft says, or an error that matches [onceward.ErrInvalid].
@@ -58,6 +60,19 @@ func (d *Draft) Verdict(terms *Terms) (onceward.Verdict, error) {
 	switch {
 	case v.Reason == "":
 		return v, mistakef("%s is blank; say how you know", terms.Reason)
+	case d.Amend && d.State == onceward.StateRetryable:
+		return v, mistakef("an amendment corrects a response, and never lets work run again; it does not go with %s", terms.Retryable)
+	case d.Amend && d.State == onceward.StateCompleted && !answers:
+		return v, mistakef("an amendment replaces the whole response, so this one would erase it; give the body, or %s", terms.Status)
+	case d.OfStep && (d.Status != 0 || len(d.Headers) > 0):
+		return v, mistakef("a step has a value, and no status or headers; leave out %s and %s", terms.Status, terms.Header)
+	case d.OfStep && hasBody && d.State != onceward.StateCompleted:
+		return v, mistakef("only a step that has completed has a value; leave out the body")
+	case d.OfStep && hasBody && !IsJSON(d.Body):
+		return v, mistakef("the body is not JSON; give the step's value as JSON (a string is in double quotes)")
+	case d.OfStep:
+		v.Response.Body = d.Body
+		return v, nil
 	case d.State == onceward.StateRetryable && (answers || len(d.Headers) > 0):
 		return v, mistakef("a retryable record runs again and has no response, so leave out %s, %s and the body", terms.Status, terms.Header)
 	case d.Status != 0 && (d.Status < 200 || d.Status > 599):
