@@ -441,7 +441,7 @@ func (tx *Tx) Enqueue(topic, key string, body []byte) (id string, err error) {
 		if err := errors.Join(checkSize("a message's Topic", topic, maxNameBytes), checkSize("a message's Key", key, MaxKeyBytes), tx.checkRoom()); err != nil {
 			return err
 		}
-		id, err = tx.file.Enqueue(topic, key, body)
+		id, err = tx.file.Enqueue(topic, key, tx.trace, body)
 		return err
 	})
 	return id, err

@@ -50,6 +50,9 @@ const (
 	SpanAttempt SpanType = iota + 1 // an attempt, from its reservation on
 	SpanStep                        // a step that runs
 	SpanLookup                      // a call of a reconciler
+	// SpanDelivery is one try at delivering a message of the outbox. Its Kind and Key are the message's
+	// topic and key, and its OperationID is the message's ID.
+	SpanDelivery
 )
 
 func endNothing(State, error) {}
@@ -68,10 +71,17 @@ func (s *Store) startSpan(ctx context.Context, what SpanType, rec *record, step 
 // startAttemptSpan also gives a record that has no trace the attempt's.
 func (s *Store) startAttemptSpan(ctx context.Context, begun *record) (context.Context, func(State, error)) {
 	ctx, end := s.startSpan(ctx, SpanAttempt, begun, "")
-	if tracer, ok := s.opts.Observer.(Tracer); ok && begun.trace == "" {
-		begun.trace = redact.ClipTo(tracer.Trace(ctx), maxNameBytes)
+	if begun.trace == "" {
+		begun.trace = s.traceOf(ctx)
 	}
 	return ctx, end
+}
+
+func (s *Store) traceOf(ctx context.Context) string {
+	if tracer, ok := s.opts.Observer.(Tracer); ok {
+		return redact.ClipTo(tracer.Trace(ctx), maxNameBytes)
+	}
+	return ""
 }
 
 // Event is one thing that happened to a record or a request. It never holds a response or notes.
@@ -116,6 +126,22 @@ const (
 	EventTooOld                                // a request got ErrTooOld
 	eventTypes
 )
+
+var eventNames = [eventTypes]string{
+	EventStarted: "started", EventRestarted: "restarted", EventSettled: "settled", EventInterrupted: "interrupted",
+	EventResolved: "resolved", EventReplayed: "replayed", EventMismatch: "mismatch", EventInProgress: "in_progress",
+	EventHeld: "held", EventUnavailable: "unavailable", EventUnguarded: "unguarded", EventExpired: "expired",
+	EventDropped: "dropped", EventReconcilerFailed: "reconciler_failed", EventDiscrepancy: "discrepancy",
+	EventUnrecorded: "unrecorded", EventDamage: "damage", EventTooOld: "too_old",
+}
+
+// String returns the type's name, such as "in_progress".
+func (t EventType) String() string {
+	if t == 0 || t >= eventTypes {
+		return fmt.Sprintf("EventType(%d)", uint8(t))
+	}
+	return eventNames[t]
+}
 
 // notify counts an event, and tells the observer.
 func (s *Store) notify(ctx context.Context, what EventType, rec *record, err error) {

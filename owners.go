@@ -137,6 +137,7 @@ func (s *Store) dismiss(c *Claim) {
 // markOwnerless dismisses a claim whose record could not be moved on from running.
 func (s *Store) markOwnerless(c *Claim, cause string) {
 	s.owners.lose(c.id, loss{c.fence, cause})
+	c.endSpan(0, errors.New(cause))
 	s.dismiss(c)
 	s.watchers.wake(c.id)
 }

@@ -97,7 +97,7 @@ func (s *Store) Update(ctx context.Context, fn func(context.Context, *Tx) error)
 		return unavailable(err)
 	}
 	defer leave()
-	run := txRun{tx: Tx{store: s}}
+	run := txRun{tx: Tx{store: s, trace: s.traceOf(ctx)}}
 	err = run.update(ctx, driver.ID{}, func(file *filestore.Tx) error {
 		run.tx.refusal = s.limiter.Admit(true)
 		return run.call(ctx, file, fn)

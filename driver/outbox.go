@@ -36,6 +36,8 @@ type Message struct {
 	ID, Topic, Key string
 	Body           []byte
 	CreatedAt      time.Time
+	// Trace is what a tracer made of the work that sent the message.
+	Trace string
 
 	Attempts int
 	Parked   bool

@@ -89,6 +89,7 @@ func Relay(ctx context.Context, store *onceward.Store, deliver Deliver, opts Opt
 	defer context.AfterFunc(store.Context(), cancel)()
 
 	r := relay{Options: opts, hold: store.Hold, box: box, deliver: deliver, returned: make(chan attempt), busy: map[uint64]lane{}, lanes: map[lane]bool{}}
+	r.tracer, _ = store.Options().Observer.(onceward.Tracer)
 	for ctx.Err() == nil {
 		var due <-chan time.Time
 		if wait := r.pass(ctx); wait > 0 {
@@ -113,9 +114,11 @@ type lane struct{ topic, key string }
 // relay belongs to the goroutine that called Relay.
 type relay struct {
 	Options
-	box      driver.Outbox
-	hold     func() (release func(), err error)
-	deliver  Deliver
+	box     driver.Outbox
+	hold    func() (release func(), err error)
+	deliver Deliver
+	// tracer may be nil.
+	tracer   onceward.Tracer
 	returned chan attempt
 
 	// A message's lane is busy from the delivery's start until its result is durable, even
@@ -184,6 +187,12 @@ func (r *relay) try(ctx context.Context, m driver.Message, release func()) {
 	}()
 	limited, cancel := context.WithTimeout(ctx, r.Timeout)
 	defer cancel()
+	if r.tracer != nil {
+		span := onceward.Span{Type: onceward.SpanDelivery, Kind: m.Topic, Key: m.Key, OperationID: m.ID, Attempt: d.Attempt, Trace: m.Trace}
+		var end func(onceward.State, error)
+		limited, end = r.tracer.Start(limited, span)
+		defer func() { end(0, err) }()
+	}
 	err = r.deliver(limited, d)
 }
 

@@ -58,7 +58,7 @@ func (s *Store) outboxFailed(ctx context.Context, work string, err error) {
 func (s *Store) exportMessage(m *layout.Message, st layout.DeliveryState, first bool) driver.Message {
 	epoch := s.Epoch()
 	out := driver.Message{
-		Number: m.Number, ID: messageID(m), Topic: m.Lane.Scope, Key: m.Lane.Key, Body: bytes.Clone(m.Body),
+		Number: m.Number, ID: messageID(m), Topic: m.Lane.Scope, Key: m.Lane.Key, Trace: m.Trace, Body: bytes.Clone(m.Body),
 		CreatedAt: epoch.Add(time.Duration(m.Created)), Attempts: int(st.Attempts), Parked: st.Parked, Error: st.Failure,
 	}
 	if first && !st.Parked {

@@ -403,8 +403,8 @@ func (tx *Tx) SetHolder(c Constraint, holder string) error {
 func (tx *Tx) HasConstraints() bool { return tx.view.HasConstraints() }
 
 // Enqueue puts a message last in its lane, and returns its ID.
-func (tx *Tx) Enqueue(topic, key string, body []byte) (string, error) {
-	m := layout.Message{Created: tx.store.Now(), ID: uuid.New(), Lane: driver.ID{Scope: topic, Key: key}, Body: body}
+func (tx *Tx) Enqueue(topic, key, trace string, body []byte) (string, error) {
+	m := layout.Message{Created: tx.store.Now(), ID: uuid.New(), Lane: driver.ID{Scope: topic, Key: key}, Trace: trace, Body: body}
 	if err := tx.view.Outbox().Add(&m); err != nil {
 		return "", layout.AsDamage(err, "the outbox, at topic %q and key %q", topic, key)
 	}

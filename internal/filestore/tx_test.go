@@ -208,7 +208,7 @@ func TestABackupOfAReadOnlyStoreHasTheEditsInItsJournal(t *testing.T) {
 	t.Parallel()
 	s := open(t, tempPath(t), journaled, Options{})
 	require.NoError(t, s.Update(t.Context(), driver.ID{}, false, func(tx *Tx) error {
-		_, err := tx.Enqueue("topic", "key", nil)
+		_, err := tx.Enqueue("topic", "key", "", nil)
 		require.NoError(t, err)
 		return count(tx)
 	}))

@@ -25,7 +25,7 @@
 //	values/     chain: the application's own data (see package appdata); not in format 1
 //	data/       where format 1 has that data; a writable Open moves it to values/
 //	unique/     chain: scope, name and fields of a constraint -> crc, holder
-//	messages/   chain: number -> crc, created, ID, topic, key, body
+//	messages/   chain: number -> crc, created, ID, perhaps a trace, topic, key, body
 //	lanes/      chain: topic and key, number -> crc, due, attempts, parked, error
 //	ready/      chain: due, number of each lane's first message, unless it is parked
 //	audit/      chain: wall time, number -> crc, store time, count, the rest (see driver.AuditEntry); not in format 1

@@ -30,6 +30,7 @@ type Message struct {
 	Created driver.Time
 	ID      uuid.UUID
 	Lane    driver.ID // the topic and the key
+	Trace   string
 	Body    []byte
 }
 
@@ -41,8 +42,13 @@ func (m *Message) LaneKey() []byte {
 	return binary.BigEndian.AppendUint64(AppendID(nil, m.Lane), m.Number)
 }
 
+// pack puts a trace before the lane, in the form of a lane with no topic, which no message has.
 func (m *Message) pack() []byte {
-	return sealed(NumberKey(m.Number), NumberKey(uint64(m.Created)), m.ID[:], AppendID(nil, m.Lane), m.Body)
+	var trace []byte
+	if m.Trace != "" {
+		trace = AppendID(nil, driver.ID{Key: m.Trace})
+	}
+	return sealed(NumberKey(m.Number), NumberKey(uint64(m.Created)), m.ID[:], AppendID(trace, m.Lane), m.Body)
 }
 
 // UnpackMessage reads an entry of messages/.
@@ -56,6 +62,10 @@ func UnpackMessage(key, payload []byte) (m Message, err error) {
 	}
 	m.Created, m.ID = driver.Time(binary.BigEndian.Uint64(b)), uuid.UUID(b[8:])
 	m.Lane, m.Body, ok = CutID(b[8+len(m.ID):])
+	if ok && m.Lane.Scope == "" {
+		m.Trace = m.Lane.Key
+		m.Lane, m.Body, ok = CutID(m.Body)
+	}
 	if !ok {
 		return m, errChecksum
 	}
