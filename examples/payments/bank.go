@@ -20,6 +20,20 @@ type bank struct {
 	file    *os.File
 	charges []charge
 	broken  error // after a failed write, charges may lack what the file has
+	outage  *outage
+}
+
+// An outage makes each call fail, before or after the money has moved.
+type outage struct {
+	charges bool
+	err     error
+}
+
+// setOutage takes nil to end it.
+func (b *bank) setOutage(o *outage) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.outage = o
 }
 
 type charge struct {
@@ -55,6 +69,9 @@ func (b *bank) charge(operation string, amount int32) (payment, error) {
 	if b.broken != nil {
 		return payment{}, b.broken
 	}
+	if b.outage != nil && !b.outage.charges {
+		return payment{}, b.outage.err
+	}
 	c := charge{operation, payment{fmt.Sprintf("pay_%d", len(b.charges)+1), amount}}
 	b.broken = errors.Join(json.NewEncoder(b.file).Encode(c), b.file.Sync())
 	if b.broken != nil {
@@ -63,6 +80,9 @@ func (b *bank) charge(operation string, amount int32) (payment, error) {
 	b.charges = append(b.charges, c)
 	if b.afterCharge != nil {
 		b.afterCharge()
+	}
+	if b.outage != nil {
+		return payment{}, b.outage.err
 	}
 	return c.Payment, nil
 }

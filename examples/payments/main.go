@@ -1,13 +1,16 @@
 // Command payments shows a payment being taken once, however often it is sent
 // and wherever the service is killed. With no flags it runs a tour and ends.
-// With -listen it only serves. The part to copy is service.go.
+// With -listen it only serves, and with -ui it shows the operator's console on
+// made-up incidents. The part to copy is service.go.
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"os"
@@ -22,6 +25,7 @@ import (
 
 var (
 	listen    = flag.String("listen", "", "only serve, on this `address`, such as 127.0.0.1:8080")
+	ui        = flag.Bool("ui", false, "serve the console, on a temporary store that has something of everything")
 	keep      = flag.String("dir", "", "with -listen, keep the data in this `directory` (default: a temporary one)")
 	reconcile = flag.Bool("reconcile", true, "with -listen, look interrupted payments up at the bank")
 	stall     = flag.Bool("stall", false, "with -listen, hang after charging, so that there is time for kill -9")
@@ -30,12 +34,16 @@ var (
 // What a serving process prints, and the tour waits for.
 const (
 	listeningOn = "listening on "
+	consoleAt   = "open the console: "
 	stalled     = "charged, and stalling before the response"
 )
 
 func main() {
 	flag.Parse()
-	if flag.NArg() > 0 || (*listen == "" && flag.NFlag() > 0) {
+	if *ui {
+		*listen, *reconcile = cmp.Or(*listen, "127.0.0.1:0"), false
+	}
+	if flag.NArg() > 0 || (*ui && (*keep != "" || *stall)) || (*listen == "" && flag.NFlag() > 0) {
 		flag.Usage()
 		os.Exit(2)
 	}
@@ -82,6 +90,9 @@ func serve(ctx context.Context, dir string) error {
 	if *reconcile {
 		opts.Reconcilers = svc.reconcilers()
 	}
+	if *ui { // its incidents are made up
+		opts.Logger = slog.New(slog.DiscardHandler)
+	}
 	store, err := onceward.Open(filepath.Join(dir, "keys.db"), opts)
 	if err != nil {
 		return err
@@ -91,6 +102,9 @@ func serve(ctx context.Context, dir string) error {
 		return err
 	}
 	routes, err := svc.routes(store)
+	if err == nil && *ui {
+		routes, err = withConsole(routes, store)
+	}
 	if err != nil {
 		return err
 	}
@@ -105,6 +119,15 @@ func serve(ctx context.Context, dir string) error {
 	server := &http.Server{Handler: routes, ReadTimeout: 10 * time.Second}
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(listener) }()
+	if *ui {
+		d := &demo{ctx, store, bank, url}
+		if err := d.fill(); err != nil {
+			return errors.Join(err, server.Close())
+		}
+		go d.trickle()
+		fmt.Println("the bank's export, to upload under \"Many at once\":", bank.file.Name())
+		fmt.Println(consoleAt + url + consolePath)
+	}
 	select {
 	case err := <-failed:
 		return err
