@@ -19,8 +19,9 @@ import (
 )
 
 // AgeHeader is the request header that says how long ago the first attempt under a key was
-// sent, in seconds, with or without a decimal fraction. Every profile honours it. A request
-// that has no record and is older than the retention gets [CodeTooOld], and does not run.
+// sent, in seconds, with or without a decimal fraction. A sender that knows only a lower
+// bound puts ">=" before it. Every profile honours it. A request that has no record and is
+// older than the retention gets [CodeTooOld], and does not run.
 const AgeHeader = "Onceward-Age"
 
 // maxClockLead is how far the date in Profile.FirstSentHeader may be in the future.
@@ -62,12 +63,12 @@ func (c *call) setAge(req *onceward.Request) {
 // readAge sets in.age, for a request that arrived at the given time and has a key.
 func (in *incoming) readAge(arrived time.Time) *problem {
 	p, h := &in.Profile, in.original.Header
-	age, hasAge, err := ageIn(h)
+	age, err := ageIn(h)
 	if err != nil {
 		return ageInvalid(AgeHeader, err)
 	}
-	if hasAge {
-		in.age.since = arrived.Add(-age)
+	if age != nil {
+		in.age.since = arrived.Add(-age.elapsed)
 	}
 
 	field, hasDate := singleField(h, p.FirstSentHeader)
@@ -84,7 +85,13 @@ func (in *incoming) readAge(arrived time.Time) *problem {
 	clock := in.store.Driver()
 	now := clock.Epoch().Add(time.Duration(clock.Now()))
 	in.age.date, in.age.lead = date, date.Sub(now)
-	if !hasAge && in.age.lead > maxClockLead {
+	if age != nil && !age.lowerBound {
+		return nil
+	}
+	if age != nil && -in.age.lead > age.elapsed {
+		in.age.since = time.Time{} // the date says more
+	}
+	if in.age.lead > maxClockLead {
 		// After a restore, such a request would look as if it were sent since.
 		refused := ageInvalid(p.FirstSentHeader, fmt.Errorf("it is over %v ahead of the server's time, %s; correct the client's clock",
 			maxClockLead, now.UTC().Format(http.TimeFormat)))
@@ -100,23 +107,34 @@ func singleField(h http.Header, name string) (field string, present bool) {
 	return strings.Trim(withoutRepeats(strings.Join(values, ",")), " \t"), len(values) > 0
 }
 
-// ageIn reads AgeHeader.
-func ageIn(h http.Header) (age time.Duration, present bool, err error) {
-	field, present := singleField(h, AgeHeader)
-	if !present {
-		return 0, false, nil
-	}
-	if !decimalSeconds.MatchString(field) {
-		return 0, true, errors.New("it must be one number of seconds, such as 12.5")
-	}
-	seconds, _ := strconv.ParseFloat(field, 64) // the only error left is overflow, which gives infinity
-	return time.Duration(min(seconds, maxAgeSeconds) * float64(time.Second)), true, nil
+// A statedAge is a value of AgeHeader.
+type statedAge struct {
+	elapsed    time.Duration
+	lowerBound bool
 }
 
-// formatAge rounds up to a millisecond, so that a request never claims to be younger than it is.
-func formatAge(age time.Duration) string {
-	millis := (min(age, maxAgeSeconds*time.Second) + time.Millisecond - 1).Milliseconds()
-	return fmt.Sprintf("%d.%03d", millis/1000, millis%1000)
+// ageIn returns nil if h has no AgeHeader.
+func ageIn(h http.Header) (*statedAge, error) {
+	field, present := singleField(h, AgeHeader)
+	if !present {
+		return nil, nil
+	}
+	number, lowerBound := strings.CutPrefix(field, ">=")
+	if !decimalSeconds.MatchString(number) {
+		return nil, errors.New("it must be one number of seconds, such as 12.5")
+	}
+	seconds, _ := strconv.ParseFloat(number, 64) // the only error left is overflow, which gives infinity
+	return &statedAge{time.Duration(min(seconds, maxAgeSeconds) * float64(time.Second)), lowerBound}, nil
+}
+
+// String rounds up to a millisecond, so that a request never claims to be younger than it is.
+func (a statedAge) String() string {
+	millis := (min(a.elapsed, maxAgeSeconds*time.Second) + time.Millisecond - 1).Milliseconds()
+	number := fmt.Sprintf("%d.%03d", millis/1000, millis%1000)
+	if a.lowerBound {
+		return ">=" + number
+	}
+	return number
 }
 
 func parseFirstSent(field string) (time.Time, error) {

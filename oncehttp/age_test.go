@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net/http"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -25,14 +26,14 @@ func inBubble(t *testing.T, test func(*testing.T)) {
 func TestAMalformedAgeIsRefusedByName(t *testing.T) {
 	t.Parallel()
 	s := serve(t, setup{})
-	for _, age := range []string{"", "-1", "soon", "5s", "1e3", "NaN", "0x10", "1,5", "1, 2", ".5"} {
+	for _, age := range []string{"", "-1", "soon", "5s", "1e3", "NaN", "0x10", "1,5", "1, 2", ".5", ">=", "<=5"} {
 		got := s.send(payment.with("Onceward-Age: " + age))
 		assertRefused(t, got, 400, "age_invalid")
 		assert.Contains(t, got.body, "Onceward-Age")
 	}
 	assertRefused(t, s.send(payment.with("Onceward-Age: "+strings.Repeat("9", 400))), 412, "request_too_old")
 	s.ran(0)
-	for _, age := range []string{"0", "0.000", "12.5", "3, 3"} {
+	for _, age := range []string{"0", "0.000", "12.5", ">=1", "3, 3"} {
 		assert.Equal(t, 201, s.send(payment.with("Onceward-Age: "+age)).status, age)
 	}
 	s.ran(1)
@@ -164,6 +165,43 @@ func TestAnAgeOverrulesAWrongWallClock(t *testing.T) {
 	}
 }
 
+func TestALowerBoundMakesNoRequestYounger(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
+		s := repeatableSite(t, oncehttp.Options{})
+		assertResult(t, s.send(repeatable(dateIn(-2*day)).with("Onceward-Age: >=1")), 412, "rejected", oncehttp.CodeTooOld)
+		assertResult(t, s.send(repeatable(dateIn(0)).with("Onceward-Age: >=90000")), 412, "rejected", oncehttp.CodeTooOld)
+		assertResult(t, s.send(repeatable(dateIn(day)).with("Onceward-Age: >=1")), 412, "rejected", oncehttp.CodeAgeInvalid)
+		s.ran(0)
+	})
+}
+
+func TestARetryFromBeforeARestoreIsHeldAndItsReconcilerIsTold(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
+		s, req := repeatableSite(t, oncehttp.Options{}), repeatable(dateIn(4*time.Minute))
+		backup := filepath.Join(t.TempDir(), "backup.db")
+		require.NoError(t, s.store.Backup(t.Context(), backup, nil))
+		s.send(req)
+		s.send(payment)
+		time.Sleep(5 * time.Minute)
+
+		lookUp := oncehttp.Reconciler(func(_ context.Context, _ http.ResponseWriter, rec *onceward.Record) (onceward.Verdict, error) {
+			assert.True(t, rec.OperationIDLost)
+			return onceward.Verdict{State: onceward.StateRetryable, Certain: true}, nil // as if it had looked under the ID
+		})
+		restored := serve(t, setup{
+			Options: oncehttp.Options{Profile: oncehttp.Repeatable()}, path: backup, piped: true,
+			store: onceward.Options{Reconcilers: map[string]onceward.Reconciler{"": lookUp}},
+		})
+		_, err := restored.store.AcceptGap(t.Context())
+		require.NoError(t, err)
+		time.Sleep(time.Second)
+		assertResult(t, restored.send(req), 503, "accepted", oncehttp.CodeOutcomeUnknown)
+		assertResult(t, restored.send(payment.with("Onceward-Age: 301")), 503, "accepted", oncehttp.CodeOutcomeUnknown)
+		restored.ran(0)
+		assert.Equal(t, 201, restored.send(post("/", "{}", "Idempotency-Key: new", "Onceward-Age: 0")).status)
+	})
+}
+
 // assertAges checks that the first of three lost attempts claims an age, and the rest as much more as has passed.
 func assertAges(ctx context.Context, t *testing.T, r request, first time.Duration) {
 	t.Helper()
@@ -187,9 +225,8 @@ func TestTheClientClaimsOnlyAnAgeThatItKnows(t *testing.T) {
 		for _, unknown := range []context.Context{ctx, oncehttp.WithFirstSent(ctx, time.Now().Add(time.Hour))} {
 			_, link := play(unknown, t, oncehttp.ClientOptions{MaxAttempts: 3}, payment)
 			require.Len(t, link.requests, 3)
-			for _, sent := range link.requests {
-				assert.NotContains(t, sent.Header, "Onceward-Age")
-			}
+			assert.NotContains(t, link.requests[0].Header, "Onceward-Age")
+			assert.Regexp(t, `^>=0\.[12]\d\d$`, link.requests[1].Header.Get("Onceward-Age"))
 		}
 	})
 }

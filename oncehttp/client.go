@@ -117,8 +117,8 @@ func OperationOf(resp *http.Response) (op Operation) {
 //
 // The key is the request's own, in the profile's place for it or else in an
 // Idempotency-Key, X-Idempotency-Key or X-Idempotency header, or a new one. The caller's
-// request is never modified. Each attempt says in [AgeHeader] how old the operation is, unless
-// the key is the caller's and its age is not known: see [WithFirstSent].
+// request is never modified. Each attempt says in [AgeHeader] how old the operation is. For
+// a key of the caller's, that takes [WithFirstSent].
 //
 // It retries connection errors, 5xx, 408, 425, 429, [CodeInProgress], and a 409 that has
 // a Retry-After or, as in the IETF draft, no error code. It stops at any other status,
@@ -212,6 +212,8 @@ type sending struct {
 	body     *buffer
 	lockOnly bool
 	op       Operation
+	// sentBy is op.FirstSent or, if that is not known, the latest that it can be.
+	sentBy time.Time
 
 	// mayBeRunning says that the server may be at work under the key: the caller
 	// supplied it, or an attempt ended without the handler's answer.
@@ -236,25 +238,26 @@ func (s *sending) begin(original *http.Request) error {
 		return err
 	}
 	s.mayBeRunning = !generated
-	now := time.Now()
+	retention := cmp.Or(p.clientTTL(h), p.TTL, day)
+	// The margin is for the last attempt to arrive in.
+	window := retention - min(retention/10, time.Minute)
+	s.sentBy = time.Now()
 	switch {
 	case generated:
-		s.op.FirstSent = now
+		s.op.FirstSent = s.sentBy
 	case redirected.Key != "":
-		s.op.FirstSent = redirected.FirstSent
+		s.op.FirstSent, s.sentBy = redirected.FirstSent, redirected.Expires.Add(-window)
 	default:
-		if s.op.FirstSent, err = s.findFirstSent(); err != nil {
+		if err := s.readFirstSent(); err != nil {
 			return err
 		}
 	}
+	s.op.Expires = s.sentBy.Add(window)
+	if redirected.Key == "" && !generated && time.Now().After(s.op.Expires) {
+		return errKeyTooOld
+	}
 	if err := s.placeFirstSent(generated); err != nil {
 		return err
-	}
-	retention := cmp.Or(p.clientTTL(h), p.TTL, day)
-	// The margin is for the last attempt to arrive in.
-	s.op.Expires = cmp.Or(redirected.Expires, cmp.Or(s.op.FirstSent, now).Add(retention-min(retention/10, time.Minute)))
-	if redirected.Key == "" && now.After(s.op.Expires) {
-		return errKeyTooOld
 	}
 	if generated && s.Save != nil {
 		if err := s.Save(original, s.op); err != nil {

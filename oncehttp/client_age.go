@@ -17,26 +17,31 @@ type firstSentKey struct{}
 // counts [Operation.Expires] from that time. Past that it sends nothing, and its error
 // matches [onceward.ErrTooOld].
 //
-// Without this, the age of such a key is unknown, and the transport claims none.
+// Without this, the age of such a key is unknown, and retries state only a lower bound.
 func WithFirstSent(ctx context.Context, firstSent time.Time) context.Context {
 	return context.WithValue(ctx, firstSentKey{}, firstSent)
 }
 
-// findFirstSent returns when a key that the caller supplied was first sent, or zero if the
-// caller does not say. Of two accounts, it believes the older.
-func (s *sending) findFirstSent() (time.Time, error) {
+// readFirstSent takes what the caller says about the age of its own key. Of two accounts, it
+// believes the older.
+func (s *sending) readFirstSent() error {
 	firstSent, _ := s.req.Context().Value(firstSentKey{}).(time.Time)
-	if firstSent.After(time.Now()) {
-		firstSent = time.Time{} // the clock has been set back since, by nobody knows how much
-	}
-	age, hasAge, err := ageIn(s.req.Header)
+	// A time in the future shows that the clock has been set back, by nobody knows how much.
+	known := !firstSent.IsZero() && !firstSent.After(s.sentBy)
+	age, err := ageIn(s.req.Header)
 	if err != nil {
-		return time.Time{}, invalid("the request's %s header is not valid: %v", AgeHeader, err)
+		return invalid("the request's %s header is not valid: %v", AgeHeader, err)
 	}
-	if byHeader := time.Now().Add(-age); hasAge && (firstSent.IsZero() || byHeader.Before(firstSent)) {
-		firstSent = byHeader
+	if age != nil {
+		s.sentBy = s.sentBy.Add(-age.elapsed)
 	}
-	return firstSent, nil
+	if known && firstSent.Before(s.sentBy) {
+		s.sentBy = firstSent
+	}
+	if known || age != nil && !age.lowerBound {
+		s.op.FirstSent = s.sentBy
+	}
+	return nil
 }
 
 // placeFirstSent gives the request its date, if the profile needs one. A date that the caller
@@ -55,11 +60,13 @@ func (s *sending) placeFirstSent(generated bool) error {
 
 var errKeyTooOld = fmt.Errorf("%w; it was not sent again, so look its effect up", onceward.ErrTooOld)
 
-// setAge tells the server how old the operation is, if that is known.
+// setAge tells the server what is known of the operation's age, before an attempt.
 func (s *sending) setAge(h http.Header) {
-	if !s.op.FirstSent.IsZero() {
-		h.Set(AgeHeader, formatAge(elapsedSince(s.op.FirstSent)))
+	unknown, first := s.op.FirstSent.IsZero(), s.op.Attempts == 0 && s.req.Response == nil
+	if s.op.Key == "" || unknown && first {
+		return
 	}
+	h.Set(AgeHeader, statedAge{elapsedSince(s.sentBy), unknown}.String())
 }
 
 // elapsedSince measures by the monotonic clock, unless the wall clock has counted more: the

@@ -152,10 +152,12 @@ var (
 		},
 		"a server with a shorter retention does not run a late retry": func(t *testing.T, s *speaker) {
 			short := serve(t, setup{Options: oncehttp.Options{Profile: s.opts.Profile, TTL: 5 * time.Second}, piped: true})
-			s.opts.Base, s.opts.MinBackoff = losingFirstResponse(short.client.Transport), 20*time.Second
-			got := s.call(keyless)
-			assert.Equal(t, []any{412, oncehttp.CodeTooOld, 2}, []any{got.status, got.Refusal, got.Attempts})
-			short.ran(1)
+			for _, req := range []request{s.request("the-callers", 1), keyless} {
+				s.opts.Base, s.opts.MinBackoff = losingFirstResponse(short.client.Transport), 20*time.Second
+				got := s.call(req)
+				assert.Equal(t, []any{412, oncehttp.CodeTooOld, 2}, []any{got.status, got.Refusal, got.Attempts})
+			}
+			short.ran(2)
 		},
 		"no attempt comes after the retention": func(t *testing.T, s *speaker) {
 			require.NoError(t, s.store.Close()) // or its sweeper would tick through the days

@@ -91,7 +91,7 @@ type Options struct {
 	// the caller and the body. It is stored in the clear until the request has its outcome.
 	// It must not modify body, which has any gzip or deflate removed, and is nil if that is
 	// over 10 MiB. An empty result leaves the request to its client, and one over
-	// [onceward.MaxInputBytes] gets 413. It needs a Kind. Default: none.
+	// [onceward.MaxInputBytes] gets 413. It needs a Kind, and excludes BindRandomKeys. Default: none.
 	Input func(r *http.Request, body []byte) []byte
 
 	// Notes picks what is written with the reservation, for a reconciler or an
@@ -161,6 +161,9 @@ func (o Options) checked() (Options, error) {
 	}
 	if o.Input != nil && o.Kind == "" {
 		return o, invalid("Options.Input needs a Kind, under which the store finds its resumer")
+	}
+	if o.Input != nil && o.BindRandomKeys {
+		return o, invalid("Options.Input needs a stable Scope in place of BindRandomKeys, which a resumer cannot check")
 	}
 	if reflect.ValueOf(o.Profile).IsZero() {
 		o.Profile = DefaultProfile()

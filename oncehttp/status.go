@@ -19,7 +19,8 @@ import (
 // header. If the profile scopes keys by the request, the parameters "path" and
 // "method" (default POST) name that request. The answer is a JSON object with
 // key, state, attempt and created_at, and where known status, location and
-// expires_at; or 404 with [CodeKeyNotFound].
+// expires_at; or 404 with [CodeKeyNotFound]. A retryable request that is partly done,
+// or waits for a resumer, also has "unfinished":true.
 func StatusHandler(store *onceward.Store, opts Options) (http.Handler, error) {
 	g, err := newGuard(store, opts)
 	if err != nil {
@@ -32,7 +33,7 @@ func StatusHandler(store *onceward.Store, opts Options) (http.Handler, error) {
 			return
 		}
 		status := keyStatus{
-			Key: rec.Key, State: rec.State.String(), Attempt: rec.Attempt,
+			Key: rec.Key, State: rec.State.String(), Unfinished: rec.Unfinished, Attempt: rec.Attempt,
 			CreatedAt: rec.CreatedAt.UTC(), ExpiresAt: rec.ExpiresAt.UTC(),
 		}
 		if rec.State == onceward.StateCompleted || rec.State == onceward.StateFailed {
@@ -46,13 +47,14 @@ func StatusHandler(store *onceward.Store, opts Options) (http.Handler, error) {
 
 // keyStatus leaves out notes, causes and reasons, which are written for operators.
 type keyStatus struct {
-	Key       string    `json:"key"`
-	State     string    `json:"state"`
-	Attempt   int       `json:"attempt"`
-	Status    int       `json:"status,omitzero"`
-	Location  string    `json:"location,omitzero"`
-	CreatedAt time.Time `json:"created_at"`
-	ExpiresAt time.Time `json:"expires_at,omitzero"`
+	Key        string    `json:"key"`
+	State      string    `json:"state"`
+	Unfinished bool      `json:"unfinished,omitzero"`
+	Attempt    int       `json:"attempt"`
+	Status     int       `json:"status,omitzero"`
+	Location   string    `json:"location,omitzero"`
+	CreatedAt  time.Time `json:"created_at"`
+	ExpiresAt  time.Time `json:"expires_at,omitzero"`
 }
 
 func (g *guard) lookUp(w http.ResponseWriter, r *http.Request) (*onceward.Record, *problem) {

@@ -35,10 +35,11 @@ func (a *attempt) judgeAfterSteps(outcome Outcome, status int, resp onceward.Res
 		// operation, which would otherwise be unfinished for ever.
 		outcome = defaultProfile.judge(status, resp, progress.NoReturn)
 	}
-	// A refusal that comes before any step has not seen what earlier attempts did, and has
-	// not undone it. One that follows an unexplained error may be about a passing fault.
+	// A refusal or a redirect that comes before any step has not seen what earlier attempts did,
+	// and has not undone it. A refusal after an unexplained error may be about a passing fault.
+	unaware := !progress.StepCalled && (outcome == Fail || outcome == Complete && status/100 == 3)
 	unexplained := progress.StepErr != nil && onceward.StateOf(progress.StepErr) == onceward.StateUnknown
-	if outcome == Fail && (!progress.StepCalled || unexplained) {
+	if unaware || outcome == Fail && unexplained {
 		a.overruled = true
 		return Unknown
 	}

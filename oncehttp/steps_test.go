@@ -217,7 +217,9 @@ func TestARefusalThatIgnoresWhatWasDoneIsNotFinal(t *testing.T) {
 		orders, s := openShop(t, setup{})
 		assertRefused(t, s.send(payment.with("Repeatable: yes", "Charge: lost")), 503, "unfinished")
 		assertRefused(t, s.send(payment.with("Refuse: 409")), 503, "unfinished")
+		assertRefused(t, s.send(payment.with("Refuse: 307")), 503, "unfinished")
 		assert.Equal(t, 401, s.send(payment.with("Refuse: 401")).status)
+		assert.Equal(t, true, s.send(request{line: "GET /status?key=k"}).json()["unfinished"])
 		assert.Equal(t, 201, s.send(payment).status)
 		assert.Equal(t, "reserve charge charge receipt", orders.done())
 
@@ -355,7 +357,9 @@ func TestInputIsTheDecodedBodyAndHasALimit(t *testing.T) {
 
 func TestOptionsForStepsThatCannotWorkAreRefused(t *testing.T) {
 	t.Parallel()
-	for _, opts := range []oncehttp.Options{keepingBody, {InSteps: true, Transactional: true}} {
+	bound := keepingBodyOf("order")
+	bound.BindRandomKeys = true
+	for _, opts := range []oncehttp.Options{keepingBody, bound, {InSteps: true, Transactional: true}} {
 		_, err := oncehttp.Resumer(opts, new(shop))
 		assert.ErrorIs(t, err, onceward.ErrInvalid)
 	}
