@@ -15,6 +15,7 @@ import (
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/ownerlock"
 )
 
 // Gap is work that a store may have forgotten, and whose keys it does not know. A backup
@@ -202,6 +203,9 @@ func Restore(ctx context.Context, backup, path string, opts RestoreOptions) (Res
 	storeOpts := Options{MustExist: true, LockWait: opts.LockWait, Logger: opts.Logger}
 	if err := storeOpts.prepare(); err != nil {
 		return Restored{}, err
+	}
+	if !opts.DryRun && ownerlock.AnyHeld(path) {
+		return Restored{}, fmt.Errorf("%w: a job of 'onceward run' is running on %q, and would lose its record; let it end, or stop it", ErrLocked, path)
 	}
 	job := filestore.Restore{Backup: backup, Path: path, DryRun: opts.DryRun, Config: storeOpts.driverConfig(records{}), Progress: opts.Progress}
 	err := job.Run(ctx)

@@ -180,7 +180,7 @@ func (r records) Live() (ids []driver.ID) {
 			ids = append(ids, c.id)
 		}
 	}
-	return ids
+	return append(ids, r.store.owners.listLocked()...)
 }
 
 func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.Time) (driver.Row, bool) {

@@ -73,6 +73,12 @@ func (o *owners) watchLock(id driver.ID, name string) {
 	o.locked[id] = name
 }
 
+func (o *owners) listLocked() []driver.ID {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return slices.Collect(maps.Keys(o.locked))
+}
+
 func (s *Store) checkOwnerLock(name string) error {
 	if _, inFile := s.driver.(driver.Exclusive); !inFile {
 		return invalid("only a store in a file takes an OwnerLock; elsewhere, use Run")

@@ -76,6 +76,22 @@ func TestAnAttemptEndsWithItsLock(t *testing.T) {
 	})
 }
 
+func TestARestoreWaitsForTheOwnersOfLocks(t *testing.T) {
+	t.Parallel()
+	path, backup := tempPath(t), tempPath(t)
+	require.NoError(t, openAt(t, backup, onceward.Options{}).Close())
+	s := openAt(t, path, onceward.Options{})
+	lock := reserveUnderLock(t, s, path)
+	require.NoError(t, s.Close())
+
+	opts := onceward.RestoreOptions{Logger: quietly(onceward.Options{}).Logger}
+	_, err := onceward.Restore(t.Context(), backup, path, opts)
+	require.ErrorIs(t, err, onceward.ErrLocked)
+	lock.Release()
+	_, err = onceward.Restore(t.Context(), backup, path, opts)
+	require.NoError(t, err)
+}
+
 func TestAnOwnerLockIsChecked(t *testing.T) {
 	t.Parallel()
 	s := openStore(t, onceward.Options{})
