@@ -91,6 +91,8 @@ func endsEarly(body io.Reader, header http.Header, succeeded bool) bool {
 		early = jsonEndsEarly(content)
 	case strings.HasSuffix(mediaType, "/xml"), strings.HasSuffix(mediaType, "+xml"):
 		early = xmlEndsEarly(content)
+	case strings.HasSuffix(mediaType, "/csv"):
+		early = httpmsg.CSVEndsEarly(content)
 	case strings.HasPrefix(mediaType, "multipart/"):
 		early = multipartEndsEarly(content, params["boundary"])
 	}
