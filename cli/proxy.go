@@ -33,9 +33,14 @@ ends the process.
 A replay never reaches the upstream's own authentication, so say whose keys
 are whose with one of the four scope flags. With --auth-url, your service is
 asked before each replay: a refreshed token finds its earlier requests, and a
-revoked one finds nothing.`,
+revoked one finds nothing.
+
+Each flag may also come from a variable, such as ONCEWARD_AUTH_URL for --auth-url.
+The command line wins.`,
 		Example: `  onceward proxy --db keys.db --listen 127.0.0.1:8080 \
     --upstream http://127.0.0.1:3000 --auth-url http://127.0.0.1:3000/whoami`,
+		Args:              flagsFromEnvironment,
+		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			db, err := a.database(cmd)
 			if err != nil {
@@ -62,6 +67,12 @@ func (a *app) serveProxy(cmd *cobra.Command, db string, f *proxyFlags) (err erro
 	}
 	log := f.store.Logger
 	f.Guard.Logger = log
+	warnOfUnknownVariables(cmd, log)
+	if f.tlsCert != "" {
+		if f.TLS, err = proxy.ServerTLS(f.tlsCert, f.tlsKey, log); err != nil {
+			return fmt.Errorf("--tls-cert and --tls-key: %w", err)
+		}
+	}
 
 	// Listening comes first, so that in an upgrade clients queue while the old
 	// process drains and holds the file.
@@ -76,7 +87,7 @@ func (a *app) serveProxy(cmd *cobra.Command, db string, f *proxyFlags) (err erro
 	if f.AuthURL != nil && proxy.Loops(f.AuthURL, l.Addr()) {
 		return usagef("--auth-url is the proxy's own address; give that of the service behind it")
 	}
-	ready := []any{"listen", l.Addr().String(), "upstream", f.Upstream.String(), "profile", f.Guard.Profile.Name}
+	ready := []any{"listen", l.Addr().String(), "upstream", f.Upstream.String(), "profile", f.Guard.Profile.Name, "tls", f.TLS != nil}
 	var monitor net.Listener
 	if f.monitor != "" {
 		if monitor, err = net.Listen("tcp", f.monitor); err != nil {

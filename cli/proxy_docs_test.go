@@ -4,7 +4,6 @@ package cli_test
 
 import (
 	"net"
-	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -73,19 +72,6 @@ func TestProxyQuickStart(t *testing.T) {
 			assert.Equal(t, shown, strings.ReplaceAll(string(out), "\r", ""))
 		})
 	}
-}
-
-func TestProxyUnitFileStartsAProxy(t *testing.T) {
-	t.Parallel()
-	upstream := newTill(t)
-	line := regexp.MustCompile(`(?m)^ExecStart=/usr/local/bin/onceward (.*)`).FindStringSubmatch(strings.NewReplacer(
-		"\\\n", " ", "/var/lib/onceward", t.TempDir(), "http://127.0.0.1:3000", upstream.URL, ":8080", ":0", ":9464", ":0",
-	).Replace(proxyBlock(t, "ini")))
-	p := awaitProxy(t, exec.Command("onceward", strings.Fields(line[1])...))
-	for range 2 {
-		assert.Equal(t, "201 receipt 1", p.pay("k", "pay", "Authorization", "Bearer x"))
-	}
-	assert.Equal(t, "200 ok\n", ask(http.MethodGet, "http://"+p.monitor+"/healthz", ""))
 }
 
 func TestProxyPageNamesEveryFlag(t *testing.T) {

@@ -31,6 +31,8 @@ type proxyFlags struct {
 	authURL, scopeHeader, scopeCredential   string
 	formerCredential                        string
 	profile, keyHeader, keyMember           string
+	tlsCert, tlsKey                         string
+	noteHeaders, noteMembers                []string
 	sharedScope                             bool
 	wait, lease                             time.Duration
 	maxBody, maxRequest, maxResponse        int64
@@ -48,6 +50,8 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&f.listen, "listen", "", "serve clients on `ADDR`, such as 127.0.0.1:8080")
+	flags.StringVar(&f.tlsCert, "tls-cert", "", "serve HTTPS with the certificate chain in the PEM `FILE`; a renewed one is taken up by itself")
+	flags.StringVar(&f.tlsKey, "tls-key", "", "the PEM `FILE` with that certificate's private key")
 	flags.StringVar(&f.upstream, "upstream", "", "the `URL` of the service, such as http://127.0.0.1:3000")
 	flags.BoolVar(&f.UpstreamHost, "upstream-host", false, "send the upstream its own name as Host, and not the client's")
 	flags.StringVar(&f.authURL, "auth-url", "",
@@ -75,6 +79,8 @@ func (f *proxyFlags) add(cmd *cobra.Command) {
 	flags.Var(spanFlag{to: &f.wait, orZero: true}, "wait", "a duplicate waits `D` for the first request; 0 refuses it at once (default: the profile's)")
 
 	flags.StringVar(&f.Guard.Kind, "kind", "", "the `NAME` of this service's records; on PostgreSQL, required with --reconcile-url or --rerun-unknown")
+	flags.StringSliceVar(&f.noteHeaders, "note-header", nil, "keep the request's header `NAME` on its record, in the clear; may be repeated")
+	flags.StringSliceVar(&f.noteMembers, "note-member", nil, "keep the JSON or form body's value at `POINTER`, such as /amount, likewise; may be repeated")
 	flags.StringVar(&f.reconcileURL, "reconcile-url", "", "ask `URL` what became of an operation whose outcome is unknown")
 	flags.Var(spanFlag{to: &f.store.QuietPeriod}, "quiet-period",
 		"believe \"it did not happen\" only `D` after the interruption; longer than the upstream can go on working (default: --timeout and 30s more)")
@@ -115,17 +121,22 @@ func (f *proxyFlags) finish(cmd *cobra.Command, db string) (err error) {
 	// An unset shell variable must not turn a feature off, or pick a random port.
 	for _, name := range []string{
 		"listen", "monitor-listen", "auth-url", "scope-header", "scope-credential", "former-scope-credential",
-		"key-header", "key-member", "kind", "reconcile-url", "status-path", "temp-dir",
+		"key-header", "key-member", "kind", "reconcile-url", "status-path", "temp-dir", "tls-cert", "tls-key",
 	} {
 		value := cmd.Flag(name).Value.String()
 		if given(name) && strings.TrimSpace(value) == "" {
 			return usagef("--%s is empty", name)
 		}
-		if _, port, _ := net.SplitHostPort(value); given(name) && strings.HasSuffix(name, "listen") && (port == "" || strings.Contains(value, "/")) {
-			return usagef("--%s needs a host and a port: 127.0.0.1:8080 for this machine only, or :8080 for every interface", name)
+		if given(name) && strings.HasSuffix(name, "listen") {
+			if err := checkListen(name, value); err != nil {
+				return err
+			}
 		}
 	}
-	for _, name := range []string{"kind", "key-member", "status-path", "temp-dir"} { // these are used as typed
+	if given("tls-cert") != given("tls-key") {
+		return usagef("--tls-cert and --tls-key go together; if one file holds both, give it twice")
+	}
+	for _, name := range []string{"kind", "key-member", "status-path", "temp-dir", "tls-cert", "tls-key"} { // these are used as typed
 		value := cmd.Flag(name).Value.String()
 		if why := stray(value); why != "" {
 			return usagef("--%s %q %s", name, value, why)
@@ -151,7 +162,17 @@ func (f *proxyFlags) finish(cmd *cobra.Command, db string) (err error) {
 	if err := f.chooseProfile(given("wait")); err != nil {
 		return err
 	}
+	if err := f.chooseNotes(given); err != nil {
+		return err
+	}
 	return f.chooseReconciler()
+}
+
+func checkListen(flag, address string) error {
+	if _, port, _ := net.SplitHostPort(address); port == "" || strings.Contains(address, "/") {
+		return usagef("--%s needs a host and a port: 127.0.0.1:8080 for this machine only, or :8080 for every interface", flag)
+	}
+	return nil
 }
 
 func (f *proxyFlags) chooseLimits(given func(flag string) bool) error {
@@ -242,6 +263,9 @@ func (f *proxyFlags) chooseProfile(waitGiven bool) (err error) {
 			if names[i], err = proxy.HeaderName(name); err != nil {
 				return usagef("--%s: %w", flag, err)
 			}
+			if names[i] == "Traceparent" || names[i] == "Tracestate" {
+				return usagef("--%s: %s differs between a request and its retry; leave it out", flag, names[i])
+			}
 		}
 	}
 	f.keying.Flags = f.keyFlags(builtIn)
@@ -267,6 +291,28 @@ func (f *proxyFlags) keyFlags(builtIn oncehttp.Profile) string {
 		}
 	}
 	return strings.Join(words, " ")
+}
+
+func (f *proxyFlags) chooseNotes(given func(flag string) bool) error {
+	for flag, values := range map[string][]string{"note-header": f.noteHeaders, "note-member": f.noteMembers} {
+		if given(flag) && len(values) == 0 {
+			return usagef("--%s is empty", flag)
+		}
+	}
+	var notes proxy.Notes
+	for _, name := range f.noteHeaders {
+		if err := notes.AddHeader(name, f.scopeCredential, f.formerCredential); err != nil {
+			return usagef("--note-header: %w", err)
+		}
+		f.Guard.Notes = notes.Pick
+	}
+	for _, pointer := range f.noteMembers {
+		if err := notes.AddMember(pointer); err != nil {
+			return usagef("--note-member: %w", err)
+		}
+		f.Guard.Notes = notes.Pick
+	}
+	return nil
 }
 
 func (f *proxyFlags) chooseReconciler() error {

@@ -26,12 +26,17 @@ const (
 	// as having done nothing would mark those of its reconcile endpoint too.
 	verdictHeader = "Onceward-Verdict"
 	certainHeader = "Onceward-Certain"
+	// withoutIDHeader says that a look-up did not rely on the operation ID.
+	withoutIDHeader = "Onceward-Without-Id"
+	// repeatHeader says that the work is safe to repeat, and not that it did not happen.
+	repeatHeader = "Onceward-May-Have-Happened"
 
 	scopeHeader = "Onceward-Scope"
 )
 
 var privateHeaders = []string{
-	operationHeader, attemptHeader, outcomeHeader, causeHeader, omitHeader, verdictHeader, certainHeader, scopeHeader,
+	operationHeader, attemptHeader, outcomeHeader, causeHeader, omitHeader, scopeHeader,
+	verdictHeader, certainHeader, withoutIDHeader, repeatHeader,
 }
 
 // removePrivate deletes our headers in any spelling.

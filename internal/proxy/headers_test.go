@@ -144,6 +144,7 @@ func TestTheUpstreamCanRecordACause(t *testing.T) {
 
 func TestSecretsAreNotKept(t *testing.T) {
 	const token, card, cookie, minted = "tok_hunter2", "4242424242424242", "session=s3cr3t", "sk_minted_once"
+	const path = "in_the_path"
 	scope, err := CredentialScope("authorization")
 	require.NoError(t, err)
 	g := start(t, setup{Config: Config{Guard: oncehttp.Options{Scope: scope}}, upstream: inTurn(
@@ -156,13 +157,14 @@ func TestSecretsAreNotKept(t *testing.T) {
 		},
 	)})
 	send := func(key string) reply {
-		return g.do(g.request(http.MethodPost, "/pay/"+token+"?access_token="+token, "card="+card,
+		return g.do(g.request(http.MethodPost, "/pay/"+path+"?access_token="+token, "card="+card,
 			"Idempotency-Key", key, "Authorization", "Bearer "+token, "Cookie", cookie))
 	}
 	assert.Equal(t, cookie, send("paid").header.Get("Set-Cookie"))
 	replay := send("paid")
 	assert.True(t, replay.replayed())
 	assert.Empty(t, replay.header["Set-Cookie"])
+	assert.Empty(t, g.record("paid").Label)
 	assertAnswer(t, send("dropped"), http.StatusBadGateway, string(codeFailed))
 	assert.Error(t, send("cut").err)
 	assert.Equal(t, minted, send("minted").body)
@@ -175,6 +177,7 @@ func TestSecretsAreNotKept(t *testing.T) {
 	for _, secret := range []string{token, card, cookie, minted} {
 		assert.False(t, strings.Contains(kept, secret), secret)
 	}
+	assert.NotContains(t, g.log.String(), path, "only the record has the path, until it is final")
 }
 
 func TestAURLInACauseLosesItsQuery(t *testing.T) {

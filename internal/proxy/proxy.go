@@ -5,6 +5,7 @@ package proxy
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -33,6 +34,8 @@ type Config struct {
 	Upstream *url.URL
 	// UpstreamHost sends the upstream its own name as Host, and not the client's.
 	UpstreamHost bool
+	// TLS, if set, is how clients connect. See [ServerTLS].
+	TLS *tls.Config
 	// Guard configures the middleware. Its Timeout must be set.
 	Guard oncehttp.Options
 	// AuthURL, if set, is asked who the caller is, in place of Guard.Scope. It has
@@ -98,6 +101,9 @@ func (p *Proxy) Serve(ctx context.Context, l net.Listener) error {
 	server := p.newServer(p.handler)
 	server.BaseContext = func(net.Listener) context.Context { return clients }
 	defer server.Close()
+	if p.cfg.TLS != nil {
+		l = tls.NewListener(l, p.cfg.TLS)
+	}
 	served := make(chan error, 1)
 	go func() { served <- server.Serve(l) }()
 	var failure error

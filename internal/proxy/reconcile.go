@@ -46,7 +46,17 @@ func question(ctx context.Context, endpoint url.URL, rec *onceward.Record) (*htt
 	if endpoint.RawQuery != "" {
 		endpoint.RawQuery += "&"
 	}
-	endpoint.RawQuery += url.Values{"operation_id": {rec.OperationID}, "scope": {rec.Scope}, "key": {rec.Key}}.Encode()
+	query := url.Values{"operation_id": {rec.OperationID}, "scope": {rec.Scope}, "key": {rec.Key}}
+	if rec.Label != "" {
+		query.Set("label", rec.Label)
+	}
+	for name, value := range rec.Notes {
+		query.Set("note["+name+"]", value)
+	}
+	if rec.OperationIDLost {
+		query.Set("operation_id_lost", "true")
+	}
+	endpoint.RawQuery += query.Encode()
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, endpoint.String(), nil)
 	if err != nil {
 		return nil, err
@@ -87,8 +97,8 @@ func verdict(w http.ResponseWriter, resp *http.Response) (onceward.Verdict, erro
 	case onceward.StateUnknown:
 		return none, nil
 	case onceward.StateRetryable:
-		// Only a plain yes counts, since a wrong one lets the work run twice.
-		v.Certain = strings.EqualFold(strings.Join(resp.Header[certainHeader], ","), "true")
+		v.Certain, v.WithoutID = affirms(resp.Header, certainHeader), affirms(resp.Header, withoutIDHeader)
+		v.MayHaveHappened = affirms(resp.Header, repeatHeader)
 		return v, nil
 	}
 	if omitsResponse(resp.Header) || len(body) > maxVerdictBytes {
@@ -100,4 +110,9 @@ func verdict(w http.ResponseWriter, resp *http.Response) (onceward.Verdict, erro
 	w.WriteHeader(resp.StatusCode)
 	_, err = w.Write(body)
 	return v, err
+}
+
+// affirms takes only a plain yes, since a wrong one lets the work run twice.
+func affirms(h http.Header, name string) bool {
+	return strings.EqualFold(strings.Join(h[name], ","), "true")
 }

@@ -48,7 +48,11 @@ func ParseAuthURL(text string) (*url.URL, error) {
 // on, where one request would be forwarded until no file descriptor was left.
 func Loops(upstream *url.URL, listen net.Addr) bool {
 	own, ok := listen.(*net.TCPAddr)
-	if !ok || upstream.Scheme != "http" || cmp.Or(upstream.Port(), "80") != strconv.Itoa(own.Port) {
+	usualPort := "80"
+	if upstream.Scheme == "https" {
+		usualPort = "443"
+	}
+	if !ok || cmp.Or(upstream.Port(), usualPort) != strconv.Itoa(own.Port) {
 		return false
 	}
 	host := net.ParseIP(upstream.Hostname())
