@@ -67,6 +67,8 @@ record, and 2 for wrong usage.`,
 		a.copyCommand(),
 		a.schemaCommand(),
 		a.proxyCommand(),
+		a.healthCommand(),
+		a.runCommand(),
 	)
 	a.standardize(root)
 	return root

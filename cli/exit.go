@@ -16,7 +16,7 @@ import (
 
 // Execute runs root, which is the result of [New] or a command that contains it. It
 // prints any error, and returns the exit status: 0, 1 for a failure or no such record,
-// or 2 for wrong usage.
+// or 2 for wrong usage. The command run has statuses of its own.
 func Execute(root *cobra.Command) int {
 	root.SilenceErrors = true
 	root.InitDefaultCompletionCmd()
@@ -33,13 +33,27 @@ func Execute(root *cobra.Command) int {
 	if err == nil {
 		return 0
 	}
-	warn(root, "%s", explain(err))
-	if errors.As(err, new(usageError)) {
-		fmt.Fprintf(root.ErrOrStderr(), "Run '%s --help' for usage.\n", cmd.CommandPath())
-		return 2
+	if status, ok := errors.AsType[exitStatus](err); ok {
+		return int(status)
 	}
-	return 1
+	warn(root, "%s", explain(err))
+	if !errors.As(err, new(usageError)) {
+		return 1
+	}
+	fmt.Fprintf(root.ErrOrStderr(), "Run '%s --help' for usage.\n", cmd.CommandPath())
+	if _, ok := cmd.Annotations[passesStatusOn]; ok {
+		return int(exitUsage)
+	}
+	return 2
 }
+
+// exitStatus ends a command that has already said all that there is to say.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+// passesStatusOn annotates a command that exits with another program's status, which may well be 2.
+const passesStatusOn = "onceward-passes-status-on"
 
 // usageError is a mistake in the command line.
 type usageError struct{ error }
