@@ -164,7 +164,7 @@ func TestSecretsAreNotKept(t *testing.T) {
 	replay := send("paid")
 	assert.True(t, replay.replayed())
 	assert.Empty(t, replay.header["Set-Cookie"])
-	assert.Empty(t, g.record("paid").Label)
+	assert.Empty(t, g.records()[0].Label)
 	assertAnswer(t, send("dropped"), http.StatusBadGateway, string(codeFailed))
 	assert.Error(t, send("cut").err)
 	assert.Equal(t, minted, send("minted").body)
