@@ -129,6 +129,8 @@ type config struct {
 	handler handler
 	store   onceward.Options
 	guard   oncerpc.Options
+	// opened, if set, is used in place of a new store.
+	opened *onceward.Store
 	// twice installs the guard's interceptor twice.
 	twice bool
 }
@@ -162,9 +164,12 @@ func start(t *testing.T, p pair, c config) *rig {
 	c.guard.Logger = c.store.Logger
 
 	var err error
-	r.store, err = onceward.Open(r.path, c.store)
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, r.store.Close()) })
+	r.store = c.opened
+	if r.store == nil {
+		r.store, err = onceward.Open(r.path, c.store)
+		require.NoError(t, err)
+		t.Cleanup(func() { assert.NoError(t, r.store.Close()) })
+	}
 	r.guard, err = oncerpc.NewGuard(r.store, c.guard)
 	require.NoError(t, err)
 	r.addr = r.listen(p.server)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/contrib/oncerpc"
+	"github.com/onceward/onceward/oncetest"
 )
 
 func chargeIs(method oncerpc.MethodOptions) oncerpc.Options {
@@ -65,6 +66,30 @@ func TestCommitStoresTheWritesWithTheReply(t *testing.T) {
 		}
 		assert.False(t, r.booked("payment-1") || r.booked("payment-2"))
 	})
+}
+
+func TestAfterACrashTheCallIsHeldAndItsCallerHasTheTrueReply(t *testing.T) {
+	p, h := anyPair(t), oncetest.New(t, onceward.Options{})
+	r := start(t, p, config{opened: h.Store(), handler: func(ctx context.Context, in *invocation) (*payment, error) {
+		h.Crash()
+		return pay(ctx, in)
+	}})
+	paid(t, r.charge("k"), "payment-1")
+	refused(t, start(t, p, config{opened: h.Store()}).charge("k"), oncerpc.ReasonOutcomeUnknown, code.Code_UNKNOWN)
+}
+
+func TestACommitThatFailedIsNeverReportedAsASuccess(t *testing.T) {
+	p, h := anyPair(t), oncetest.New(t, onceward.Options{})
+	opts := chargeIs(oncerpc.MethodOptions{MarksNoReturn: true})
+	var r *rig
+	r = start(t, p, config{opened: h.Store(), guard: opts, handler: func(ctx context.Context, in *invocation) (*payment, error) {
+		h.Crash()
+		_, err := r.book(ctx, in, nil)
+		assert.Error(t, err)
+		return pay(ctx, in)
+	}})
+	refused(t, r.charge("k"), oncerpc.ReasonStoreUnavailable, code.Code_UNAVAILABLE)
+	paid(t, start(t, p, config{opened: h.Store(), guard: opts}).charge("k"), "payment-1")
 }
 
 func TestAHandlerMayCompleteItsOwnClaim(t *testing.T) {
