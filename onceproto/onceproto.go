@@ -87,7 +87,45 @@ func (b *binaryMessage) unmarshal(m proto.Message) error {
 
 type codec struct{}
 
-func (codec) Marshal(m value.Message) ([]byte, error) { return Marshal(m.(proto.Message)) }
+func (codec) Marshal(m value.Message) ([]byte, error) {
+	message := m.(proto.Message)
+	// A cycle would overflow the stack of protobuf's encoder, which ends the process.
+	if deeperThan(message.ProtoReflect(), value.MaxDepth) {
+		return nil, fmt.Errorf("the message is cyclic, or nested more than %d deep", value.MaxDepth)
+	}
+	return Marshal(message)
+}
+
+func deeperThan(m protoreflect.Message, limit int) bool {
+	if limit == 0 {
+		return true
+	}
+	for field, v := range m.Range {
+		for _, inner := range messagesIn(field, v) {
+			if deeperThan(inner, limit-1) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+func messagesIn(field protoreflect.FieldDescriptor, v protoreflect.Value) (messages []protoreflect.Message) {
+	switch {
+	case field.Message() == nil, field.IsMap() && field.MapValue().Message() == nil:
+	case field.IsMap():
+		for _, entry := range v.Map().Range {
+			messages = append(messages, entry.Message())
+		}
+	case field.IsList():
+		for i := range v.List().Len() {
+			messages = append(messages, v.List().Get(i).Message())
+		}
+	default:
+		messages = append(messages, v.Message())
+	}
+	return messages
+}
 
 func (codec) Unmarshal(body []byte, m value.Message) error { return Unmarshal(body, m.(proto.Message)) }
 

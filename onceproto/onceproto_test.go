@@ -93,6 +93,18 @@ func TestAnEmbeddedMessageIsRefusedBeforeTheWork(t *testing.T) {
 	assert.ErrorContains(t, err, "give the field a name")
 }
 
+func TestACyclicMessageReachesItsFirstCallerAndIsNotStored(t *testing.T) {
+	store, cycle := open(t), &structpb.Struct{}
+	cycle.Fields = map[string]*structpb.Value{
+		"self": structpb.NewListValue(&structpb.ListValue{Values: []*structpb.Value{structpb.NewStructValue(cycle)}}),
+	}
+	got, _, err := do(store, "k", cycle, nil)
+	require.NoError(t, err)
+	assert.True(t, got == cycle)
+	_, _, err = do(store, "k", cycle, nil)
+	assert.ErrorIs(t, err, onceward.ErrResponseGone)
+}
+
 func TestAMessageNeverReplaysAsAnotherType(t *testing.T) {
 	store := open(t)
 	replayOf(t, store, "k", &durationpb.Duration{Seconds: 1})
