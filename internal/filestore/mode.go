@@ -25,9 +25,12 @@ func (s *Store) chooseMode() error {
 	return nil
 }
 
-// startJournal moves what was recovered into the file, and starts a new log if the store keeps one.
-// On a full disk it leaves that to a later write.
-func (s *Store) startJournal() error {
+// startJournal goes on with a recovered log that holds much. Otherwise it moves what was recovered into
+// the file, and starts a new log if the store keeps one. On a full disk it leaves that to a later write.
+func (s *Store) startJournal(recovered *wal.Recovery) error {
+	if s.config.Journal && s.journal.Continue(recovered) {
+		return nil
+	}
 	err := s.renewLog()
 	if errors.Is(err, driver.ErrFull) {
 		return nil

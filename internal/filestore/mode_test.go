@@ -28,3 +28,29 @@ func TestTheLogOfAStoreWithASmallQuotaStaysSmall(t *testing.T) {
 	require.LessOrEqual(t, info.Size(), int64(quota/2))
 	require.NoError(t, s.Close())
 }
+
+func TestOpenGoesOnWithALargeLogAndASecondCrashLosesNothing(t *testing.T) {
+	t.Parallel()
+	s := open(t, tempPath(t), driver.Config{}, Options{})
+	var (
+		ids   []driver.ID
+		swaps []*driver.Swap
+	)
+	for n := range wal.DefaultLimits().StepKeys / 4 {
+		ids, swaps = append(ids, numbered(n)), append(swaps, newSwap(numbered(n), driver.Completed, 0))
+	}
+	s.Swap(t.Context(), swaps...)
+	before, _ := s.journal.Progress()
+
+	s = open(t, crashCopy(t, s), driver.Config{}, Options{})
+	after, _ := s.journal.Progress()
+	require.Equal(t, before, after, "Open waited for the log to be moved")
+	put(t, s, strangerID, driver.Running, 0)
+	require.NoError(t, s.journal.Checkpoint(t.Context())) // so that the copy is of one moment
+	put(t, s, runningIDs[0], driver.Running, 0)
+
+	s = open(t, crashCopy(t, s), driver.Config{SingleFile: true}, Options{})
+	require.NoFileExists(t, s.Path()+wal.Suffix)
+	requireKnown(t, s, append(ids, strangerID, runningIDs[0])...)
+	require.Empty(t, damageIn(t, s))
+}

@@ -222,7 +222,7 @@ func (s *Store) resume(saved savedState) error {
 	if err := s.journal.Resume(saved.recovery); err != nil {
 		return err
 	}
-	if err := s.startJournal(); err != nil {
+	if err := s.startJournal(saved.recovery); err != nil {
 		return err
 	}
 	if err := s.findSuperseded(); err != nil {

@@ -202,19 +202,20 @@ func (j *Journal) Stalled(ctx context.Context) error {
 	return nil
 }
 
-// Shrink runs checkpoints until what is left is a small part of one step. Writers go on meanwhile,
-// though ever more slowly.
-func (j *Journal) Shrink(ctx context.Context) error {
-	small := func() bool {
-		j.mu.RLock()
-		defer j.mu.RUnlock()
-		rows := len(j.active.changes) + j.active.editCount()
-		if j.frozen != nil {
-			rows += len(j.frozen.changes) + j.frozen.editCount()
-		}
-		return rows <= j.limits.StepKeys/8
+// small reports whether the overlay is a small part of one step.
+func (j *Journal) small() bool {
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	rows := 0
+	for _, g := range j.generations() {
+		rows += len(g.changes) + g.editCount()
 	}
-	if small() {
+	return rows <= j.limits.StepKeys/8
+}
+
+// Shrink runs checkpoints until the overlay is small. Writers go on meanwhile, though ever more slowly.
+func (j *Journal) Shrink(ctx context.Context) error {
+	if j.small() {
 		return nil
 	}
 	hurry := func(by int) {
@@ -225,7 +226,7 @@ func (j *Journal) Shrink(ctx context.Context) error {
 	}
 	hurry(1)
 	defer hurry(-1)
-	for round := 0; round < 4 && !small(); round++ {
+	for round := 0; round < 4 && !j.small(); round++ {
 		if err := j.Checkpoint(ctx); err != nil {
 			return err
 		}
@@ -260,7 +261,8 @@ func (j *Journal) room() float64 {
 	if j.hurried > 0 {
 		room = j.limits.sizeLoad(g) / 4
 	}
-	return room * (headStart + (1-headStart)*float64(g.done)/float64(max(len(g.steps), 1)))
+	room *= headStart + (1-headStart)*float64(g.done)/float64(max(len(g.steps), 1))
+	return min(j.active.recovered+room, 1)
 }
 
 func (j *Journal) wakeCheckpointer() {

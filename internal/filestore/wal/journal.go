@@ -8,8 +8,8 @@
 //  3. A frame shares no block with another, is begun only after the one before it was flushed,
 //     and is overwritten only after the file has recorded it as applied. So only the last frame
 //     can be torn: any other that is missing is damage.
-//  4. Frame numbers only rise, and nothing is added to a log after a crash. So a frame left
-//     from earlier use of the same space is never replayed.
+//  4. Frame numbers only rise, so a frame left from earlier use of the same space is never
+//     replayed. The one number that is given again is that of a frame which is not whole.
 //  5. A checkpoint is a run of small commits, each of which can be done again. The first
 //     records which frames are being applied, and the last that they were. In between, the file
 //     is wrong only about rows that those frames change, and recovery starts the same
@@ -22,7 +22,7 @@
 //  8. The overlay is at most two generations of bounded size. While one is being moved, the
 //     other may fill only as fast as that goes.
 //
-// Only the holder of the committer's lock calls Start, Append, Retire and Close. The
+// Only the holder of the committer's lock calls Start, Continue, Append, Retire and Close. The
 // locks here come after that one, in this order: applying, mu.
 package wal
 
@@ -165,6 +165,24 @@ func (j *Journal) Start() error {
 	defer j.mu.Unlock()
 	j.active, j.applied = newGeneration(0, 0), 0
 	return nil
+}
+
+// Continue goes on with the log that Resume was given, if moving it into the file would take
+// long, and reports whether it does. A checkpoint moves it in the background.
+func (j *Journal) Continue(r *Recovery) bool {
+	if j.small() || r.version != version {
+		return false
+	}
+	l, err := r.reopenLog(j.opts.Path, j.opts.WrapDevice)
+	if err != nil {
+		return false // it can still be retired
+	}
+	j.log.Store(l)
+	j.mu.Lock()
+	j.active.recovered = j.limits.sizeLoad(j.active)
+	j.mu.Unlock()
+	j.WantCheckpoint()
+	return true
 }
 
 // Logging reports whether there is a log to append to.

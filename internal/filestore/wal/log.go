@@ -71,8 +71,7 @@ type log struct {
 	id     layout.LogID
 	device Device
 	info   os.FileInfo
-	// newest has, for each segment, the last frame that was written in it.
-	newest []uint64
+	newest segments
 	end    int64 // of the last frame
 	buf    []byte
 	// flushed is the number of the last frame that is durable. Anybody may read it.
@@ -82,7 +81,7 @@ type log struct {
 // createLog builds an empty log under another name and moves it to path.
 func createLog(path string, wrap func(Device) Device) (_ *log, err error) {
 	draft := path + draftSuffix
-	l := &log{newest: make([]uint64, firstLength/segmentSize), end: segmentSize}
+	l := &log{newest: make(segments, firstLength/segmentSize), end: segmentSize}
 	rand.Read(l.id[:])
 	start := make([]byte, firstLength)
 	seal(append(bigEndian.AppendUint32(append(start[:0], magic...), version), l.id[:]...))
@@ -114,15 +113,53 @@ func createLog(path string, wrap func(Device) Device) (_ *log, err error) {
 	if err := boltfile.SyncFolder(path); err != nil {
 		return nil, err
 	}
-	if l.info, err = os.Stat(path); err != nil {
+	if err := l.open(path, wrap); err != nil {
 		return nil, err
 	}
-	file, err = os.OpenFile(path, os.O_WRONLY, 0)
-	if err != nil {
+	return l, nil
+}
+
+// reopenLog returns the recovered log, ready for its next frame. It comes after secure.
+func (r *Recovery) reopenLog(path string, wrap func(Device) Device) (*log, error) {
+	l := &log{id: r.binding.ID, newest: r.newest, end: segmentSize}
+	l.flushed.Store(r.active.seq)
+	if err := l.open(path, wrap); err != nil {
 		return nil, err
+	}
+	if l.info.Size() > maxLength {
+		return nil, errors.Join(ErrNoPlace, l.device.Close())
+	}
+	return l, nil
+}
+
+func (l *log) open(path string, wrap func(Device) Device) (err error) {
+	if l.info, err = os.Stat(path); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
 	}
 	l.device = wrap(disk{file})
-	return l, nil
+	return nil
+}
+
+// segments has, for each segment of a log, the last frame that was written in it.
+type segments []uint64
+
+// note records that a frame was written.
+func (s *segments) note(h header) {
+	for i := h.at / segmentSize; i*segmentSize < h.at+h.size(); i++ {
+		s.extend((i + 1) * segmentSize)
+		(*s)[i] = max((*s)[i], h.seq)
+	}
+}
+
+// extend adds free segments, up to the one in which a log of this length ends.
+func (s *segments) extend(length int64) {
+	for int64(len(*s))*segmentSize < length {
+		*s = append(*s, 0)
+	}
 }
 
 func lengthBlock(length int64) []byte {
@@ -152,9 +189,7 @@ func (l *log) append(f *frame, applied uint64) (size int64, err error) {
 	}
 	l.flushed.Store(f.seq)
 	l.end = h.at + h.size()
-	for s := h.at / segmentSize; s*segmentSize < l.end; s++ {
-		l.newest[s] = f.seq
-	}
+	l.newest.note(h)
 	return h.size(), nil
 }
 
@@ -215,6 +250,6 @@ func (l *log) grow(need int64) error {
 	if err := l.write(lengthBlock(length), blockSize); err != nil {
 		return err
 	}
-	l.newest = append(l.newest, make([]uint64, (length-old)/segmentSize)...)
+	l.newest.extend(length)
 	return nil
 }

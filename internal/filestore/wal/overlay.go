@@ -30,6 +30,9 @@ type generation struct {
 	memory, logged int64 // what it takes in the heap, and in the log
 	stored         int64 // about what it adds to the file
 
+	// recovered is the load by size that it had at Open. Writers are not held back for that.
+	recovered float64
+
 	// steps is made by the first checkpoint to try, and done counts those applied.
 	steps []*layout.Step
 	done  int

@@ -32,6 +32,9 @@ type Recovery struct {
 	overlay
 	// last is the last frame as it was read, if it is whole and nothing shows that it was flushed.
 	last storedFrame
+	// version and newest are what it takes to go on with the log.
+	version uint32
+	newest  segments
 }
 
 // storedFrame is a frame's bytes, in the format of its log. It is empty if there is no frame.
@@ -39,6 +42,8 @@ type storedFrame struct {
 	header
 	bytes []byte
 }
+
+func (f storedFrame) body() []byte { return f.bytes[headerSize:][:f.length] }
 
 func newRecovery(b layout.Binding, head layout.Head) *Recovery {
 	return &Recovery{Head: head, binding: b, overlay: overlay{active: newGeneration(b.Applied, 0)}}
@@ -90,7 +95,7 @@ func foreign(path, what string, b layout.Binding) error {
 
 func (r *Recovery) read(path string, file io.ReaderAt, size int64) error {
 	b := r.binding
-	id, err := readStart(path, file, size, b)
+	id, err := r.readStart(path, file, size)
 	if err != nil {
 		return err
 	}
@@ -113,6 +118,8 @@ func (r *Recovery) read(path string, file io.ReaderAt, size int64) error {
 	for seq := b.Applied + 1; seq <= last; seq++ {
 		f, stored, err := readFrame(file, headers[seq])
 		switch {
+		case errors.Is(err, errTwoFrames):
+			return damaged(path, fmt.Sprintf("has two frames with the number %d", seq))
 		case err != nil:
 			return err
 		case f == nil && seq == last:
@@ -175,6 +182,9 @@ func (r *Recovery) secure(path string) (err error) {
 	for _, at := range []int64{roundUp(end, blockSize), r.last.at} {
 		h := header{at: at, seq: r.last.seq, length: r.last.length}
 		_, err = file.WriteAt(finish(b, r.binding.ID, h), at)
+		if err == nil {
+			r.newest.note(h)
+		}
 		if !boltfile.IsNoRoom(err) {
 			break
 		}
@@ -186,8 +196,9 @@ func (r *Recovery) secure(path string) (err error) {
 }
 
 // readStart checks the first two blocks, and returns the log's ID.
-func readStart(path string, file io.ReaderAt, size int64, b layout.Binding) (layout.LogID, error) {
+func (r *Recovery) readStart(path string, file io.ReaderAt, size int64) (layout.LogID, error) {
 	const idAt = len(magic) + 4
+	b := r.binding
 	start := make([]byte, 2*blockSize)
 	if _, err := file.ReadAt(start, 0); err != nil && !errors.Is(err, io.EOF) {
 		return layout.LogID{}, err
@@ -198,8 +209,9 @@ func readStart(path string, file io.ReaderAt, size int64, b layout.Binding) (lay
 		}
 		return layout.LogID{}, foreign(path, "is no journal", b)
 	}
-	if v := bigEndian.Uint32(start[len(magic):]); v > version {
-		return layout.LogID{}, fmt.Errorf("%w: the journal %q has format %d, and this release reads %d; upgrade", driver.ErrNewerFile, path, v, version)
+	r.version = bigEndian.Uint32(start[len(magic):])
+	if r.version > version {
+		return layout.LogID{}, fmt.Errorf("%w: the journal %q has format %d, and this release reads %d; upgrade", driver.ErrNewerFile, path, r.version, version)
 	}
 	length := uint64(firstLength)
 	if recorded := start[blockSize:][:8+crc32.Size]; sealed(recorded) { // or else it was torn
@@ -213,9 +225,10 @@ func readStart(path string, file io.ReaderAt, size int64, b layout.Binding) (lay
 
 // findFrames looks at every block. It returns the headers of the frames after
 // applied, and the last frame that was begun. A number has several headers if a
-// write of it was refused halfway.
+// write of it was refused halfway or torn, or if secure has copied it.
 func (r *Recovery) findFrames(file io.ReaderAt, size int64, id layout.LogID, applied uint64) (headers map[uint64][]header, last uint64, err error) {
 	headers = map[uint64][]header{}
+	r.newest.extend(size)
 	in := bufio.NewReaderSize(io.NewSectionReader(file, 0, size), 4*segmentSize)
 	block := make([]byte, blockSize)
 	for at := int64(0); at+blockSize <= size; at += blockSize {
@@ -224,7 +237,11 @@ func (r *Recovery) findFrames(file io.ReaderAt, size int64, id layout.LogID, app
 		}
 		if h, ok := parseHeader(block, id, at); ok {
 			last = max(last, h.seq)
-			if h.seq > applied && at+h.size() <= size {
+			if at+h.size() > size {
+				continue
+			}
+			r.newest.note(h)
+			if h.seq > applied {
 				headers[h.seq] = append(headers[h.seq], h)
 			}
 		} else if at > 0 && spoiltHeader(block, id) {
@@ -242,22 +259,28 @@ func spoiltHeader(block []byte, id layout.LogID) bool {
 	return bytes.HasPrefix(block, id[:]) != sealed(mended[:])
 }
 
+// errTwoFrames means that a frame which once read as torn, and whose number was given again, now reads as whole.
+var errTwoFrames = errors.New("two different frames have one number")
+
 // readFrame returns the candidate that is whole, parsed and as it is stored, or nil.
-func readFrame(file io.ReaderAt, candidates []header) (*frame, storedFrame, error) {
+func readFrame(file io.ReaderAt, candidates []header) (whole *frame, stored storedFrame, err error) {
 	for _, h := range candidates {
-		b := make([]byte, h.size())
-		if _, err := file.ReadAt(b, h.at); err != nil {
+		candidate := storedFrame{h, make([]byte, h.size())}
+		if _, err := file.ReadAt(candidate.bytes, h.at); err != nil {
 			return nil, storedFrame{}, err
 		}
-		if !sealed(b) {
+		if !sealed(candidate.bytes) {
 			continue
 		}
-		if f, ok := parseBody(b[headerSize:][:h.length]); ok {
+		if whole != nil && !bytes.Equal(candidate.body(), stored.body()) {
+			return nil, storedFrame{}, errTwoFrames
+		}
+		if f, ok := parseBody(candidate.body()); ok && whole == nil {
 			f.seq = h.seq
-			return &f, storedFrame{h, b}, nil
+			whole, stored = &f, candidate
 		}
 	}
-	return nil, storedFrame{}, nil
+	return whole, stored, nil
 }
 
 // follows reports whether f gives out the revisions that come after revision. If
