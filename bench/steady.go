@@ -253,18 +253,28 @@ func (w *worker) followRate(t *timetable, chosen []benchCase, i int) (stop func(
 	})
 }
 
-// runReplays reads lasting records, each at most once.
+// runReplays reads lasting records, each at most once. Some of them warm the store up, since a
+// service that has been running has its files mapped and its caches filled.
 func (w *worker) runReplays(ctx context.Context, c benchCase) error {
 	if err := recache(w.Dir); err != nil {
 		return err
 	}
-	var read atomic.Int64
-	timeIsUp := until(time.Now().Add(w.length(c)))
-	load := traffic{callers: c.callers, done: func() bool { return int(read.Add(1)) > w.lasting-c.callers || timeIsUp() }}
-	due := afterTheRun()
-	s, err := w.observe(ctx, c, nil, load, func(n int) error {
-		return readBack(context.Background(), w.store, w.request(scattered(n, w.lasting), due))
-	})
+	// upTo makes at most so many calls, or one for each caller if that is more.
+	upTo := func(calls int) traffic {
+		var made atomic.Int64
+		timeIsUp := until(time.Now().Add(w.length(c)))
+		return traffic{callers: c.callers, done: func() bool { return int(made.Add(1)) > calls-c.callers || timeIsUp() }}
+	}
+	first, due := 0, afterTheRun()
+	replay := func(n int) error {
+		return readBack(context.Background(), w.store, w.request(scattered(first+n, w.lasting), due))
+	}
+	warmUp, err := measure(ctx, upTo(w.lasting/warmUpShare), replay)
+	if err != nil {
+		return err
+	}
+	first = warmUp.Ops
+	s, err := w.observe(ctx, c, nil, upTo(w.lasting-first), replay)
 	if err != nil {
 		return err
 	}
