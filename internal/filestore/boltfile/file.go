@@ -303,6 +303,9 @@ func (f *File) Health() error {
 // Displaced returns an error if the next Open would not find this file. A name that
 // cannot be looked up, as after a change of user, is no proof of that.
 func (f *File) Displaced() error {
+	if SurelyNames(f.path, f.current.Load().identity) {
+		return nil
+	}
 	if err := f.named(f.path); errors.Is(err, errReplaced) {
 		return err
 	}

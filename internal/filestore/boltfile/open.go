@@ -185,7 +185,11 @@ func (v *volume) openExisting(path string, flag int, mode os.FileMode) (*os.File
 	if err != nil {
 		return nil, err
 	}
-	if err := checkStart(handle, info.Size()); err != nil {
+	// The path may have been given to another file in between.
+	if info, err = handle.Stat(); err == nil {
+		err = checkStart(handle, info.Size())
+	}
+	if err != nil {
 		return nil, errors.Join(err, handle.Close())
 	}
 	v.handle, v.identity = handle, info

@@ -20,7 +20,7 @@ import (
 type volume struct {
 	db     *bbolt.DB
 	handle *os.File
-	// identity is what the path named just before it was opened.
+	// identity describes handle.
 	identity fs.FileInfo
 	// opened is the last commit as of opening, and doubt what the headers then left unclear.
 	opened pages.Meta
@@ -99,7 +99,9 @@ func guard(fn func() error) (err error) {
 			err = driver.Damaged(driver.ID{}, fmt.Sprintf("a page cannot be read (%v)", p))
 		}
 	}()
-	err = fn()
+	if err = fn(); err == nil {
+		return nil
+	}
 	if errors.Is(err, bolterrors.ErrDatabaseNotOpen) {
 		return driver.ErrClosed
 	}

@@ -296,7 +296,7 @@ func (j *Journal) fail(err error) {
 // be looked up, as after a change of user, is no proof of that.
 func (j *Journal) Displaced() error {
 	l := j.log.Load()
-	if l == nil {
+	if l == nil || boltfile.SurelyNames(j.opts.Path, l.info) {
 		return nil
 	}
 	info, err := os.Stat(j.opts.Path)
