@@ -47,7 +47,7 @@ func (s *Store) Compact(ctx context.Context, progress driver.Progress) (err erro
 }
 
 // discardLog moves the log into the file and removes it, and with it the traces of what was erased.
-// The next write starts another.
+// A busy store starts another at once, and an idle one with its next write.
 func (s *Store) discardLog(ctx context.Context) error {
 	// Each checkpoint leaves only what was written during it, so that writers wait for a small last one.
 	for range maxDrainRounds {
@@ -59,6 +59,7 @@ func (s *Store) discardLog(ctx context.Context) error {
 			break
 		}
 	}
+	busy := s.journal.Pending() > 0
 	log := boltfile.Linger(s.db.Path() + wal.Suffix)
 	defer log.Close()
 	err := s.exclusively(ctx, func() error {
@@ -67,6 +68,10 @@ func (s *Store) discardLog(ctx context.Context) error {
 			return err
 		}
 		s.db.Unpromise()
+		if busy {
+			// Its flushes would otherwise wait behind those that free the old one.
+			_ = s.renewLog() // the next write tries again
+		}
 		return nil
 	})
 	if err == nil {

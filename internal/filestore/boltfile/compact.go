@@ -13,7 +13,9 @@ package boltfile
 
 import (
 	"context"
+	"runtime"
 	"sync"
+	"time"
 )
 
 const (
@@ -21,6 +23,9 @@ const (
 	lastRoundPages = 512
 	// A paced writer may write one page for each paceRatio that the round has read.
 	paceRatio = 4
+	// A commit that has lasted longCommit is a step of a checkpoint or the like. While it runs, the copy
+	// rests for copyRest each time that it yields, and so works for about a fifth of the time.
+	longCommit, copyRest = 3 * time.Millisecond, time.Millisecond
 )
 
 // Compaction is what Compact needs of its caller.
@@ -59,7 +64,7 @@ func (f *File) compact(ctx context.Context, c Compaction) error {
 		return err
 	}
 	draft, err := f.buildSuccessor(func(to *Draft) error {
-		to.flushes = true
+		to.flushes, to.yield = true, run.yield
 		if err := c.Copy(to); err != nil {
 			return err
 		}
@@ -93,6 +98,16 @@ func (c *catchUp) end() {
 	c.file.pacer.Swap(nil).stop()
 	if c.writing {
 		c.file.endReplace(c.old)
+	}
+}
+
+// yield keeps the copy from working hard beside a long commit. On a small machine the two together
+// would leave callers neither a core nor the disk.
+func (c *catchUp) yield() {
+	if since := c.file.writingSince.Load(); !c.writing && since != nil && time.Since(*since) > longCommit {
+		time.Sleep(copyRest)
+	} else {
+		runtime.Gosched()
 	}
 }
 

@@ -28,6 +28,8 @@ type Draft struct {
 	pending int
 	// flushes means that each batch is flushed. One flush of the whole would hold up those of other files.
 	flushes bool
+	// yield lets others have the core.
+	yield func()
 	// chosen has the buckets whose fill has been chosen for this batch.
 	chosen map[*bbolt.Bucket]bool
 }
@@ -39,7 +41,7 @@ func (d *Draft) Tx() *bbolt.Tx { return d.tx }
 func (d *Draft) Wrote(n int) error {
 	// Writers that share a core with a copy would otherwise wait for its time slice to end, at each step of a write.
 	if (d.pending+n+entryBytes)/yieldBytes > d.pending/yieldBytes {
-		runtime.Gosched()
+		d.yield()
 	}
 	d.pending += n + entryBytes
 	stats := d.tx.Stats()
@@ -161,7 +163,7 @@ func writeDraft(name string, like fs.FileInfo, fill func(*Draft) error) (err err
 	if err != nil {
 		return err
 	}
-	d := &Draft{chosen: map[*bbolt.Bucket]bool{}}
+	d := &Draft{yield: runtime.Gosched, chosen: map[*bbolt.Bucket]bool{}}
 	if d.tx, err = db.Begin(true); err == nil {
 		err = guard(func() error { return d.fill(fill) })
 		_ = d.tx.Rollback()
