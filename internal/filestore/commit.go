@@ -26,7 +26,6 @@ import (
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/ctxmutex"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
-	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/layout"
 	"github.com/onceward/onceward/internal/filestore/wal"
 	"github.com/onceward/onceward/internal/groupcommit"
@@ -375,12 +374,7 @@ func (s *Store) flushToFile(b *batch) error {
 	if err := s.journal.Checkpoint(context.Background()); err != nil {
 		return err
 	}
-	return s.write(context.Background(), func(w *writeTx) error {
-		for _, c := range b.changes {
-			s.resident.Touched(w.Tx, len(c.Data))
-		}
-		return w.writeBatch(b)
-	})
+	return s.write(context.Background(), func(w *writeTx) error { return w.writeBatch(b) })
 }
 
 // writeTx is a write transaction on the file.
@@ -493,50 +487,4 @@ func (s *Store) writeRows(ctx context.Context, fn func(*writeTx) error) error {
 // EditFile is writeRows for the tests of other packages, which arrange what a file holds.
 func (s *Store) EditFile(ctx context.Context, fn func(*layout.Table) error) error {
 	return s.writeRows(ctx, func(w *writeTx) error { return fn(w.Table) })
-}
-
-func (s *Store) applyStep(w *writeTx, step *layout.Step, apply func(*layout.Step) error) error {
-	for _, c := range step.Put {
-		s.resident.Touched(w.Tx, len(c.Data))
-	}
-	if step.Rows()+len(step.Edits) > 1 {
-		w.lower(ordinary) // the journal halves a step that does not fit
-	}
-	return apply(step)
-}
-
-// pendingState is how checkpoints stand with the pending index.
-type pendingState struct {
-	// mergeFrom is where the next checkpoint goes on merging. It belongs to the file's writer.
-	mergeFrom []byte
-	// broken means that a checkpoint has met damage there, so that later ones leave it alone.
-	broken atomic.Bool
-}
-
-// Apply commits a step of a checkpoint. The pending index must neither spread damage nor stop a
-// checkpoint, so a commit that meets any is made again without it.
-func (f journalFile) Apply(step *layout.Step) error {
-	ctx := context.Background()
-	if f.pending.broken.Load() {
-		return f.applyPlainly(ctx, step)
-	}
-	damage := f.write(ctx, func(w *writeTx) error {
-		return f.applyStep(w, step, func(step *layout.Step) error {
-			return w.ApplyWithPending(step, &f.pending.mergeFrom, f.opts.BundleBytes)
-		})
-	})
-	if !errors.Is(damage, chain.ErrBroken) && !errors.Is(damage, driver.ErrDamaged) {
-		return damage
-	}
-	if err := f.applyPlainly(ctx, step); err != nil {
-		return err
-	}
-	f.pending.broken.Store(true)
-	f.filter.drop()
-	f.config.Logger.Error(indexBroken, "error", damage.Error())
-	return nil
-}
-
-func (f journalFile) Bind(b layout.Binding) error {
-	return f.write(context.Background(), func(w *writeTx) error { return layout.WriteBinding(w.Tx, b) })
 }

@@ -44,12 +44,11 @@ type Options struct {
 // Store is an open file. It is safe for concurrent use.
 type Store struct {
 	*clock.Clock
-	config   driver.Config
-	opts     Options
-	db       *boltfile.File
-	readers  boltfile.Readers[*layout.Table]
-	journal  *wal.Journal
-	resident boltfile.ResidentSet
+	config  driver.Config
+	opts    Options
+	db      *boltfile.File
+	readers boltfile.Readers[*layout.Table]
+	journal *wal.Journal
 
 	// journalRequired means that Open fails if no log can lie beside the file.
 	journalRequired bool
@@ -74,6 +73,7 @@ type Store struct {
 // What a Store can do beside keeping rows.
 var _ interface {
 	driver.Driver
+	driver.Auditor
 	driver.Exclusive
 	driver.Limiter
 	driver.Expirer
@@ -393,7 +393,7 @@ func (f journalFile) Get(ctx context.Context, id driver.ID) (row driver.Row, err
 		if err != nil {
 			return err
 		}
-		f.resident.Touched(t.Tx, len(found.Data))
+		f.db.Resident.Touched(t.Tx, len(found.Data))
 		if err := driver.CheckRowSize(ctx, len(found.Data)); err != nil {
 			return err
 		}

@@ -62,6 +62,9 @@ type File struct {
 	switching atomic.Bool
 	pacer     atomic.Pointer[pacer]
 
+	// Resident is told of the values that are read and written.
+	Resident ResidentSet
+
 	mu      sync.Mutex
 	flushed sync.Cond // signalled when durable or failure changes
 	failure error

@@ -116,7 +116,7 @@ func (t *Table) writeRows(s *Step, toPending bool) error {
 	}
 	for i, c := range s.Put {
 		yield(i)
-		row := PackRow(&c.Row)
+		row := t.pack(&c.Row)
 		if err := t.byDue(c.State).Put(row[:SlotSize], row[SlotSize:]); err != nil {
 			return err
 		}
@@ -128,6 +128,14 @@ func (t *Table) writeRows(s *Step, toPending bool) error {
 		}
 	}
 	return t.index(s.Link, toPending)
+}
+
+// pack is PackRow for a row that is about to be written.
+func (t *Table) pack(row *driver.Row) []byte {
+	if t.file != nil {
+		t.file.Resident.Touched(t.Tx, len(row.Data))
+	}
+	return PackRow(row)
 }
 
 // yield lets callers run every so many rows. With few cores they would otherwise wait
@@ -143,7 +151,7 @@ func yield(row int) {
 func (t *Table) linkRunning(c *Change) error {
 	switch {
 	case c.State == driver.Running:
-		return t.running().Force(AppendID(nil, c.ID), PackRow(&c.Row))
+		return t.running().Force(AppendID(nil, c.ID), t.pack(&c.Row))
 	case c.Was.State == driver.Running:
 		return t.unlinkRunning(c.ID)
 	}
