@@ -28,8 +28,11 @@ type Options struct {
 	WorkTimeout time.Duration
 
 	// LockWait is how long Open waits for another process to let go of the file, as
-	// in an upgrade. The default is half a second.
+	// in an upgrade. The default is half a second, and ten seconds more if the file is
+	// only being read, as by a command or the console.
 	LockWait time.Duration
+	// readerWait is that extra time.
+	readerWait time.Duration
 	// MustExist refuses to create the file, so that a missing volume or a wrong path
 	// is not taken for a store in which nothing has happened.
 	MustExist bool
@@ -108,6 +111,9 @@ func (o *Options) prepare() error {
 	if o.MaxResponseBytes > maxResponseLimit {
 		return invalid("MaxResponseBytes is %d, and the most is %d", o.MaxResponseBytes, maxResponseLimit)
 	}
+	if o.LockWait == 0 {
+		o.readerWait = 10 * time.Second
+	}
 	quota := int64(64 << 30)
 	if strconv.IntSize == 32 {
 		quota = 512 << 20 // the whole file is mapped, and a mapping over 1 GiB rarely fits
@@ -131,6 +137,6 @@ func (o *Options) driverConfig(records driver.Records) driver.Config {
 	return driver.Config{
 		ReadOnly: o.ReadOnly, MustExist: o.MustExist, Salvage: o.Salvage,
 		Journal: o.Journal, SingleFile: o.SingleFile,
-		LockWait: o.LockWait, MaxBytes: o.MaxBytes, Logger: o.Logger, Records: records,
+		LockWait: o.LockWait, ReaderWait: o.readerWait, MaxBytes: o.MaxBytes, Logger: o.Logger, Records: records,
 	}
 }

@@ -28,9 +28,10 @@ type Connector func(Config) (Driver, error)
 type Config struct {
 	ReadOnly, MustExist, Salvage bool
 	Journal, SingleFile          bool
-	LockWait                     time.Duration
-	MaxBytes                     int64
-	Logger                       *slog.Logger
+	// ReaderWait is added to LockWait while only readers hold the lock.
+	LockWait, ReaderWait time.Duration
+	MaxBytes             int64
+	Logger               *slog.Logger
 	// Records answers what a check or a repair needs to know about the data in rows.
 	Records Records
 }

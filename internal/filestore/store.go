@@ -90,13 +90,14 @@ func Open(path string, config driver.Config, opts Options) (*Store, error) {
 		return nil, orphanLog
 	}
 	db, err := boltfile.Open(path, boltfile.Options{
-		ReadOnly:  config.ReadOnly,
-		MustExist: config.MustExist,
-		LockWait:  config.LockWait,
-		Salvage:   config.Salvage,
-		Init:      layout.Create,
-		Verify:    layout.Verify,
-		Created:   func(path string) { config.Logger.Info("onceward: created a new file, with no records", "path", path) },
+		ReadOnly:   config.ReadOnly,
+		MustExist:  config.MustExist,
+		LockWait:   config.LockWait,
+		ReaderWait: config.ReaderWait,
+		Salvage:    config.Salvage,
+		Init:       layout.Create,
+		Verify:     layout.Verify,
+		Created:    func(path string) { config.Logger.Info("onceward: created a new file, with no records", "path", path) },
 	})
 	if err != nil {
 		return nil, err

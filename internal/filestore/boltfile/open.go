@@ -23,6 +23,8 @@ type Options struct {
 	ReadOnly  bool
 	MustExist bool
 	LockWait  time.Duration
+	// ReaderWait is added to LockWait while only readers hold the lock.
+	ReaderWait time.Duration
 	// Salvage opens a file whose pages are unsafe, for Wreck and Replace alone.
 	Salvage bool
 	// Init fills a new file, before the file gets its name.
@@ -35,6 +37,11 @@ type Options struct {
 
 // errReplaced means that the path names another file than the one locked.
 var errReplaced = errors.New("the file was removed, renamed or replaced while it was open; put it back, or start again")
+
+// heldByReader is the error of a lock that could be shared, and not had alone.
+type heldByReader struct{ error }
+
+func (e heldByReader) Unwrap() error { return e.error }
 
 // Open opens and locks the file at path. A file that it refuses is left as it was.
 func Open(path string, opts Options) (*File, error) {
@@ -51,10 +58,13 @@ func Open(path string, opts Options) (*File, error) {
 			return nil, fmt.Errorf("creating the file: %w", err)
 		}
 	}
-	start := time.Now()
-	for {
-		f, err := open(path, opts, opts.LockWait-time.Since(start))
-		if !errors.Is(err, errReplaced) {
+	deadline := time.Now().Add(opts.LockWait)
+	for forReaders := deadline.Add(opts.ReaderWait); ; {
+		f, err := open(path, opts, time.Until(deadline))
+		switch {
+		case errors.As(err, new(heldByReader)) && opts.ReaderWait > 0 && time.Now().Before(forReaders):
+			deadline = time.Now().Add(opts.LockWait)
+		case !errors.Is(err, errReplaced):
 			return f, err
 		}
 	}
@@ -103,7 +113,11 @@ func open(path string, opts Options, wait time.Duration) (*File, error) {
 			return nil, err
 		}
 		doubt := v.doubt
-		if v, err = lock(path, false, wait-time.Since(start)); err != nil {
+		v, err = lock(path, false, wait-time.Since(start))
+		if errors.Is(err, driver.ErrLocked) {
+			return nil, heldByReader{err}
+		}
+		if err != nil {
 			return nil, err
 		}
 		// Another writer may have come and gone in between.
