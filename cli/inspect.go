@@ -22,7 +22,7 @@ func (a *app) inspectCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "inspect [--scope S] KEY",
 		Short: "Tell the story of one record",
-		Long: `Tell the story of one record. Without --scope, read every record and show each
+		Long: `Tell the story of one record. Without --scope, look in every scope and show each
 that has this key. Put -- before a key that starts with a dash.`,
 		Args:              oneKey,
 		ValidArgsFunction: cobra.NoFileCompletions,

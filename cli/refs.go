@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/go-json-experiment/json"
@@ -120,21 +119,16 @@ func parseOperation(line []byte, step string, r *operator.Sought) error {
 	case len(*listed.OperationID) > maxListedIDBytes:
 		return errors.New("its operation ID is longer than any record's")
 	}
-	r.Kind, r.UpdatedAt = listed.Kind, listed.UpdatedAt
-	i := slices.IndexFunc(listed.Steps, func(s stepJSON) bool { return s.Name == step && s.State == onceward.StateUnknown })
-	switch {
-	case listed.IDLost:
-		r.Doubt = "a restore has lost the operation ID under which it may have run; look it up by your own data"
-	case step == "" && listed.InSteps:
-		r.Doubt = "it runs in steps, and an export tells of one; name that with --step"
-	case step == "":
-		r.OperationID = *listed.OperationID
-	case i < 0:
-		r.Doubt = "it has no unknown step " + word(step)
-	case len(listed.Steps[i].ID) > maxListedIDBytes:
+	rec := onceward.Record{
+		Scope: r.Scope, Key: r.Key, Revision: r.Revision, Kind: listed.Kind, UpdatedAt: listed.UpdatedAt,
+		OperationID: *listed.OperationID, OperationIDLost: listed.IDLost, InSteps: listed.InSteps,
+	}
+	for _, s := range listed.Steps {
+		rec.Steps = append(rec.Steps, onceward.StepRecord{Name: s.Name, ID: s.ID, State: s.State})
+	}
+	*r = operator.SoughtOf(&rec, step)
+	if len(r.OperationID) > maxListedIDBytes {
 		return errors.New("its step's ID is longer than any step's")
-	default:
-		r.OperationID = listed.Steps[i].ID
 	}
 	return nil
 }

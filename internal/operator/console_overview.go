@@ -121,7 +121,7 @@ type Traffic struct{ Runs, Replays, Refusals uint64 }
 func TrafficOf(st *onceward.Stats) Traffic {
 	return Traffic{
 		Runs: st.FirstRuns + st.Reruns, Replays: st.Replays,
-		Refusals: st.Mismatches + st.InProgressRefusals + st.UnknownRefusals + st.UnavailableRefusals,
+		Refusals: st.Mismatches + st.InProgressRefusals + st.UnknownRefusals + st.UnavailableRefusals + st.TooOldRefusals,
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"iter"
 	"slices"
 	"time"
 
@@ -113,6 +114,10 @@ var FindKey = define("find-key", single(func(ctx context.Context, s *onceward.St
 	}
 	for after, end := in.After.Scope, time.Now().Add(in.For); ; {
 		scopes, next, err := finder.ScopesWith(ctx, q.Filter.Key, after)
+		if errors.Is(err, onceward.ErrDamaged) {
+			page.Damaged++
+			return page, nil // a scan goes on past it
+		}
 		if err != nil {
 			return page, err
 		}
@@ -136,6 +141,40 @@ var FindKey = define("find-key", single(func(ctx context.Context, s *onceward.St
 		after = next
 	}
 }))
+
+// inAnyScope is [onceward.Store.List] for a filter that has a key and no scope. It reads every
+// record only if the driver cannot find the key, or its index is damaged.
+func inAnyScope(ctx context.Context, s *onceward.Store, f onceward.Filter) iter.Seq2[*onceward.Record, error] {
+	return func(yield func(*onceward.Record, error) bool) {
+		key := f.Key
+		scopes, err := scopesWith(ctx, s, key)
+		if err != nil { // the scan meets the same failure, and goes on past damage
+			scopes, f.Key = []string{""}, ""
+		}
+		for _, f.Scope = range scopes {
+			for rec, err := range s.List(ctx, f) {
+				ownScope := f.Scope != "" && errors.Is(err, onceward.ErrInvalid)
+				if !ownScope && (err != nil || key == "" || rec.Key == key) && !yield(rec, err) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func scopesWith(ctx context.Context, s *onceward.Store, key string) (all []string, err error) {
+	finder, ok := s.Driver().(driver.Finder)
+	if !ok || key == "" {
+		return nil, errors.ErrUnsupported
+	}
+	for after := ""; ; {
+		scopes, next, err := finder.ScopesWith(ctx, key, after)
+		all, after = append(all, scopes...), next
+		if err != nil || next == "" {
+			return all, err
+		}
+	}
+}
 
 // collect adds all the records of a query.
 func (p *Page) collect(ctx context.Context, s *onceward.Store, q *Query) error {

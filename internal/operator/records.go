@@ -3,6 +3,7 @@ package operator
 import (
 	"context"
 	"errors"
+	"iter"
 
 	"github.com/onceward/onceward"
 )
@@ -24,7 +25,7 @@ var Get = define("get", single(func(ctx context.Context, s *onceward.Store, ref 
 // Listing asks for records.
 type Listing struct {
 	Filter onceward.Filter
-	// AnyScope lets the Filter have a Key without a Scope, at the cost of reading every record.
+	// AnyScope lets the Filter have a Key without a Scope, at the cost of a look-up in every scope.
 	AnyScope bool
 	// Brief leaves out all of each response but its status, the input, and the values of steps.
 	Brief bool
@@ -58,15 +59,17 @@ func (e Entry) Fault() *Fault { return e.Damage }
 
 // List yields the records that match.
 var List = define("list", func(ctx context.Context, s *onceward.Store, in Listing, out Sink[Entry]) error {
-	key := in.Filter.Key
+	list := s.List
 	if in.AnyScope {
-		in.Filter.Key = ""
+		list = func(ctx context.Context, f onceward.Filter) iter.Seq2[*onceward.Record, error] {
+			return inAnyScope(ctx, s, f)
+		}
 	}
-	for rec, err := range s.List(metered(ctx, s, out.Progress, rowsToScan(in.Filter)), in.Filter) {
+	for rec, err := range list(metered(ctx, s, out.Progress, rowsToScan(in.Filter)), in.Filter) {
 		switch {
 		case errors.Is(err, onceward.ErrDamaged):
 			err = out.Item(Entry{Damage: faultOf(err)})
-		case err == nil && (key == "" || rec.Key == key):
+		case err == nil:
 			err = out.Item(entryOf(rec, in.Brief))
 		}
 		if err != nil {
