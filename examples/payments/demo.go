@@ -8,6 +8,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"net/http"
+	"os"
 	"strings"
 	"time"
 
@@ -26,13 +27,18 @@ type demo struct {
 
 var customers = []string{"acme", "globex", "initech"}
 
-func (d *demo) fill() error {
+// fill ends by saving what the bank has charged, as its export would.
+func (d *demo) fill(export string) error {
 	for _, stage := range []func() error{d.bankOutage, d.refunds, d.checkouts, d.stuckPayout, d.receipts} {
 		if err := stage(); err != nil {
 			return err
 		}
 	}
-	return nil
+	charges, err := os.ReadFile(d.bank.file.Name())
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(export, charges, 0o600)
 }
 
 // pay sends a payment to the service, and returns the status of its answer.

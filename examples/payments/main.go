@@ -121,11 +121,12 @@ func serve(ctx context.Context, dir string) error {
 	go func() { failed <- server.Serve(listener) }()
 	if *ui {
 		d := &demo{ctx, store, bank, url}
-		if err := d.fill(); err != nil {
+		export := filepath.Join(dir, "export.jsonl")
+		if err := d.fill(export); err != nil {
 			return errors.Join(err, server.Close())
 		}
 		go d.trickle()
-		fmt.Println("the bank's export, to upload under \"Many at once\":", bank.file.Name())
+		fmt.Println("the bank's export, to upload under \"Many at once\":", export)
 		fmt.Println(consoleAt + url + consolePath)
 	}
 	select {

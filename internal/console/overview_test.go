@@ -83,7 +83,7 @@ func TestRetriesNearTheRetentionGetAWarning(t *testing.T) {
 	for retention, warns := range map[time.Duration]bool{24 * time.Hour: false, time.Hour: true, time.Millisecond: true, onceward.Forever: false} {
 		p := histogramPlot(h)
 		p.markRetention(h, retention)
-		assert.Equal(t, "Half within 1s, 99% within 1s, the longest within 1h.", p.Summary)
+		assert.Equal(t, "Half ≤ 1s · 99% ≤ 1s · longest ≤ 1h", p.Summary)
 		assert.Equal(t, warns, p.Warning != "", retention)
 	}
 }

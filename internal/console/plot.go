@@ -51,12 +51,12 @@ func (p *plot) addBar(i, n int, base, height float64, class, title string) {
 
 func hundredths(x float64) float64 { return math.Round(x*100) / 100 }
 
-// roundUp returns the first of 1, 2, 5, 10, 20 and so on that is at least x.
+// roundUp returns a round whole number that is at least x.
 func roundUp(x float64) float64 {
 	for power := 1.0; ; power *= 10 {
-		for _, step := range []float64{1, 2, 5} {
+		for _, step := range []float64{1, 1.5, 2, 3, 4, 6, 8} {
 			if step*power >= x {
-				return step * power
+				return math.Ceil(step * power)
 			}
 		}
 	}
@@ -74,9 +74,9 @@ func binsOf(h *onceward.Histogram) (bins []uint64) {
 // binName describes the durations in a bin.
 func binName(h *onceward.Histogram, bin int) string {
 	if bin == len(h.Bounds) {
-		return "over " + human.Span(h.Bounds[bin-1])
+		return "> " + human.Span(h.Bounds[bin-1])
 	}
-	return "within " + human.Span(h.Bounds[bin])
+	return "≤ " + human.Span(h.Bounds[bin])
 }
 
 // percentile returns the first bin by which a percentage of the durations has been counted.
@@ -103,7 +103,7 @@ func histogramPlot(h *onceward.Histogram) *plot {
 		p.Empty = "None yet"
 		return p
 	}
-	p.Summary = fmt.Sprintf("Half %s, 99%% %s, the longest %s.", binName(h, percentile(h, 50)), binName(h, percentile(h, 99)), binName(h, percentile(h, 100)))
+	p.Summary = fmt.Sprintf("Half %s · 99%% %s · longest %s", binName(h, percentile(h, 50)), binName(h, percentile(h, 99)), binName(h, percentile(h, 100)))
 	return p
 }
 

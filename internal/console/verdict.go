@@ -60,8 +60,8 @@ func (s subject) Choices() []choice {
 	const happened, rerun, refuse = "It happened", "It did not happen; let it run again", "It did not happen, and must not"
 	if s.Step != "" {
 		return []choice{
-			{onceward.StateCompleted, happened, "A retry takes the value that you give as the step's result, and goes on."},
-			{onceward.StateRetryable, rerun, "A retry runs this step again. Be sure that no call is still on its way."},
+			{onceward.StateCompleted, happened, "A retry takes your value as the step's result, and goes on."},
+			{onceward.StateRetryable, rerun, "A retry runs the step. Be sure that no call is on its way."},
 			{onceward.StateFailed, refuse, "A retry gets your reason as the step's error, and can undo earlier steps."},
 		}
 	}
@@ -73,7 +73,7 @@ func (s subject) Choices() []choice {
 	}
 	return []choice{
 		{onceward.StateCompleted, happened, "A retry gets the response that you give, and does not run."},
-		{onceward.StateRetryable, rerun, "The next retry runs the work. Be sure that no call is still on its way."},
+		{onceward.StateRetryable, rerun, "A retry runs the work. Be sure that no call is on its way."},
 		{onceward.StateFailed, refuse, "A retry is told that it failed, and does not run."},
 	}
 }
