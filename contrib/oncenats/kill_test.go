@@ -129,7 +129,8 @@ func TestKillsOfTheConsumerGiveEachEffectOnce(t *testing.T) {
 					require.NoError(t, err)
 				}
 				progress, kill := start()
-				for n := 1 + random.IntN(batch); n > 0 && progress.Scan(); n-- {
+				for range 1 + random.IntN(batch) {
+					progress.Scan() // kill reports a consumer that has ended
 				}
 				kill()
 			}
