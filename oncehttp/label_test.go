@@ -19,7 +19,7 @@ func TestAnUnknownRecordSaysWhatItsRequestWas(t *testing.T) {
 	s := serve(t, setup{})
 	guard, err := oncehttp.Middleware(s.store, oncehttp.Options{Scope: oncehttp.SharedScope})
 	require.NoError(t, err)
-	fails := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(500) })
+	fails := http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusInternalServerError) })
 	route := func(pattern string, h http.Handler) http.Handler {
 		mux := http.NewServeMux()
 		mux.Handle(pattern, h)

@@ -63,7 +63,7 @@ func (s *shop) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if s.step(ctx, "reserve", "") != nil {
-		w.WriteHeader(500)
+		w.WriteHeader(http.StatusInternalServerError)
 		return
 	}
 	var opts []onceward.StepOption
@@ -84,24 +84,24 @@ func (s *shop) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		oncehttp.SetOutcome(ctx, oncehttp.Complete)
 	case end == "settle":
 		_ = oncehttp.ClaimFrom(ctx).Complete(ctx, onceward.Response{Status: 201})
-		w.WriteHeader(201)
+		w.WriteHeader(http.StatusCreated)
 	case end != "" && end != "wait":
 		status, _ := strconv.Atoi(end)
 		w.WriteHeader(status)
 	case err != nil:
-		w.WriteHeader(402)
+		w.WriteHeader(http.StatusPaymentRequired)
 	default:
 		if end == "wait" {
 			s.gate.wait()
 		}
 		if s.step(ctx, "receipt", "") != nil {
-			w.WriteHeader(500)
+			w.WriteHeader(http.StatusInternalServerError)
 			return
 		}
 		body, _ := io.ReadAll(r.Body)
 		w.Header().Set("Location", "/orders/1")
 		w.Header().Set("Set-Cookie", "session=secret")
-		w.WriteHeader(201)
+		w.WriteHeader(http.StatusCreated)
 		fmt.Fprintf(w, "ordered %s", body)
 	}
 }
@@ -304,14 +304,14 @@ func TestAResumerIsJudgedLikeAnyHandlerAndMayCommit(t *testing.T) {
 			calls++
 			switch calls {
 			case 1:
-				w.WriteHeader(500)
+				w.WriteHeader(http.StatusInternalServerError)
 			case 2:
-				w.WriteHeader(404) // as a router would, which knows nothing of the steps
+				w.WriteHeader(http.StatusNotFound) // as a router would, which knows nothing of the steps
 			case 3:
 				panic("a bug")
 			default:
 				assert.NoError(t, oncehttp.Commit(s.store, w, r, func(w http.ResponseWriter, _ *http.Request, _ *onceward.Tx) error {
-					w.WriteHeader(202)
+					w.WriteHeader(http.StatusAccepted)
 					return nil
 				}))
 			}
