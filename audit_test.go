@@ -4,9 +4,12 @@ package onceward_test
 
 import (
 	"bufio"
+	"bytes"
 	"context"
+	"encoding/hex"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"slices"
@@ -15,6 +18,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/bbolt"
 
@@ -91,16 +95,20 @@ func TestARestoreKeepsTheEntriesSinceTheBackupAndAddsItsOwn(t *testing.T) {
 		live := tempPath(t)
 		s := openAt(t, live, opts)
 		require.NoError(t, judge(ctx, s, "before"))
+		stockData(t, s, 0, 40)
 		require.NoError(t, s.Backup(ctx, backup, nil))
 		require.NoError(t, judge(ctx, s, "after"))
 		crashed, ruined := imageOf(t, live).write(t, tempPath(t)), tempPath(t)
 		require.NoError(t, os.WriteFile(ruined, []byte("no database"), 0o600))
+		require.NoError(t, s.Close())
+		spoilRoot("lanes")(t, live)
 
 		for path, want := range map[string]struct {
 			story  []string
 			detail string
 		}{
 			crashed:     {[]string{"verdict:before", "verdict:after", "restore:", "accept_gap:"}, "their effects are undone"},
+			live:        {[]string{"verdict:before", "verdict:after", "restore:", "accept_gap:"}, "may be missing"},
 			ruined:      {[]string{"verdict:before", "restore:", "accept_gap:"}, "may be missing"},
 			tempPath(t): {[]string{"verdict:before", "restore:", "accept_gap:"}, "lacks all work since"},
 		} {
@@ -162,6 +170,77 @@ func TestRepairKeepsTheSoundEntriesAndAddsItsOwn(t *testing.T) {
 			require.Equal(t, "lost: "+found[0].What, trail(t, s)[3].Detail)
 			require.NoError(t, s.Health(ctx), "a lost entry is no lost record")
 		})
+	}
+}
+
+func TestTheRepairOfAWreckHasOneEntryAfterThoseInItsJournal(t *testing.T) {
+	needsReplace(t)
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		ctx, path := t.Context(), tempPath(t)
+		s := openAt(t, path, onceward.Options{})
+		stockData(t, s, 0, 40)
+		time.Sleep(time.Minute)
+		require.Empty(t, findDamage(t, s)) // moves the journal into the file
+		require.NoError(t, judge(ctx, s, "logged"))
+		wreck := imageOf(t, path).write(t, tempPath(t))
+		spoilRoot("lanes")(t, wreck)
+
+		salvaged := openHarmed(t, wreck, onceward.Options{Salvage: true})
+		_, err := salvaged.Repair(ctx, nil)
+		require.NoError(t, errors.Join(err, salvaged.Close()))
+		repaired := openAt(t, wreck, onceward.Options{AuditTTL: 30 * time.Second})
+		_, err = repaired.Sweep(ctx)
+		require.NoError(t, err)
+		require.Equal(t, []string{"verdict:logged", "repair:"}, story(t, repaired))
+	})
+}
+
+func TestAFlippedBitNeverChangesOrHidesAnEntryInSilence(t *testing.T) {
+	t.Parallel()
+	ctx, path := t.Context(), tempPath(t)
+	s := openAt(t, path, onceward.Options{})
+	var operators sync.WaitGroup
+	for n := range 60 { // for several pages
+		operators.Go(func() { assert.NoError(t, judge(ctx, s, fmt.Sprint(n))) })
+	}
+	operators.Wait()
+	want := trail(t, s)
+	require.NoError(t, s.Backup(ctx, path+".small", nil))
+	sound := imageOf(t, path+".small")[""]
+
+	random, harmed := rand.New(rand.NewPCG(1, 2)), tempPath(t)
+	for range 100 {
+		// The ID is the key, and it is followed by the link and the checksum.
+		id, err := hex.DecodeString(want[random.IntN(len(want))].ID)
+		require.NoError(t, err)
+		file, offset, bit := slices.Clone(sound), random.IntN(48)-1, byte(1)<<random.IntN(8)
+		for at := range len(sound) - len(id) {
+			if sound[at] == id[0] && bytes.HasPrefix(sound[at:], id) {
+				file[at+offset] ^= bit
+			}
+		}
+		require.NoError(t, os.WriteFile(harmed, file, 0o600))
+		s, err := onceward.Open(harmed, quietly(onceward.Options{ReadOnly: true}))
+		if errors.Is(err, onceward.ErrDamaged) {
+			continue
+		}
+		require.NoError(t, err)
+		for _, newestFirst := range []bool{false, true} {
+			var read, damage int
+			for e, err := range s.Audit(ctx, onceward.AuditFilter{NewestFirst: newestFirst}) {
+				if err != nil {
+					require.ErrorIs(t, err, onceward.ErrDamaged)
+					damage++
+				} else {
+					require.Contains(t, want, e)
+					read++
+				}
+				require.LessOrEqual(t, read+damage, 2*len(want), "it goes round in a circle")
+			}
+			require.True(t, damage > 0 || read == len(want), "%d entries are hidden", len(want)-read)
+		}
+		require.NoError(t, s.Close())
 	}
 }
 

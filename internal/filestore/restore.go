@@ -6,7 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
+	"slices"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -16,6 +18,7 @@ import (
 	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/fsck"
 	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/pages"
 	"github.com/onceward/onceward/internal/filestore/wal"
 	"github.com/onceward/onceward/internal/redact"
 )
@@ -90,16 +93,16 @@ func (r *Restore) auditEntries(ctx context.Context, backup *bbolt.Tx) ([]driver.
 	if err != nil {
 		return nil, err
 	}
-	entries, unread := r.laterEntries(ctx, layout.NewView(backup))
-	if errors.Is(unread, driver.ErrLocked) || ctx.Err() != nil {
-		return nil, cmp.Or(ctx.Err(), unread)
+	entries, whole, err := r.laterEntries(ctx, layout.NewView(backup))
+	if errors.Is(err, driver.ErrLocked) || ctx.Err() != nil {
+		return nil, cmp.Or(ctx.Err(), err)
 	}
 	own := driver.NewAuditEntry(ctx, driver.AuditRestore, time.Now(), 0)
 	own.Detail = fmt.Sprintf("from %q; %v", r.Backup, r.Gap)
 	if len(entries) > 0 {
-		own.Detail += fmt.Sprintf("; %d entries of the replaced file are kept, and their effects are undone", len(entries))
+		own.Detail += fmt.Sprintf("; the later entries of the replaced file are kept (%d), and their effects are undone", len(entries))
 	}
-	if unread != nil {
+	if !whole {
 		own.Detail += "; entries of the replaced file may be missing, because it could not be read in full"
 	}
 	own.Detail = redact.Clip(own.Detail)
@@ -111,28 +114,36 @@ func (r *Restore) auditEntries(ctx context.Context, backup *bbolt.Tx) ([]driver.
 }
 
 // laterEntries returns the sound entries of the file at Path that the backup lacks, also with an error.
-func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entries []driver.AuditEntry, unread error) {
+// That file is often damaged, or it would not be replaced.
+func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entries []driver.AuditEntry, whole bool, err error) {
 	if missing(r.Path) {
-		return nil, nil
+		return nil, true, nil
 	}
 	config := r.Config
-	config.ReadOnly, config.Logger = true, slog.New(slog.DiscardHandler)
+	config.ReadOnly, config.Salvage, config.Logger = true, true, slog.New(slog.DiscardHandler)
 	old, err := Open(r.Path, config, Options{})
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	defer old.Close()
-	for e, err := range driver.AuditEntries(ctx, old, driver.AuditQuery{}) {
-		if err != nil || e.Damage != nil {
-			unread = cmp.Or(err, e.Damage)
-			continue
-		}
-		// The restore refuses a backup in which this can fail.
-		if _, found, _ := backup.Get(layout.SpaceAudit, e.ID[:]); !found {
-			entries = append(entries, e)
-		}
+	later := map[driver.AuditID]driver.AuditEntry{}
+	salvage := func(from pages.Snapshot, unapplied []*layout.Step) (err error) {
+		whole, err = old.newJob(ctx, nil).SalvageAudit(from, unapplied, func(e driver.AuditEntry) {
+			// The restore refuses a backup in which this can fail.
+			if _, found, _ := backup.Get(layout.SpaceAudit, e.ID[:]); !found {
+				later[e.ID] = e
+			}
+		})
+		return err
 	}
-	return entries, unread
+	if wreck, ok := old.db.Wreck(); ok {
+		err = salvage(wreck, nil)
+		whole = false // its journal cannot be read
+	} else {
+		err = old.snapshot(ctx, salvage)
+	}
+	entries = slices.SortedFunc(maps.Values(later), func(a, b driver.AuditEntry) int { return a.ID.Compare(b.ID) })
+	return entries, whole && err == nil, err
 }
 
 func addToDraft(to *boltfile.Draft, entries []driver.AuditEntry) error {
