@@ -1,9 +1,10 @@
 // Package oncetest gives your tests a real store whose clock they move, and which
-// they can crash before or after the work has its effect.
+// they can crash before or after the work has its effect, or at each point of it in turn.
 package oncetest
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"path/filepath"
 	"sync"
@@ -31,7 +32,7 @@ type Harness struct {
 	opts    onceward.Options
 	start   time.Time
 	elapsed atomic.Int64
-	armed   atomic.Int32 // a crashPoint
+	plan    plan
 
 	mu     sync.Mutex
 	store  *onceward.Store
@@ -47,11 +48,12 @@ func New(tb testing.TB, opts onceward.Options) *Harness {
 		opts.Logger = slog.New(slog.NewTextHandler(tb.Output(), nil))
 	}
 	h := &Harness{tb: tb, path: filepath.Join(tb.TempDir(), "once.db"), opts: opts, start: time.Now()}
+	h.opts.Observer = stepTracer{&h.plan, opts.Observer}
 	h.Store()
 	tb.Cleanup(func() {
 		h.shutDown()
-		if crashPoint(h.armed.Load()) != noCrash {
-			tb.Error("oncetest: a crash was asked for, and no work reached it")
+		if where := h.plan.unreached(); where != "" {
+			tb.Error("oncetest: a crash was asked for, and no work reached it:", where)
 		}
 	})
 	return h
@@ -71,12 +73,13 @@ func (h *Harness) Store() *onceward.Store {
 		_ = h.store.Close() // cancels the work of the process that died
 	}
 	store, _, err := rig.Open(h.path, h.opts, filestore.Options{Clock: h.now}, func(f *rig.File) driver.Driver {
-		h.file = newCrashDriver(f, &h.armed)
+		h.file = newCrashDriver(f, &h.plan)
 		return h.file
 	})
 	if err != nil {
 		h.tb.Fatalf("oncetest: %v", err)
 	}
+	h.file.opened.Store(true)
 	h.store, h.opened = store, append(h.opened, store)
 	return store
 }
@@ -101,8 +104,8 @@ func (h *Harness) now() (time.Duration, time.Time) {
 }
 
 // Advance moves the clock forward, and then does the background work that is due:
-// it ends leases and time limits, sweeps, and asks reconcilers. Request.Wait and a
-// reconciler's deadline stay in real time.
+// it ends leases and time limits, sweeps, asks reconcilers, and runs resumers and waits
+// for them. Request.Wait and a reconciler's deadline stay in real time.
 func (h *Harness) Advance(d time.Duration) {
 	h.tb.Helper()
 	if d < 0 || d > maxElapsed-time.Duration(h.elapsed.Load()) {
@@ -111,6 +114,58 @@ func (h *Harness) Advance(d time.Duration) {
 	store := h.Store()
 	h.elapsed.Add(int64(d))
 	store.Driver().(*crashDriver).Tick()
+}
+
+// Recover restarts the store if it has crashed, and advances the clock until no record is unknown
+// and the resumers have finished what they can. If a day beyond the quiet period is not enough, that
+// work would need an operator, and the test fails. Work with no resumer still needs its client's retry.
+func (h *Harness) Recover() {
+	h.tb.Helper()
+	opts := h.Store().Options()
+	limit := 24*time.Hour + min(max(opts.QuietPeriod, opts.WorkTimeout), maxElapsed/2)
+	for waited := time.Duration(0); ; {
+		waiting := h.waiting()
+		if waiting == "" {
+			return
+		}
+		if waited > limit {
+			h.tb.Fatalf("oncetest: after %v, %s", waited, waiting)
+		}
+		pause := max(time.Second, waited/4)
+		h.Advance(pause)
+		waited += pause
+	}
+}
+
+// waiting describes a record that waits for a verdict or a resumer, or is empty.
+func (h *Harness) waiting() string {
+	h.tb.Helper()
+	for _, filter := range []onceward.Filter{{State: onceward.StateUnknown}, {Unfinished: true}} {
+		for rec, err := range h.Store().List(context.Background(), filter) {
+			if err != nil {
+				h.tb.Fatalf("oncetest: %v", err)
+			}
+			if why := h.whyWaiting(rec); why != "" {
+				return fmt.Sprintf("%q in the scope %q %s (its error is %q)", rec.Key, rec.Scope, why, rec.Error)
+			}
+		}
+	}
+	return ""
+}
+
+func (h *Harness) whyWaiting(rec *onceward.Record) string {
+	for _, step := range rec.Steps {
+		if step.State == onceward.StateUnknown {
+			return fmt.Sprintf("has an unknown step, and no verdict from a reconciler for %q", rec.Kind+"/"+step.Name)
+		}
+	}
+	switch {
+	case rec.State == onceward.StateUnknown:
+		return fmt.Sprintf("is unknown, and has no verdict from a reconciler for %q", rec.Kind)
+	case len(rec.Input) > 0 && h.opts.Resumers[rec.Kind] != nil:
+		return fmt.Sprintf("has had %d attempts, and its resumer has not finished it", rec.Attempt)
+	}
+	return ""
 }
 
 // Crash stops the store as a kill -9 would: nothing more is written, and whatever
@@ -128,9 +183,13 @@ func (h *Harness) Crash() {
 
 // CrashBeforeWork makes the store crash once the next reservation is durable. The
 // work does not start, and its caller gets onceward.ErrUnavailable.
-func (h *Harness) CrashBeforeWork() { h.armed.Store(int32(beforeWork)) }
+func (h *Harness) CrashBeforeWork() { h.plan.setNext(beforeWork) }
 
 // CrashAfterWork makes the store crash when the next work has ended, before its
 // outcome is written. Ignore what its caller gets: a real one would be dead. Work
 // that commits in a transaction has no such moment.
-func (h *Harness) CrashAfterWork() { h.armed.Store(int32(afterWork)) }
+func (h *Harness) CrashAfterWork() { h.plan.setNext(afterWork) }
+
+// CrashAt makes the store crash when work, a resumer's included, reaches a point that [EachCrash] has
+// given. Ignore what the work's caller then gets. Work that ran before this call does not count.
+func (h *Harness) CrashAt(point CrashPoint) { h.plan.setPoint(point) }

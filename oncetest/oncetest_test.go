@@ -2,6 +2,7 @@ package oncetest_test
 
 import (
 	"context"
+	"fmt"
 	"testing"
 	"time"
 
@@ -91,13 +92,21 @@ func TestWorkCanCrashItsOwnStore(t *testing.T) {
 // observed lets a test see the failures of another.
 type observed struct {
 	testing.TB
-	failed bool
+	failure string
 }
 
-func (o *observed) Error(...any) { o.failed = true }
+func (o *observed) Error(args ...any) { o.failure += fmt.Sprintln(args...) }
 
-func (o *observed) Fatalf(string, ...any) {
-	o.failed = true
+func (o *observed) Run(name string, test func(*observed)) bool {
+	return o.TB.(*testing.T).Run(name, func(t *testing.T) {
+		inner := &observed{TB: t}
+		t.Cleanup(func() { o.failure += inner.failure })
+		test(inner)
+	})
+}
+
+func (o *observed) Fatalf(format string, args ...any) {
+	o.failure += fmt.Sprintf(format, args...)
 	o.SkipNow()
 }
 
@@ -108,7 +117,7 @@ func TestAClockThatWouldGoBackOrOverflowFailsTheTest(t *testing.T) {
 			inner.TB = t
 			oncetest.New(&inner, onceward.Options{}).Advance(d)
 		})
-		require.True(t, inner.failed)
+		require.Contains(t, inner.failure, "only moves forward")
 	}
 }
 
@@ -118,5 +127,5 @@ func TestACrashThatNeverHappensFailsTheTest(t *testing.T) {
 		inner.TB = t
 		oncetest.New(&inner, onceward.Options{}).CrashAfterWork()
 	})
-	require.True(t, inner.failed)
+	require.Contains(t, inner.failure, "no work reached it")
 }
