@@ -84,14 +84,60 @@ func withStore(path string, opts onceward.Options, use func(*onceward.Store) err
 }
 
 func (l *ledger) auditRecords(s *onceward.Store) error {
-	for key, a := range l.keys {
+	for key := range l.keys {
 		rec, err := l.get(s, key)
 		if err == nil {
-			err = errors.Join(a.audit(rec), holds(rec, l.finals[key]), agrees(s, key, rec))
+			err = errors.Join(l.auditKey(key, rec), agrees(s, key, rec))
 		}
 		if err != nil {
 			return fmt.Errorf("%s: %w", key, err)
 		}
+	}
+	return nil
+}
+
+// auditKey compares a record, and each of its steps, with their accounts.
+func (l *ledger) auditKey(key string, rec *onceward.Record) error {
+	errs := []error{l.keys[key].audit(rec), holds(rec, l.finals[key]), keepsInput(key, rec)}
+	for name, a := range l.keys[key].steps {
+		step := asRecord(rec, name)
+		if err := errors.Join(a.audit(step), holds(step, l.finals[event{Key: key, Step: name}.about()])); err != nil {
+			errs = append(errs, fmt.Errorf("the step %s: %w", name, err))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// stepOf returns the zero step for one that the record lacks.
+func stepOf(rec *onceward.Record, name string) (step onceward.StepRecord) {
+	if i := slices.IndexFunc(rec.Steps, func(s onceward.StepRecord) bool { return s.Name == name }); i >= 0 {
+		step = rec.Steps[i]
+	}
+	return step
+}
+
+// asRecord returns a step as a record of its own, to be held to the same rules. With no name it returns rec.
+func asRecord(rec *onceward.Record, name string) *onceward.Record {
+	if name == "" {
+		return rec
+	}
+	step := stepOf(rec, name)
+	return &onceward.Record{OperationID: step.ID, Attempt: step.Attempt, State: step.State}
+}
+
+func isFinal(state onceward.State) bool {
+	return state == onceward.StateCompleted || state == onceward.StateFailed
+}
+
+// keepsInput wants an operation that is not final to have what its resumer needs, and to wait for it.
+func keepsInput(key string, rec *onceward.Record) error {
+	want := inputOf(key)
+	switch {
+	case rec.State == 0 || isFinal(rec.State) || want == nil:
+	case !bytes.Equal(rec.Input, want):
+		return fmt.Errorf("lost input: %v has %.80q", lastRun(rec), rec.Input)
+	case !rec.ExpiresAt.IsZero():
+		return fmt.Errorf("lost input: %v is %v, and would expire", lastRun(rec), rec.State)
 	}
 	return nil
 }
@@ -107,14 +153,24 @@ func (l *ledger) get(s *onceward.Store, key string) (*onceward.Record, error) {
 	return rec, sound(rec, l.wasFull)
 }
 
-// sound checks that a record's outcome is that of its own last run. Only a disk that
-// was full excuses a missing response.
+// sound checks that a record's outcome is that of its own last run, and likewise each step's. Only
+// a disk that was full excuses a missing response.
 func sound(rec *onceward.Record, wasFull bool) error {
 	r := lastRun(rec)
 	excused := wasFull && rec.ResponseGone && len(rec.Response.Body) == 0
 	if rec.State == onceward.StateCompleted && !excused && !bytes.Equal(rec.Response.Body, r.body(rec.Key)) ||
 		rec.State == onceward.StateFailed && rec.Error != r.failure() {
 		return fmt.Errorf("wrong response: %v is %v with %.80q and %q", r, rec.State, rec.Response.Body, rec.Error)
+	}
+	for _, step := range rec.Steps {
+		r := run{step.ID, step.Attempt}
+		switch {
+		case step.State == onceward.StateCompleted && !isFinal(rec.State) && string(step.Value) != `"`+r.stepValue(rec.Key, step.Name)+`"`,
+			step.State == onceward.StateFailed && step.Error != r.failure():
+			return fmt.Errorf("wrong value: the step %s, as %v, is %v with %.80q and %q", step.Name, r, step.State, step.Value, step.Error)
+		case step.State == onceward.StateUnknown && rec.State == onceward.StateRetryable:
+			return fmt.Errorf("it would run again: the step %s is unknown, and its record is retryable", step.Name)
+		}
 	}
 	return nil
 }
@@ -148,7 +204,11 @@ func holds(rec *onceward.Record, final event) error {
 
 // agrees wants the application's data and the record to have committed together.
 func agrees(s *onceward.Store, key string, rec *onceward.Record) error {
-	if classOf(key) != classTx {
+	switch classOf(key) {
+	case classTx:
+	case classSteps:
+		rec = asRecord(rec, stepTx)
+	default:
 		return nil
 	}
 	want := ""
@@ -201,9 +261,9 @@ func (l *ledger) auditBackup(path string) error {
 	opts.ReadOnly = true
 	return withStore(path, opts, func(s *onceward.Store) error {
 		for key, final := range l.backedUp {
-			rec, err := l.get(s, key)
+			rec, err := l.get(s, final.Key)
 			if err == nil {
-				err = errors.Join(holds(rec, final), agrees(s, key, rec))
+				err = errors.Join(holds(asRecord(rec, final.Step), final), agrees(s, final.Key, rec))
 			}
 			if err != nil {
 				return fmt.Errorf("%s: %w", key, err)

@@ -39,7 +39,7 @@ var otherLimits = []struct {
 	{"Retention of an `unknown` record", "Until its verdict", unknownStays},
 	{"Waiting for the file's lock", "0.5 s", simulated(lockWait)},
 	{"One reconciler call", "30 s", simulated(reconcilerCalls)},
-	{"Reconciler calls in the background", "16", simulated(backgroundCalls)},
+	{"Reconciler calls in the background; resumers", "16", simulated(backgroundCalls)},
 	{"Reconciler calls that have not returned", "1,024", simulated(reconcilerCalls)},
 	{"One group commit", "32 MiB", largeGroup},
 	{"Buffered bodies together", "256 MiB", simulated(bufferedBodies)},
@@ -178,7 +178,7 @@ func backgroundCalls(t *testing.T, opts onceward.Options) {
 }
 
 func largeGroup(t *testing.T, opts onceward.Options) {
-	s := open(t, tempPath(t), opts)
+	s := open(t, diskPath(t), opts)
 	spread(t, 34, func(i int) error { return store(s, request(fmt.Sprint(i)), 1<<20) })
 	stats, err := s.Stats(t.Context())
 	require.NoError(t, err)

@@ -4,5 +4,6 @@
 //
 // Plain go test gives a quick run, and ONCEWARD_LONG=1 the long one that
 // scripts/prove uses. ONCEWARD_SEED repeats a run's random choices, though not
-// the scheduler's.
+// the scheduler's. If /dev/shm has 1 GiB free, the quick run keeps there the files
+// whose flushes show nothing. A service that is killed or traced runs on the disk.
 package torture

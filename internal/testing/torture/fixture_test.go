@@ -53,7 +53,10 @@ func open(t testing.TB, path string, opts onceward.Options) *onceward.Store {
 	return s
 }
 
-func tempPath(t testing.TB) string { return filepath.Join(t.TempDir(), storeName) }
+func tempPath(t testing.TB) string { return filepath.Join(scratch(t), storeName) }
+
+// diskPath is for a check that needs flushes to take time, so that writes queue behind them.
+func diskPath(t testing.TB) string { return filepath.Join(t.TempDir(), storeName) }
 
 func request(key string) onceward.Request {
 	return onceward.Request{Scope: "acme", Key: key, Fingerprint: onceward.NoFingerprint}

@@ -187,7 +187,8 @@ func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 			return s, file.Tick
 		}
 		s, tick := start()
-		first := len(fillStore(t, s, "first", 300))
+		size := scale(1500, 300)
+		first := len(fillStore(t, s, "first", size))
 		v.fill()
 		for _, relief := range []string{"sweep", "restart", "purge"} {
 			require.Error(t, s.Health(ctx))
@@ -203,9 +204,9 @@ func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 			}
 			tick()
 			require.NoError(t, s.Health(ctx), "after a %s", relief)
-			ran := fillStore(t, s, relief, 300)
+			ran := fillStore(t, s, relief, size)
 			require.Greater(t, len(ran), first/2, "after a %s", relief)
-			requireResponses(t, s, ran, 300)
+			requireResponses(t, s, ran, size)
 		}
 		if err := s.Compact(ctx, nil); err != nil {
 			require.ErrorContains(t, err, "MiB beside it")
@@ -222,12 +223,13 @@ func TestFullStoreDropsExpiredRecordsThatLieAmongOthers(t *testing.T) {
 		s, _, err := openManual(v.path(), m.options(), c.read)
 		require.NoError(t, err)
 		t.Cleanup(func() { _ = s.Close() })
-		for n := range records {
-			req := request(fmt.Sprint("brief-", n))
-			req.TTL, req.ReferenceTTL = time.Hour, time.Duration(min(n%4, 1))*3*time.Hour
-			claim, _, err := s.Reserve(ctx, req)
-			require.NoError(t, err)
-			require.NoError(t, claim.Complete(ctx, onceward.Response{Body: make([]byte, 700)}))
+		const atOnce = 16 // which share their flushes, and need little room held
+		for first := 0; first < records; first += atOnce {
+			spread(t, atOnce, func(i int) error {
+				req := request(fmt.Sprint("brief-", first+i))
+				req.TTL, req.ReferenceTTL = time.Hour, time.Duration(min(i%4, 1))*3*time.Hour
+				return store(s, req, 700)
+			})
 		}
 		require.NoError(t, check(s))
 		v.fill()

@@ -73,8 +73,8 @@ func TestAFailureAtAnyStepLosesNothing(t *testing.T) {
 		p := plan{Seed: rng.Uint64(), Workers: 1, Steps: 10, ChoreEvery: 2}
 		injected := 0
 		for _, faults := range faultsIn(newMachine(t, rng, mode).live(p)) {
-			if !long {
-				faults = []string{pick(rng, faults...), pick(rng, faults...)}
+			if !long { // two of a call that is made often, and one of any other
+				faults = []string{pick(rng, faults...), pick(rng, faults...)}[:min(1+len(faults)/40, 2)]
 			}
 			for _, fault := range slices.Compact(faults) {
 				m := newMachine(t, rng, mode)

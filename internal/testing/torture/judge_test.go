@@ -19,6 +19,15 @@ func TestTheJudgeRefusesEachBreachOfThePromise(t *testing.T) {
 		return onceward.Record{OperationID: r.Operation, Attempt: r.Attempt, State: state}
 	}
 	const completed, retryable, unknown = onceward.StateCompleted, onceward.StateRetryable, onceward.StateUnknown
+	inStep := func(e event) event {
+		e.Step = stepPlain
+		return e
+	}
+	withStep := func(state onceward.State, r run, stepState onceward.State) onceward.Record {
+		rec := stored(r, state)
+		rec.Steps = []onceward.StepRecord{{Name: stepPlain, ID: r.Operation, Attempt: r.Attempt, State: stepState}}
+		return rec
+	}
 	for _, c := range []struct {
 		says   string
 		log    []event
@@ -36,6 +45,16 @@ func TestTheJudgeRefusesEachBreachOfThePromise(t *testing.T) {
 		{"lost outcome", []event{ended(first, retryable)}, stored(first, unknown)},
 		{"lost note", []event{did(noted, first)}, stored(first, unknown)},
 		{"wrong response", []event{ended(first, completed)}, stored(first, completed)},
+
+		{says: "no verdict in between", log: []event{inStep(did(effect, first)), inStep(did(effect, second))}},
+		{says: "under another ID", log: []event{inStep(did(effect, first)), inStep(did(permit, first)), inStep(did(effect, run{"other", 2}))}},
+		{says: "was acknowledged as completed", log: []event{inStep(ended(first, completed)), inStep(did(effect, second))}},
+		{"it would run again", []event{inStep(did(effect, first))}, stored(first, retryable)},
+		{"it would run again", []event{inStep(did(effect, first))}, withStep(retryable, first, retryable)},
+		{"its record is retryable", []event{inStep(did(effect, first))}, withStep(retryable, first, unknown)},
+		{"stuck as running", []event{inStep(did(effect, first))}, withStep(unknown, first, onceward.StateRunning)},
+		{"lost outcome", []event{inStep(ended(first, completed))}, withStep(unknown, first, unknown)},
+		{"wrong value", []event{inStep(ended(first, completed))}, withStep(retryable, first, completed)},
 	} {
 		l := newLedger(plain)
 		var err error
@@ -43,6 +62,6 @@ func TestTheJudgeRefusesEachBreachOfThePromise(t *testing.T) {
 			require.NoError(t, err, c.says)
 			err = l.judge(e)
 		}
-		require.ErrorContains(t, cmp.Or(err, l.keys[key].audit(&c.record), holds(&c.record, l.finals[key]), sound(&c.record, false)), c.says)
+		require.ErrorContains(t, cmp.Or(err, l.auditKey(key, &c.record), sound(&c.record, false)), c.says)
 	}
 }

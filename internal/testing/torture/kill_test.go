@@ -25,7 +25,7 @@ const anyMoment = "load"
 func TestKillsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 	inBothModes(t, func(t *testing.T, m mode) {
 		rng := random(t)
-		targets := []string{anyMoment, phaseRecover, phaseSweep, phaseOpen, phaseBackup, phaseClose, phaseCompact}
+		targets := []string{anyMoment, phaseRecover, phaseSweep, phaseOpen, phaseBackup, phaseClose, phaseCompact, phaseStep, phaseResume}
 		if m == journaled {
 			targets = append(targets, phaseCheckpoint)
 		}
@@ -109,7 +109,7 @@ func (v *victim) kill(aim string) (killed bool, phases []string) {
 	require.True(t, watchdog.Stop(), "the child hung")
 	require.Empty(t, stderr.String())
 
-	copied := t.TempDir()
+	copied := scratch(t)
 	require.NoError(t, os.CopyFS(copied, os.DirFS(v.dir)))
 	phases = l.phasesOf(copied)
 	require.NoError(t, l.audit(copied, pick(v.rng, modes...)), "after a kill in %v", phases)

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"path"
 	"strings"
 
 	"github.com/onceward/onceward"
@@ -13,12 +14,17 @@ import (
 // written at the moment that makes it safe to believe after a crash: an effect and
 // a permit before the store hears of them, an acknowledgement after it has answered.
 type event struct {
-	Kind  eventKind
-	Key   string         `json:",omitempty"`
+	Kind eventKind
+	Key  string `json:",omitempty"`
+	// Step is set for an event of one step, whose Run has the step's ID.
+	Step  string         `json:",omitempty"`
 	Run   run            `json:",omitzero"`
 	State onceward.State `json:",omitempty"`
 	Text  string         `json:",omitempty"`
 }
+
+// about names what an event is about: a key, or one of its steps.
+func (e event) about() string { return path.Join(e.Key, e.Step) }
 
 type eventKind string
 
@@ -43,6 +49,9 @@ const (
 	phaseBackup  = "backup"
 	phaseCompact = "compact"
 	phaseClose   = "close"
+	// phaseStep lasts from a step's effect until its outcome is stored, and phaseResume while a resumer works.
+	phaseStep   = "step"
+	phaseResume = "resumer"
 	// phaseRecover is the part of Open that deals with running records, if there are any.
 	phaseRecover = "recovery"
 	// phaseCheckpoint is not logged, but read from the file.
@@ -93,21 +102,31 @@ type ledger struct {
 	opened bool
 	// wasFull means that ENOSPC was injected in some life.
 	wasFull bool
-	// phases are those that have begun and not ended.
-	phases map[string]bool
+	// phases counts those that have begun and not ended.
+	phases map[string]int
 	// backedUp is what the backup must hold, or nil if none is acknowledged.
 	// backingUp is the same for the one under way.
 	backedUp, backingUp map[string]event
-	finals              map[string]event
+	// finals are the acknowledged outcomes, by what they are about.
+	finals map[string]event
 
 	acknowledged int
 }
 
-// An account is the history of one key.
+// An account is the history of one key, or of one of its steps.
 type account struct {
 	effects, permits map[run]bool
 	// released and noted are the latest runs whose release and note were acknowledged.
 	released, noted run
+	steps           map[string]*account
+}
+
+// accountIn returns the account with a name, which it opens if there is none.
+func accountIn(accounts map[string]*account, name string) *account {
+	if accounts[name] == nil {
+		accounts[name] = &account{effects: map[run]bool{}, permits: map[run]bool{}, steps: map[string]*account{}}
+	}
+	return accounts[name]
 }
 
 // standing returns the runs that had their effect, and that nobody has let be repeated.
@@ -121,7 +140,7 @@ func (a *account) standing() (runs []run) {
 }
 
 func newLedger(m mode) *ledger {
-	return &ledger{mode: m, keys: map[string]*account{}, phases: map[string]bool{}, finals: map[string]event{}}
+	return &ledger{mode: m, keys: map[string]*account{}, phases: map[string]int{}, finals: map[string]event{}}
 }
 
 // enter adds a line of the log, and returns an error if it breaks the promise.
@@ -130,8 +149,13 @@ func (l *ledger) enter(line []byte) error {
 	if err := json.Unmarshal(line, &e); err != nil {
 		return fmt.Errorf("the child wrote %q: %w", line, err)
 	}
-	if e.Kind == effect {
+	switch {
+	case e.Kind == effect && e.Step == "":
 		l.mode.count("effects judged", 1)
+	case e.Kind == effect:
+		l.mode.count("effects of steps judged", 1)
+	case e.Kind == outcome && e.Step != "":
+		l.mode.count("outcomes of the step "+e.Step+" judged", 1)
 	}
 	return l.judge(e)
 }
@@ -141,12 +165,16 @@ func (l *ledger) judge(e event) error {
 	case wrong:
 		return fmt.Errorf("wrong answer for %q: %s", e.Key, e.Text)
 	case begin:
-		if l.phases[e.Text] = true; e.Text == phaseBackup {
+		l.phases[e.Text]++
+		if e.Text == phaseBackup {
 			l.backedUp, l.backingUp = nil, maps.Clone(l.finals)
 		}
 		return nil
 	case end:
-		delete(l.phases, e.Text)
+		l.phases[e.Text]--
+		if l.phases[e.Text] <= 0 {
+			delete(l.phases, e.Text)
+		}
 		if e.State == onceward.StateCompleted && e.Text == phaseBackup {
 			l.backedUp = l.backingUp
 		}
@@ -154,10 +182,9 @@ func (l *ledger) judge(e event) error {
 		return nil
 	}
 
-	a := l.keys[e.Key]
-	if a == nil {
-		a = &account{effects: map[run]bool{}, permits: map[run]bool{}}
-		l.keys[e.Key] = a
+	a := accountIn(l.keys, e.Key)
+	if e.Step != "" {
+		a = accountIn(a.steps, e.Step)
 	}
 	switch e.Kind {
 	case permit:
@@ -176,14 +203,19 @@ func (l *ledger) judge(e event) error {
 // judgeEffect allows for an owner so late that its effect comes after its successor's.
 func (l *ledger) judgeEffect(a *account, e event) error {
 	if a.effects[e.Run] {
-		return fmt.Errorf("duplicated effect: %s ran twice as %v", e.Key, e.Run)
+		return fmt.Errorf("duplicated effect: %s ran twice as %v", e.about(), e.Run)
+	}
+	for r := range a.effects {
+		if e.Step != "" && r.Operation != e.Run.Operation {
+			return fmt.Errorf("duplicated effect: %s ran as %v, and under another ID as %v", e.about(), r, e.Run)
+		}
 	}
 	a.effects[e.Run] = true
 	if runs := a.standing(); len(runs) > 1 {
-		return fmt.Errorf("duplicated effect: %s ran as %v with no verdict in between", e.Key, runs)
+		return fmt.Errorf("duplicated effect: %s ran as %v with no verdict in between", e.about(), runs)
 	}
-	if final, ok := l.finals[e.Key]; ok && final.Run != e.Run && !final.Run.follows(e.Run) {
-		return fmt.Errorf("duplicated effect: %s ran as %v after %v was acknowledged as %v", e.Key, e.Run, final.Run, final.State)
+	if final, ok := l.finals[e.about()]; ok && final.Run != e.Run && !final.Run.follows(e.Run) {
+		return fmt.Errorf("duplicated effect: %s ran as %v after %v was acknowledged as %v", e.about(), e.Run, final.Run, final.State)
 	}
 	return nil
 }
@@ -195,13 +227,13 @@ func (l *ledger) judgeOutcome(a *account, e event) error {
 		}
 		return nil
 	}
-	if final, ok := l.finals[e.Key]; ok && final != e {
-		return fmt.Errorf("two outcomes: %s was %v by %v, and then %v by %v", e.Key, final.State, final.Run, e.State, e.Run)
+	if final, ok := l.finals[e.about()]; ok && final != e {
+		return fmt.Errorf("two outcomes: %s was %v by %v, and then %v by %v", e.about(), final.State, final.Run, e.State, e.Run)
 	}
-	l.finals[e.Key] = e
+	l.finals[e.about()] = e
 	for r := range a.effects {
 		if r.follows(e.Run) {
-			return fmt.Errorf("a replaced owner wrote: %s was %v by %v after %v began", e.Key, e.State, e.Run, r)
+			return fmt.Errorf("a replaced owner wrote: %s was %v by %v after %v began", e.about(), e.State, e.Run, r)
 		}
 	}
 	return nil

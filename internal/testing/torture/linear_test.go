@@ -81,7 +81,7 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 func race(t *testing.T, m mode, rng *rand.Rand, logged bool) *history {
 	const clients, rounds, perRound = 12, 50, 5
 	keys := []string{"a/1", "a/2", "a/3", "a/4", "b/1", "b/2", "c/1", "d/1"}
-	s := &subject{clocks: newClocks(), path: tempPath(t), logged: logged}
+	s := &subject{clocks: newClocks(), path: diskPath(t), logged: logged}
 	s.open(t, m)
 	defer os.Remove(s.path)
 	h := &history{byKey: map[string][]porcupine.Operation{}}

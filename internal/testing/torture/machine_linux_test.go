@@ -2,6 +2,7 @@ package torture
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io/fs"
 	"math/rand/v2"
@@ -46,12 +47,12 @@ func newMachine(t *testing.T, rng *rand.Rand, m mode) *machine {
 	// The store may resolve links, and its paths are compared with this one.
 	root, err := filepath.EvalSymlinks(t.TempDir())
 	require.NoError(t, err)
-	return &machine{t: t, rng: rng, mode: m, dir: filepath.Join(root, "live"), image: filepath.Join(root, "image"), disk: newDisk(), ledger: newLedger(m), cutIn: map[string]int{}}
+	return &machine{t: t, rng: rng, mode: m, dir: filepath.Join(root, "live"), image: filepath.Join(scratch(t), "image"), disk: newDisk(), ledger: newLedger(m), cutIn: map[string]int{}}
 }
 
 // retire frees the machine's files before the test ends.
 func (m *machine) retire() {
-	require.NoError(m.t, os.RemoveAll(filepath.Dir(m.dir)))
+	require.NoError(m.t, errors.Join(os.RemoveAll(filepath.Dir(m.dir)), os.RemoveAll(m.image)))
 }
 
 // live runs a life on what the disk now shows, and returns its steps for replay.

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"sync"
@@ -59,6 +60,8 @@ func configure() (err error) {
 	}
 	// These come before the command line, which can overrule them.
 	return errors.Join(
+		// Most checks wait for the disk or for a child, and leave their processor idle.
+		flag.Set("test.parallel", fmt.Sprint(max(runtime.GOMAXPROCS(0), 6))),
 		flag.Set("rapid.seed", fmt.Sprint(seed)),
 		flag.Set("rapid.checks", fmt.Sprint(scale(15, 400))),
 		flag.Set("rapid.nofailfile", "true"),

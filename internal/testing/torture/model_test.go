@@ -1,6 +1,7 @@
 package torture
 
 import (
+	"slices"
 	"time"
 
 	"github.com/onceward/onceward"
@@ -34,6 +35,20 @@ const (
 	note     verb = "note"
 	mark     verb = "mark"
 	extend   verb = "extend"
+	// An operation has one step, which a reservation may start.
+	endStep verb = "end the step"
+
+	resolveStep verb = "resolve the step"
+)
+
+// A stepping says what an attempt does about the step.
+type stepping int
+
+const (
+	withoutSteps stepping = iota
+	skipsStep
+	startsStep
+	startsRepeatableStep
 )
 
 // An operation is one call on one key.
@@ -50,7 +65,9 @@ type operation struct {
 	Variant               int
 	TTL, Reference, Lease int
 	Marks                 bool
-	Verdict               onceward.State
+	Steps                 stepping
+	// Verdict is also how endStep ends the step.
+	Verdict onceward.State
 }
 
 // An answer is all that the caller sees.
@@ -65,6 +82,17 @@ type view struct {
 	Run        run
 	Body, Note string
 	Gone       bool
+	Step       stepView
+}
+
+type stepView struct {
+	State   onceward.State
+	Attempt int
+	Body    string
+}
+
+func (s stepView) finished() bool {
+	return s.State == onceward.StateCompleted || s.State == onceward.StateFailed
 }
 
 // An entry is the state of a key. The zero entry is an absent one.
@@ -75,6 +103,45 @@ type entry struct {
 	// holder is the claim that may still write.
 	holder            string
 	unmarked, doubted bool
+	// progressed means that there was a note or a mark, or that the step may have had its effect.
+	progressed          bool
+	inSteps, repeatable bool
+	// holderUnsure means that the step was unclear at the holder's last write. It hears of no verdict until its next.
+	holderUnsure bool
+}
+
+func (e entry) unfinished() bool { return e.State == onceward.StateRetryable && e.progressed }
+
+func (e entry) tookStep() bool {
+	return e.progressed && e.Step.State != 0 || e.Step.State == onceward.StateRunning
+}
+
+func (e entry) stepUnclear() bool {
+	return e.Step.State == onceward.StateUnknown || e.Step.State == onceward.StateRunning && !e.repeatable
+}
+
+// stepEnded gives the step an outcome, and frees a record that was unknown for that step alone.
+func (e entry) stepEnded(state onceward.State, body string, now int) entry {
+	e.progressed = e.progressed || state != onceward.StateRetryable
+	e.Step.State = state
+	switch {
+	case state == onceward.StateUnknown && e.repeatable:
+		e.Step.State = onceward.StateRetryable
+	case state == onceward.StateCompleted:
+		e.Step.Body = body
+	}
+	if e.State == onceward.StateUnknown && e.unmarked && !e.stepUnclear() {
+		return e.become(onceward.StateRetryable, "", now)
+	}
+	return e
+}
+
+// attemptEnded cuts a running step short.
+func (e entry) attemptEnded(state onceward.State, body string, now int) entry {
+	if e.Step.State == onceward.StateRunning {
+		e = e.stepEnded(onceward.StateUnknown, "", now)
+	}
+	return e.become(state, body, now)
 }
 
 func (e entry) final() bool {
@@ -86,6 +153,7 @@ func (e entry) lapsed(now int) bool { return e.State == onceward.StateRunning &&
 // aged applies retention.
 func (e entry) aged(now int) entry {
 	switch age := now - e.since; {
+	case e.unfinished(), e.State == onceward.StateUnknown && e.tookStep():
 	case e.State == onceward.StateRetryable && age >= e.ttl,
 		e.State == onceward.StateUnknown && age >= max(e.ttl, e.reference, unknownUnits),
 		e.final() && age >= max(e.ttl, e.reference):
@@ -99,17 +167,17 @@ func (e entry) aged(now int) entry {
 func (e entry) become(state onceward.State, body string, now int) entry {
 	e.State, e.Body, e.since = state, body, now
 	if e.final() {
-		e.holder = ""
+		e.holder, e.Step.Body = "", ""
 	}
 	return e
 }
 
 func (e entry) interrupted(now int) entry {
-	if e.unmarked {
-		return e.become(onceward.StateRetryable, "", now)
+	if e.unmarked && !e.stepUnclear() {
+		return e.attemptEnded(onceward.StateRetryable, "", now)
 	}
 	e.doubted = true
-	return e.become(onceward.StateUnknown, "", now)
+	return e.attemptEnded(onceward.StateUnknown, "", now)
 }
 
 // noticed ends a lease that has run out.
@@ -123,7 +191,11 @@ func (e entry) noticed(now int) entry {
 func (e entry) step(op operation) (entry, answer) {
 	e = e.aged(op.Now)
 	if op.Claim != "" {
-		return e.stepByOwner(op)
+		next, a := e.stepByOwner(op)
+		if a.Error != "claim lost" {
+			next.holderUnsure = next.stepUnclear()
+		}
+		return next, a
 	}
 	e = e.noticed(op.Now)
 	switch {
@@ -138,8 +210,17 @@ func (e entry) step(op operation) (entry, answer) {
 	case op.Verb == look:
 	case e.State == onceward.StateRunning:
 		return e, answer{Error: "in progress"}
-	case e.State != onceward.StateUnknown:
+	case op.Verb == resolveStep:
+		// After a mark the whole record is in doubt, and so is a step that it does not show as finished.
+		doubted := e.inSteps && !e.unmarked && !e.Step.finished() && op.Verdict != onceward.StateRetryable
+		if e.State != onceward.StateUnknown || e.Step.State != onceward.StateUnknown && !doubted {
+			return e, answer{Error: "changed"}
+		}
+		e = e.stepEnded(op.Verdict, op.ID, op.Now)
+	case e.State != onceward.StateUnknown && (!e.unfinished() || op.Verdict == onceward.StateRetryable):
 		return e, answer{Error: "changed"}
+	case op.Verdict == onceward.StateRetryable && e.Step.State == onceward.StateUnknown:
+		return e, answer{Error: "invalid"}
 	case op.Verdict == onceward.StateRetryable:
 		e = e.become(op.Verdict, "", op.Now)
 	default:
@@ -165,13 +246,24 @@ func (e entry) stepByRequest(op operation) (entry, answer) {
 	case e.State == onceward.StateFailed:
 		a.Error = "failed"
 	case e.State == onceward.StateCompleted:
+	case e.tookStep() && op.Steps == withoutSteps:
+		return e, answer{Error: "unavailable"}
 	case op.Verb == transact:
 		e.Run.Attempt++
 		return e.become(onceward.StateCompleted, op.ID, op.Now), answer{Granted: true, view: view{Body: op.ID}}
 	default:
 		e.Run.Attempt++
-		e.holder, e.deadline, e.unmarked = op.ID, op.Now+op.Lease, op.Marks
-		return e.become(onceward.StateRunning, "", op.Now), answer{Granted: true, view: view{Run: e.Run, Note: e.Note}}
+		e.holder, e.deadline, e.unmarked = op.ID, op.Now+op.Lease, op.Marks || op.Steps != withoutSteps
+		e.inSteps = op.Steps != withoutSteps
+		a = answer{Granted: true, view: view{Run: e.Run, Note: e.Note}}
+		if op.Steps >= startsStep {
+			if !e.Step.finished() {
+				e.Step, e.repeatable = stepView{State: onceward.StateRunning, Attempt: e.Run.Attempt}, op.Steps == startsRepeatableStep
+			}
+			a.Step = stepView{State: e.Step.State, Body: e.Step.Body}
+		}
+		e.holderUnsure = e.stepUnclear()
+		return e.become(onceward.StateRunning, "", op.Now), a
 	}
 	if op.Verb == transact { // which returns a value, and no record
 		a.view = view{}
@@ -187,23 +279,31 @@ func (e entry) stepByOwner(op operation) (entry, answer) {
 	if e.holder != op.Claim || ended && (op.Verb == mark || op.Verb == extend) {
 		return e, answer{Error: "claim lost"}
 	}
+	if (e.stepUnclear() || e.holderUnsure) && slices.Contains([]verb{complete, fail, release, discard}, op.Verb) {
+		return e.interrupted(op.Now), answer{Error: "unknown"}
+	}
 	switch op.Verb {
+	case endStep:
+		if e.Step.finished() || ended && op.Verdict == onceward.StateUnknown {
+			return e, answer{Error: "claim lost"}
+		}
+		e = e.stepEnded(op.Verdict, op.ID, op.Now)
 	case complete:
-		e = e.become(onceward.StateCompleted, op.ID, op.Now)
+		e = e.attemptEnded(onceward.StateCompleted, op.ID, op.Now)
 	case fail:
-		e = e.become(onceward.StateFailed, op.ID, op.Now)
+		e = e.attemptEnded(onceward.StateFailed, op.ID, op.Now)
 	case discard, release:
-		if op.Verb == discard && !e.doubted && e.Run.Attempt == 1 {
+		if op.Verb == discard && !e.doubted && e.Run.Attempt == 1 && !e.tookStep() {
 			return entry{}, answer{}
 		}
 		e.holder = ""
-		e = e.become(onceward.StateRetryable, "", op.Now)
+		e = e.attemptEnded(onceward.StateRetryable, "", op.Now)
 	case abandon:
 		e = e.interrupted(op.Now)
 	case note:
-		e.Note = op.ID
+		e.Note, e.progressed = op.ID, true
 	case mark:
-		e.unmarked = false
+		e.unmarked, e.progressed = false, true
 	case extend:
 		e.deadline = op.Now + op.Lease
 	}

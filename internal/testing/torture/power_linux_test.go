@@ -54,7 +54,7 @@ func (m *machine) replayWithCuts(steps []step, n int) {
 func TestPowerCutsInEveryPhase(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode mode) {
 		m := newMachine(t, random(t), mode)
-		want := []string{phaseOpen, phaseRecover, phaseSweep, phaseBackup, phaseCompact}
+		want := []string{phaseOpen, phaseRecover, phaseSweep, phaseBackup, phaseCompact, phaseStep, phaseResume}
 		if mode == journaled {
 			want = append(want, phaseClose, phaseCheckpoint)
 		}

@@ -11,6 +11,19 @@ import (
 
 var errUnclear = errors.New("the provider did not answer")
 
+// errorFor returns the error with which work ends in a state.
+func errorFor(ending onceward.State, failure string) error {
+	switch ending {
+	case onceward.StateCompleted:
+		return nil
+	case onceward.StateFailed:
+		return onceward.Final(errors.New(failure))
+	case onceward.StateRetryable:
+		return onceward.Retryable(errUnclear)
+	}
+	return errUnclear
+}
+
 // request is one call by the service, with an ending chosen beforehand.
 func (s *service) request(rng *rand.Rand, key string) {
 	req := requestFor(key)
@@ -25,6 +38,8 @@ func (s *service) request(rng *rand.Rand, key string) {
 		err = s.byHand(rng, req, ending)
 	case classTx:
 		err = s.inTransaction(req, ending)
+	case classSteps:
+		err = s.inSteps(req)
 	default:
 		err = s.underDo(rng, req, ending)
 	}
@@ -59,15 +74,7 @@ func (s *service) underDo(rng *rand.Rand, req onceward.Request, ending onceward.
 		claim = c
 		s.act(rng, req.Key, c)
 		allow(req.Key, runOf(c), ending)
-		switch ending {
-		case onceward.StateCompleted:
-			return runOf(c).value(req.Key), nil
-		case onceward.StateFailed:
-			return "", onceward.Final(errors.New(runOf(c).failure()))
-		case onceward.StateRetryable:
-			return "", onceward.Retryable(errUnclear)
-		}
-		return "", errUnclear
+		return runOf(c).value(req.Key), errorFor(ending, runOf(c).failure())
 	})
 	failure, failed := errors.AsType[*onceward.FailedError](err)
 	switch {

@@ -31,9 +31,11 @@ func newSubject(t *rapid.T, root string, m mode, c *clocks) *subject {
 
 func TestStoreFollowsTheModel(t *testing.T) {
 	inBothModes(t, func(t *testing.T, m mode) {
-		root, keys := t.TempDir(), []string{"a/1", "a/2", "b/1"}
+		root, keys := scratch(t), []string{"a/1", "a/2", "b/1"}
 		rapid.Check(t, func(t *rapid.T) {
-			s, c, now := newSubject(t, root, m, newClocks()), &client{name: "c"}, 0
+			c := &client{name: "c", takesSteps: true, inStep: map[*onceward.Claim]func(string, error) error{}}
+			t.Cleanup(c.forgetClaims)
+			s, now := newSubject(t, root, m, newClocks()), 0
 			model := map[string]entry{}
 			everywhere := func(v verb) {
 				for _, key := range keys {
@@ -48,6 +50,9 @@ func TestStoreFollowsTheModel(t *testing.T) {
 					require.Equal(t, want, c.perform(s, op, claim))
 					model[op.Key] = next
 					m.count("operations checked against the model", 1)
+					if next.Step.State != 0 {
+						m.count("of those, operations that left a step "+next.Step.State.String(), 1)
+					}
 				}
 			}
 			t.Repeat(map[string]func(*rapid.T){
@@ -76,7 +81,7 @@ func TestStoreFollowsTheModel(t *testing.T) {
 					s.advance(time.Duration(units) * unit)
 					s.reboot()
 					s.open(t, rapid.SampledFrom([]mode{m, m, plain, journaled}).Draw(t, "mode"))
-					c.claims = nil
+					c.forgetClaims()
 					everywhere(restart)
 				},
 				"": func(t *rapid.T) {
@@ -112,7 +117,7 @@ func TestRetentionHoldsWhileClocksJump(t *testing.T) {
 	offsets := []time.Duration{0, unset, -year, -time.Hour, time.Hour, year, 100 * year}
 	spans := rapid.SampledFrom([]time.Duration{0, time.Minute, time.Hour, 5 * time.Hour})
 	inBothModes(t, func(t *testing.T, m mode) {
-		root := t.TempDir()
+		root := scratch(t)
 		rapid.Check(t, func(t *rapid.T) {
 			c := newClocks()
 			truth, uptime := c.wall, time.Duration(0)

@@ -34,6 +34,8 @@ var sizeLimits = []struct {
 	{names, "255", 255, inRequest(func(r *onceward.Request, n int) { r.OperationID = text(n) }), 0},
 	{names, "255", 255, inRequest(func(r *onceward.Request, n int) { r.Notes = map[string]string{text(n): ""} }), 0},
 	{names, "255", 255, inResolution(func(r *onceward.Resolution, n int) { r.By = text(n) }), 0},
+	{"A request's label; its input", "1,024", 1024, inRequest(func(r *onceward.Request, n int) { r.Label = text(n) }), 0},
+	{"A request's label; its input", "1 MiB", 1 << 20, inRequest(func(r *onceward.Request, n int) { r.Input = make([]byte, n) }), 0},
 	{"Notes on a record", "4,096", 4096, inRequest(func(r *onceward.Request, n int) { r.Notes = map[string]string{"a": text(n)} }), 0},
 	{"Notes on a record", "64", 64, inRequest(func(r *onceward.Request, n int) {
 		r.Notes = map[string]string{}

@@ -70,10 +70,16 @@ func (c *call) number(i int) int64 {
 	return n
 }
 
+// bytes decodes a string, in which strace has written each byte as \xNN. A life writes megabytes.
 func (c *call) bytes(i int) []byte {
-	b, err := hex.DecodeString(strings.ReplaceAll(strings.Trim(c.args[i], `"`), `\x`, ""))
-	if err != nil {
-		panic(fmt.Sprintf("argument %d of %s: %v", i, c.name, err))
+	text := strings.Trim(c.args[i], `"`)
+	digits := make([]byte, 0, len(text)/2)
+	for ; len(text) >= 4 && text[0] == '\\'; text = text[4:] {
+		digits = append(digits, text[2], text[3])
+	}
+	b, err := hex.AppendDecode(nil, digits)
+	if err != nil || text != "" {
+		panic(fmt.Sprintf("argument %d of %s is no string in hex, at %.20q: %v", i, c.name, text, err))
 	}
 	return b
 }
@@ -87,7 +93,7 @@ type step struct {
 // record runs one life to its end, with the faults given in strace's terms, and
 // returns its steps in the order in which they happened.
 func record(t *testing.T, p plan, faults ...string) []step {
-	file := filepath.Join(t.TempDir(), "trace")
+	file := filepath.Join(scratch(t), "trace")
 	defer os.Remove(file)
 	options := []string{"-o", file, "-xx", "-s", "268435456", "-e", "trace=" + modelled}
 	for _, fault := range faults {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -23,14 +24,21 @@ type volume struct {
 
 func (v *volume) path() string { return filepath.Join(v.dir, storeName) }
 
+// mountable has the names of the file systems that have been mounted once.
+var mountable sync.Map
+
 // onSmallVolumes runs a check in both modes on real file systems, where the machine lets it
-// mount them, and always under a limit on the size of files.
+// mount them, and always under a limit on the size of files. -short leaves out the file systems.
 func onSmallVolumes(t *testing.T, size int64, check func(*testing.T, mode, *volume)) {
 	inBothModes(t, func(t *testing.T, m mode) {
 		for name, prepare := range map[string]func(*testing.T, int64) *volume{"ext4": ext4, "tmpfs": tmpfs, "ulimit": limited} {
 			t.Run(name, func(t *testing.T) {
-				if name != "ulimit" && os.Getenv(apartVariable) == "" {
+				if _, known := mountable.Load(name); !known && name != "ulimit" && os.Getenv(apartVariable) == "" {
+					if testing.Short() {
+						t.Skip("-short mounts nothing")
+					}
 					prepare(t, 2<<20) // a child cannot skip
+					mountable.Store(name, true)
 				}
 				if apart(t) != "" {
 					useLimits(t, wal.DefaultLimits())
@@ -46,7 +54,7 @@ func tmpfs(t *testing.T, size int64) *volume {
 }
 
 func ext4(t *testing.T, size int64) *volume {
-	image := filepath.Join(t.TempDir(), "image")
+	image := filepath.Join(scratch(t), "image")
 	require.NoError(t, errors.Join(os.WriteFile(image, nil, 0o600), os.Truncate(image, size)))
 	if out, err := exec.CommandContext(t.Context(), "mkfs.ext4", "-q", "-m0", image).CombinedOutput(); err != nil {
 		t.Skipf("no ext4 volume can be made here: %v: %s", err, out)
@@ -78,7 +86,7 @@ func mount(t *testing.T, args ...string) *volume {
 
 // limited is full when the store's file may not become any longer.
 func limited(t *testing.T, size int64) *volume {
-	v := &volume{dir: t.TempDir()}
+	v := &volume{dir: scratch(t)}
 	t.Cleanup(limitFiles(t, uint64(size)))
 	v.fill = func() {
 		info, err := os.Stat(v.path())

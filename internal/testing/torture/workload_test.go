@@ -1,6 +1,7 @@
 package torture
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,7 +18,8 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/clock"
+	"github.com/onceward/onceward/internal/rig"
 )
 
 // planVariable turns the test binary into a service under load.
@@ -86,10 +89,12 @@ func childEnvironment(setting string) []string {
 type service struct {
 	plan
 	store       *onceward.Store
-	file        *filestore.Store
+	file        *rig.File
 	keys, steps atomic.Int64
-	chore       sync.Mutex
-	doomed      sync.Once
+	// skipped is the time that the clock has jumped, to end a resumer's backoff.
+	skipped atomic.Int64
+	chore   sync.Mutex
+	doomed  sync.Once
 }
 
 // serve is the child's main function.
@@ -106,7 +111,8 @@ func serve(text string) int {
 	}
 	opts := s.Mode.options()
 	opts.QuietPeriod = time.Nanosecond
-	opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: reconcile}
+	opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: reconcile, reconciledKind + "/*": reconcile}
+	opts.Resumers = map[string]onceward.Resumer{reconciledKind: onceward.Resume(s.resume), operatedKind: onceward.Resume(s.resume)}
 	for opens := 0; !s.done() && opens < 8; opens++ {
 		if s.phase(phaseOpen, func() error { return s.open(opts) }) == nil {
 			s.load(uint64(opens))
@@ -116,11 +122,17 @@ func serve(text string) int {
 	return 0
 }
 
-// open is onceward.Open, which hands over its driver just before it recovers.
+// open is onceward.Open, which hands over its driver just before it recovers. Its background
+// work is a chore, since few lives last as long as its timer takes.
 func (s *service) open(opts onceward.Options) (err error) {
 	defer say(event{Kind: end, Text: phaseRecover})
-	s.store, err = openFile(filepath.Join(s.Dir, storeName), opts, nil, func(file *filestore.Store) driver.Driver {
-		s.file = file
+	system := clock.System()
+	source := func() (time.Duration, time.Time) {
+		monotonic, wall := system()
+		skipped := time.Duration(s.skipped.Load())
+		return monotonic + skipped, wall.Add(skipped)
+	}
+	s.store, s.file, err = rig.Open(filepath.Join(s.Dir, storeName), opts, tuning(source), func(file *rig.File) driver.Driver {
 		if usage, err := file.Usage(context.Background()); err == nil && usage.Rows[driver.Running] > 0 {
 			s.begin(phaseRecover)
 		}
@@ -226,9 +238,10 @@ const (
 	classLeased = "leased" // by hand, on a lease that often ends first
 	classBrief  = "brief"  // soon overdue, and soon expired
 	classTx     = "tx"     // its effect is in the file, and commits with the record
+	classSteps  = "steps"  // its effects are in steps, and most have a resumer
 )
 
-var classes = []string{classPlain, classLeased, classBrief, classMarked, classTx, classBrief, classLeased}
+var classes = []string{classPlain, classLeased, classBrief, classMarked, classTx, classBrief, classLeased, classSteps}
 
 func keyName(n int64) string { return fmt.Sprintf("%s-%d", classes[n%int64(len(classes))], n) }
 
@@ -240,8 +253,9 @@ func classOf(key string) string {
 func scopeOf(key string) string { return fmt.Sprintf("%s/%d", classOf(key), hash(key)%3) }
 
 const (
-	// reconciledKind has a reconciler. The other kind waits for the operator.
+	// reconciledKind has a reconciler. The other kinds wait for the operator.
 	reconciledKind = "reconciled"
+	operatedKind   = "operated"
 	noteName       = "step"
 	briefTTL       = time.Millisecond
 )
@@ -258,6 +272,8 @@ func requestFor(key string) onceward.Request {
 		req.Timeout = time.Millisecond
 	case classTx:
 		req.Kind, req.MarksNoReturn = "", true // a crash before its commit leaves no effect
+	case classSteps:
+		req.Kind, req.InSteps, req.Input = cmp.Or(req.Kind, operatedKind), true, inputOf(key)
 	case classBrief:
 		req.TTL, req.Timeout = briefTTL, time.Microsecond
 	}
@@ -275,7 +291,12 @@ func (s *service) acknowledgeRecord(rec *onceward.Record) {
 	if err := sound(rec, s.WasFull); err != nil {
 		say(event{Kind: wrong, Key: rec.Key, Text: err.Error()})
 	}
-	if rec.State == onceward.StateCompleted || rec.State == onceward.StateFailed {
+	for _, step := range rec.Steps {
+		if isFinal(step.State) {
+			say(event{Kind: outcome, Key: rec.Key, Step: step.Name, Run: run{step.ID, step.Attempt}, State: step.State})
+		}
+	}
+	if isFinal(rec.State) {
 		acknowledge(rec.Key, lastRun(rec), rec.State)
 	}
 }
@@ -303,6 +324,9 @@ func verdictOn(rec *onceward.Record) onceward.Verdict {
 }
 
 func reconcile(_ context.Context, rec *onceward.Record) (onceward.Verdict, error) {
+	if rec.Step != nil {
+		return verdictOnStep(rec.Key, *rec.Step), nil
+	}
 	return verdictOn(rec), nil
 }
 
@@ -332,6 +356,7 @@ func (s *service) doChore(rng *rand.Rand, n int) {
 		_ = s.phase(phaseCompact, func() error { return s.store.Compact(ctx, func(_, _ int64) { meanwhile() }) })
 	case 3:
 		s.resolveSome(ctx)
+		s.resumeSome(ctx)
 	}
 }
 
@@ -355,7 +380,13 @@ func (s *service) resolveSome(ctx context.Context) {
 			return
 		}
 		left--
-		resolved, err := s.store.Resolve(ctx, onceward.Resolution{Scope: rec.Scope, Key: rec.Key, Revision: rec.Revision, Verdict: verdictOn(rec)})
+		r := onceward.Resolution{Scope: rec.Scope, Key: rec.Key, Revision: rec.Revision}
+		if i := slices.IndexFunc(rec.Steps, func(s onceward.StepRecord) bool { return s.State == onceward.StateUnknown }); i >= 0 {
+			r.Step, r.Verdict = rec.Steps[i].Name, verdictOnStep(rec.Key, rec.Steps[i])
+		} else {
+			r.Verdict = verdictOn(rec)
+		}
+		resolved, err := s.store.Resolve(ctx, r)
 		if s.expect(rec.Key, err, onceward.ErrChanged, onceward.ErrInProgress, onceward.ErrNotFound); err == nil {
 			s.acknowledgeRecord(resolved)
 		}

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package torture
+
+import "testing"
+
+func scratch(tb testing.TB) string { return tb.TempDir() }
