@@ -11,6 +11,15 @@ groups:
           summary: "{{ $value }} operations have an unknown outcome, and their retries are refused."
           runbook: docs/runbook.md#resolve-unknown-records
 
+      # Retries and resumers get an hour. A record is not counted while an attempt runs, so the rule
+      # looks back over ten minutes, and work that fails again and again does not make it flap.
+      - alert: OncewardUnfinishedWork
+        expr: max_over_time(onceward_unfinished_records[10m]) > 0 and max_over_time(onceward_oldest_unfinished_age_seconds[10m]) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} operations have begun and are not finished, the oldest for over an hour."
+          runbook: docs/runbook.md#finish-unfinished-work
+
       - alert: OncewardOverdueWork
         expr: onceward_oldest_overdue_age_seconds > 300
         labels: {severity: warning}

@@ -193,3 +193,20 @@ tests:
             exp_annotations:
               summary: A message has waited an hour for delivery.
               runbook: docs/runbook.md#clear-the-outbox
+
+  # An attempt runs at minute 70, and the work is finished at minute 81.
+  - interval: 1m
+    input_series:
+      - {series: 'onceward_unfinished_records{job="pay"}', values: 2x69 0 2x9 0x20}
+      - {series: 'onceward_oldest_unfinished_age_seconds{job="pay"}', values: 0+60x69 0 4260+60x9 0x20}
+    alert_rule_test:
+      - {alertname: OncewardUnfinishedWork, eval_time: 59m}
+      - alertname: OncewardUnfinishedWork
+        eval_time: 62m
+        exp_alerts: &unfinished
+          - exp_labels: {job: pay, severity: warning}
+            exp_annotations:
+              summary: 2 operations have begun and are not finished, the oldest for over an hour.
+              runbook: docs/runbook.md#finish-unfinished-work
+      - {alertname: OncewardUnfinishedWork, eval_time: 70m, exp_alerts: *unfinished}
+      - {alertname: OncewardUnfinishedWork, eval_time: 92m}

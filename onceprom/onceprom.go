@@ -61,6 +61,8 @@ func (e exporter) contents(st *onceward.Stats) {
 	e.gauge("overdue_records", "Running records that are past their time limit.", float64(st.Overdue))
 	e.gauge("oldest_unknown_age_seconds", "The longest that a record has been unknown.", st.OldestUnknown.Seconds())
 	e.gauge("oldest_overdue_age_seconds", "The longest that running work has been past its time limit.", st.OldestOverdue.Seconds())
+	e.gauge("unfinished_records", "Retryable records that have made progress or hold an input, and never expire.", float64(st.Unfinished))
+	e.gauge("oldest_unfinished_age_seconds", "The longest since an unfinished record was created.", st.OldestUnfinished.Seconds())
 	e.gauge("sweep_backlog_records", "Records that are due to be swept, up to a million.", float64(st.SweepBacklog))
 	e.gauge("file_size_bytes", "The store's size on disk.", float64(st.FileBytes))
 	e.gauge("used_bytes", "The part of the file that holds data.", float64(st.UsedBytes))
@@ -73,7 +75,7 @@ func (e exporter) contents(st *onceward.Stats) {
 func (e exporter) activity(st *onceward.Stats) {
 	labelled(e, prometheus.CounterValue, "requests_total", "Requests, by what they got.", "result", map[string]uint64{
 		"first_run": st.FirstRuns, "rerun": st.Reruns, "replay": st.Replays, "mismatch": st.Mismatches,
-		"in_progress": st.InProgressRefusals, "unknown": st.UnknownRefusals, "unavailable": st.UnavailableRefusals,
+		"in_progress": st.InProgressRefusals, "unknown": st.UnknownRefusals, "unavailable": st.UnavailableRefusals, "too_old": st.TooOldRefusals,
 	})
 	labelled(e, prometheus.CounterValue, "verdicts_total", "Verdicts of reconcilers and operators.", "verdict", map[string]uint64{
 		"completed": st.CompletedVerdicts, "failed": st.FailedVerdicts, "retryable": st.RetryableVerdicts,

@@ -95,6 +95,34 @@ retry_delay_seconds_sum 57600
 	assert.Empty(t, problems)
 }
 
+func TestUnfinishedWorkAndRequestsThatAreTooOldAreCounted(t *testing.T) {
+	h := oncetest.New(t, onceward.Options{})
+	order := func(key string, age time.Duration, afterCharge error) error {
+		req := onceward.Request{Scope: "acme", Key: key, Fingerprint: onceward.NoFingerprint, InSteps: true, Age: age}
+		_, _, err := onceward.Do(t.Context(), h.Store(), req, func(ctx context.Context, c *onceward.Claim) (int, error) {
+			charge, err := onceward.Step(ctx, c, "charge", func(context.Context, string) (int, error) { return 1, nil })
+			return charge, errors.Join(err, afterCharge)
+		})
+		return err
+	}
+	shows := func(lines ...string) {
+		t.Helper()
+		page := scrape(h.Store())
+		for _, line := range lines {
+			assert.Contains(t, page, "\nonceward_"+line+"\n")
+		}
+	}
+	require.Error(t, order("a", 0, errors.New("timed out")))
+	h.Advance(47 * time.Hour)
+	require.Error(t, order("b", 0, errors.New("timed out")))
+	h.Advance(time.Hour)
+	require.ErrorIs(t, order("c", 48*time.Hour, nil), onceward.ErrTooOld)
+	shows("unfinished_records 2", "oldest_unfinished_age_seconds 172800", `requests_total{result="too_old"} 1`)
+
+	require.NoError(t, order("a", 48*time.Hour, nil))
+	shows("unfinished_records 1", "oldest_unfinished_age_seconds 3600", `requests_total{result="too_old"} 1`)
+}
+
 func TestAStoreThatCannotBeReadIsDownAndNotEmpty(t *testing.T) {
 	store := oncetest.New(t, onceward.Options{}).Store()
 	require.NoError(t, store.Close())
