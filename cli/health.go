@@ -35,8 +35,10 @@ ONCEWARD_MONITOR_LISTEN. Without that, it asks the admin socket beside --db. It
 never opens the store, so a service that is not running is not healthy.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			flag := cmd.Flag("monitor-listen")
-			if err := setFromEnvironment(flag); err != nil {
-				return err
+			if !cmd.Flags().Changed("db") { // the command line wins
+				if err := setFromEnvironment(flag); err != nil {
+					return err
+				}
 			}
 			ctx, cancel := context.WithTimeout(cmd.Context(), limit)
 			defer cancel()

@@ -103,8 +103,7 @@ func (a *app) serveProxy(cmd *cobra.Command, db string, f *proxyFlags) (err erro
 		return err
 	}
 	defer func() { err = errors.Join(err, store.Close()) }()
-	// A store with no file is open to the other commands as it is.
-	if err := admin.Serve(store); err != nil && !errors.Is(err, errors.ErrUnsupported) {
+	if err := admin.Serve(store); err != nil {
 		return err
 	}
 	p, err := proxy.New(store, f.Config)
