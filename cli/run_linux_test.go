@@ -20,7 +20,7 @@ func TestNotEvenADaemonOutlivesAKilledOnceward(t *testing.T) {
 	t.Parallel()
 	needProgram(t, "setsid")
 	f := newStoreFile(t)
-	j := f.start(f.job("k", `(setsid sh -c 'echo $$; exec sleep 600' &); read -r line`))
+	j := f.start(f.job("k", `exec 3<&0; (setsid sh -c 'echo $$; exec cat' <&3 &); read -r line`))
 	daemon := j.pids()[0]
 	require.NoError(t, j.Process.Kill())
 	f.awaitUnknown("k")
