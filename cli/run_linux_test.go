@@ -68,19 +68,23 @@ func TestACommandCanUseTheTerminal(t *testing.T) {
 func TestCtrlCReachesACommandOnce(t *testing.T) {
 	t.Parallel()
 	f := newStoreFile(t)
-	j := f.startOnTerminal(f.job("k", `trap 'echo int >>runs; echo interrupted' INT; trap 'exit 0' USR1; sleep 600 >&- 2>&- & echo $!; while :; do wait; done`))
+	j := f.startOnTerminal(f.job("k", `trap 'echo int >>runs' INT; trap 'echo passed on' USR2; trap 'exit 0' USR1; sleep 600 >&- 2>&- & echo $!; while :; do wait; done`))
 	child := j.pids()[0]
 	t.Cleanup(func() { _ = syscall.Kill(child, syscall.SIGKILL) })
 	// Stopped, onceward would pass its own copy on after the command has dealt with the terminal's.
 	require.NoError(t, j.Process.Signal(syscall.SIGSTOP))
-	_, err := j.in.Write([]byte{3})
+	_, err := syscall.Wait4(j.Process.Pid, nil, syscall.WUNTRACED, nil)
+	require.NoError(t, err)
+	_, err = j.in.Write([]byte{3})
 	require.NoError(t, err)
 	require.Eventually(t, func() bool {
 		runs, _ := os.ReadFile(filepath.Join(j.Dir, "runs"))
 		return len(runs) > 0
 	}, time.Minute, time.Millisecond)
 	require.NoError(t, j.Process.Signal(syscall.SIGCONT))
-	j.awaitLog("interrupted")
+	// A signal that has come through shows that onceward has dealt with the earlier one.
+	require.NoError(t, j.Process.Signal(syscall.SIGUSR2))
+	j.awaitLog("passed on")
 	require.NoError(t, j.Process.Signal(syscall.SIGUSR1))
 	require.NoError(t, j.Wait())
 	assert.Equal(t, []string{"int"}, strings.Fields(f.runs()))

@@ -99,7 +99,7 @@ func startInheriting(cmd *exec.Cmd, files ...*os.File) error {
 		if err != nil {
 			return fmt.Errorf("copying a descriptor: %w", err)
 		}
-		defer unix.Close(fd) //nolint:errcheck // it is a copy
+		defer unix.Close(fd)
 		cmd.Args = append(cmd.Args, strconv.Itoa(fd))
 	}
 	return cmd.Start()
