@@ -212,9 +212,10 @@ const (
 	AuditAcceptGap AuditAction = driver.AuditAcceptGap
 	// AuditRepair is a [Store.Repair] that found damage. It counts what was lost.
 	AuditRepair AuditAction = driver.AuditRepair
-	// AuditOutboxRetry and AuditOutboxDrop are one batch of those actions on messages.
+	// AuditOutboxRetry is one batch of messages that were retried.
 	AuditOutboxRetry AuditAction = driver.AuditOutboxRetry
-	AuditOutboxDrop  AuditAction = driver.AuditOutboxDrop
+	// AuditOutboxDrop is one batch of messages that were dropped.
+	AuditOutboxDrop AuditAction = driver.AuditOutboxDrop
 )
 
 // AuditEntry says who did what to a store. It never holds a response.
