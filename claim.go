@@ -295,6 +295,13 @@ func (c *Claim) settle(ctx context.Context, o outcome) error {
 	ctx = context.WithoutCancel(ctx)
 	var from record
 	err := c.update(ctx, c.settling(o, &from))
+	if errors.Is(err, errStepUnclear) {
+		// The step may have had its verdict since this claim last saw the record.
+		if stored, readErr := c.store.read(ctx, c.id); readErr == nil && stored.heldBy(c.fence) && stored.revision != c.rec.revision {
+			c.rec = stored
+			err = c.update(ctx, c.settling(o, &from))
+		}
+	}
 	overruled := errors.Is(err, errStepUnclear)
 	if overruled {
 		o = outcome{state: StateUnknown, cause: "the work ended while the outcome of a step was not known"}

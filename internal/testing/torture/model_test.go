@@ -106,8 +106,6 @@ type entry struct {
 	// progressed means that there was a note or a mark, or that the step may have had its effect.
 	progressed          bool
 	inSteps, repeatable bool
-	// holderUnsure means that the step was unclear at the holder's last write. It hears of no verdict until its next.
-	holderUnsure bool
 }
 
 func (e entry) unfinished() bool { return e.State == onceward.StateRetryable && e.progressed }
@@ -191,11 +189,7 @@ func (e entry) noticed(now int) entry {
 func (e entry) step(op operation) (entry, answer) {
 	e = e.aged(op.Now)
 	if op.Claim != "" {
-		next, a := e.stepByOwner(op)
-		if a.Error != "claim lost" {
-			next.holderUnsure = next.stepUnclear()
-		}
-		return next, a
+		return e.stepByOwner(op)
 	}
 	e = e.noticed(op.Now)
 	switch {
@@ -262,7 +256,6 @@ func (e entry) stepByRequest(op operation) (entry, answer) {
 			}
 			a.Step = stepView{State: e.Step.State, Body: e.Step.Body}
 		}
-		e.holderUnsure = e.stepUnclear()
 		return e.become(onceward.StateRunning, "", op.Now), a
 	}
 	if op.Verb == transact { // which returns a value, and no record
@@ -279,7 +272,7 @@ func (e entry) stepByOwner(op operation) (entry, answer) {
 	if e.holder != op.Claim || ended && (op.Verb == mark || op.Verb == extend) {
 		return e, answer{Error: "claim lost"}
 	}
-	if (e.stepUnclear() || e.holderUnsure) && slices.Contains([]verb{complete, fail, release, discard}, op.Verb) {
+	if e.stepUnclear() && slices.Contains([]verb{complete, fail, release, discard}, op.Verb) {
 		return e.interrupted(op.Now), answer{Error: "unknown"}
 	}
 	switch op.Verb {

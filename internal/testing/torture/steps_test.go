@@ -85,7 +85,7 @@ func (s *service) inSteps(req onceward.Request) error {
 // resume is the resumer.
 func (s *service) resume(ctx context.Context, c *onceward.Claim, input []byte) (string, error) {
 	key, _, _ := strings.Cut(string(input), " ")
-	if string(input) != string(inputOf(key)) || input == nil {
+	if string(input) != string(inputOf(key)) || len(input) == 0 {
 		say(event{Kind: wrong, Key: key, Text: fmt.Sprintf("lost input: a resumer was given %.80q", input)})
 	}
 	s.begin(phaseResume)
