@@ -88,9 +88,9 @@ func (d *crashDriver) placesAround(ctx context.Context, s *driver.Swap) (before,
 func (d *crashDriver) archives(row *driver.Row) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if strings.HasPrefix(row.ID.Scope, ownScopes) {
+	if strings.HasPrefix(row.Scope, ownScopes) {
 		if row.State == driver.Completed {
-			d.unnamed = append(d.unnamed, row.ID.Key)
+			d.unnamed = append(d.unnamed, row.Key)
 		}
 		return true
 	}
