@@ -69,7 +69,7 @@ type handler struct {
 func (h *handler) Run(ctx context.Context) oncerpc.Result {
 	h.res, h.err = h.next(ctx, h.req)
 	if h.err != nil {
-		return oncerpc.Result{Err: h.err, Status: toStatus(h.err)}
+		return oncerpc.Result{Err: h.err, Status: toStatus(h.err), PassedOn: connect.IsWireError(h.err)}
 	}
 	message, _ := h.res.Any().(proto.Message)
 	return oncerpc.Result{Message: message}

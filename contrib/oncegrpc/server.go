@@ -5,6 +5,7 @@ package oncegrpc
 import (
 	"context"
 	"errors"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -74,7 +75,7 @@ func (h *handler) Run(ctx context.Context) oncerpc.Result {
 	res, err := h.next(ctx, h.req)
 	h.res, h.err = res, unmarked(err)
 	if err != nil {
-		return oncerpc.Result{Err: err, Status: sentStatus(h.err).Proto()}
+		return oncerpc.Result{Err: err, Status: sentStatus(h.err).Proto(), PassedOn: reflect.TypeOf(h.err) != plainStatus}
 	}
 	message, _ := res.(proto.Message)
 	return oncerpc.Result{Message: message}
@@ -84,6 +85,10 @@ func (h *handler) Metadata() (oncerpc.Metadata, oncerpc.Metadata) {
 	header, trailer := h.held.snapshot()
 	return toWire(header), toWire(trailer)
 }
+
+// plainStatus is the type of the errors that package status makes. gRPC also sends a status that
+// is wrapped, or is inside a client library's error, and those are as a rule another server's.
+var plainStatus = reflect.TypeOf(status.Error(codes.Unknown, ""))
 
 // unmarked takes onceward.Retryable or onceward.Final off a status. gRPC would make the whole
 // text of the wrapped error the status's message, its code included.

@@ -77,10 +77,7 @@ func (a *attempt) settle(ctx context.Context) error {
 	}
 
 	state := a.outcome(a.call, a.result, progress.NoReturn)
-	switch {
-	case state == onceward.StateRetryable && turnsAway(a.result.Status):
-		return a.claim.Discard(ctx)
-	case state == onceward.StateRetryable, state == onceward.StateUnknown:
+	if state == onceward.StateRetryable || state == onceward.StateUnknown {
 		return a.claim.Settle(ctx, state, onceward.Response{}, a.result.Err)
 	}
 	reply := &Reply{Message: a.result.Message, Status: a.result.Status}
@@ -113,8 +110,9 @@ func (g *Guard) outcome(call *Call, result Result, noReturn bool) onceward.State
 		}
 	}
 	state := judge(result.Status)
-	if state == onceward.StateRetryable && noReturn {
-		return onceward.StateUnknown // a code says that nothing happened only of a handler that has not said otherwise
+	if state == onceward.StateRetryable && (noReturn || result.PassedOn) {
+		// A status says that nothing happened only of the server that made it, unless that has said otherwise.
+		return onceward.StateUnknown
 	}
 	return state
 }
@@ -196,5 +194,5 @@ func refuseMismatch(part string) *Reply {
 }
 
 func (a *attempt) logError(message string, err error) {
-	a.opts.Logger.Error(message, "scope", a.req.Scope, "key", a.req.Key, "method", a.call.Method, "error", fmt.Sprint(err))
+	a.log.Error(message, "scope", a.req.Scope, "key", a.req.Key, "method", a.call.Method, "error", fmt.Sprint(err))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
 	"time"
 
@@ -24,6 +25,7 @@ import (
 type Guard struct {
 	store *onceward.Store
 	opts  Options
+	log   *slog.Logger
 }
 
 // NewGuard returns a guard. A bad option gets an error that matches [onceward.ErrInvalid].
@@ -45,7 +47,7 @@ func NewGuard(store *onceward.Store, opts Options) (*Guard, error) {
 			return nil, err
 		}
 	}
-	return &Guard{store: store, opts: opts}, nil
+	return &Guard{store: store, opts: opts, log: store.Options().Logger}, nil
 }
 
 // A Handler is the rest of a library's chain of interceptors, for one call.
@@ -62,6 +64,8 @@ type Result struct {
 	// Err is its error, and Status is what its library would send for that.
 	Err    error
 	Status *status.Status
+	// PassedOn means that the status may be that of a call which the handler made.
+	PassedOn bool
 }
 
 // A Reply is what to send in place of a handler's result: a message, or else a status.

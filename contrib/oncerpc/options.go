@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -69,9 +68,6 @@ type Options struct {
 	// Methods has what is particular to single methods, by their full names, such as
 	// "/shop.v1.Payments/Charge".
 	Methods map[string]MethodOptions
-
-	// Logger is told why the store failed a call. Default: [slog.Default].
-	Logger *slog.Logger
 }
 
 // MethodOptions configures one method. The zero value suits any.
@@ -138,7 +134,6 @@ func (o Options) checked() (Options, error) {
 		o.Methods[name] = method
 	}
 	o.Wait = cmp.Or(o.Wait, defaultWait)
-	o.Logger = cmp.Or(o.Logger, slog.Default())
 	return o, nil
 }
 

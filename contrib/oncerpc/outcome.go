@@ -12,33 +12,28 @@ import (
 	"github.com/onceward/onceward"
 )
 
-// states says what a handler's error does to its record. The codes that are missing leave it
-// unknown, since each can follow finished work: RESOURCE_EXHAUSTED, for one, is also what a
-// reply over the size limit becomes. Package oncehttp judges gRPC responses alike.
-var states = map[code.Code]onceward.State{
-	code.Code_INVALID_ARGUMENT:    onceward.StateFailed,
-	code.Code_NOT_FOUND:           onceward.StateFailed,
-	code.Code_ALREADY_EXISTS:      onceward.StateFailed,
-	code.Code_FAILED_PRECONDITION: onceward.StateFailed,
-	code.Code_ABORTED:             onceward.StateFailed,
-	code.Code_OUT_OF_RANGE:        onceward.StateFailed,
-	code.Code_UNIMPLEMENTED:       onceward.StateFailed,
-	code.Code_PERMISSION_DENIED:   onceward.StateRetryable,
-	code.Code_UNAUTHENTICATED:     onceward.StateRetryable,
+// refusing has the codes that leave a record failed. The others leave it unknown, since each can
+// follow finished work: RESOURCE_EXHAUSTED, for one, is also what a reply over the size limit becomes.
+//
+// A denial does not free the key, as it does in package oncehttp. Callers are authenticated before
+// the guard, so it may well be another server's, to a call that the handler made after its effect.
+var refusing = []code.Code{
+	code.Code_INVALID_ARGUMENT, code.Code_NOT_FOUND, code.Code_ALREADY_EXISTS, code.Code_FAILED_PRECONDITION,
+	code.Code_ABORTED, code.Code_OUT_OF_RANGE, code.Code_UNIMPLEMENTED, code.Code_PERMISSION_DENIED, code.Code_UNAUTHENTICATED,
 }
 
 // judge returns the state that an error's status stands for.
 func judge(st *status.Status) onceward.State {
-	state, listed := states[codeOf(st)]
+	refuses := slices.Contains(refusing, codeOf(st))
 	switch {
 	case ReasonOf(st) != "":
 		// It is another guard's refusal, passed on. It says nothing of this handler's own
 		// effects, and may mean that the other's work has run.
 		return onceward.StateUnknown
-	case invitesRetry(st) && (listed || codeOf(st) == code.Code_RESOURCE_EXHAUSTED):
+	case invitesRetry(st) && (refuses || codeOf(st) == code.Code_RESOURCE_EXHAUSTED):
 		return onceward.StateRetryable
-	case listed:
-		return state
+	case refuses:
+		return onceward.StateFailed
 	}
 	return onceward.StateUnknown
 }
@@ -47,9 +42,6 @@ func judge(st *status.Status) onceward.State {
 func invitesRetry(st *status.Status) bool {
 	return readDetail(st, &errdetails.RetryInfo{}) || readDetail(st, &errdetails.QuotaFailure{})
 }
-
-// turnsAway reports whether the handler refused the caller, and so never looked at the request.
-func turnsAway(st *status.Status) bool { return states[codeOf(st)] == onceward.StateRetryable }
 
 func codeOf(st *status.Status) code.Code { return code.Code(st.GetCode()) }
 

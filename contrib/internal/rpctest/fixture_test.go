@@ -161,7 +161,6 @@ func start(t *testing.T, p pair, c config) *rig {
 		c.guard.Scope = oncerpc.SharedScope
 	}
 	c.store.Logger = slog.New(slog.DiscardHandler)
-	c.guard.Logger = c.store.Logger
 
 	var err error
 	r.store = c.opened

@@ -12,11 +12,13 @@ import (
 	"testing"
 	"time"
 
+	"connectrpc.com/connect"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/genproto/googleapis/rpc/status"
+	grpcstatus "google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/onceward/onceward"
@@ -40,9 +42,8 @@ var codeStates = map[code.Code]onceward.State{
 	code.Code_INVALID_ARGUMENT: onceward.StateFailed, code.Code_NOT_FOUND: onceward.StateFailed,
 	code.Code_ALREADY_EXISTS: onceward.StateFailed, code.Code_FAILED_PRECONDITION: onceward.StateFailed,
 	code.Code_ABORTED: onceward.StateFailed, code.Code_OUT_OF_RANGE: onceward.StateFailed,
-	code.Code_UNIMPLEMENTED: onceward.StateFailed,
-
-	code.Code_PERMISSION_DENIED: absent, code.Code_UNAUTHENTICATED: absent,
+	code.Code_UNIMPLEMENTED: onceward.StateFailed, code.Code_PERMISSION_DENIED: onceward.StateFailed,
+	code.Code_UNAUTHENTICATED: onceward.StateFailed,
 
 	code.Code_CANCELLED: onceward.StateUnknown, code.Code_UNKNOWN: onceward.StateUnknown,
 	code.Code_DEADLINE_EXCEEDED: onceward.StateUnknown, code.Code_RESOURCE_EXHAUSTED: onceward.StateUnknown,
@@ -60,7 +61,7 @@ func TestTheHandlersCodeDecidesItsRecord(t *testing.T) {
 			assert.Equal(t, c, r.send(chargeMethod, req, nil).code())
 			assert.Equal(t, want, r.state(c.String()), c)
 			retry := r.send(chargeMethod, req, nil)
-			assert.Equal(t, want == absent, r.runs.Load() == before+2, "%v: whether the retry ran", c)
+			assert.Equal(t, before+1, r.runs.Load(), "%v: the retry must not run", c)
 			if want == onceward.StateUnknown {
 				refused(t, retry, oncerpc.ReasonOutcomeUnknown, code.Code_UNKNOWN)
 			} else {
@@ -75,6 +76,9 @@ func TestTheHTTPMiddlewareJudgesEachCodeAlike(t *testing.T) {
 	guard, err := oncehttp.Middleware(r.store, oncehttp.Options{Scope: oncehttp.SharedScope})
 	require.NoError(t, err)
 	for c, want := range codeStates {
+		if c == code.Code_UNAUTHENTICATED || c == code.Code_PERMISSION_DENIED {
+			want = absent // the middleware stands in front of the interceptors that authenticate
+		}
 		req := httptest.NewRequest(http.MethodPost, chargeMethod, nil)
 		req.Header.Set("Idempotency-Key", c.String())
 		guard(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
@@ -103,7 +107,6 @@ func TestDetailsDeclarationsAndThePolicyComeBeforeTheCode(t *testing.T) {
 		opts    oncerpc.Options
 		want    onceward.State
 	}{
-		"a rate limit":   {handler: failFirst(newStatus(code.Code_RESOURCE_EXHAUSTED, later)), want: onceward.StateRetryable},
 		"a quota":        {handler: failFirst(newStatus(code.Code_RESOURCE_EXHAUSTED, &errdetails.QuotaFailure{})), want: onceward.StateRetryable},
 		"a passing lock": {handler: failFirst(newStatus(code.Code_ABORTED, later)), want: onceward.StateRetryable},
 		"an outage":      {handler: failFirst(newStatus(code.Code_UNAVAILABLE, later)), want: onceward.StateUnknown},
@@ -113,7 +116,6 @@ func TestDetailsDeclarationsAndThePolicyComeBeforeTheCode(t *testing.T) {
 		},
 		"before the point of no return": {failFirst(newStatus(code.Code_INTERNAL)), declares, onceward.StateRetryable},
 		"after it":                      {marked(failFirst(newStatus(code.Code_INTERNAL))), declares, onceward.StateUnknown},
-		"denied after it":               {handler: marked(failFirst(newStatus(code.Code_PERMISSION_DENIED))), want: onceward.StateUnknown},
 		"a rate limit after it":         {handler: marked(failFirst(newStatus(code.Code_RESOURCE_EXHAUSTED, later))), want: onceward.StateUnknown},
 		"a policy":                      {failFirst(newStatus(code.Code_INTERNAL)), policy(onceward.StateFailed), onceward.StateFailed},
 		"a policy that defers":          {failFirst(newStatus(code.Code_NOT_FOUND)), policy(0), onceward.StateFailed},
@@ -123,6 +125,42 @@ func TestDetailsDeclarationsAndThePolicyComeBeforeTheCode(t *testing.T) {
 		r.charge("k")
 		assert.Equal(t, tc.want, r.state("k"), name)
 	}
+}
+
+// A googleError has its status as the errors of Google's client libraries do.
+type googleError struct{ error }
+
+func (e googleError) GRPCStatus() *grpcstatus.Status { return grpcstatus.Convert(e.error) }
+
+// The handler may have had its effect before the call that met the limit.
+func TestAnotherServersRateLimitDoesNotFreeTheKey(t *testing.T) {
+	t.Parallel()
+	limited := grpcstatus.ErrorProto(newStatus(code.Code_RESOURCE_EXHAUSTED, &errdetails.RetryInfo{}))
+	detail, err := connect.NewErrorDetail(&errdetails.RetryInfo{})
+	require.NoError(t, err)
+	received := connect.NewWireError(connect.CodeResourceExhausted, errors.New("slow down"))
+	received.AddDetail(detail)
+
+	for name, tc := range map[string]struct {
+		library string
+		err     error
+	}{
+		"wrapped":          {"grpc", fmt.Errorf("posting to the ledger: %w", limited)},
+		"a client library": {"grpc", googleError{limited}},
+		"from the wire":    {"connect", received},
+	} {
+		r := start(t, pairs[tc.library], config{handler: func(context.Context, *invocation) (*payment, error) { return nil, tc.err }})
+		assert.Equal(t, code.Code_RESOURCE_EXHAUSTED, r.charge("k").code(), name)
+		assert.Equal(t, oncerpc.ReasonOutcomeUnknown, r.charge("k").reason, name)
+	}
+}
+
+func TestTheHandlersOwnRateLimitLetsTheRetryRun(t *testing.T) {
+	forEachPair(t, func(t *testing.T, p pair) {
+		r := start(t, p, config{handler: failFirst(newStatus(code.Code_RESOURCE_EXHAUSTED, &errdetails.RetryInfo{}))})
+		assert.Equal(t, code.Code_RESOURCE_EXHAUSTED, r.charge("k").code())
+		paid(t, r.charge("k"), "payment-2")
+	})
 }
 
 func TestRetryableAndFinalKeepTheHandlersStatus(t *testing.T) {
