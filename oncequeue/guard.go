@@ -7,10 +7,12 @@ import (
 	"log/slog"
 	"runtime/debug"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/adapter"
 	"github.com/onceward/onceward/internal/redact"
 	"github.com/onceward/onceward/internal/uuid"
 )
@@ -50,6 +52,18 @@ func (g *Guard) Bind(subscription string) error {
 	return nil
 }
 
+// FirstSubscribed returns when the first subscription was made through which a guard with this Scope
+// and Kind read a source, such as a stream. The first call stores its own created, for ever.
+// Any other subscription delivers what may have been handled already: see Delivery.FirstDelivered.
+func (g *Guard) FirstSubscribed(ctx context.Context, source string, created time.Time) (time.Time, error) {
+	req := onceward.Request{
+		Scope: onceward.JoinScope(g.opts.Scope, g.opts.Kind, "subscriptions"), Key: source, Kind: "subscription",
+		Fingerprint: onceward.NoFingerprint, TTL: onceward.Forever, MarksNoReturn: true,
+	}
+	first, _, err := onceward.Do(ctx, g.store, req, func(context.Context, *onceward.Claim) (time.Time, error) { return created, nil })
+	return first, err
+}
+
 // Handler does the work that a message asks for. Its error means what that of work under
 // [onceward.Do] does, and a panic counts as an unmarked error. The message is its own copy.
 type Handler func(ctx context.Context, claim *onceward.Claim, m *Message) error
@@ -62,9 +76,9 @@ type Delivery struct {
 	Message
 	// Try counts the message's tries, this one included, if that is known. It sets the delay.
 	Try int
-	// FirstDelivered is set for a redelivery, to a time that its first delivery cannot have
-	// preceded. If that is longer ago than the retention and there is no record, the message may
-	// have been handled and forgotten, so it is held for a verdict. Leave it zero for a first
+	// FirstDelivered is set for what may be a redelivery, to a time that its first delivery cannot
+	// have preceded. If that is longer ago than the retention and there is no record, the message
+	// may have been handled and forgotten, so it is held for a verdict. Leave it zero for a first
 	// delivery: a backlog is handled whatever its age.
 	FirstDelivered time.Time
 }
@@ -165,14 +179,14 @@ type result struct {
 }
 
 var (
-	errNoKey      = invalid("the message has no ID; have its publisher set one, or choose a key with Options.Key")
+	errNoKey      = invalid("the message has no ID, or a placeholder that others would share; have its publisher set one, or choose a key with Options.Key")
 	errForgotten  = errors.New("the message is redelivered after the retention, so it may have been handled and its record expired")
 	errOwnOutcome = errors.New("the handler settled its own claim, and the record is not completed")
 )
 
 // run starts the work if the store allows, and completes its record with the body that it returns.
 func (g *Guard) run(ctx context.Context, req onceward.Request, work func(context.Context, *onceward.Claim) ([]byte, error)) result {
-	if req.Key == "" {
+	if strings.TrimSpace(req.Key) == "" || adapter.IsPlaceholderKey(req.Key) {
 		return result{action: onceward.DeadLetter, err: errNoKey}
 	}
 	var (

@@ -183,6 +183,10 @@ func TestAMessageWithNoUsableKeyIsADeadLetter(t *testing.T) {
 	d.ID = ""
 	s.expect(onceward.DeadLetter, d)
 	assert.Contains(t, s.letters[1].Reason, "Options.Key")
+	// Of the messages that shared such a key and a body, all but one would be dropped.
+	for _, d.ID = range []string{" ", "undefined", "order-None", "00000000-0000-0000-0000-000000000000"} {
+		s.expect(onceward.DeadLetter, d)
+	}
 
 	s.opts.Key = func(_ context.Context, m *oncequeue.Message) string { return m.Header["Trace"][0] }
 	s.opts.Label = func(*oncequeue.Message) string { return "x" + strings.Repeat("é", onceward.MaxLabelBytes) }
@@ -219,9 +223,22 @@ func TestDelaysDoubleUpToTheLongest(t *testing.T) {
 	assert.Equal(t, onceward.Forever, s.deliver(d).Delay)
 }
 
+func TestAMessageIsRememberedForAsLongAsABrokerUsuallyKeepsIt(t *testing.T) {
+	const day = 24 * time.Hour
+	for storeTTL, want := range map[time.Duration]time.Duration{0: 14 * day, 30 * day: 30 * day} {
+		t.Run(want.String(), func(t *testing.T) {
+			s := newShop(t, onceward.Options{TTL: storeTTL})
+			s.expect(onceward.Acknowledge, order("seven"))
+			s.Advance(want - time.Hour)
+			s.expect(onceward.Acknowledge, order("seven")) // the topic is rewound
+			assert.Equal(t, 1, s.runs)
+		})
+	}
+}
+
 func TestARedeliveryThatMayHaveBeenForgottenWaitsForAVerdict(t *testing.T) {
 	s := newShop(t, onceward.Options{})
-	s.opts.InSteps, s.opts.KeepHeld = true, true
+	s.opts.InSteps, s.opts.KeepHeld, s.opts.TTL = true, true, 24*time.Hour
 	d := order("seven")
 	s.expect(onceward.Acknowledge, d)
 	operationID := s.record().OperationID

@@ -35,7 +35,8 @@ type Options struct {
 	InSteps bool
 
 	// Key returns what tells a message from all others. It must be the same for each
-	// delivery. The default is the message's ID. A message with no key is a dead letter.
+	// delivery. The default is the message's ID. A message with no key, or with a placeholder
+	// such as "undefined", is a dead letter.
 	Key func(context.Context, *Message) string
 	// Fingerprint stands for what a message asks. A message that has another's key and not
 	// its fingerprint is a dead letter. The default covers the subject and the body, as JSON
@@ -45,17 +46,25 @@ type Options struct {
 	// default is the subject.
 	Label func(*Message) string
 
-	// TTL is how long a handled message is remembered, and Timeout is the handler's time
-	// limit. The defaults are the store's.
-	TTL, Timeout time.Duration
+	// TTL is how long a handled message is remembered. The default is 14 days, or the store's
+	// if that is longer. A longer one takes more disk, and a message that is published or
+	// delivered afresh after it runs again.
+	TTL time.Duration
+	// Timeout is the handler's time limit. The default is the store's.
+	Timeout time.Duration
 	// MinDelay is the wait before a message's second try. It doubles with each try, up to
 	// MaxDelay. The defaults are a second and a minute. Longer delays cost the store and the
 	// broker less, and a message waits that much longer after its verdict.
 	MinDelay, MaxDelay time.Duration
 }
 
+// defaultTTL is the longest that SQS keeps a message, and that Kafka does by default: a week in
+// an open segment, and another after that. Watermill cannot tell that a topic has been rewound.
+const defaultTTL = 14 * 24 * time.Hour
+
 // prepare checks the options and fills in their defaults.
 func (o *Options) prepare(store *onceward.Options) error {
+	o.TTL = cmp.Or(o.TTL, max(store.TTL, defaultTTL))
 	o.MinDelay = cmp.Or(o.MinDelay, min(time.Second, cmp.Or(o.MaxDelay, time.Second)))
 	o.MaxDelay = cmp.Or(o.MaxDelay, max(time.Minute, o.MinDelay))
 	switch {

@@ -36,6 +36,8 @@ const (
 	errorPause = time.Second
 	// maxCheckInterval is the longest time between two looks at the consumer's configuration.
 	maxCheckInterval = 10 * time.Second
+	// createdDrift is how far a restart of the server may move the time at which a consumer was made.
+	createdDrift = time.Second
 )
 
 // Consume passes the consumer's messages to the handler, as many at once as there are workers.
@@ -61,6 +63,9 @@ func Consume(ctx context.Context, guard *oncequeue.Guard, consumer jetstream.Con
 	}
 	info := s.info.Load()
 	if err := guard.Bind(info.Stream + "/" + info.Name); err != nil {
+		return err
+	}
+	if err := s.findFirstConsumer(ctx); err != nil {
 		return err
 	}
 
@@ -95,6 +100,35 @@ type subscription struct {
 	handle   oncequeue.Handler
 	// info is the last that passed checkConsumer.
 	info atomic.Pointer[jetstream.ConsumerInfo]
+	// firstCreated is when the first consumer was made that the guard read this stream through.
+	firstCreated time.Time
+}
+
+// findFirstConsumer sets firstCreated. It waits for a store that is unavailable, until ctx ends.
+func (s *subscription) findFirstConsumer(ctx context.Context) error {
+	info := s.info.Load()
+	for {
+		first, err := s.guard.FirstSubscribed(ctx, info.Stream, info.Created)
+		switch {
+		case errors.Is(err, onceward.ErrClosed):
+			return err
+		case onceward.Triage(err) != onceward.Redeliver:
+			s.firstCreated = first // if the record is damaged this is zero, and no consumer is the first
+			return nil
+		case errors.Is(err, onceward.ErrUnavailable) && ctx.Err() == nil:
+			s.guard.Logger().Warn("onceward: consuming waits for the store", "error", err.Error())
+		}
+		if !sleep(ctx, errorPause) {
+			return nil
+		}
+	}
+}
+
+// mayHaveBeenHandled reports whether this consumer, or one before it, can have delivered a message already.
+func (s *subscription) mayHaveBeenHandled(meta *jetstream.MsgMetadata) bool {
+	created := s.info.Load().Created
+	isFirst := created.Sub(s.firstCreated).Abs() < createdDrift
+	return meta.NumDelivered > 1 || !isFirst && meta.Timestamp.Before(created)
 }
 
 // refresh reads and checks the consumer's configuration.
@@ -172,7 +206,7 @@ func (s *subscription) deliver(ctx context.Context, msg jetstream.Msg) error {
 	if err != nil {
 		return fmt.Errorf("reading a message's metadata: %w", err)
 	}
-	out := s.outcome(ctx, msg, newDelivery(msg, meta))
+	out := s.outcome(ctx, msg, s.newDelivery(msg, meta))
 	switch out.Action {
 	case onceward.Acknowledge:
 		err = msg.DoubleAck(context.WithoutCancel(ctx))
@@ -224,12 +258,12 @@ func (s *subscription) extend(msg jetstream.Msg) (stop func()) {
 	}
 }
 
-func newDelivery(msg jetstream.Msg, meta *jetstream.MsgMetadata) oncequeue.Delivery {
+func (s *subscription) newDelivery(msg jetstream.Msg, meta *jetstream.MsgMetadata) oncequeue.Delivery {
 	d := oncequeue.Delivery{
 		Message: oncequeue.Message{ID: messageID(msg.Headers(), meta), Subject: msg.Subject(), Header: msg.Headers(), Body: msg.Data()},
 		Try:     int(min(meta.NumDelivered, math.MaxInt16)),
 	}
-	if meta.NumDelivered > 1 {
+	if s.mayHaveBeenHandled(meta) {
 		d.FirstDelivered = meta.Timestamp
 	}
 	return d

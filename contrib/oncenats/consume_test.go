@@ -3,6 +3,7 @@ package oncenats_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -192,6 +193,48 @@ func TestAnOldBacklogRunsAndAnOldRedeliveryWaitsForAVerdict(t *testing.T) {
 	assert.Empty(t, s.letters())
 }
 
+func TestAConsumerThatIsMadeAnewDoesNotRepeatWhatWasForgotten(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	s.opts.TTL = 100 * time.Millisecond
+	s.publish("old", "handled")
+	consumer := s.consumer(jetstream.ConsumerConfig{})
+	first := s.consume(consumer, 1, s.record)
+	s.await(consumer, drained)
+	require.NoError(t, first.stop())
+	require.NoError(t, s.js.DeleteConsumer(t.Context(), "ORDERS", "charge"))
+	time.Sleep(1100 * time.Millisecond) // two that are made within a second count as one
+
+	consumer = s.consumer(jetstream.ConsumerConfig{})
+	s.publish("new", "backlog")
+	time.Sleep(3 * s.opts.TTL)
+	s.consume(consumer, 1, s.record)
+	s.eventually(func() bool { return slices.Contains(s.bodies(), "backlog") })
+	require.Equal(t, []string{"handled", "backlog"}, s.bodies())
+	rec, err := s.store.Get(t.Context(), scope, "old")
+	require.NoError(t, err)
+	assert.Equal(t, onceward.StateUnknown, rec.State)
+}
+
+func TestARestartOfTheServerDoesNotMakeItsConsumerANewOne(t *testing.T) {
+	t.Parallel()
+	s := newShop(t)
+	s.opts.TTL = 100 * time.Millisecond
+	s.publish("", "first")
+	s.publish("", "backlog")
+	consumer := s.consumer(jetstream.ConsumerConfig{})
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	require.NoError(t, oncenats.Consume(ctx, s.guard(), stopsAtPull{consumer, stop}, 1, s.record))
+	s.server.Restart()
+	time.Sleep(3 * s.opts.TTL)
+
+	s.await(consumer, delivered(1))
+	s.consume(consumer, 1, s.record)
+	s.await(consumer, drained)
+	assert.Equal(t, []string{"first", "backlog"}, s.bodies())
+}
+
 func TestAMessageThatTheStoreRefusesIsNotGivenBack(t *testing.T) {
 	t.Parallel()
 	s := newShop(t)
@@ -201,11 +244,12 @@ func TestAMessageThatTheStoreRefusesIsNotGivenBack(t *testing.T) {
 			refusals.Add(1)
 		}
 	})})
+	consumer := s.consumer(jetstream.ConsumerConfig{})
+	s.consume(consumer, 1, s.record)
+	s.await(consumer, func(info *jetstream.ConsumerInfo) bool { return info.NumWaiting > 0 })
 	other, _, err := s.store.Reserve(t.Context(), onceward.Request{Scope: "other", Key: "k", Fingerprint: onceward.NoFingerprint})
 	require.NoError(t, err)
 	s.publish("", "waits")
-	consumer := s.consumer(jetstream.ConsumerConfig{})
-	s.consume(consumer, 1, s.record)
 	s.eventually(func() bool { return refusals.Load() >= 3 })
 	require.NoError(t, other.Discard(t.Context()))
 	assert.EqualValues(t, 1, s.await(consumer, drained).Delivered.Consumer)
