@@ -20,7 +20,7 @@ import (
 // record has changed meanwhile. If it is too early to believe that the work did not happen,
 // it returns how much of the quiet period is left.
 func (r *runner) reconcile(ctx context.Context, store jobStore, rec *onceward.Record) (quiet time.Duration, _ error) {
-	if rec.OperationIDLost {
+	if rec.OperationIDLost || rec.OperationID == "" { // a repair leaves none
 		warn(r.cmd, "--reconcile-cmd is not asked, because the record has lost the operation ID under which the command ran")
 		return 0, nil
 	}
