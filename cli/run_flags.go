@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/adapter"
 	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
@@ -71,7 +72,10 @@ func (f *runFlags) addFinalStatuses(list string) error {
 
 // substitution matches what only a shell fills in. Where there is none, as in a systemd unit,
 // the key would be the same for ever, and only the first job would run.
-var substitution = regexp.MustCompile("\\$[({]|`.*`")
+var substitution = regexp.MustCompile("\\$[({A-Za-z_]|`.*`")
+
+// bareStem matches what is left of "invoices-$MONTH" where that variable is not set.
+var bareStem = regexp.MustCompile(`^[a-z][a-z_:./-]*[_:./-]$`)
 
 // finish checks the flags before anything is opened or created.
 func (f *runFlags) finish(args []string) error {
@@ -87,6 +91,9 @@ func (f *runFlags) finish(args []string) error {
 		case strings.HasPrefix(flag.value, "--"):
 			return usagef("%s is followed by %s, as if its value had been left out", flag.name, word(flag.value))
 		}
+	}
+	if adapter.IsPlaceholderKey(f.job.Key) || bareStem.MatchString(f.job.Key) {
+		return usagef("--key %s has a missing value in it, so other jobs would share it and not run; give a key that names this one", word(f.job.Key))
 	}
 	if f.job.TTL == 0 {
 		// The key of a scheduled job, such as a month, is tried for far longer than a request's.
