@@ -58,6 +58,9 @@ type Claim struct {
 	// archived has the steps that have left the record, and named those that this attempt has asked for.
 	archived []step
 	named    map[string]bool
+	// unrecordedStep names a step whose end the store failed to acknowledge. The work was told that its
+	// outcome is unknown, so it counts as unknown for this attempt, whatever the record says.
+	unrecordedStep string
 }
 
 // Progress is how far work has taken its claim. An adapter that settles claims needs it to
@@ -218,7 +221,7 @@ func (c *Claim) Progress() Progress {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.progress
-	p.State, p.TookSteps = c.rec.state, c.rec.tookSteps()
+	p.State, p.TookSteps, p.UnclearStep = c.rec.state, c.rec.tookSteps(), c.unrecordedStep
 	if i := slices.IndexFunc(c.rec.steps, step.unclear); i >= 0 {
 		p.UnclearStep = c.rec.steps[i].name
 	}
@@ -327,6 +330,9 @@ func (c *Claim) settling(o outcome, from *record) transition {
 	o.referenceOnly = o.referenceOnly || c.referenceOnly.Load() || !o.response.fits(c.store.opts.MaxResponseBytes)
 	return func(rec record, now driver.Time) (record, error) {
 		*from = rec
+		if c.unrecordedStep != "" && o.state != StateUnknown {
+			return rec, errStepUnclear
+		}
 		rec.archived = c.archived // a final record lists all its steps
 		return rec.settle(c.fence, o, now)
 	}

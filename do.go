@@ -208,6 +208,9 @@ func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error 
 		failure = c.Complete(ctx, resp)
 	default:
 		state = stateOf(workErr, context.Cause(ctx))
+		if inDoubt {
+			state = stateAround(workErr, context.Cause(ctx))
+		}
 		failure = c.Settle(ctx, state, Response{}, workErr)
 		if failure == nil {
 			state = c.Progress().State

@@ -135,6 +135,8 @@ func Final(err error) error { return classify(StateFailed, err) }
 // classified is an error that says what became of the work.
 type classified struct {
 	state State
+	// byStep means that a [Step] returned it, so it says nothing of what was done around that step.
+	byStep bool
 	error
 }
 
@@ -142,7 +144,7 @@ func classify(state State, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &classified{state, err}
+	return &classified{state: state, error: err}
 }
 
 func (c *classified) Unwrap() error { return c.error }
@@ -180,6 +182,16 @@ func stateOf(err, cancelled error) State {
 		}
 	}
 	return StateUnknown
+}
+
+// stateAround is stateOf for work that may have had an effect of its own, around the steps that it
+// took. That one of those did nothing does not make it safe to run again.
+func stateAround(err, cancelled error) State {
+	state := stateOf(err, cancelled)
+	if mark, marked := errors.AsType[*classified](err); marked && mark.byStep && state == StateRetryable {
+		return StateUnknown
+	}
+	return state
 }
 
 // Action is what a queue consumer should do with a message.

@@ -97,7 +97,8 @@ func (s *Store) Resolve(ctx context.Context, r Resolution) (*Record, error) {
 	return s.export(&rec), nil
 }
 
-// resolve applies the verdict of an operator or a reconciler. Only an operator can correct a body, so only that is checked.
+// resolve applies the verdict of an operator or a reconciler. Only an operator can correct the body of a
+// whole operation, so only then is that checked.
 func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (record, error) {
 	v := &r.Verdict
 	read := func() (record, error) {
@@ -112,19 +113,22 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 		return whole, err
 	}
 	return s.update(ctx, read, func(rec record, now driver.Time) (next record, err error) {
-		shape, referenceOnly := rec.shape, !v.Response.fits(s.opts.MaxResponseBytes)
+		referenceOnly := !v.Response.fits(s.opts.MaxResponseBytes)
 		switch {
 		case r.Amend:
 			next, err = rec.amend(v, r.Revision, r.By, referenceOnly, now)
 		case r.Step == "":
 			next, err = rec.resolve(v, r.Revision, r.By, referenceOnly, now)
 		default:
-			judged, _ := rec.step(r.Step)
-			shape = judged.shape
 			next, err = rec.resolveStep(r.Step, v, r.Revision, r.By, now)
 		}
-		if err == nil && byOperator {
-			err = checkBody(shape, v)
+		switch {
+		case err != nil:
+		case r.Step != "":
+			judged, _ := rec.step(r.Step)
+			err = checkStepValue(judged, v)
+		case byOperator:
+			err = checkBody(rec.shape, v)
 		}
 		if err == nil && next.valueBytes() > max(rec.valueBytes(), s.opts.MaxResponseBytes) {
 			err = invalid("the values of the steps would be over the limit of %d bytes; shorten this one", s.opts.MaxResponseBytes)
@@ -170,7 +174,22 @@ func checkBody(shape string, v *Verdict) error {
 		return nil
 	}
 	if err := value.Conforms(shape, v.Response.Body); err != nil {
-		return invalid("the work ran under Do or Step, whose retries could not decode this body: %v; give its value as JSON, or no body", err)
+		return invalid("the work ran under Do, whose retries could not decode this body: %v; give its value as JSON, or no body", err)
+	}
+	return nil
+}
+
+// checkStepValue refuses a value that the next attempt could not use. The operation could then never
+// go on, since a step cannot be amended.
+func checkStepValue(judged step, v *Verdict) error {
+	if v.State != StateCompleted || judged.shape == "" {
+		return nil
+	}
+	if len(v.Response.Body) == 0 {
+		return invalid("the step %q returns a value, which the next attempt needs; give it as the body, in JSON", judged.name)
+	}
+	if err := value.Conforms(judged.shape, v.Response.Body); err != nil {
+		return invalid("the next attempt could not decode this body as the value of the step %q: %v; give it as JSON", judged.name, err)
 	}
 	return nil
 }

@@ -18,7 +18,8 @@ package onceward
 // A step of an operation has the same states, inside its record:
 //
 //	absent, retryable -- startStep ---> running
-//	running, unknown --- endStep -----> completed, failed, retryable or unknown
+//	running ------------ endStep -----> completed, failed, retryable or unknown
+//	unknown, retryable - endStep -----> as above, by an owner that is merely late
 //	running ------------ interrupt ---> unknown, or retryable if it is safe to repeat
 //	unknown ------------ resolveStep -> completed, failed or retryable
 //
@@ -615,16 +616,21 @@ func (r record) startStep(fence uint64, begun step, now driver.Time) (record, er
 // still do so, until another attempt starts or the step has a final verdict.
 func (r record) endStep(fence uint64, name string, o outcome, now driver.Time) (record, error) {
 	s, _ := r.step(name)
+	lateDoubt := o.state == StateUnknown && r.state != StateRunning
 	switch {
 	case !r.heldBy(fence) || s.attempt != r.attempt || s.finished():
 		return r, ErrClaimLost
 	case o.state == StateRunning || !o.state.valid():
 		return r, invalid("a step cannot end as %v", o.state)
-	case o.state == StateUnknown && r.state != StateRunning:
-		return r, errAttemptEnded // that has been recorded, and may have had its verdict
+	case lateDoubt && (s.unknown() || s.repeatable):
+		return r, errAttemptEnded // the end of its attempt has recorded that
 	}
 	r.stepChanges++
-	return r.withEnded(s, o, now).freed(now), nil
+	r = r.withEnded(s, o, now)
+	if lateDoubt {
+		return r.interrupted(o, now), nil // its call may have come after the verdict that it had not happened
+	}
+	return r.freed(now), nil
 }
 
 // archiving returns the row, with this key, to which the record's finished steps and its input can move.
@@ -776,14 +782,14 @@ func (r *record) endedByVerdict() bool {
 }
 
 // resolveStep applies a verdict to an unknown step. If the whole record is in doubt, as after a
-// restore, a step that is not finished or not recorded may have run too. The archive has been read.
+// restore or a repair, a step that is not finished or not recorded may have run too. The archive has been read.
 func (r record) resolveStep(name string, v *Verdict, revision uint64, by string, now driver.Time) (record, error) {
 	if err := r.checkVerdict(v, revision, r.state == StateUnknown); err != nil {
 		return r, err
 	}
 	whole := r.unarchived()
 	s, recorded := whole.step(name)
-	inDoubt := r.inSteps && !r.beforeNoReturn && !s.finished() && v.State != StateRetryable && len(whole.steps) < maxSteps
+	inDoubt := (r.inSteps || r.lost) && !r.beforeNoReturn && !s.finished() && v.State != StateRetryable && len(whole.steps) < maxSteps
 	switch {
 	case s.unknown() || inDoubt:
 	case recorded:

@@ -206,9 +206,13 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 			"end a step": func(t *rapid.T) {
 				f, name, state := fence(t), names.Draw(t, "name"), State(rapid.IntRange(0, int(StateUnknown)).Draw(t, "state"))
 				s := m.steps[name]
-				wanted := f == m.owner && s != nil && s.attempt == m.attempts && !s.done && state > StateRunning && (m.working || state != StateUnknown)
+				lateDoubt := !m.working && state == StateUnknown
+				wanted := f == m.owner && s != nil && s.attempt == m.attempts && !s.done && state > StateRunning && (!lateDoubt || !s.inDoubt && !s.repeatable)
 				if next, err := rec.endStep(f, name, outcome{state: state}, m.now); offer(t, wanted, next, err) {
 					m.endStep(s, state)
+					if lateDoubt {
+						m.endAs(StateUnknown)
+					}
 					m.recheck()
 					if m.free && m.progress {
 						m.heldUntil = driver.Never
@@ -325,4 +329,13 @@ func TestARecordReadsAsJSONAndComesBack(t *testing.T) {
 	require.NoError(t, got.State.UnmarshalText([]byte(" Failed\r\n")))
 	require.Equal(t, StateFailed, got.State)
 	require.ErrorIs(t, got.State.UnmarshalText([]byte("done")), ErrInvalid)
+}
+
+func TestTheStepsOfALostRecordCanBeGivenBack(t *testing.T) {
+	rec := lostRecord(driver.ID{}, time.Hour, 1)
+	rec = allowed(rec.resolveStep("charge", &Verdict{State: StateCompleted}, 0, "operator", 2))
+	rec = allowed(rec.resolve(&Verdict{State: StateRetryable}, 0, "operator", false, 3))
+	rec = allowed(rec.begin(&Request{Fingerprint: NoFingerprint, InSteps: true}, false, 4))
+	_, err := rec.startStep(rec.fence, step{name: "charge"}, 5)
+	require.ErrorIs(t, err, errWrongState)
 }

@@ -28,7 +28,8 @@ const Repeatable StepOption = 1
 // The work's error decides the step:
 //
 //   - nil: completed. The value is stored as [Do] stores one.
-//   - wrapped by [Retryable]: the next attempt runs the step again.
+//   - wrapped by [Retryable]: the next attempt runs the step again. The mark is for this step
+//     alone: a step around it that passes the error on unmarked is unknown.
 //   - wrapped by [Final]: this attempt and every later one get an error that holds the same
 //     [*FailedError], and can compensate. Work that returns it fails the operation for good.
 //   - any other error, a panic or runtime.Goexit: unknown, and an error that matches both
@@ -63,7 +64,7 @@ func Step[T any](ctx context.Context, c *Claim, name string, work func(ctx conte
 
 		o := outcome{state: StateCompleted}
 		if workErr != nil {
-			o = outcome{state: stateOf(workErr, context.Cause(ctx)), cause: describe(workErr, "")}
+			o = outcome{state: stateAround(workErr, context.Cause(ctx)), cause: describe(workErr, "")}
 		} else if o.response.Body, v, err = encodeResult(c.store.opts.Logger, first); err != nil {
 			c.logLostValue(name, err)
 		}
@@ -124,7 +125,11 @@ func StepIn[T any](ctx context.Context, c *Claim, name string, work func(ctx con
 		}
 		defer c.unlock()
 		completed := outcome{state: StateCompleted, response: Response{Body: body}}
-		if err := c.updateIn(context.WithoutCancel(ctx), tx, c.takingAtOnce(name, completed)); err != nil {
+		switch err := c.updateIn(context.WithoutCancel(ctx), tx, c.takingAtOnce(name, completed)); {
+		case errors.Is(err, driver.ErrInDoubt):
+			c.unrecordedStep = name
+			return v, fmt.Errorf("%w: step %q may have committed, and the next attempt finds out: %w", ErrOutcomeUnknown, name, err)
+		case err != nil:
 			return v, refusal(err)
 		}
 		return decoded, nil
@@ -167,7 +172,11 @@ func stepOnce[T any](ctx context.Context, c *Claim, name string, run func(contex
 		c.mu.Unlock()
 		endSpan(ended.state, err)
 	}()
-	return run(ctx)
+	v, err = run(ctx)
+	if stateOf(err, context.Cause(ctx)) == StateRetryable {
+		err = &classified{state: StateRetryable, byStep: true, error: err}
+	}
+	return v, err
 }
 
 // nameStep takes a name for this attempt, and returns that step and the record as they are. It
@@ -215,6 +224,9 @@ func (c *Claim) starting(begun step) transition {
 		if c.ownershipEnded(&rec, now) {
 			return rec, errAttemptEnded
 		}
+		if c.unrecordedStep != "" {
+			return rec, errStepUnclear
+		}
 		return rec.startStep(c.fence, begun, now)
 	}
 }
@@ -260,6 +272,10 @@ func (c *Claim) endStep(ctx context.Context, name string, o outcome) error {
 		from = rec
 		return end(rec, now)
 	})
+	if err != nil && !errors.Is(err, ErrClaimLost) && c.lock(context.WithoutCancel(ctx)) == nil {
+		c.unrecordedStep = name
+		c.unlock()
+	}
 	was, _ := from.step(name)
 	switch {
 	case o.state != StateCompleted:
