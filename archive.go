@@ -63,6 +63,15 @@ func (c *Claim) archiveIfLarge(ctx context.Context) {
 	_ = c.update(ctx, func(rec record, _ driver.Time) (record, error) { return rec.archivedTo(c.fence, &row) })
 }
 
+// loadWhole is load with the record's archive read.
+func (s *Store) loadWhole(ctx context.Context, id driver.ID) (record, error) {
+	rec, err := s.load(ctx, id)
+	if err != nil {
+		return rec, err
+	}
+	return s.readArchive(ctx, rec)
+}
+
 // readArchive returns the record with its archive read. If the operation has ended meanwhile, and
 // taken its archive with it, that is the record as it is now.
 func (s *Store) readArchive(ctx context.Context, rec record) (record, error) {

@@ -450,14 +450,15 @@ func (s *Store) receiveAll(ctx context.Context, recs []record, note func(Copied)
 
 // receive writes on the revision that it judged, so this store may be in service.
 func (s *Store) receive(ctx context.Context, rec record) (result CopyResult, why string, err error) {
-	_, err = s.updateKey(ctx, rec.id, func(here record, _ driver.Time) (record, error) {
+	read := func() (record, error) { return s.loadWhole(ctx, rec.id) }
+	_, err = s.update(ctx, read, func(here record, _ driver.Time) (record, error) {
 		result, why = judgeCopy(&rec, &here)
 		if result != CopyAdded && result != CopyReplaced {
 			return here, errWrongState
 		}
 		rec.revision = here.revision
 		return rec, s.limiter.Admit(here.absent())
-	})
+	}, s.writer(ctx))
 	if errors.Is(err, errWrongState) {
 		err = nil
 	}
@@ -490,9 +491,9 @@ func judgeCopy(rec, here *record) (result CopyResult, why string) {
 		why = "another request"
 	case here.operationID != rec.operationID:
 		why = "another operation"
-	case here.sameOutcome(rec), here.follows(rec):
+	case (here.sameOutcome(rec) || here.follows(rec)) && here.coversSteps(rec):
 		return CopyPresent, ""
-	case here.state != StateRunning && rec.follows(here):
+	case here.state != StateRunning && rec.follows(here) && rec.coversSteps(here):
 		return CopyReplaced, ""
 	default:
 		why = "another outcome of the operation"
@@ -503,4 +504,19 @@ func judgeCopy(rec, here *record) (result CopyResult, why string) {
 func (r *record) sameOutcome(other *record) bool {
 	return r.state == other.state && r.attempt == other.attempt && r.stepChanges == other.stepChanges &&
 		(!r.final() || r.responseDropped || other.responseDropped || reflect.DeepEqual(r.response, other.response))
+}
+
+// coversSteps reports whether r keeps every step that other has finished from running again. It may
+// not if both stores have been in service. Their archives have been read.
+func (r *record) coversSteps(other *record) bool {
+	if r.final() {
+		return true
+	}
+	whole := r.unarchived()
+	for _, theirs := range other.unarchived().steps {
+		if ours, _ := whole.step(theirs.name); theirs.finished() && ours.state != theirs.state {
+			return false
+		}
+	}
+	return true
 }

@@ -402,10 +402,7 @@ func (s *Store) reconcile(ctx context.Context, seen *record, kind string) (chang
 	asked := map[string]bool{}
 	for len(asked) == 0 || ctx.Err() == nil {
 		// What a scan saw may be old, and a reconciler should not be asked twice.
-		rec, err := s.load(ctx, seen.id)
-		if err == nil {
-			rec, err = s.readArchive(ctx, rec)
-		}
+		rec, err := s.loadWhole(ctx, seen.id)
 		if err != nil {
 			return false
 		}

@@ -314,3 +314,30 @@ func TestAfterARestoreARequestFromBeforeItWaitsForAVerdict(t *testing.T) {
 	}
 	require.Equal(t, 1, takeSteps(t, claimOn(t, s, orderInSteps("half done")), 3, 1))
 }
+
+func TestACopyNeverLosesAFinishedStep(t *testing.T) {
+	t.Parallel()
+	for _, size := range []int{1, 10 << 10} { // in the record, and in its archive
+		first, second, ctx := openStore(t, onceward.Options{}), openStore(t, onceward.Options{}), t.Context()
+		req := orderInSteps("k")
+		req.OperationID = "order-7"
+		c := claimOn(t, second, req)
+		takeSteps(t, c, 1, size)
+		_, err := onceward.Step(ctx, c, "charge", stepEnding(onceward.Retryable(errors.New("not sent"))))
+		require.NoError(t, c.Release(ctx, err))
+		// The service has gone back to the first store, and has made more attempts there.
+		for range 3 {
+			c := claimOn(t, first, req)
+			_, err := onceward.Step(ctx, c, "step 0", stepEnding(onceward.Retryable(errors.New("not sent"))))
+			require.NoError(t, c.Release(ctx, err))
+		}
+		for _, pair := range [][2]*onceward.Store{{first, second}, {second, first}} {
+			_, err = onceward.Copy(ctx, pair[0], pair[1], func(c onceward.Copied) error {
+				require.Equal(t, onceward.CopyConflict, c.Result)
+				return nil
+			})
+			require.NoError(t, err)
+		}
+		require.Zero(t, takeSteps(t, claimOn(t, second, req), 1, size))
+	}
+}

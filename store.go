@@ -443,10 +443,7 @@ func (s *Store) Get(ctx context.Context, scope, key string) (*Record, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
-	rec, err := s.load(ctx, id)
-	if err == nil {
-		rec, err = s.readArchive(ctx, rec)
-	}
+	rec, err := s.loadWhole(ctx, id)
 	if err != nil {
 		return nil, err
 	}
