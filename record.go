@@ -210,6 +210,9 @@ type record struct {
 	// These have what the archive holds, if it has been read. They are not stored.
 	archived      []step
 	archivedInput []byte
+	// replaced means that the attempt which this change begins takes another record's place, and
+	// newInput that it brings the input. They are not stored.
+	replaced, newInput bool
 	// leftArchive means that this change ends the need for an archive. It is not stored.
 	leftArchive bool
 	history     []historyEntry
@@ -437,9 +440,7 @@ func (r record) begin(req *Request, leased bool, now driver.Time) (record, error
 	if req.resumes != 0 && (r.revision != req.resumes || !r.unfinished()) {
 		return r, errWrongState
 	}
-	if req.Replaces != 0 && r.revision == req.Replaces && r.final() {
-		r = r.removed()
-	}
+	r = r.yieldTo(req)
 	if err := r.mismatch(req); err != nil {
 		return r, err
 	}
@@ -464,6 +465,7 @@ func (r record) begin(req *Request, leased bool, now driver.Time) (record, error
 // recall makes an unknown record for a request that has none, and that begin found to be older
 // than a restore.
 func (r record) recall(req *Request, now driver.Time) (record, error) {
+	r = r.yieldTo(req)
 	if !r.absent() {
 		return r, errWrongState
 	}
@@ -471,6 +473,16 @@ func (r record) recall(req *Request, now driver.Time) (record, error) {
 	r.idLost = req.OperationID == ""
 	r.beforeNoReturn = false
 	return r.interrupted(outcome{cause: "the request was first sent before a restore, which may have lost its record"}, now), nil
+}
+
+// yieldTo removes the record if it is the one that the request replaces.
+func (r record) yieldTo(req *Request) record {
+	if req.Replaces == 0 || r.revision != req.Replaces || !r.final() {
+		return r
+	}
+	r = r.removed()
+	r.replaced = true
+	return r
 }
 
 // started is the part of begin that has no guard.

@@ -341,3 +341,22 @@ func TestACopyNeverLosesAFinishedStep(t *testing.T) {
 		require.Zero(t, takeSteps(t, claimOn(t, second, req), 1, size))
 	}
 }
+
+func TestARequestFromBeforeARestoreReplacesARecordWithAnUnknownOne(t *testing.T) {
+	t.Parallel()
+	path, backup := tempPath(t), tempPath(t)
+	s, req := openAt(t, path, onceward.Options{}), orderInSteps("k")
+	require.NoError(t, claimOn(t, s, req).Complete(t.Context(), onceward.Response{Status: 307}))
+	require.NoError(t, s.Backup(t.Context(), backup, nil))
+	require.NoError(t, s.Close())
+	_, err := restore(t, backup, path, false)
+	require.NoError(t, err)
+
+	s = openAt(t, path, onceward.Options{})
+	redirect, err := s.Get(t.Context(), "acme", "k")
+	require.NoError(t, err)
+	req.Replaces, req.Age = redirect.Revision, time.Hour
+	defer time.AfterFunc(20*time.Second, func() { _ = s.Close() }).Stop() // a request that goes round in circles ends only then
+	_, _, err = s.Reserve(t.Context(), req)
+	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+}
