@@ -1,7 +1,7 @@
 package onceward
 
 // Each step rewrites its record, so a record that held all its steps would cost their square.
-// Finished steps and the input never change, and once they are large they move to an archive:
+// Finished steps and the input stay the same, and once they are large they move to an archive:
 // a list of rows in a scope of the store's own, of which the record names the newest.
 //
 // A row is durable before a record names it, and has a random key, so no writer can replace
@@ -99,7 +99,7 @@ func (s *Store) readArchiveRows(ctx context.Context, rec *record) (steps []step,
 		if row.absent() {
 			return nil, nil, s.explainMissingArchive(ctx, rec)
 		}
-		if len(row.input) > 0 {
+		if len(input) == 0 { // the newest counts
 			input = row.input
 		}
 		slices.Reverse(row.steps)

@@ -31,6 +31,8 @@ type Claim struct {
 	attempt     int
 	// leased means that the claim was taken by hand, so it ends when it is settled.
 	leased bool
+	// discarded is the outcome that Discard gives this attempt.
+	discarded outcome
 	// held ends when the replica that made the claim loses its lease.
 	held context.Context
 	// fence is set before deadline, which is zero until the reservation is durable.
@@ -138,6 +140,7 @@ func (s *Store) newClaim(ctx context.Context, rec *record, held context.Context)
 	c = &Claim{
 		store: s, id: rec.id, kind: rec.kind, operationID: rec.operationID, attempt: rec.attempt, held: held,
 		leased: rec.leased || rec.ownerLock != "", traced: ctx, endSpan: noSpan,
+		discarded: outcome{replaced: rec.replaced, newInput: rec.newInput},
 	}
 	c.archived, _, err = s.readArchiveRows(ctx, rec)
 	return c, err
@@ -256,9 +259,15 @@ func (c *Claim) Release(ctx context.Context, cause error) error {
 }
 
 // Discard deletes the record of work that did nothing, so that a corrected request
-// may use the key. Only a first attempt that was never unknown, and has taken no step, can do so.
-// Any other record is released, and keeps its operation ID and notes.
-func (c *Claim) Discard(ctx context.Context) error { return c.settle(ctx, outcome{}) }
+// may use the key. Only a first attempt that was never unknown, has taken no step and has replaced
+// no record can do so. Any other record is released, and keeps its operation ID and notes. It loses
+// an Input that this attempt brought, unless there is progress to resume.
+func (c *Claim) Discard(ctx context.Context) error {
+	if c == nil {
+		return nil
+	}
+	return c.settle(ctx, c.discarded)
+}
 
 // Abandon records that the work has stopped and nobody knows whether it had its
 // effect. The record becomes unknown and keeps resp, which may be zero; or it

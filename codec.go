@@ -41,6 +41,7 @@ const (
 	flagInSteps
 	flagProgressed
 	flagIDLost
+	flagProvisional
 	flagsKnown = 1<<iota - 1
 	// flagsRequired are for what a later release stores and this one must not ignore.
 	flagsRequired = -1 << 32
@@ -164,7 +165,10 @@ func (r *record) row() driver.Row {
 
 	packedID, isUUID := uuid.Parse(r.operationID)
 	flags := r.laterFlags
-	for bit, set := range [...]bool{r.responseDropped, r.leased, r.beforeNoReturn, r.everUnknown, isUUID, true, r.recovered, r.lost, r.inSteps, r.progressed, r.idLost} {
+	for bit, set := range [...]bool{
+		r.responseDropped, r.leased, r.beforeNoReturn, r.everUnknown, isUUID, true, r.recovered, r.lost,
+		r.inSteps, r.progressed, r.idLost, r.provisional,
+	} {
 		if set {
 			flags |= 1 << bit
 		}
@@ -422,7 +426,7 @@ func (r *record) decode(row *driver.Row) error {
 	r.archive = d.archive()
 	r.ownerLock = d.string()
 	r.inSteps, r.progressed, r.idLost = flags&flagInSteps != 0, flags&flagProgressed != 0, flags&flagIDLost != 0
-	r.recovered, r.lost = flags&flagRecovered != 0, flags&flagLost != 0
+	r.recovered, r.lost, r.provisional = flags&flagRecovered != 0, flags&flagLost != 0, flags&flagProvisional != 0
 	if flags&flagFormat2 == 0 {
 		r.upgradeFormat1()
 	}

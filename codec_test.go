@@ -27,7 +27,7 @@ func fullRecord() record {
 		ttl: time.Hour, referenceTTL: 2 * time.Hour, unknownTTL: 3 * time.Hour, fence: 7,
 		responseDropped: true, leased: true, beforeNoReturn: true, everUnknown: true, recovered: true, lost: true, timeLimit: time.Minute, shape: "s",
 		failure: "declined", failedAt: 2000, resolvedBy: "ops", reason: "asked", resolvedAt: 3000,
-		label: "POST /orders", input: []byte("in"), trace: "00-1-2-01", inSteps: true, progressed: true, idLost: true, stepChanges: 3,
+		label: "POST /orders", input: []byte("in"), trace: "00-1-2-01", inSteps: true, progressed: true, idLost: true, provisional: true, stepChanges: 3,
 		steps: []step{{
 			name: "charge", state: StateUnknown, attempt: 2, repeatable: true, shape: "n", value: []byte("7"),
 			failure: "timeout", started: 10, ended: 20, resolvedBy: "ops", reason: "asked",

@@ -285,7 +285,7 @@ type resumes struct {
 }
 
 func (s *Store) canResume(rec *record) bool {
-	return rec.unfinished() && rec.hasInput() && s.opts.Resumers[rec.kind] != nil
+	return rec.unfinished() && rec.hasInput() && !rec.provisional && s.opts.Resumers[rec.kind] != nil
 }
 
 // resumeInBackground starts the resumer of each record that has waited out its backoff.
@@ -354,7 +354,9 @@ func (s *Store) resume(ctx context.Context, seen record) {
 	case ran:
 		s.opts.Logger.Warn("onceward: a resumer did not complete its operation", seen.attrs("error", describe(err, ""))...)
 	default:
-		s.resumes.fresh.Store(true)
+		if !unreadable(err) { // damage does not pass by itself
+			s.resumes.fresh.Store(true)
+		}
 		s.taskFailed(ctx, "resuming", err)
 	}
 }

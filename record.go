@@ -247,6 +247,9 @@ type record struct {
 	progressed bool
 	// idLost means that operationID is not the one under which the work may have run.
 	idLost bool
+	// provisional means that the record was set aside, and its original may still be there. Only
+	// one of the two may be resumed.
+	provisional bool
 	// everUnknown means that the record was unknown at some time.
 	everUnknown bool
 	// recovered means that Open put the record in its state, having found it running.
@@ -421,6 +424,8 @@ type outcome struct {
 	// referenceOnly keeps the response out of the record.
 	referenceOnly bool
 	cause         string
+	// replaced and newInput are those of the attempt's beginning, and matter if it is discarded.
+	replaced, newInput bool
 }
 
 // What a transition answers where the caller has no use for another error.
@@ -491,6 +496,15 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 		r.created, r.operationID, r.lost = now, req.OperationID, false
 		r.ttl, r.referenceTTL, r.unknownTTL = req.TTL, req.referenceTTL(now), req.UnknownTTL
 	}
+	// The input of another request stays only if this work has made progress from it.
+	r.newInput = true
+	if r.hasInput() {
+		part, differs := r.differsFrom(req)
+		r.newInput = differs && (!r.progressed || part == "kind")
+	}
+	if r.newInput {
+		r.input, r.archive.hasInput = slices.Clone(req.Input), false
+	}
 	// These differ only if mismatches are ignored, and the response will be this request's.
 	r.kind, r.fingerprint = req.Kind, req.Fingerprint
 	if r.destination == 0 {
@@ -501,9 +515,6 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 		notes := maps.Clone(req.Notes)
 		maps.Copy(notes, r.notes)
 		r.notes = notes
-	}
-	if !r.hasInput() {
-		r.input = slices.Clone(req.Input)
 	}
 	r.label = cmp.Or(req.Label, r.label)
 	r = r.enter(StateRunning, now)
@@ -524,13 +535,19 @@ func (r *record) mismatch(req *Request) error {
 		return &MismatchError{Part: "destination"}
 	case req.IgnoreMismatch:
 		return nil
-	case req.Kind != r.kind && !r.adoptedBy(req):
-		return &MismatchError{Part: "kind"}
 	}
-	if part, differs := req.Fingerprint.mismatch(r.fingerprint); differs {
+	if part, differs := r.differsFrom(req); differs {
 		return &MismatchError{Part: part}
 	}
 	return nil
+}
+
+// differsFrom reports whether the request has another kind or fingerprint, and which part differs.
+func (r *record) differsFrom(req *Request) (part string, differs bool) {
+	if req.Kind != r.kind && !r.adoptedBy(req) {
+		return "kind", true
+	}
+	return req.Fingerprint.mismatch(r.fingerprint)
 }
 
 // adoptedBy reports whether the record, which has no kind, is taken for one of the request's.
@@ -559,11 +576,14 @@ func (r record) settle(fence uint64, o outcome, now driver.Time) (record, error)
 		return r.interrupted(o, now), nil
 	case slices.ContainsFunc(r.steps, step.unclear):
 		return r, errStepUnclear
-	case o.state == 0 && r.attempt == 1 && !r.everUnknown && !r.tookSteps():
+	case o.state == 0 && r.attempt == 1 && !r.everUnknown && !r.tookSteps() && !o.replaced:
 		return r.removed(), nil
 	case o.state == 0:
 		// Only a first attempt can vouch that nothing was done. An earlier one may have used the
 		// operation ID downstream, and its notes may be the only trace of an effect.
+		if o.newInput && !r.progressed {
+			r.input, r.archive.hasInput = nil, false // a resumer must not do what was turned away
+		}
 		o = outcome{state: StateRetryable, cause: "discarded"}
 	case o.state == StateRunning || !o.state.valid():
 		return r, invalid("an attempt cannot end as %v", o.state)
@@ -832,7 +852,16 @@ func (r record) setAside(req *Request, now driver.Time) (record, error) {
 	}
 	suffix := fmt.Sprintf("#%d", r.revision)
 	r.id.Key = r.id.Key[:min(len(r.id.Key), MaxKeyBytes-len(suffix))] + suffix
-	r.revision, r.fence = 0, 0
+	r.revision, r.fence, r.provisional = 0, 0, true
+	return r, nil
+}
+
+// confirm lets a record from setAside be resumed, once its original is gone.
+func (r record) confirm() (record, error) {
+	if !r.provisional {
+		return r, errWrongState
+	}
+	r.provisional = false
 	return r, nil
 }
 
@@ -945,7 +974,7 @@ func (r record) endAttempt(o outcome, now driver.Time) record {
 
 // endByVerdict is end for a final verdict. It keeps the shape, to check an amendment by.
 func (r record) endByVerdict(v *Verdict, referenceOnly bool, now driver.Time) record {
-	ended := r.end(outcome{v.State, v.Response, referenceOnly, v.Reason}, now)
+	ended := r.end(outcome{state: v.State, response: v.Response, referenceOnly: referenceOnly, cause: v.Reason}, now)
 	ended.shape = r.shape
 	return ended
 }

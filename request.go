@@ -62,7 +62,8 @@ type Request struct {
 	// kept until the record is final, and is not compared.
 	Label string
 	// Input is what a [Resumer] needs to finish the work without its client. It is kept until
-	// the record is final, and until then the record does not expire. Only the first one counts.
+	// the record is final, and until then the record does not expire. The first one counts,
+	// but under IgnoreMismatch another request's takes its place until the work has made progress.
 	Input []byte
 
 	// FirstSent is when the request was first sent, by the sender's clock, and must be the same on

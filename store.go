@@ -398,13 +398,28 @@ func (s *Store) setAside(ctx context.Context, rec record, req *Request) error {
 		return nil //nolint:nilerr // the record has changed, and the caller reads it again
 	}
 	// A conflict means that another request has taken the same step.
-	for _, next := range []record{aside, whole.removed()} {
-		if err := s.write(ctx, &next); err != nil && !errors.Is(err, driver.ErrConflict) {
-			return err
-		}
+	if err := s.write(ctx, new(aside)); err != nil && !errors.Is(err, driver.ErrConflict) {
+		return err
 	}
+	switch err := s.write(ctx, new(whole.removed())); {
+	case errors.Is(err, driver.ErrConflict):
+		s.dropIfOvertaken(ctx, &aside, rec.id)
+		return nil
+	case err != nil:
+		return err
+	}
+	// If this fails, the record is still listed, and waits for an operator.
+	_, _ = s.updateKey(ctx, aside.id, func(rec record, _ driver.Time) (record, error) { return rec.confirm() })
 	s.opts.Logger.Warn("onceward: a derived key is used again after its retention, and its "+rec.state.String()+" record has a new key", aside.attrs()...)
 	return nil
+}
+
+// dropIfOvertaken deletes the copy that setAside made, if the operation has gone on under its own key.
+func (s *Store) dropIfOvertaken(ctx context.Context, aside *record, original driver.ID) {
+	rec, err := s.read(ctx, original)
+	if err == nil && !rec.absent() && rec.operationID == aside.operationID && rec.created <= aside.since {
+		_, _ = s.updateKey(ctx, aside.id, func(rec record, _ driver.Time) (record, error) { return rec.purge() })
+	}
 }
 
 // recall stores the unknown record of a request that is older than a restore.

@@ -21,8 +21,6 @@ type call struct {
 	age      claimedAge
 	// earlier is the operation ID of the record that the request has under earlier rules, if any.
 	earlier string
-	// replacedRedirect means that the request's record has taken a redirect's place.
-	replacedRedirect bool
 
 	// out has the handler's response. It is nil unless the handler was started.
 	out *recorder

@@ -57,9 +57,7 @@ func (c *call) runPastRedirects(ctx context.Context, req onceward.Request, work 
 	case holder == nil:
 		return rec, err
 	case c.followsRedirect(holder, mismatch):
-		c.replacedRedirect = true
-		// Run removes a record whose context ends as it is reserved, and the redirect would go with it.
-		return c.store.Run(context.WithoutCancel(ctx), replacing(req, holder), work)
+		return c.store.Run(ctx, replacing(req, holder), work)
 	case mismatch == nil:
 		return rec, err
 	}

@@ -48,8 +48,7 @@ func (c *call) settle(ctx context.Context, a *attempt, outcome Outcome, cause er
 	if a.overruled {
 		kept = onceward.Response{}
 	}
-	// Without the record of a redirect, the handler that sent it would run again.
-	if outcome == Discard && !c.replacedRedirect {
+	if outcome == Discard {
 		return claim.Discard(ctx)
 	}
 	if outcome == Complete {

@@ -344,6 +344,24 @@ func TestAResumerDoesNotDoWhatTheClientWasRefused(t *testing.T) {
 	})
 }
 
+func TestAResumerDoesNotDoWhatWasRefusedAfterARedirect(t *testing.T) {
+	inBubble(t, func(t *testing.T) {
+		orders, s := openShop(t, setup{Options: keepingBody, handler: func(w http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/pay" {
+				http.Redirect(w, r, "/orders", http.StatusTemporaryRedirect)
+				return
+			}
+			w.WriteHeader(http.StatusUnauthorized)
+		}})
+		s.send(post("/pay", "one book", keyK))
+		for range 2 {
+			assert.Equal(t, 401, s.send(post("/orders", "one book", keyK)).status)
+			time.Sleep(10 * time.Second)
+		}
+		assert.Empty(t, orders.done())
+	})
+}
+
 func TestInputIsTheDecodedBodyAndHasALimit(t *testing.T) {
 	t.Parallel()
 	s := serve(t, setup{Options: keepingBodyOf("order"), keepAlive: true})
