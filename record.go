@@ -496,11 +496,11 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 		r.created, r.operationID, r.lost = now, req.OperationID, false
 		r.ttl, r.referenceTTL, r.unknownTTL = req.TTL, req.referenceTTL(now), req.UnknownTTL
 	}
-	// The input of another request stays only if this work has made progress from it.
+	// Another request's input stays only if work of this kind has made progress from it.
 	r.newInput = true
 	if r.hasInput() {
-		part, differs := r.differsFrom(req)
-		r.newInput = differs && (!r.progressed || part == "kind")
+		_, differs := r.differsFrom(req)
+		r.newInput = differs && (!r.progressed || req.Kind != r.kind)
 	}
 	if r.newInput {
 		r.input, r.archive.hasInput = slices.Clone(req.Input), false
@@ -654,13 +654,14 @@ func (r record) endStep(fence uint64, name string, o outcome, now driver.Time) (
 		return r, ErrClaimLost
 	case o.state == StateRunning || !o.state.valid():
 		return r, invalid("a step cannot end as %v", o.state)
-	case lateDoubt && (s.unknown() || s.repeatable):
+	case lateDoubt && s.repeatable:
 		return r, errAttemptEnded // the end of its attempt has recorded that
 	}
 	r.stepChanges++
 	r = r.withEnded(s, o, now)
 	if lateDoubt {
-		return r.interrupted(o, now), nil // its call may have come after the verdict that it had not happened
+		// Its call may have been made only now, after a verdict that it had not happened.
+		return r.interrupted(outcome{response: r.response, referenceOnly: r.responseDropped, cause: o.cause}, now), nil
 	}
 	return r.freed(now), nil
 }

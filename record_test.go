@@ -207,7 +207,7 @@ func TestStateMachineStartsWorkOnlyWithLeave(t *testing.T) {
 				f, name, state := fence(t), names.Draw(t, "name"), State(rapid.IntRange(0, int(StateUnknown)).Draw(t, "state"))
 				s := m.steps[name]
 				lateDoubt := !m.working && state == StateUnknown
-				wanted := f == m.owner && s != nil && s.attempt == m.attempts && !s.done && state > StateRunning && (!lateDoubt || !s.inDoubt && !s.repeatable)
+				wanted := f == m.owner && s != nil && s.attempt == m.attempts && !s.done && state > StateRunning && (!lateDoubt || !s.repeatable)
 				if next, err := rec.endStep(f, name, outcome{state: state}, m.now); offer(t, wanted, next, err) {
 					m.endStep(s, state)
 					if lateDoubt {

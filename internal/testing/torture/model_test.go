@@ -277,10 +277,14 @@ func (e entry) stepByOwner(op operation) (entry, answer) {
 	}
 	switch op.Verb {
 	case endStep:
-		if e.Step.finished() || ended && op.Verdict == onceward.StateUnknown {
+		lateDoubt := ended && op.Verdict == onceward.StateUnknown
+		if e.Step.finished() || lateDoubt && e.repeatable {
 			return e, answer{Error: "claim lost"}
 		}
 		e = e.stepEnded(op.Verdict, op.ID, op.Now)
+		if lateDoubt {
+			e = e.interrupted(op.Now)
+		}
 	case complete:
 		e = e.attemptEnded(onceward.StateCompleted, op.ID, op.Now)
 	case fail:
