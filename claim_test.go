@@ -31,7 +31,7 @@ func TestALateOwnerSettlesOnceItsStepHasAVerdict(t *testing.T) {
 	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
 	require.ErrorIs(t, claim.Complete(t.Context(), onceward.Response{}), onceward.ErrOutcomeUnknown)
 
-	verdict := onceward.Verdict{State: onceward.StateCompleted, Reason: "the bank has it"}
+	verdict := onceward.Verdict{State: onceward.StateCompleted, Response: onceward.Response{Body: []byte("7")}, Reason: "the bank has it"}
 	_, err = s.Resolve(t.Context(), onceward.Resolution{Scope: req.Scope, Key: req.Key, Step: "charge", Verdict: verdict})
 	require.NoError(t, err)
 	require.NoError(t, claim.Complete(t.Context(), onceward.Response{}))
