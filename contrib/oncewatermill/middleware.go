@@ -33,7 +33,8 @@ import (
 //
 // Any other message waits in the middleware and is tried again from there: one that is held, whose
 // duplicate is running, or that the store refuses. A Nack would count towards the broker's limit
-// on deliveries, and an error could send it to a poison queue. It gets its Nack when its context ends.
+// on deliveries, and an error could send it to a poison queue. It gets its Nack when its context is
+// cancelled, and not when that passes a deadline.
 //
 // The handler gets a copy of the message, whose context has the claim ([ClaimFrom]) and outlives
 // the router's Close. An Ack of that copy does nothing, and a Nack counts as an unmarked error.
@@ -100,7 +101,12 @@ func (m *middleware) handle(msg *message.Message, next message.HandlerFunc) ([]*
 		case errors.Is(out.Err, onceward.ErrClosed):
 			awaitEnd(ctx)
 			return giveBack(msg)
-		case !sleep(out.Delay):
+		case sleep(out.Delay):
+		case errors.Is(ctx.Err(), context.DeadlineExceeded):
+			// That was Timeout, which hides the subscriber's end from here on. A Nack at each
+			// timeout would soon use up the message's deliveries.
+			sleep = sleeper(context.WithoutCancel(ctx))
+		default:
 			return giveBack(msg)
 		}
 	}

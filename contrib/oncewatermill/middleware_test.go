@@ -258,14 +258,17 @@ func TestClosingFinishesRunningWorkAndGivesAHeldMessageBack(t *testing.T) {
 	assert.Empty(t, s.poison.messages())
 }
 
-func TestAnOuterTimeoutLimitsTheWorkAndEndsTheWait(t *testing.T) {
+func TestAnOuterTimeoutLimitsTheWorkAndCostsAHeldMessageNoDelivery(t *testing.T) {
 	s := newShop(t)
 	s.router.AddMiddleware(middleware.Timeout(200 * time.Millisecond))
 	msg := s.start(func(msg *message.Message) error {
 		<-msg.Context().Done()
 		return msg.Context().Err()
 	}).send("order-7")
-	assert.False(t, acked(t, msg))
+	s.eventually(func() bool { return s.refusals.Load() > 10 || !pending(msg) })
+	require.True(t, pending(msg))
+	s.resolve(onceward.Verdict{State: onceward.StateCompleted})
+	assert.True(t, acked(t, msg))
 	assert.Empty(t, s.poison.messages())
 }
 
