@@ -77,6 +77,9 @@ func (c *call) followsRedirect(rec *onceward.Record, mismatch *onceward.Mismatch
 	if rec.State != onceward.StateCompleted || !keepsMethod(status) {
 		return false
 	}
+	if n := len(rec.History); n > 0 && rec.History[n-1].By != "" {
+		return false // a verdict gave it, and said that the work has happened
+	}
 	if status == http.StatusMovedPermanently && mismatch == nil {
 		return false // it leads back to a form, for a GET
 	}

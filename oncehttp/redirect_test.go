@@ -8,6 +8,9 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
 )
 
 func TestRequestThatFollowsRedirectsRunsOnceFromWhereverItIsRetried(t *testing.T) {
@@ -109,4 +112,19 @@ func TestARefusalAfterARedirectDoesNotLetItsHandlerRunAgain(t *testing.T) {
 	assert.Equal(t, "/receipt", s.send(pay).header.Get("Location"))
 	s.ran(2)
 	assert.Equal(t, 201, s.send(receipt).status)
+}
+
+func TestARedirectThatAVerdictGaveLetsNoRequestRun(t *testing.T) {
+	t.Parallel()
+	for _, location := range []string{"/pay", "/receipt"} {
+		s := serve(t, setup{})
+		s.send(post("/pay", "", keyK, "Answer: 504"))
+		redirect := onceward.Response{Status: 307, Header: http.Header{"Location": {location}}}
+		for _, amend := range []bool{false, true} {
+			verdict := onceward.Verdict{State: onceward.StateCompleted, Reason: "it was paid", Response: redirect}
+			_, err := s.store.Resolve(t.Context(), onceward.Resolution{Scope: "acme", Key: "k", Verdict: verdict, Amend: amend})
+			require.NoError(t, err)
+			require.False(t, s.reaches(post(location, "", keyK)), location)
+		}
+	}
 }
