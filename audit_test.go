@@ -123,6 +123,36 @@ func TestARestoreKeepsTheEntriesSinceTheBackupAndAddsItsOwn(t *testing.T) {
 	})
 }
 
+func TestAVerdictOnWhatWasSeenBeforeARestoreIsRefused(t *testing.T) {
+	withAndWithoutJournal(t, func(t *testing.T, opts onceward.Options) {
+		ctx, live, backup := t.Context(), tempPath(t), tempPath(t)
+		s := openAt(t, live, opts)
+		rerun := onceward.Resolution{Scope: "acme", Key: "k", Verdict: onceward.Verdict{State: onceward.StateRetryable, Reason: "never sent"}}
+		abandon := func() uint64 {
+			claim, _, err := s.Reserve(ctx, onceward.Request{Scope: "acme", Key: "k", Fingerprint: onceward.NoFingerprint})
+			require.NoError(t, err)
+			require.NoError(t, claim.Abandon(ctx, onceward.Response{}, errors.New("timed out")))
+			rec, err := s.Get(ctx, "acme", "k")
+			require.NoError(t, err)
+			return rec.Revision
+		}
+		abandon()
+		require.NoError(t, s.Backup(ctx, backup, nil))
+		_, err := s.Resolve(ctx, rerun)
+		require.NoError(t, err)
+		seen := abandon()
+		require.NoError(t, s.Close())
+
+		_, err = onceward.Restore(ctx, backup, live, onceward.RestoreOptions{Logger: quietly(opts).Logger})
+		require.NoError(t, err)
+		s = openAt(t, live, opts)
+		for rerun.Revision = 1; rerun.Revision <= seen; rerun.Revision++ {
+			_, err := s.Resolve(ctx, rerun)
+			require.ErrorIs(t, err, onceward.ErrChanged)
+		}
+	})
+}
+
 func TestRepairKeepsTheSoundEntriesAndAddsItsOwn(t *testing.T) {
 	needsReplace(t)
 	t.Parallel()

@@ -33,6 +33,9 @@ type Restore struct {
 	// Gap is what the backup lacks, and Kept the new name of what was at Path. Run sets them.
 	Gap  driver.Gap
 	Kept string
+
+	// lastRevision is the last that the file at Path gave out, or zero if that cannot be read.
+	lastRevision uint64
 }
 
 // Run opens no store, which would refuse a backup that lies beside another file's journal.
@@ -67,6 +70,9 @@ func (r *Restore) Run(ctx context.Context) error {
 			}
 			r.Kept, err = boltfile.Install(r.Path, wal.Suffix, r.Config.LockWait, func(to *boltfile.Draft) error {
 				if err := job.Backup(db.Pages(tx), nil, to, r.Gap); err != nil {
+					return err
+				}
+				if err := skipRevisions(to.Tx(), r.lastRevision); err != nil {
 					return err
 				}
 				return addToDraft(to, entries)
@@ -114,7 +120,7 @@ func (r *Restore) auditEntries(ctx context.Context, backup *bbolt.Tx) ([]driver.
 }
 
 // laterEntries returns the sound entries of the file at Path that the backup lacks, also with an error.
-// That file is often damaged, or it would not be replaced.
+// That file is often damaged, or it would not be replaced. It also sets r.lastRevision.
 func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entries []driver.AuditEntry, whole bool, err error) {
 	if missing(r.Path) {
 		return nil, true, nil
@@ -126,6 +132,10 @@ func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entrie
 		return nil, false, err
 	}
 	defer old.Close()
+	if head := old.head.Load(); head != nil {
+		// A reader has shown each running record as interrupted, at a revision of its own.
+		r.lastRevision = head.Revision + uint64(head.Rows[driver.Running])
+	}
 	later := map[driver.AuditID]driver.AuditEntry{}
 	salvage := func(from pages.Snapshot, unapplied []*layout.Step) (err error) {
 		whole, err = old.newJob(ctx, nil).SalvageAudit(from, unapplied, func(e driver.AuditEntry) {
@@ -144,6 +154,17 @@ func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entrie
 	}
 	entries = slices.SortedFunc(maps.Values(later), func(a, b driver.AuditEntry) int { return a.ID.Compare(b.ID) })
 	return entries, whole && err == nil, err
+}
+
+// skipRevisions keeps a restored file from giving out the revisions up to last a second time. A
+// verdict on a record as it was listed before the restore would otherwise apply to it afterwards.
+func skipRevisions(tx *bbolt.Tx, last uint64) error {
+	t, err := layout.OpenForWrite(tx, nil)
+	if err != nil {
+		return err
+	}
+	t.Head.Revision = max(t.Head.Revision, last)
+	return t.Save()
 }
 
 func addToDraft(to *boltfile.Draft, entries []driver.AuditEntry) error {
