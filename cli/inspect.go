@@ -165,7 +165,7 @@ func (a *app) advice(cmd *cobra.Command, r *onceward.Record) [][]string {
 	}
 	command, needs := a.resolveLines(cmd, r)
 	const then = ", then run one of these, with what you found as the reason."
-	rows, steps := [][]string{{}}, unknownSteps(r)
+	rows, steps := [][]string{{}}, operator.UnknownSteps(r)
 	say := func(lines ...string) { rows = append(rows, slices.Collect(slices.Chunk(lines, 1))...) }
 	switch {
 	case r.Unfinished:
@@ -188,6 +188,8 @@ func (a *app) advice(cmd *cobra.Command, r *onceward.Record) [][]string {
 		return rows
 	case r.OperationID == "" || r.OperationIDLost:
 		say("The effect may have happened, and its operation ID is lost. Look it up by your own data" + then + needs)
+	case r.InSteps:
+		say("Its steps may have had their effects. Look each up by its own ID, which is ChildID(NAME) and which the console shows" + then + needs)
 	default:
 		say("The effect may have happened. Look it up by its operation ID" + then + needs)
 	}

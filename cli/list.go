@@ -63,7 +63,7 @@ func listRow(r *onceward.Record) []string {
 		kind = word(name)
 	}
 	cause := r.Error
-	if steps := unknownSteps(r); len(steps) > 0 {
+	if steps := operator.UnknownSteps(r); len(steps) > 0 {
 		cause = "step " + word(steps[0].Name) + ": " + steps[0].Error
 	}
 	return []string{state, moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, word(r.Scope), word(r.Key), errorCell(cause)}

@@ -96,13 +96,3 @@ func historyRows(history []onceward.HistoryEntry) (rows [][]string) {
 	}
 	return rows
 }
-
-// unknownSteps returns the steps that wait for a verdict.
-func unknownSteps(r *onceward.Record) (steps []onceward.StepRecord) {
-	for _, s := range r.Steps {
-		if s.State == onceward.StateUnknown && r.State == onceward.StateUnknown {
-			steps = append(steps, s)
-		}
-	}
-	return steps
-}
