@@ -19,7 +19,7 @@ import (
 // All of the input is held, so that a bad line can change nothing.
 const (
 	maxRefs      = 1_000_000
-	maxNameBytes = 256 << 20 // their scopes, keys, kinds and operation IDs together
+	maxNameBytes = 256 << 20 // their scopes, keys, kinds, labels and operation IDs together
 	maxLineBytes = 16 << 20
 )
 
@@ -59,7 +59,7 @@ func readListed(r io.Reader, forExport bool, step string, limit int) ([]operator
 		if seen[ref.Ref] {
 			continue
 		}
-		nameBytes += len(ref.Scope) + len(ref.Key) + len(ref.Kind) + len(ref.OperationID)
+		nameBytes += len(ref.Scope) + len(ref.Key) + len(ref.Kind) + len(ref.Label) + len(ref.OperationID)
 		if len(refs) == limit || nameBytes > maxNameBytes {
 			return nil, fmt.Errorf("line %d: one run takes %d records and %d MiB of names; resolve the lines before it first",
 				n, limit, maxNameBytes>>20)
@@ -105,6 +105,7 @@ func parseListed(line []byte, forExport bool, step string) (ref operator.Sought,
 func parseOperation(line []byte, step string, r *operator.Sought) error {
 	var listed struct {
 		Kind        string     `json:"kind"`
+		Label       string     `json:"label"`
 		OperationID *string    `json:"operation_id"`
 		UpdatedAt   time.Time  `json:"updated_at"`
 		IDLost      bool       `json:"operation_id_lost"`
@@ -120,7 +121,7 @@ func parseOperation(line []byte, step string, r *operator.Sought) error {
 		return errors.New("its operation ID is longer than any record's")
 	}
 	rec := onceward.Record{
-		Scope: r.Scope, Key: r.Key, Revision: r.Revision, Kind: listed.Kind, UpdatedAt: listed.UpdatedAt,
+		Scope: r.Scope, Key: r.Key, Revision: r.Revision, Kind: listed.Kind, Label: listed.Label, UpdatedAt: listed.UpdatedAt,
 		OperationID: *listed.OperationID, OperationIDLost: listed.IDLost, InSteps: listed.InSteps,
 	}
 	for _, s := range listed.Steps {

@@ -109,7 +109,6 @@ func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
 	}
 	exclusions := make([]operator.Exclusion, len(records))
 	if f.export.given() {
-		f.export.noChildren = f.export.noChildren || f.verdict.step != "" // a step's ID is the child that is sought
 		var found int
 		if exclusions, found, err = f.export.exclusions(records); err != nil {
 			return choice{}, err

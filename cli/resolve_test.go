@@ -76,6 +76,24 @@ func TestOnlyWorkThatAnExportRulesOutMayRunAgain(t *testing.T) {
 	assert.Equal(t, []string{"paid"}, keysIn(t, store, onceward.StateCompleted))
 }
 
+func TestAnExportOfOneRouteProvesNothingOfAnother(t *testing.T) {
+	t.Parallel()
+	for _, kind := range []string{"", "proxy"} {
+		f := newStoreFile(t)
+		store := f.serve()
+		for key, label := range map[string]string{"paid": "POST /orders/17/pay", "unsent": "POST /orders/18/pay", "refund": "POST /refunds"} {
+			req := keyed("acme", key)
+			req.Kind, req.Label, req.OperationID = kind, label, "op-"+key
+			claim, _, err := store.Reserve(t.Context(), req)
+			require.NoError(t, err)
+			require.NoError(t, claim.Abandon(t.Context(), onceward.Response{}, errors.New("timed out")))
+		}
+		out := f.resolveListed(1, "--as=retryable", "--absent-from", f.save("charges.csv", "op-paid\n"))
+		assert.Regexp(t, `refund +the export has no record of its kind and route`, out)
+		assert.Equal(t, []string{"unsent"}, keysIn(t, store, onceward.StateRetryable))
+	}
+}
+
 func TestAnExportOfChildIDsIsSearchedByTheirNames(t *testing.T) {
 	t.Parallel()
 	f := newStoreFile(t)

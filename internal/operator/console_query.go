@@ -70,11 +70,9 @@ func mentions(rec *onceward.Record, text string) bool {
 
 // Summary is as much of a record as a list shows.
 type Summary struct {
-	// Sought is for the Step, if there is one.
+	// Sought is for the first step that is unknown, if there is one.
 	Sought
-	Label, Error string
-	// Step is the first that is unknown.
-	Step                string
+	Error               string
 	State               onceward.State
 	Overdue, Unfinished bool
 	Attempt             int
@@ -83,14 +81,14 @@ type Summary struct {
 func summaryOf(rec *onceward.Record) Summary {
 	step, cause := inDoubt(rec)
 	return Summary{
-		Sought: SoughtOf(rec, step), Label: rec.Label, Error: fmt.Sprintf("%.*s", maxCauseBytes, cause), Step: step,
+		Sought: SoughtOf(rec, step), Error: fmt.Sprintf("%.*s", maxCauseBytes, cause),
 		State: rec.State, Overdue: rec.Overdue, Unfinished: rec.Unfinished, Attempt: rec.Attempt,
 	}
 }
 
 // SoughtOf says what an export is searched for, for a verdict on a step or, with none, on the whole record.
 func SoughtOf(rec *onceward.Record, step string) Sought {
-	s := Sought{Ref: Ref{rec.Scope, rec.Key, rec.Revision}, Kind: rec.Kind, UpdatedAt: rec.UpdatedAt}
+	s := Sought{Ref: Ref{rec.Scope, rec.Key, rec.Revision}, Kind: rec.Kind, Label: rec.Label, Step: step, UpdatedAt: rec.UpdatedAt}
 	i := slices.IndexFunc(rec.Steps, func(s onceward.StepRecord) bool { return s.Name == step && s.State == onceward.StateUnknown })
 	switch {
 	case rec.OperationIDLost:
@@ -127,7 +125,6 @@ func UnknownSteps(rec *onceward.Record) (steps []onceward.StepRecord) {
 
 // Likeness is what the records of one incident have in common.
 type Likeness struct {
-	// Label is set only for records that have no kind.
 	Kind, Label string
 	// Step is the first that is unknown.
 	Step  string
@@ -135,6 +132,7 @@ type Likeness struct {
 }
 
 // LikenessOf leaves out of the label and the cause what differs from one request to the next.
+// It has a label only if the record has no kind.
 func LikenessOf(rec *onceward.Record) Likeness {
 	step, cause := inDoubt(rec)
 	l := Likeness{Kind: rec.Kind, Step: step}

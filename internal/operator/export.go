@@ -19,6 +19,8 @@ const (
 	maxSought = 4_000_000
 	// fileTimeStep is the coarsest step in which a file system dates a file.
 	fileTimeStep = 2 * time.Second
+	// maxClockLead is how far ahead the clock that dated an export may be.
+	maxClockLead = time.Minute
 )
 
 // Export says how to pick records by whether their operation IDs are in a provider's
@@ -56,11 +58,19 @@ func (e *Export) Check(verdict onceward.State, terms *Terms) error {
 // Sought is an unknown record, with what the search of an export needs to know of it.
 type Sought struct {
 	Ref
-	Kind, OperationID string
+	Kind, Label string
+	// OperationID is that of the Step, if there is one.
+	Step, OperationID string
 	UpdatedAt         time.Time
 	// Doubt, if set, says why no export can tell of the record. OperationID is then empty.
 	Doubt string
 }
+
+// Work returns what sort of work the record is. One kind can cover many routes, as the proxy's does.
+func (s Sought) Work() Likeness { return Likeness{Kind: s.Kind, Label: withoutNumbers(s.Label)} }
+
+// ofSteps reports whether records are sought by the IDs of steps, which are child IDs themselves.
+func ofSteps(records []Sought) bool { return len(records) > 0 && records[0].Step != "" }
 
 // Exclusion says why an export keeps a record from the verdict. The zero value does not.
 type Exclusion struct {
@@ -76,8 +86,12 @@ type ExportSearch struct {
 	search  *idsearch.Search
 }
 
-// Search begins a search for records. Read each part of the export, and then take the Exclusions.
+// Search begins a search for records, all by the same step or by none. Read each part of the export,
+// and then take the Exclusions.
 func (e *Export) Search(records []Sought) (*ExportSearch, error) {
+	if ofSteps(records) && len(e.Children) > 0 {
+		return nil, mistakef("a step is sought by its own ID, and has no children; leave their names out")
+	}
 	if len(records)*(1+len(e.Children)) > maxSought {
 		return nil, fmt.Errorf("one run looks for %d IDs, children included; split the list", maxSought)
 	}
@@ -116,20 +130,24 @@ func (s *ExportSearch) Read(part io.Reader) error {
 // The export has all that happened until exportedAt.
 func (s *ExportSearch) Exclusions(exportedAt time.Time, terms *Terms) (exclusions []Exclusion, found int, err error) {
 	e, records := &s.export, s.records
-	if child := s.search.ChildID(); child != "" && e.Absent && len(e.Children) == 0 && !e.NoChildren {
+	if e.Absent && time.Until(exportedAt) > maxClockLead {
+		return nil, 0, fmt.Errorf("the export is dated %s, which is in the future, so it would seem to rule out work that came after it. "+
+			"Say when it was taken, with the time zone", human.Moment(exportedAt))
+	}
+	if child := s.search.ChildID(); child != "" && e.Absent && len(e.Children) == 0 && !e.NoChildren && !ofSteps(records) {
 		return nil, 0, fmt.Errorf("the export has child IDs, such as %s, under which this work may have happened. "+
 			"Give %s for each name that it passes to ChildID, or %s if it uses none", child, terms.Child, terms.NoChildren)
 	}
 
 	results := make([]idsearch.Result, len(records))
-	holders, kindFound := map[string]int{}, map[string]bool{}
+	holders, workFound := map[string]int{}, map[Likeness]bool{}
 	for i := range records {
 		holders[idsearch.Fold(records[i].OperationID)]++
 		for _, id := range e.idsOf(&records[i]) {
 			results[i] = max(results[i], s.search.Result(id))
 		}
 		if results[i] == idsearch.Found {
-			kindFound[records[i].Kind] = true
+			workFound[records[i].Work()] = true
 			found++
 		}
 	}
@@ -159,8 +177,8 @@ func (s *ExportSearch) Exclusions(exportedAt time.Time, terms *Terms) (exclusion
 			exclusions[i].Why = "it is not in the export"
 		case rec.UpdatedAt.After(exportedAt.Add(fileTimeStep)):
 			doubt(fmt.Sprintf("it became unknown at %s, after the export of %s; export again", human.Moment(rec.UpdatedAt), human.Moment(exportedAt)))
-		case !kindFound[rec.Kind] && !e.AllowNoneFound:
-			doubt("the export has no record of its kind, and may not cover such work; if it does, add " + terms.AllowNoneFound)
+		case !workFound[rec.Work()] && !e.AllowNoneFound:
+			doubt("the export has no record of its kind and route, and may not cover such work; if it does, add " + terms.AllowNoneFound)
 		}
 	}
 	return exclusions, found, nil
