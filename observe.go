@@ -378,6 +378,9 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 		Swept: s.count(EventExpired), UnknownDropped: s.count(EventDropped), DamageSeen: s.count(EventDamage), TooOldRefusals: s.count(EventTooOld),
 		CommitLatency: c.commits.snapshot(commitBounds), RetryDelay: c.retries.snapshot(retryBounds),
 	}
+	if err := ctx.Err(); err != nil {
+		return st, err
+	}
 	if err := s.outsideTx(ctx); err != nil {
 		return st, err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"iter"
+	"time"
 )
 
 // Rows yields every row of a scan, a page at a time. An error ends it.
@@ -11,7 +12,7 @@ func Rows(ctx context.Context, d Driver, q Query) iter.Seq2[Row, error] {
 	return func(yield func(Row, error) bool) {
 		met := Meter(ctx)
 		q := q
-		mark := resume(ctx, d, &q)
+		mark, advanced := resume(ctx, d, &q), false
 		for {
 			page, err := d.Scan(ctx, q)
 			if err != nil {
@@ -20,14 +21,16 @@ func Rows(ctx context.Context, d Driver, q Query) iter.Seq2[Row, error] {
 			}
 			for _, row := range page.Rows {
 				met(1)
-				if mark != nil && row.Damage == nil && row.Compare(*mark) > 0 {
-					*mark = row.ID
-				}
+				advanced = mark.advance(&row) || advanced
 				if !yield(row, nil) {
 					return
 				}
 			}
 			if page.Next == nil {
+				return
+			}
+			if advanced && !time.Now().Before(mark.Until) {
+				yield(Row{}, ErrPaused)
 				return
 			}
 			q.After = page.Next

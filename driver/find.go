@@ -1,6 +1,10 @@
 package driver
 
-import "context"
+import (
+	"context"
+	"errors"
+	"time"
+)
 
 // Finder is a Driver that can search without reading the rows on the way.
 type Finder interface {
@@ -11,22 +15,41 @@ type Finder interface {
 	AfterID(ID) []byte
 }
 
+// Bookmark lets one goroutine's scan of RestByKey be done in parts.
+type Bookmark struct {
+	// At is the last row that [Rows] has yielded. A [Finder] begins after it.
+	At ID
+	// Until is when the part is over. Rows then finishes its page, and ends with [ErrPaused].
+	Until time.Time
+}
+
+// ErrPaused ends a part of a scan that is not the last.
+var ErrPaused = errors.New("the scan has used up its time")
+
 type bookmarkKey struct{}
 
-// WithBookmark lets one goroutine's scan of RestByKey be stopped, and taken up later. [Rows]
-// moves mark on to each row that it yields, and has a [Finder] begin after it.
-func WithBookmark(ctx context.Context, mark *ID) context.Context {
+// WithBookmark has [Rows] follow a bookmark.
+func WithBookmark(ctx context.Context, mark *Bookmark) context.Context {
 	return context.WithValue(ctx, bookmarkKey{}, mark)
 }
 
 // resume sets q to begin at the context's bookmark, and returns that, or nil.
-func resume(ctx context.Context, d Driver, q *Query) *ID {
-	mark, _ := ctx.Value(bookmarkKey{}).(*ID)
+func resume(ctx context.Context, d Driver, q *Query) *Bookmark {
+	mark, _ := ctx.Value(bookmarkKey{}).(*Bookmark)
 	if mark == nil || q.Set != RestByKey {
 		return nil
 	}
-	if finder, ok := d.(Finder); ok && mark.Valid() {
-		q.After = finder.AfterID(*mark)
+	if finder, ok := d.(Finder); ok && mark.At.Valid() {
+		q.After = finder.AfterID(mark.At)
 	}
 	return mark
+}
+
+// advance moves the bookmark to a row, and reports whether that is further on.
+func (b *Bookmark) advance(row *Row) bool {
+	if b == nil || row.Damage != nil || row.Compare(b.At) <= 0 {
+		return false
+	}
+	b.At = row.ID
+	return true
 }

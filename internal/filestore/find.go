@@ -21,7 +21,7 @@ func (s *Store) ScopesWith(ctx context.Context, key, after string) (scopes []str
 	}
 	// The overlay is read first, because a row leaves it only once it is in the file.
 	recent := s.journal.WithKey(key)
-	search := layout.KeySearch{Key: key, After: after}
+	search := layout.KeySearch{Key: key, After: after, Absent: s.filter.definitelyAbsent}
 	if err := s.db.View(func(tx *bbolt.Tx) error { return layout.Open(tx).Find(&search, scopesPerFind) }); err != nil {
 		return nil, "", err
 	}

@@ -1,6 +1,7 @@
 package filestore
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 
@@ -14,7 +15,7 @@ import (
 
 func TestAKeyIsFoundInEveryPlaceWhereItCanBe(t *testing.T) {
 	t.Parallel()
-	s := open(t, tempPath(t), journaled, Options{})
+	s := open(t, tempPath(t), journaled, Options{EagerFilter: true})
 	var want []string
 	fill := func(place string, state driver.State) {
 		var swaps []*driver.Swap
@@ -68,15 +69,20 @@ func TestAScanGoesOnFromItsBookmark(t *testing.T) {
 		s := filledStore(t, config)
 		late := driver.ID{Scope: "e", Key: "late"}
 		put(t, s, late, driver.Completed, 0)
-		var mark driver.ID
+		var mark driver.Bookmark
 		var got []driver.ID
-		for range len(settledIDs) + 2 {
+		parts := 0
+		for more := true; more; parts++ {
+			more = false
 			for row, err := range driver.Rows(driver.WithBookmark(t.Context(), &mark), s, driver.Query{Set: driver.RestByKey, Limit: 2}) {
-				require.NoError(t, err)
-				got = append(got, row.ID)
-				break
+				more = errors.Is(err, driver.ErrPaused)
+				if !more {
+					require.NoError(t, err)
+					got = append(got, row.ID)
+				}
 			}
 		}
+		assert.GreaterOrEqual(t, parts, 3)
 		assert.Equal(t, append(settledIDs[:len(settledIDs):len(settledIDs)], late), got)
 	})
 }

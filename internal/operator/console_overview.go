@@ -98,15 +98,8 @@ func (b *Backlog) count(ctx context.Context, s *onceward.Store, q *Query, damage
 
 // retention looks at records, because requests and HTTP profiles can set their own.
 func retention(ctx context.Context, s *onceward.Store) (shortest time.Duration) {
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	var mark driver.ID
-	ctx = driver.WithMeter(driver.WithBookmark(ctx, &mark), func(int) {
-		if mark.Valid() {
-			stop() // the scan notices at its next page
-		}
-	})
-	for rec := range s.List(ctx, onceward.Filter{}) {
+	onePage := driver.WithBookmark(ctx, &driver.Bookmark{})
+	for rec := range s.List(onePage, onceward.Filter{}) {
 		if rec != nil && (shortest == 0 || rec.TTL < shortest) {
 			shortest = rec.TTL
 		}

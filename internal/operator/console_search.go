@@ -69,16 +69,9 @@ type Slice struct {
 }
 
 // Scan reads every record of a slice. Nothing is kept from one slice to the next.
-var Scan = define("scan", single(func(parent context.Context, s *onceward.Store, in Slice) (page Page, err error) {
-	ctx, pause := context.WithCancel(parent)
-	defer pause()
-	mark, end := in.After, time.Now().Add(in.For)
-	ctx = driver.WithMeter(driver.WithBookmark(ctx, &mark), func(rows int) {
-		page.Read += int64(rows)
-		if mark != in.After && !time.Now().Before(end) {
-			pause() // the scan notices at its next page
-		}
-	})
+var Scan = define("scan", single(func(ctx context.Context, s *onceward.Store, in Slice) (page Page, err error) {
+	mark := driver.Bookmark{At: in.After, Until: time.Now().Add(in.For)}
+	ctx = driver.WithMeter(driver.WithBookmark(ctx, &mark), func(rows int) { page.Read += int64(rows) })
 	err = in.Query.each(ctx, s, &page.Damaged, func(rec *onceward.Record) bool {
 		row := summaryOf(rec)
 		if row.id().Compare(in.After) <= 0 { // running records are read anew for each slice
@@ -90,8 +83,8 @@ var Scan = define("scan", single(func(parent context.Context, s *onceward.Store,
 		}
 		return len(page.Rows) < in.Limit
 	})
-	if err != nil && ctx.Err() != nil && parent.Err() == nil {
-		page.Next, err = mark, nil
+	if errors.Is(err, driver.ErrPaused) {
+		page.Next, err = mark.At, nil
 	}
 	return page, err
 }))

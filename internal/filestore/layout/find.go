@@ -9,6 +9,8 @@ import (
 // KeySearch looks for one key in a range of scopes: those after After, and up to Last.
 type KeySearch struct {
 	Key, After string
+	// Absent, if set, saves the look-up of an ID that is known not to be in the file.
+	Absent func(driver.ID) bool
 	// Last is set by Find. It is empty if the range has no end.
 	Last string
 	// Scopes may have the key. They are in no order, and may repeat.
@@ -37,26 +39,31 @@ func (t *Table) Find(s *KeySearch, limit int) error {
 }
 
 func (t *Table) findInScopes(s *KeySearch, limit int) error {
-	key := []byte(s.Key)
 	for name, err := range t.chain(NamesBucket).Keys(successor([]byte(s.After))) {
 		if err != nil {
 			return err
 		}
-		found := false
-		index, err := t.scope(string(name))
-		if index != nil {
-			_, found, err = index.Get(key)
-		}
-		if found || err != nil { // a read of the row reports the damage
-			s.Scopes = append(s.Scopes, string(name))
+		id := driver.ID{Scope: string(name), Key: s.Key}
+		if (s.Absent == nil || !s.Absent(id)) && t.mayHave(id) {
+			s.Scopes = append(s.Scopes, id.Scope)
 		}
 		limit--
 		if limit == 0 {
-			s.Last = string(name)
+			s.Last = id.Scope
 			break
 		}
 	}
 	return nil
+}
+
+// mayHave looks in the ID's scope. It takes damage for the row, a read of which then reports it.
+func (t *Table) mayHave(id driver.ID) bool {
+	found := false
+	index, err := t.scope(id.Scope)
+	if index != nil {
+		_, found, err = index.Get(t.scopeKey(id))
+	}
+	return found || err != nil
 }
 
 // findPending skips from the key's place in one scope to its place in the next.
