@@ -4,13 +4,13 @@ import (
 	"bufio"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/cookiejar"
 	"net/url"
 	"os"
 	"regexp"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -128,7 +128,7 @@ func TestTheConsoleFollowsAServiceThatStartsAndStops(t *testing.T) {
 	v.resolve(http.StatusOK, "order-0000001")
 	require.NoError(t, store.Close())
 	assert.Regexp(t, `(?s)order-0000001.*maria.*socket:.*order-0000000.*maria.*os:`, v.visit(http.StatusOK, "audit", nil))
-	assert.Contains(t, f.run(0, "stats"), strconv.Itoa(298))
+	assert.Contains(t, f.run(0, "stats", "--json"), `"unknown":298`)
 }
 
 func TestTheConsoleRefusesWhatItCannotServe(t *testing.T) {
@@ -139,4 +139,29 @@ func TestTheConsoleRefusesWhatItCannotServe(t *testing.T) {
 	for _, args := range []string{"--listen=localhost", "--listen=http://localhost:1", "--host=https://ops.example.com"} {
 		assert.Contains(t, f.run(2, "ui", args), strings.Split(args, "=")[0])
 	}
+}
+
+func TestAnExportCanRuleOutWorkThatACrashCutShort(t *testing.T) {
+	t.Parallel()
+	live, crashed := newStoreFile(t), newStoreFile(t)
+	_, _, err := live.open().Reserve(t.Context(), keyed("acme", "unsent"))
+	require.NoError(t, err)
+	for _, suffix := range []string{"", "-journal"} {
+		data, err := os.ReadFile(live.path + suffix)
+		require.NoError(t, errors.Join(err, os.WriteFile(crashed.path+suffix, data, 0o600)))
+	}
+	v := crashed.ui()
+	v.visit(http.StatusOK, v.printed.String(), nil)
+
+	var body strings.Builder
+	for _, field := range []string{"as=retryable", "reason=x", "pick=absent", "none_found=on", `export"; filename="a.csv=id`, "exported=1h", "end="} {
+		cut := strings.LastIndex(field, "=")
+		fmt.Fprintf(&body, "--b\r\nContent-Disposition: form-data; name=\"%s\"\r\n\r\n%s\r\n", field[:cut], field[cut+1:])
+	}
+	resp, err := v.client.Post("http://"+v.printed.Host+v.printed.Path+"batch", "multipart/form-data; boundary=b", strings.NewReader(body.String()+"--b--\r\n"))
+	require.NoError(t, err)
+	page, err := io.ReadAll(resp.Body)
+	require.NoError(t, errors.Join(err, resp.Body.Close()))
+	assert.Contains(t, string(page), "export again")
+	assert.NoFileExists(t, crashed.path+"-journal", "the record would become unknown anew for the next export too")
 }

@@ -59,7 +59,10 @@ func startBrowser(t *testing.T) browser {
 	require.NotEmpty(t, b.session, "chromedriver did not start")
 
 	args := []string{
-		"--headless", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--window-size=1280,1000", "--user-data-dir=" + t.TempDir(),
+		"--headless", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--window-size=1024,768", "--user-data-dir=" + t.TempDir(),
+		// These save it from starting processes and redrawing for each page.
+		"--disable-extensions", "--disable-smooth-scrolling", "--disable-site-isolation-trials", "--in-process-gpu",
+		"--disable-features=BackForwardCache,RenderDocument,SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,Translate",
 		// These keep it off the network.
 		"--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic", "--no-proxy-server",
 		"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",

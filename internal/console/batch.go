@@ -162,11 +162,18 @@ func (v *visit) batch() error {
 func (v *visit) previewBatch() error {
 	upload := newUpload(v.w, v.r)
 	defer upload.drain()
-	p, err := v.readBatch()
-	if err != nil {
+	if err := upload.readFields(); err != nil {
 		return err
 	}
-	if err := upload.readFields(); err != nil {
+	if upload.file != nil {
+		// Until a crashed service's file is opened for writing, its interrupted records become
+		// unknown anew at each look, and so later than any export.
+		if err := v.use(Writing, func(context.Context, operator.Target) error { return nil }); err != nil {
+			return err
+		}
+	}
+	p, err := v.readBatch()
+	if err != nil {
 		return err
 	}
 	p.Form, p.Export = verdictFormOf(upload.fields, p.Form.Subject), exportFormOf(upload.fields)

@@ -68,8 +68,9 @@ func (v *visit) overview() error {
 		{&p.Overdue, "overdue", "Still running, past its time limit. Retries are told that it is in progress."},
 		{&p.Unfinished, "unfinished", "Made progress, and has not finished. It waits for a retry, and never expires."},
 	}
-	p.Alerts, p.Disk = alerts(p.Survey), diskOf(&p.Stats, p.Live)
+	p.Alerts = alerts(p.Survey)
 	if p.Live {
+		p.Disk = diskOf(&p.Stats) // the quota is an option of the service, and is not stored
 		p.Traffic = v.traffic.plot(operator.TrafficOf(&p.Stats))
 		p.Commits = histogramPlot(&p.Stats.CommitLatency)
 		p.Retries = histogramPlot(&p.Stats.RetryDelay)

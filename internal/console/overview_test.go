@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/http"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -86,4 +88,13 @@ func TestRetriesNearTheRetentionGetAWarning(t *testing.T) {
 		assert.Equal(t, "Half ≤ 1s · 99% ≤ 1s · longest ≤ 1h", p.Summary)
 		assert.Equal(t, warns, p.Warning != "", retention)
 	}
+}
+
+func TestAStoreThatIsNearlyFullNeedsAnOperator(t *testing.T) {
+	f := newFixture(t)
+	full, err := onceward.Open(filepath.Join(t.TempDir(), "full.db"), onceward.Options{MaxBytes: 1, Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	defer full.Close()
+	f.config.WithTarget = func(_ context.Context, _ Use, fn func(operator.Target) error) error { return fn(full) }
+	f.get("").has(http.StatusOK, "The store needs you", "100% of its quota")
 }

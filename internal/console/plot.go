@@ -127,19 +127,15 @@ func (p *plot) markRetention(h *onceward.Histogram, retention time.Duration) {
 	}
 }
 
-// disk is a gauge of the store's size.
+// disk is a gauge of the quota. It is zero if none is known.
 type disk struct {
-	// Percent is the part of the quota that is used or, if Quota is zero, of the size on disk.
-	Percent float64
 	Quota   int64
+	Percent float64
 }
 
-// diskOf has a quota only for a live service, because that is an option and is not stored.
-func diskOf(st *onceward.Stats, live bool) (d disk) {
-	whole := st.FileBytes
-	if live && st.QuotaBytes > 0 && st.QuotaBytes < math.MaxInt64 {
-		d.Quota, whole = st.QuotaBytes, st.QuotaBytes
+func diskOf(st *onceward.Stats) disk {
+	if st.QuotaBytes == 0 || st.QuotaBytes == math.MaxInt64 {
+		return disk{}
 	}
-	d.Percent = hundredths(min(100, 100*float64(st.UsedBytes)/float64(max(whole, 1))))
-	return d
+	return disk{st.QuotaBytes, hundredths(min(100, 100*float64(st.UsedBytes)/float64(st.QuotaBytes)))}
 }

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/human"
@@ -33,7 +34,8 @@ func (p *recordPage) Link(pairs ...string) string {
 
 // Trail leads to the record's entries in the audit trail.
 func (p *recordPage) Trail() string {
-	return link("audit", nil, "scope", human.Word(p.Scope), "key", human.Word(p.Key))
+	since := p.CreatedAt.Add(-time.Hour).UTC().Format(time.RFC3339) // the trail is read by time, and clocks differ
+	return link("audit", nil, "scope", human.Word(p.Scope), "key", human.Word(p.Key), "since", since)
 }
 
 // Peers leads to the records of the same scope.

@@ -123,9 +123,9 @@ func badge(state onceward.State, overdue, unfinished bool) string {
 
 type progress struct {
 	// Read is how many records have been read, of about Total. Both are zero in a search by key.
-	Read, Total int64
-	Paused      bool
-	Stop, GoOn  string
+	Read, Total    int64
+	Missed, Paused bool
+	Stop, GoOn     string
 }
 
 // tab is a link that changes one filter.
@@ -197,14 +197,17 @@ func (v *visit) listOldest(p *recordsPage, q *operator.Query) error {
 // position is how far a search has come.
 type position struct {
 	// scanning is false while the search looks only for an exact key.
-	scanning    bool
+	scanning bool
+	// missed means that the quick search found nothing.
+	missed      bool
 	after       driver.ID
 	read, total int64
 }
 
 func (v *visit) position(q *operator.Query) (at position, err error) {
 	at.scanning = q.Text == "" || v.query.Has("scan")
-	// These two are only shown.
+	// These three are only shown.
+	at.missed = v.query.Has("missed")
 	at.read, _ = strconv.ParseInt(v.query.Get("read"), 10, 64)
 	at.total, _ = strconv.ParseInt(v.query.Get("of"), 10, 64)
 	if v.query.Has("after") {
@@ -219,6 +222,9 @@ func (at *position) link(filters url.Values) string {
 	pairs := []string{"after", token(operator.Ref{Scope: at.after.Scope, Key: at.after.Key})}
 	if at.scanning {
 		pairs = append(pairs, "scan", "1", "read", strconv.FormatInt(at.read, 10), "of", strconv.FormatInt(at.total, 10))
+	}
+	if at.missed {
+		pairs = append(pairs, "missed", "1")
 	}
 	return link("records", filters, pairs...)
 }
@@ -263,7 +269,7 @@ func (v *visit) search(p *recordsPage, q *operator.Query) error {
 			p.SearchAll = link("records", p.View.Values, "scan", "1")
 			return nil
 		case ended:
-			at.scanning = true
+			at.scanning, at.missed = true, true
 		case len(p.Rows) >= pageRows:
 			p.Pager.Next = at.nextPage(p.View.Values)
 			return nil
@@ -338,7 +344,7 @@ func (v *visit) goOn(p *recordsPage, q *operator.Query, at *position) error {
 	maps.Copy(carried, p.View.Values)
 	next := at.link(carried)
 	p.Pager.First = ""
-	p.Progress = &progress{Read: at.read, Total: at.total, Paused: v.query.Has("paused"), GoOn: next, Stop: next + "&paused=1"}
+	p.Progress = &progress{Read: at.read, Total: at.total, Missed: at.missed, Paused: v.query.Has("paused"), GoOn: next, Stop: next + "&paused=1"}
 	if !p.Progress.Paused {
 		v.w.Header().Set("Refresh", "0; url="+next)
 	}

@@ -112,7 +112,7 @@ func TestAKeyOrAnOpenRecordIsFoundWithoutReadingTheSettledOnes(t *testing.T) {
 	assert.Zero(t, read)
 	_, err = operator.Overview.Call(metered, f.store, operator.None{})
 	require.NoError(t, err)
-	assert.Less(t, read, 20)
+	assert.Less(t, read, driver.PageRows+20, "one page tells the retention")
 }
 
 func TestASearchThatMustScanShowsProgressAndCanBeStopped(t *testing.T) {
@@ -127,7 +127,7 @@ func TestASearchThatMustScanShowsProgressAndCanBeStopped(t *testing.T) {
 	})
 	f.sliceTime, f.requestTime = 0, 0
 
-	first := f.get("records?q=inv-77").has(http.StatusOK, "Searching")
+	first := f.get("records?q=inv-77").has(http.StatusOK, "No record has exactly this key")
 	second := f.get(strings.TrimPrefix(first.header.Get("Refresh"), "0; url=")).has(http.StatusOK, "512 read, of about 2,048")
 	assert.Equal(t, []string{"acme/0100"}, second.names())
 

@@ -157,7 +157,7 @@ func effect(v *onceward.Verdict, step string) string {
 	case step != "":
 		return fmt.Sprintf("A retry will not run the step %s. With no value, it will get ErrResponseGone from that step, and may be unable to go on.", human.Word(step))
 	case rerun:
-		return "The next retry will run the work again, under the same operation ID."
+		return "The next retry will run the work again."
 	case failed && answers:
 		return "A retry will not run. Over HTTP it will get this response, and under Do an error with your reason."
 	case failed:
