@@ -92,6 +92,7 @@ func TestAnExportPicksTheRecords(t *testing.T) {
 		has(http.StatusOK, "Found in the export 2", "refund acme the export has no record of its kind").submit()
 	assert.Equal(t, []string{"unsent"}, f.keysIn(onceward.StateRetryable))
 
+	assert.Contains(t, rerun("pick", "absent", "do", "edit").has(http.StatusOK, "To which records?").html, `value="absent" checked`)
 	f.upload("batch", "as", "completed", "reason", "x", "pick", "found", "export", export).submit()
 	assert.Equal(t, []string{"paid"}, f.keysIn(onceward.StateCompleted))
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -142,4 +143,18 @@ func TestASearchThatMustScanShowsProgressAndCanBeStopped(t *testing.T) {
 
 	none, _ := f.get("records?q=nowhere").finish()
 	none.has(http.StatusOK, "No records match")
+}
+
+func TestASearchByKeyInVeryManyScopesGoesOnInSlices(t *testing.T) {
+	f := newFixture(t)
+	const scopes = 8200 // more than the file looks in at once
+	f.many(scopes, nil, func(i int) onceward.Request {
+		return request(fmt.Sprintf("%04d", i), fmt.Sprint("k", i%(scopes-1)), "")
+	})
+	require.NoError(t, f.store.Backup(t.Context(), filepath.Join(t.TempDir(), "copy.db"), nil)) // which empties the journal
+	f.sliceTime, f.requestTime = 0, 0
+
+	last, pages := f.get("records?q=k0").finish()
+	assert.Equal(t, 2, pages)
+	assert.Equal(t, []string{"0000/k0", "8199/k0"}, last.names())
 }

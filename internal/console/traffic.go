@@ -91,8 +91,9 @@ func (l *trafficLog) rates() (rates [trafficBars][3]float64, end time.Time, span
 		}
 		// What happened between two samples is shared among the bars that they span.
 		first, last := from.at.Sub(start), to.at.Sub(start)
-		for bar := max(first/span, 0); bar < trafficBars && bar*span < last; bar++ {
-			share := float64(min(last, (bar+1)*span)-max(first, bar*span)) / float64(last-first)
+		for left := max(first.Truncate(span), 0); left < last; left += span {
+			bar := int(left / span)
+			share := float64(min(last, left+span)-max(first, left)) / float64(last-first)
 			for series := range trafficSeries {
 				rates[bar][series] += share * float64(to.totals[series]-from.totals[series]) / span.Seconds()
 			}
