@@ -8,14 +8,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"math"
 	"net/http"
-	"regexp"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/adapter"
 )
 
 // AgeHeader is the request header that says how long ago the first attempt under a key was
@@ -26,11 +24,6 @@ const AgeHeader = "Onceward-Age"
 
 // maxClockLead is how far the date in Profile.FirstSentHeader may be in the future.
 const maxClockLead = 5 * time.Minute
-
-// maxAgeSeconds keeps arithmetic on an age from overflowing. It is 68 years.
-const maxAgeSeconds = math.MaxInt32
-
-var decimalSeconds = regexp.MustCompile(`^[0-9]+(\.[0-9]+)?$`)
 
 // firstSentLayouts are the IMF-fixdate, also with the one-digit day of Java's
 // RFC_1123_DATE_TIME and the "UTC" of Go's time.RFC1123. Other zones' names are ambiguous.
@@ -104,7 +97,7 @@ func (in *incoming) readAge(arrived time.Time) *problem {
 // singleField returns the value of a header that should appear once, without any repeats of it.
 func singleField(h http.Header, name string) (field string, present bool) {
 	values := h[name]
-	return strings.Trim(withoutRepeats(strings.Join(values, ",")), " \t"), len(values) > 0
+	return strings.Trim(adapter.WithoutRepeats(strings.Join(values, ",")), " \t"), len(values) > 0
 }
 
 // A statedAge is a value of AgeHeader.
@@ -120,21 +113,11 @@ func ageIn(h http.Header) (*statedAge, error) {
 		return nil, nil
 	}
 	number, lowerBound := strings.CutPrefix(field, ">=")
-	if !decimalSeconds.MatchString(number) {
-		return nil, errors.New("it must be one number of seconds, such as 12.5")
+	elapsed, err := adapter.ParseAge(number)
+	if err != nil {
+		return nil, err
 	}
-	seconds, _ := strconv.ParseFloat(number, 64) // the only error left is overflow, which gives infinity
-	return &statedAge{time.Duration(min(seconds, maxAgeSeconds) * float64(time.Second)), lowerBound}, nil
-}
-
-// String rounds up to a millisecond, so that a request never claims to be younger than it is.
-func (a statedAge) String() string {
-	millis := (min(a.elapsed, maxAgeSeconds*time.Second) + time.Millisecond - 1).Milliseconds()
-	number := fmt.Sprintf("%d.%03d", millis/1000, millis%1000)
-	if a.lowerBound {
-		return ">=" + number
-	}
-	return number
+	return &statedAge{elapsed, lowerBound}, nil
 }
 
 func parseFirstSent(field string) (time.Time, error) {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/adapter"
 )
 
 type firstSentKey struct{}
@@ -66,11 +67,9 @@ func (s *sending) setAge(h http.Header) {
 	if s.op.Key == "" || unknown && first {
 		return
 	}
-	h.Set(AgeHeader, statedAge{elapsedSince(s.sentBy), unknown}.String())
-}
-
-// elapsedSince measures by the monotonic clock, unless the wall clock has counted more: the
-// monotonic one stops while a laptop sleeps. A wall clock that is merely wrong changes nothing.
-func elapsedSince(t time.Time) time.Duration {
-	return max(time.Since(t), time.Since(t.Round(0)), 0)
+	age := adapter.AgeSince(s.sentBy)
+	if unknown {
+		age = ">=" + age
+	}
+	h.Set(AgeHeader, age)
 }

@@ -8,6 +8,7 @@ import (
 	"context"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/adapter"
 )
 
 // format1Key returns the key that format 1 read from a header's value, repeats and
@@ -31,7 +32,7 @@ var noEarlierRecord = &problem{code: CodeStoreUnavailable}
 // noEarlierRecord if there is none, or if it ends before it is reserved. New work must not
 // start in that place, because a duplicate may have found it empty and gone to the current one.
 func (in *incoming) runOnEarlierRecord(req onceward.Request) *problem {
-	placeholder := isPlaceholder(in.key)
+	placeholder := adapter.IsPlaceholderKey(in.key)
 	rec, err := in.adoptFormat1Record(&req, placeholder)
 	if err == nil && rec == nil && !placeholder && in.scopes.former != req.Scope {
 		rec, err = in.find(in.original.Context(), in.scopes.former, req.Key)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/adapter"
 )
 
 // An incoming is a request on a guarded route, while it is being turned into a
@@ -57,7 +58,7 @@ func (in *incoming) serve() *problem {
 	if refused := in.runOnEarlierRecord(req); refused != noEarlierRecord {
 		return refused
 	}
-	if isPlaceholder(in.key) {
+	if adapter.IsPlaceholderKey(in.key) {
 		return keyInvalid(errPlaceholder)
 	}
 	return in.runBound(req)

@@ -4,13 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"regexp"
-	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/dunglas/httpsfv"
+	"github.com/onceward/onceward/adapter"
 )
 
 // maxKeyFieldBytes bounds what is parsed at all. It leaves room for the longest
@@ -50,11 +49,11 @@ func (p *Profile) keyIn(h http.Header, names []string) (key, name string, err er
 // parseKey reads a header value that is a structured-field string or a bare key,
 // which may be repeated.
 func (p *Profile) parseKey(field string) (string, error) {
-	key, err := unquoteKey(withoutRepeats(field))
+	key, err := unquoteKey(adapter.WithoutRepeats(field))
 	if err != nil {
 		return "", err
 	}
-	key = withoutRepeats(key)
+	key = adapter.WithoutRepeats(key)
 	if p.FoldUUIDs && anyUUID.FindString(key) == key {
 		key = strings.ToLower(key)
 	}
@@ -74,23 +73,6 @@ func unquoteKey(field string) (string, error) {
 	return key, nil
 }
 
-// withoutRepeats turns "b, b" into "b". That is how a header arrives when a client
-// has added it twice and the two lines were joined.
-func withoutRepeats(field string) string {
-	if !strings.Contains(field, ",") || len(field) > maxKeyFieldBytes {
-		return field
-	}
-	items := strings.Split(field, ",")
-	same := func(a, b string) bool { return strings.Trim(a, " \t") == strings.Trim(b, " \t") }
-	// The value may have commas of its own, so it may span several items.
-	for span := 1; span <= len(items)/2; span++ {
-		if len(items)%span == 0 && slices.EqualFunc(items[span:], items[:len(items)-span], same) {
-			return strings.Trim(strings.Join(items[:span], ","), " \t")
-		}
-	}
-	return field
-}
-
 func (p *Profile) checkKey(key string) error {
 	switch {
 	case strings.TrimSpace(key) == "":
@@ -103,28 +85,6 @@ func (p *Profile) checkKey(key string) error {
 		return fmt.Errorf("it has characters other than %s", p.KeyAlphabet)
 	}
 	return nil
-}
-
-// placeholder matches what a client sends when the value that it meant was not there.
-var placeholder = regexp.MustCompile(strings.Join([]string{
-	// How languages print a missing value.
-	`^(?i:[(<\['"]?(undefined|null|nil|none|nan|no value)[)>\]'"]?|0{8}(-?0{4}){3}-?0{12})$`,
-	// The same after a fixed prefix, as in "order-undefined".
-	`^[A-Za-z_:./-]*[_:./-](undefined|null|NaN|None|<nil>)$`,
-	// An object or a function that was printed in place of its value.
-	`\[object [A-Z]\w*\]|^<function .*>$|^function ?\w*\(.*\}$`,
-	// A template or a shell variable that was not expanded.
-	`\{\{ *[$.A-Za-z_][^{}]*\}\}|[$#]\{[A-Za-z_][\w.():-]*\}|\$\([a-z][\w /.-]*\)`,
-	`^(\$[A-Za-z_]+|%[A-Za-z_]+%|%[sdv]|\{[A-Za-z_]*\}|<[A-Za-z_ -]+>)$`,
-}, "|"))
-
-// isPlaceholder reports whether key is one that unrelated requests would share.
-func isPlaceholder(key string) bool {
-	// The expression is slow beside the rest of a replay, and most keys are UUIDs.
-	if strings.Trim(key, "0123456789abcdefABCDEF-") == "" && strings.Trim(key, "0-") != "" {
-		return false
-	}
-	return placeholder.MatchString(key)
 }
 
 func keyInvalid(err error) *problem {

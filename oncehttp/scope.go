@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/adapter"
 )
 
 // scopes are the scopes in which a request's record may be. A new record is always
@@ -67,7 +68,7 @@ func (g *guard) patternParts(path string) []string {
 func (g *guard) headerParts(h http.Header) []string {
 	var parts []string
 	for _, name := range g.Profile.ScopeHeaders {
-		if value := withoutRepeats(strings.Join(h[name], ",")); value != "" {
+		if value := adapter.WithoutRepeats(strings.Join(h[name], ",")); value != "" {
 			parts = append(parts, name+"="+value)
 		}
 	}
