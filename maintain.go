@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"sync"
 	"time"
 
 	"github.com/onceward/onceward/driver"
@@ -223,11 +224,16 @@ func (m rowMaintainer) Check(ctx context.Context, progress driver.Progress) ([]d
 
 func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
 	s := m.store
+	retention := sync.OnceValues(func() (time.Duration, error) { return m.longestTTL(ctx) })
 	lost, err := m.eachDamaged(ctx, progress, func(row *driver.Row) error {
 		if row.State == driver.Running && !row.Orphaned {
 			return fmt.Errorf("%w under scope %q, key %q, whose record is damaged; try again when its replica has stopped", ErrInProgress, row.Scope, row.Key)
 		}
-		standIn := lostRecord(row.ID, s.opts.TTL, s.driver.Now())
+		ttl, err := retention()
+		if err != nil {
+			return err
+		}
+		standIn := lostRecord(row.ID, ttl, s.driver.Now())
 		if row.Scope == archiveScope {
 			standIn = standIn.removed()
 		}
@@ -245,6 +251,22 @@ func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]
 		return s.driver.(driver.Auditor).DropAudit(ctx, []driver.AuditID{id}, entry)
 	})
 	return append(lost, entries...), err
+}
+
+// longestTTL returns the longest retention of the store and its sound records. A command that
+// repairs does not know the service's.
+func (m rowMaintainer) longestTTL(ctx context.Context) (time.Duration, error) {
+	longest := m.store.opts.TTL
+	for row, err := range driver.Rows(ctx, m.store.driver, driver.Query{Set: driver.RestByKey, Limit: driver.PageRows}) {
+		if err != nil {
+			return 0, err
+		}
+		var rec record
+		if row.Scope != archiveScope && rec.decode(&row) == nil {
+			longest = max(longest, rec.ttl, rec.referenceTTL)
+		}
+	}
+	return longest, nil
 }
 
 // eachDamagedEntry is eachDamaged for the audit trail.

@@ -266,6 +266,23 @@ func TestRepairLeavesADamagedRowWhoseWorkIsRunning(t *testing.T) {
 	d.refused(b, request("k"), onceward.ErrOutcomeUnknown)
 }
 
+func TestALostRecordIsKeptAsLongAsAnyThatIsLeft(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	a := d.replica(Options{})
+	for _, key := range []string{"lost", "sound"} {
+		req := request(key)
+		req.TTL = 14 * 24 * time.Hour
+		d.NoError(d.reserve(a, req).Complete(d.ctx, response))
+	}
+	d.exec(`UPDATE onceward.records SET checksum = ~checksum WHERE key = 'lost'`)
+	_, err := a.Repair(d.ctx, nil)
+	d.NoError(err)
+	rec, err := a.Get(d.ctx, request("lost").Scope, "lost")
+	d.NoError(err)
+	d.Equal(14*24*time.Hour, rec.TTL)
+}
+
 func TestAWriteGetsPastAConnectionThatHasGoneSilent(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
