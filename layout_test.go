@@ -49,7 +49,7 @@ func TestImportsFollowTheRules(t *testing.T) {
 		".": func(path string) bool {
 			return path != "net/http" && (!ours(path) || path == "./driver" || path == "./internal/filestore" || leaf(path))
 		},
-		"./oncehttp":       adapter(),
+		"./oncehttp":       adapter("./adapter"),
 		"./onceprom":       adapter(),
 		"./outbox":         adapter(),
 		"./postgres":       adapter(),
