@@ -475,7 +475,10 @@ func (r *record) export(now driver.Time, epoch time.Time) *Record {
 		}
 		return wall(t).Add(r.downtime.Disproved)
 	}
-	whole := r.unarchived()
+	whole := r
+	if r.archive.rows > 0 {
+		whole = new(r.unarchived())
+	}
 	out := &Record{
 		Scope: r.id.Scope, Key: r.id.Key, Kind: r.kind, State: r.state, Revision: r.revision,
 		Fingerprint: r.fingerprint, Response: r.response, ResponseGone: r.responseDropped,

@@ -401,10 +401,15 @@ func (r record) withoutResponse() record {
 	return r
 }
 
+// isDue reports whether retention has changed the record by now.
+func (r *record) isDue(now driver.Time) bool {
+	return !r.absent() && r.state != StateRunning && now >= r.due()
+}
+
 // at returns the record as retention leaves it by now, swept or not.
 func (r record) at(now driver.Time) record {
 	switch {
-	case r.absent() || r.state == StateRunning || now < r.due():
+	case !r.isDue(now):
 		return r
 	case now < r.expires():
 		return r.withoutResponse()
@@ -445,7 +450,9 @@ func (r record) begin(req *Request, leased bool, now driver.Time) (record, error
 	if req.resumes != 0 && (r.revision != req.resumes || !r.unfinished()) {
 		return r, errWrongState
 	}
-	r = r.yieldTo(req)
+	if r.replacedBy(req) {
+		r = r.givenUp()
+	}
 	if err := r.mismatch(req); err != nil {
 		return r, err
 	}
@@ -470,7 +477,9 @@ func (r record) begin(req *Request, leased bool, now driver.Time) (record, error
 // recall makes an unknown record for a request that has none, and that begin found to be older
 // than a restore.
 func (r record) recall(req *Request, now driver.Time) (record, error) {
-	r = r.yieldTo(req)
+	if r.replacedBy(req) {
+		r = r.givenUp()
+	}
 	if !r.absent() {
 		return r, errWrongState
 	}
@@ -480,14 +489,16 @@ func (r record) recall(req *Request, now driver.Time) (record, error) {
 	return r.interrupted(outcome{cause: "the request was first sent before a restore, which may have lost its record"}, now), nil
 }
 
-// yieldTo removes the record if it is the one that the request replaces.
-func (r record) yieldTo(req *Request) record {
-	if req.Replaces == 0 || r.revision != req.Replaces || !r.final() {
-		return r
-	}
-	r = r.removed()
-	r.replaced = true
-	return r
+// replacedBy reports whether the record is the one whose place the request takes.
+func (r *record) replacedBy(req *Request) bool {
+	return req.Replaces != 0 && r.revision == req.Replaces && r.final()
+}
+
+// givenUp is removed for a record that is replaced.
+func (r *record) givenUp() record {
+	absent := r.removed()
+	absent.replaced = true
+	return absent
 }
 
 // started is the part of begin that has no guard.
@@ -844,11 +855,15 @@ func (r record) purge() (record, error) {
 	return r.removed(), nil
 }
 
-// setAside returns a copy, under a key that no request has, of an unknown or unfinished record that
-// no longer holds its own key against req. A client cannot choose another derived key, so after the
-// retention its request is a new one.
+// outlivedBy reports whether the record is unknown or unfinished, and no longer holds its key against
+// req. A client cannot choose another derived key, so after the retention its request is a new one.
+func (r *record) outlivedBy(req *Request, now driver.Time) bool {
+	return req.DerivedKey && (r.state == StateUnknown || r.unfinished()) && now >= r.after(max(r.ttl, r.referenceTTL))
+}
+
+// setAside returns a copy, under a key that no request has, of a record that req has outlived.
 func (r record) setAside(req *Request, now driver.Time) (record, error) {
-	if !req.DerivedKey || r.state != StateUnknown && !r.unfinished() || now < r.after(max(r.ttl, r.referenceTTL)) {
+	if !r.outlivedBy(req, now) {
 		return r, errWrongState
 	}
 	suffix := fmt.Sprintf("#%d", r.revision)

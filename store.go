@@ -249,7 +249,11 @@ func (s *Store) update(ctx context.Context, read func() (record, error), change 
 			return stored, err
 		}
 		now := s.driver.Now()
-		next, err := change(stored.at(now), now)
+		current := &stored
+		if stored.isDue(now) {
+			current = new(stored.at(now))
+		}
+		next, err := change(*current, now)
 		if err != nil {
 			return next, err
 		}
@@ -316,7 +320,7 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 		var answer error
 		read := func() (record, error) { return s.loadFor(ctx, req) }
 		rec, err := s.update(ctx, read, func(rec record, now driver.Time) (next record, err error) {
-			if _, err := rec.setAside(req, now); err == nil {
+			if rec.outlivedBy(req, now) {
 				answer = errOutlived
 				return rec, answer
 			}
@@ -334,6 +338,9 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 		case err == nil:
 			s.noteStart(ctx, &rec, arrived)
 			return nil, nil
+		case errors.Is(answer, errCompleted):
+			s.noteAnswer(ctx, &rec, answer, arrived)
+			return s.export(&rec), nil
 		case answer == nil || errors.Is(answer, ErrInvalid) || errors.Is(answer, errNeedsSteps):
 			return nil, s.refuse(ctx, req, err)
 		case req.resumes != 0:
@@ -374,10 +381,7 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 			}
 		}
 		s.noteAnswer(ctx, &rec, answer, arrived)
-		switch {
-		case errors.Is(answer, errCompleted):
-			answer = nil
-		case errors.Is(answer, ErrMismatch):
+		if errors.Is(answer, ErrMismatch) {
 			return nil, answer // the record is another request's business
 		}
 		return s.export(&rec), answer
