@@ -101,10 +101,11 @@ func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
 		return nil, err
 	}
 	begun.startUnder = lease.ID
-	c, err := s.newClaim(ctx, begun, lease.Held)
+	c, err := s.newClaim(ctx, begun)
 	if err != nil {
 		return nil, err
 	}
+	c.held = lease.Held
 	if err := s.admit(c); err != nil {
 		return nil, err
 	}
@@ -135,10 +136,10 @@ func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
 
 func noSpan(State, error) {}
 
-// newClaim returns a claim on the record's attempt, without its fence.
-func (s *Store) newClaim(ctx context.Context, rec *record, held context.Context) (c *Claim, err error) {
+// newClaim returns a claim on the record's attempt, without its fence or a replica's lease.
+func (s *Store) newClaim(ctx context.Context, rec *record) (c *Claim, err error) {
 	c = &Claim{
-		store: s, id: rec.id, kind: rec.kind, operationID: rec.operationID, attempt: rec.attempt, held: held,
+		store: s, id: rec.id, kind: rec.kind, operationID: rec.operationID, attempt: rec.attempt, held: context.Background(),
 		leased: rec.leased || rec.ownerLock != "", traced: ctx, endSpan: noSpan,
 		discarded: outcome{replaced: rec.replaced, newInput: rec.newInput},
 	}
@@ -161,7 +162,7 @@ func (s *Store) Reclaim(ctx context.Context, scope, key, ownerLock string) (*Cla
 	if rec.ownerLock != ownerLock {
 		return nil, ErrClaimLost
 	}
-	c, err := s.newClaim(ctx, &rec, context.Background())
+	c, err := s.newClaim(ctx, &rec)
 	if err != nil {
 		return nil, unavailable(err)
 	}
