@@ -7,13 +7,9 @@ import (
 	"strings"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/operator"
 )
-
-var auditActions = []onceward.AuditAction{
-	onceward.AuditVerdict, onceward.AuditAmend, onceward.AuditPurge, onceward.AuditRestore,
-	onceward.AuditAcceptGap, onceward.AuditRepair, onceward.AuditOutboxRetry, onceward.AuditOutboxDrop,
-}
 
 type auditPage struct {
 	Filters url.Values
@@ -24,12 +20,10 @@ type auditPage struct {
 }
 
 // Actions is the choices of the filter.
-func (*auditPage) Actions() []onceward.AuditAction { return auditActions }
+func (*auditPage) Actions() []string { return driver.AuditActions() }
 
 // Name is an action in words.
-func (*auditPage) Name(action onceward.AuditAction) string {
-	return strings.ReplaceAll(string(action), "_", " ")
-}
+func (*auditPage) Name(action string) string { return strings.ReplaceAll(action, "_", " ") }
 
 func (v *visit) audit() error {
 	p := &auditPage{Filters: url.Values{}}
