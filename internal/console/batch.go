@@ -53,6 +53,25 @@ func (p *batchPage) Sample() []row { return p.Rows[:min(len(p.Rows), pageRows)] 
 // Unshown counts the rest.
 func (p *batchPage) Unshown() int { return len(p.Rows) - len(p.Sample()) }
 
+// share is the records of a batch that are one sort of work.
+type share struct {
+	operator.Likeness
+	Count int
+}
+
+// Shares counts the records by their work, because the sample may show only one sort.
+func (p *batchPage) Shares() (all []share) {
+	places := map[operator.Likeness]int{}
+	for _, r := range p.Rows {
+		work := r.Work()
+		if _, seen := places[work]; !seen {
+			places[work], all = len(all), append(all, share{Likeness: work})
+		}
+		all[places[work]].Count++
+	}
+	return all
+}
+
 // skipped is the records that a verdict passes over.
 type skipped struct {
 	Count int

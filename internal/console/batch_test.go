@@ -44,6 +44,13 @@ func TestAGroupIsResolvedAsItWasPreviewed(t *testing.T) {
 	assert.NotContains(t, trail.follow("Next").names(), trail.names()[pageRows-1])
 }
 
+func TestAPreviewCountsTheWorkThatItDoesNotList(t *testing.T) {
+	f := newFixture(t)
+	f.many(pageRows+1, errors.New("refused"), func(i int) onceward.Request { return request("acme", fmt.Sprint("p", i), "payment") })
+	f.unknown("r", "refund", "timeout")
+	f.upload("batch", "as", "retryable", "reason", "never sent").has(http.StatusOK, "2 kinds of work", "payment 51 refund 1")
+}
+
 func TestTickedRecordsAreResolvedAtTheRevisionsThatWereListed(t *testing.T) {
 	f := newFixture(t)
 	for _, key := range []string{"a\r\n\xff", "b", "c"} {
@@ -119,8 +126,11 @@ func TestABatchOfStepsIsSoughtByTheStepsIDs(t *testing.T) {
 	for _, key := range []string{"charged", "unsent"} {
 		_, _ = f.checkout(key, errors.New("no answer"))
 	}
+	export := f.record("charged").Steps[1].ID + "\n" + (&onceward.Record{OperationID: "an order that went well"}).ChildID("charge")
 	form := f.get("batch").has(http.StatusOK, "1 unknown record").follow("Step charge (2)")
-	f.upload(form.target(), "as", "retryable", "reason", "x", "pick", "absent", "export", f.record("charged").Steps[1].ID, "exported", "now").
+	f.upload(form.target(), "as", "retryable", "reason", "x", "pick", "absent", "children", "fee", "export", export, "exported", "now").
+		has(http.StatusBadRequest, "has no children")
+	f.upload(form.target(), "as", "retryable", "reason", "x", "pick", "absent", "export", export, "exported", "now").
 		submit().has(http.StatusOK, "Resolved step charge of 1 record")
 	assert.Equal(t, []string{"unsent"}, f.keysIn(onceward.StateRetryable))
 }
