@@ -16,7 +16,8 @@ import (
 type recordPage struct {
 	*onceward.Record
 	Timeline []event
-	// Revealed means that the visitor has asked for the response, the input and the steps' values.
+	// Revealed means that the visitor has asked for the response and the steps' values.
+	// The input is never shown, because it is a request and may hold secrets.
 	Revealed bool
 	Notice   string
 	Problem  error
@@ -44,18 +45,30 @@ func (p *recordPage) Peers() string { return link("records", nil, "scope", human
 // Badge is as in a list.
 func (p *recordPage) Badge() string { return badge(p.State, p.Overdue, p.Unfinished) }
 
-// Doubtful returns the steps that need a verdict.
-func (p *recordPage) Doubtful() []onceward.StepRecord { return operator.UnknownSteps(p.Record) }
+// Doubtful returns the steps that need a verdict, or the one that the visitor has named.
+func (p *recordPage) Doubtful() []onceward.StepRecord {
+	if p.Form != nil && p.Form.Subject.Step != "" && p.StepsLost() {
+		return []onceward.StepRecord{{Name: p.Form.Subject.Step, ID: p.ChildID(p.Form.Subject.Step)}}
+	}
+	return operator.UnknownSteps(p.Record)
+}
+
+// StepsLost means that steps may have run of which the record knows nothing, as after a restore.
+func (p *recordPage) StepsLost() bool { return stepsLost(p.Record) }
+
+func stepsLost(rec *onceward.Record) bool {
+	return rec.State == onceward.StateUnknown && rec.InSteps && len(operator.UnknownSteps(rec)) == 0
+}
 
 // Stored is the response.
 func (p *recordPage) Stored() response { return responseOf(&p.Response) }
 
-// Body shows an input or a step's value.
+// Body shows a step's value.
 func (p *recordPage) Body(data []byte) body { return bodyOf(data) }
 
 // HasPayload reports whether there is anything to reveal.
 func (p *recordPage) HasPayload() bool {
-	return !p.Stored().Empty() || len(p.Input) > 0 || slices.ContainsFunc(p.Steps, func(s onceward.StepRecord) bool { return len(s.Value) > 0 })
+	return !p.Stored().Empty() || slices.ContainsFunc(p.Steps, func(s onceward.StepRecord) bool { return len(s.Value) > 0 })
 }
 
 // subjectsOf returns what the page offers a form for, the likeliest first. The store decides whether a verdict applies.
@@ -64,7 +77,7 @@ func subjectsOf(rec *onceward.Record) (all []subject) {
 		all = append(all, subject{Step: step.Name})
 	}
 	if rec.State == onceward.StateUnknown || rec.Unfinished {
-		return append(all, subject{Closing: len(all) > 0 || rec.Unfinished})
+		return append(all, subject{Closing: len(all) > 0 || rec.Unfinished, StepsLost: stepsLost(rec)})
 	}
 	final := rec.State == onceward.StateCompleted || rec.State == onceward.StateFailed
 	if last := len(rec.History) - 1; final && last >= 0 && rec.History[last].By != "" {
@@ -86,6 +99,12 @@ func (v *visit) readRecord() (*recordPage, error) {
 	rec := entry.Record
 	p := &recordPage{Record: rec, Timeline: timeline(rec), Subjects: subjectsOf(rec), Revealed: v.query.Has("reveal")}
 	named := v.query.Get("for")
+	if step := typedName(v.query.Get("step")); step != "" {
+		named = subject{Step: step}.Name()
+	}
+	if step := subjectNamed(named).Step; step != "" && p.StepsLost() {
+		p.Subjects = slices.Insert(p.Subjects, 0, subject{Step: step, StepsLost: true})
+	}
 	i := slices.IndexFunc(p.Subjects, func(s subject) bool { return s.Name() == named || named == "" && s.Amends == 0 })
 	switch {
 	case i < 0:
@@ -134,6 +153,8 @@ func (v *visit) resolveOne() error {
 		}
 	case action != "edit":
 		p.Problem = v.applyOne(p, revision, true)
+	case revision != p.Revision: // the form that goes back is for the new one
+		p.Problem = refusal{http.StatusConflict, "Nothing was changed: it has changed since your review; look at it again"}
 	}
 	return render(v, statusOf(p.Problem), "record", human.Word(p.Key), p)
 }

@@ -1,8 +1,11 @@
 package console
 
 import (
+	"context"
 	"errors"
+	"log/slog"
 	"net/http"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -10,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/operator"
 )
 
 func (f *fixture) open(key string) page { return f.get(recordLink("acme", key)) }
@@ -73,6 +77,7 @@ func TestAVerdictNeverLandsOnALaterAttempt(t *testing.T) {
 	review.submit("do", "confirm").has(http.StatusConflict, "has moved on, and is retryable")
 
 	f.unknown("k", "", "second timeout")
+	review.submit("do", "edit").has(http.StatusConflict, "Nothing was changed: it has changed")
 	p := review.submit("do", "confirm").has(http.StatusConflict, "Nothing was changed: it has changed")
 	assert.Equal(t, onceward.StateUnknown, f.record("k").State)
 	assert.Regexp(t, "Attempt 1 began .* Attempt 1 ended unknown .* first timeout Verdict by maria retryable .* never sent "+
@@ -93,13 +98,47 @@ func TestAResponseIsSentOnlyWhenAskedForAndWithoutCredentials(t *testing.T) {
 	assert.NotContains(t, p.html, "secret")
 }
 
+func TestTheInputIsNeverShown(t *testing.T) {
+	f := newFixture(t)
+	req := request("acme", "k", "")
+	req.Input = []byte("Authorization: secret")
+	_, _ = f.do(req, errors.New("timeout"))
+	assert.NotContains(t, f.get(recordLink("acme", "k")+"&reveal=1").has(http.StatusOK, "Input 21").html, "secret")
+}
+
+func TestAfterARestoreTheStepsThatRanUnrecordedTakeVerdicts(t *testing.T) {
+	f := newFixture(t)
+	req := request("acme", "cart", "checkout")
+	req.InSteps, req.Input = true, []byte("the cart")
+	_, _ = f.do(req, onceward.Retryable(errors.New("busy")))
+	backup := filepath.Join(t.TempDir(), "backup.db")
+	require.NoError(t, f.store.Backup(t.Context(), backup, nil))
+	restored, err := onceward.Open(backup, onceward.Options{Logger: slog.New(slog.DiscardHandler)})
+	require.NoError(t, err)
+	defer restored.Close()
+	_, err = restored.AcceptGap(t.Context())
+	require.NoError(t, err)
+	f.store = restored
+	f.config.WithTarget = func(_ context.Context, _ Use, fn func(operator.Target) error) error { return fn(restored) }
+
+	p := f.open("cart").has(http.StatusOK, "does not know which of them have run", "runs every step that is not shown as finished")
+	assert.NotContains(t, p.text(), "Search for the operation ID")
+	p = f.get(recordLink("acme", "cart")+"&step=charge").has(http.StatusOK, "ID of step charge "+f.record("cart").ChildID("charge"))
+	assert.NotContains(t, p.html, `value="retryable"`)
+	p = p.submit("as", "completed", "reason", "x", "body", `"ch_1"`).submit("do", "confirm").has(http.StatusOK, "Verdict on step charge")
+	p.submit("as", "retryable", "reason", "no other step ran").submit("do", "confirm")
+	value, err := f.checkout("cart", nil)
+	require.NoError(t, err)
+	assert.Equal(t, "ch_1", value)
+}
+
 func TestAStepTakesItsOwnVerdict(t *testing.T) {
 	f := newFixture(t)
 	_, _ = f.checkout("cart", errors.New("no answer"))
 	p := f.open("cart").has(http.StatusOK, "What happened in step charge?", "ID of step charge "+f.record("cart").Steps[1].ID)
 	assert.Regexp(t, "Attempt 1 began .* Step reserve completed .* Step charge unknown .* no answer Attempt 1 ended unknown", p.text())
 	assert.NotContains(t, p.html, "shelf-9")
-	p.follow("Show the input").has(http.StatusOK, `Value of step reserve "shelf-9"`)
+	p.follow("Show the steps").has(http.StatusOK, `Value of step reserve "shelf-9"`)
 	assert.NotContains(t, p.follow("The whole operation").html, `value="retryable"`)
 
 	p.submit("as", "completed", "reason", "x", "body", "ch_1").has(http.StatusBadRequest, "JSON")
@@ -124,7 +163,7 @@ func TestAMistypedResponseCanBeCorrected(t *testing.T) {
 	done := f.open("k").submit("as", "completed", "reason", "x", "body", `"pay_12"`).submit("do", "confirm")
 	assert.NotContains(t, done.html, "pay_12")
 	form := done.follow("Correct the response").has(http.StatusOK, `"pay_12"`)
-	form.submit("as", "retryable", "reason", "a typo", "body", `"pay_21"`).submit("do", "confirm").has(http.StatusOK, "a typo")
+	form.submit("as", "retryable", "reason", "a typo", "body", `"pay_21"`).submit("do", "confirm").has(http.StatusOK, "Amendment by maria", "a typo")
 	value, err := f.do(request("acme", "k", ""), nil)
 	require.NoError(t, err)
 	assert.Equal(t, "pay_21", value)

@@ -38,7 +38,7 @@ func timeline(rec *onceward.Record) (events []event) {
 	if len(history) == 0 {
 		history = impliedHistory(rec)
 	}
-	last := 0
+	last, final := 0, false
 	for _, h := range history {
 		if h.Attempt > last+1 && last > 0 {
 			events = append(events, event{Title: "Earlier events are not kept", attempt: last + 1})
@@ -47,7 +47,12 @@ func timeline(rec *onceward.Record) (events []event) {
 		if !h.StartedAt.IsZero() {
 			began[h.Attempt] = h.StartedAt
 		}
-		events = append(events, historyEvent(rec, &h))
+		e := historyEvent(rec, &h)
+		if final {
+			e.Title = "Amendment by " + h.By
+		}
+		final = h.Step == "" && (h.State == onceward.StateCompleted || h.State == onceward.StateFailed)
+		events = append(events, e)
 	}
 	if rec.State == onceward.StateRunning {
 		began[rec.Attempt] = rec.UpdatedAt

@@ -26,6 +26,8 @@ type subject struct {
 	Step string
 	// Closing means that the operation can only be ended, because its steps decide what runs again.
 	Closing bool
+	// StepsLost means that the record does not know which of its steps have run.
+	StepsLost bool
 	// Amends is the state of a record whose verdict's response is to be corrected, and otherwise zero.
 	Amends onceward.State
 }
@@ -58,18 +60,21 @@ type choice struct {
 // Choices says what a retry gets after each verdict.
 func (s subject) Choices() []choice {
 	const happened, rerun, refuse = "It happened", "It did not happen; let it run again", "It did not happen, and must not"
-	if s.Step != "" {
-		return []choice{
-			{onceward.StateCompleted, happened, "A retry takes your value as the step's result, and goes on."},
-			{onceward.StateRetryable, rerun, "A retry runs the step. Be sure that no call is on its way."},
-			{onceward.StateFailed, refuse, "A retry gets your reason as the step's error, and can undo earlier steps."},
-		}
-	}
-	if s.Closing {
-		return []choice{
-			{onceward.StateCompleted, "It is done", "No more of it runs. A retry gets the response that you give."},
-			{onceward.StateFailed, "Give it up", "No more of it runs, and nothing is undone. A retry is told that it failed."},
-		}
+	var (
+		stepDone   = choice{onceward.StateCompleted, happened, "A retry takes your value as the step's result, and goes on."}
+		stepFailed = choice{onceward.StateFailed, refuse, "A retry gets your reason as the step's error, and can undo earlier steps."}
+		done       = choice{onceward.StateCompleted, "It is done", "No more of it runs. A retry gets the response that you give."}
+		givenUp    = choice{onceward.StateFailed, "Give it up", "No more of it runs, and nothing is undone. A retry is told that it failed."}
+	)
+	switch {
+	case s.Step != "" && s.StepsLost: // a step that did not run needs no verdict
+		return []choice{stepDone, stepFailed}
+	case s.Step != "":
+		return []choice{stepDone, {onceward.StateRetryable, rerun, "A retry runs the step. Be sure that no call is on its way."}, stepFailed}
+	case s.StepsLost:
+		return []choice{done, {onceward.StateRetryable, "No other step has run; let it go on", "A retry runs every step that is not shown as finished."}, givenUp}
+	case s.Closing:
+		return []choice{done, givenUp}
 	}
 	return []choice{
 		{onceward.StateCompleted, happened, "A retry gets the response that you give, and does not run."},
