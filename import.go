@@ -183,8 +183,8 @@ type Restored struct {
 }
 
 // Restore checks a backup, puts a copy of it at path, and accepts its [Gap] as
-// [Store.AcceptGap] does. It fails with [ErrLocked] while a store has either file open,
-// and with [ErrDamaged] if the backup is not sound.
+// [Store.AcceptGap] does. It fails with [ErrLocked] while a store has either file open
+// or a job of 'onceward run' is running at path, and with [ErrDamaged] if the backup is not sound.
 //
 // What was at path may be damaged or missing. It is kept, with its journal, under a new
 // name. The copy gets its mode and owner, and the backup is not changed. A crash leaves the

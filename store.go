@@ -60,7 +60,8 @@ type Store struct {
 
 // Open opens the file at path, or creates it, and locks it for this store alone.
 // The lock proves that no earlier owner lives, so whatever was running becomes
-// unknown. A file that Open refuses is left as it was: the error matches
+// unknown, unless its owner is another process that still holds its Request.OwnerLock.
+// A file that Open refuses is left as it was: the error matches
 // [ErrLocked], [ErrDamaged], [ErrForeignFile], [ErrNewerFile] or one of package fs.
 //
 // The lock keeps the onceward command out too. A service lets it in with
