@@ -1,7 +1,8 @@
-package oncequeue_test
+package postgres_test
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -18,19 +19,14 @@ import (
 	"github.com/onceward/onceward/postgres"
 )
 
-func TestMain(m *testing.M) {
-	defer pgtest.CloseShared()
-	m.Run()
-}
-
-func TestReplicasOnPostgreSQLRunAMessageOnceAndResumeEachOthers(t *testing.T) {
+func TestReplicasRunAQueuesMessageOnceAndResumeEachOthers(t *testing.T) {
 	t.Parallel()
 	var runs atomic.Int32
 	handle := func(_ context.Context, claim *onceward.Claim, m *oncequeue.Message) error {
 		runs.Add(1)
 		assert.Equal(t, "\x00\xff", string(m.Body))
 		if claim.Attempt() == 1 {
-			return errUnclear
+			return errors.New("timed out")
 		}
 		return nil
 	}
@@ -55,8 +51,8 @@ func TestReplicasOnPostgreSQLRunAMessageOnceAndResumeEachOthers(t *testing.T) {
 	firstStore, first := replica()
 	secondStore, second := replica()
 
-	d := order("\x00\xff")
-	d.ID, d.Subject = "order\x00\xff", "orders\x00\xff" // PostgreSQL's text can hold neither byte
+	// PostgreSQL's text can hold neither of those bytes.
+	d := oncequeue.Delivery{Message: oncequeue.Message{ID: "order\x00\xff", Subject: "orders\x00\xff", Body: []byte("\x00\xff")}}
 	var wg sync.WaitGroup
 	for _, guard := range []*oncequeue.Guard{first, second, first, second} {
 		wg.Go(func() {
@@ -69,10 +65,10 @@ func TestReplicasOnPostgreSQLRunAMessageOnceAndResumeEachOthers(t *testing.T) {
 
 	require.NoError(t, firstStore.Close())
 	verdict := onceward.Verdict{State: onceward.StateRetryable, Reason: "looked"}
-	_, err := secondStore.Resolve(t.Context(), onceward.Resolution{Scope: scope, Key: d.ID, Verdict: verdict})
+	_, err := secondStore.Resolve(t.Context(), onceward.Resolution{Scope: "shop/charge", Key: d.ID, Verdict: verdict})
 	require.NoError(t, err)
 	require.Eventually(t, func() bool {
-		rec, err := secondStore.Get(t.Context(), scope, d.ID)
+		rec, err := secondStore.Get(t.Context(), "shop/charge", d.ID)
 		return err == nil && rec.State == onceward.StateCompleted
 	}, time.Minute, 20*time.Millisecond)
 	assert.Equal(t, onceward.Acknowledge, second.Handle(t.Context(), d, handle).Action)
