@@ -13,6 +13,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -109,22 +110,22 @@ func auditRow(e *onceward.AuditEntry) []string {
 	case onceward.AuditVerdict, onceward.AuditAmend:
 		what = e.State.String() + ": " + e.Reason
 		if e.Step != "" {
-			what = "step " + word(e.Step) + " " + what
+			what = "step " + human.Word(e.Step) + " " + what
 		}
 	case onceward.AuditPurge:
-		what = counted(e.Count, "record") + ": " + e.Detail
+		what = human.Counted(e.Count, "record") + ": " + e.Detail
 	case onceward.AuditOutboxRetry, onceward.AuditOutboxDrop:
-		what = counted(e.Count, "message") + ": " + e.Detail
+		what = human.Counted(e.Count, "message") + ": " + e.Detail
 	case onceward.AuditAcceptGap:
-		what = counted(e.Count, "record") + " became unknown: " + e.Detail
+		what = human.Counted(e.Count, "record") + " became unknown: " + e.Detail
 	}
-	return []string{moment(e.At), string(e.Action), wordOrDash(e.By), e.Identity, wordOrDash(e.Scope), wordOrDash(e.Key), what}
+	return []string{human.Moment(e.At), string(e.Action), wordOrDash(e.By), e.Identity, wordOrDash(e.Scope), wordOrDash(e.Key), what}
 }
 
-// wordOrDash is word for a cell that may have no name.
+// wordOrDash is human.Word for a cell that may have no name.
 func wordOrDash(name string) string {
 	if name == "" {
 		return "-"
 	}
-	return word(name)
+	return human.Word(name)
 }

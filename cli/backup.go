@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -44,7 +45,7 @@ The copy knows that it is a backup, and starts no work until it is restored.`,
 			case err != nil:
 				return err
 			}
-			report(a, cmd, map[string]string{"path": path}, "Wrote "+word(path)+".")
+			report(a, cmd, map[string]string{"path": path}, "Wrote "+human.Word(path)+".")
 			return nil
 		},
 	}

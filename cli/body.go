@@ -11,6 +11,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -32,7 +33,7 @@ func readBodyFile(path string, stdin io.Reader) ([]byte, error) {
 	case len(body) == 0:
 		return nil, errors.New("it is empty; for a response with no body, leave the flag out")
 	case len(body) > operator.MaxBodyBytes:
-		return nil, fmt.Errorf("it is over the limit of %s", size(operator.MaxBodyBytes))
+		return nil, fmt.Errorf("it is over the limit of %s", human.Size(operator.MaxBodyBytes))
 	}
 	// Windows saves JSON with a byte order mark, or as UTF-16. No parser wants either.
 	if decoded, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), body); err == nil && operator.IsJSON(decoded) {

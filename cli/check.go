@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -21,7 +22,7 @@ is 1 if anything is, and the last line says what to do about it.`,
 			case err != nil:
 				return err
 			case found.count > 0:
-				return fmt.Errorf("found damage in %s; look into what is lost, then %s", counted(found.count, "place"), found.remedy())
+				return fmt.Errorf("found damage in %s; look into what is lost, then %s", human.Counted(found.count, "place"), found.remedy())
 			}
 			a.say(cmd, "The store is sound.")
 			return a.warnOfGap(cmd)
@@ -70,7 +71,7 @@ func (a *app) repair(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	summary := fmt.Sprintf("Removed %s. The store is sound.", counted(removed.count, "damaged item"))
+	summary := fmt.Sprintf("Removed %s. The store is sound.", human.Counted(removed.count, "damaged item"))
 	if removed.named > 0 {
 		summary += " Each lost record that is named above is unknown, and waits for resolve."
 	}

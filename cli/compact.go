@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -25,7 +26,7 @@ it ends. A crash leaves the old file or the new one, whole.`,
 			if err != nil {
 				return err
 			}
-			report(a, cmd, sizesJSON(sizes), fmt.Sprintf("Compacted from %s to %s.", size(sizes.Before), size(sizes.After)))
+			report(a, cmd, sizesJSON(sizes), fmt.Sprintf("Compacted from %s to %s.", human.Size(sizes.Before), human.Size(sizes.After)))
 			return nil
 		},
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 )
 
 type copiedJSON struct {
@@ -123,7 +124,7 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 			return nil
 		}
 		bar.aside(func() {
-			err = emit(p, uncopiedJSON{c.Scope, c.Key, c.State, c.Why}, word(c.Scope), word(c.Key), c.State.String(), c.Why)
+			err = emit(p, uncopiedJSON{c.Scope, c.Key, c.State, c.Why}, human.Word(c.Scope), human.Word(c.Key), c.State.String(), c.Why)
 		})
 		return err
 	})
@@ -141,7 +142,7 @@ func (a *app) copyRecords(cmd *cobra.Command, source, destination *onceward.Stor
 		done.LeftBehind = append(done.LeftBehind, "unique constraints")
 	}
 	if left.Messages > 0 {
-		done.LeftBehind = append(done.LeftBehind, counted(left.Messages, "undelivered outbox message"))
+		done.LeftBehind = append(done.LeftBehind, human.Counted(left.Messages, "undelivered outbox message"))
 	}
 	bar.aside(func() { _ = p.flush() })
 	return done, err
@@ -153,10 +154,10 @@ func (a *app) reportCopy(cmd *cobra.Command, done copiedJSON) error {
 			strings.Join(done.LeftBehind, ", "))
 	}
 	report(a, cmd, done, fmt.Sprintf("Copied %s: %d new, %d in place of an earlier state. The destination already had %d.",
-		counted(done.Added+done.Replaced, "record"), done.Added, done.Replaced, done.Present))
+		human.Counted(done.Added+done.Replaced, "record"), done.Added, done.Replaced, done.Present))
 	if done.Conflicts+done.Damaged > 0 {
 		return fmt.Errorf("%s not copied (%d in conflict, %d damaged). Inspect each in both stores; to take the source's, purge it in the destination and copy again",
-			counted(done.Conflicts+done.Damaged, "record"), done.Conflicts, done.Damaged)
+			human.Counted(done.Conflicts+done.Damaged, "record"), done.Conflicts, done.Damaged)
 	}
 	return nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 )
 
 // Execute runs root, which is the result of [New] or a command that contains it. It
@@ -66,7 +67,7 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 // shownError is safe to print, whichever program's main does so.
 type shownError struct{ error }
 
-func (e shownError) Error() string { return prose(concealed(e.error.Error())) }
+func (e shownError) Error() string { return human.Prose(concealed(e.error.Error())) }
 func (e shownError) Unwrap() error { return e.error }
 
 // standardize gives cmd and all below it the same exit statuses and safe errors, so

@@ -96,7 +96,7 @@ func (s *selection) finish(args []string) (err error) {
 		}
 	}
 	if !s.Since.IsZero() && !s.Until.IsZero() && !s.Since.Before(s.Until) {
-		return usagef("--since (%s) is not before --until (%s), so nothing could match", moment(s.Since), moment(s.Until))
+		return usagef("--since (%s) is not before --until (%s), so nothing could match", human.Moment(s.Since), human.Moment(s.Until))
 	}
 	if s.Overdue && s.State != 0 && s.State != onceward.StateRunning {
 		return usagef("only running work is overdue, so nothing could match --state %v", s.State)

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -49,9 +50,9 @@ that has this key. Put -- before a key that starts with a dash.`,
 			}
 			where := "any scope"
 			if pick.Scope != "" {
-				where = "scope " + word(pick.Scope)
+				where = "scope " + human.Word(pick.Scope)
 			}
-			return fmt.Errorf("no such record: key %s in %s never began, was discarded or has expired%s", word(pick.Key), where, pick.hint())
+			return fmt.Errorf("no such record: key %s in %s never began, was discarded or has expired%s", human.Word(pick.Key), where, pick.hint())
 		},
 	}
 	pick.addNameFlags(cmd)
@@ -74,14 +75,14 @@ func recordRows(r *onceward.Record, now time.Time) (rows [][]string) {
 	}
 	when := func(t time.Time) string {
 		if t.After(now) {
-			return fmt.Sprintf("%s (in %s)", moment(t), span(t.Sub(now).Round(time.Second)))
+			return fmt.Sprintf("%s (in %s)", human.Moment(t), human.Span(t.Sub(now).Round(time.Second)))
 		}
-		return fmt.Sprintf("%s (%s ago)", moment(t), span(now.Sub(t).Round(time.Second)))
+		return fmt.Sprintf("%s (%s ago)", human.Moment(t), human.Span(now.Sub(t).Round(time.Second)))
 	}
-	add("scope", word(r.Scope))
-	add("key", word(r.Key))
+	add("scope", human.Word(r.Scope))
+	add("key", human.Word(r.Key))
 	if r.Kind != "" {
-		add("kind", word(r.Kind))
+		add("kind", human.Word(r.Kind))
 	}
 	add("what it was", r.Label)
 	add("state", fmt.Sprintf("%v since %s", r.State, when(r.UpdatedAt)))
@@ -92,16 +93,16 @@ func recordRows(r *onceward.Record, now time.Time) (rows [][]string) {
 	}
 	add("attempts", fmt.Sprintf("%d, the first at %s", r.Attempt, when(r.CreatedAt)))
 	if r.OperationID != "" {
-		add("operation ID", word(r.OperationID))
+		add("operation ID", human.Word(r.OperationID))
 	}
 	if r.OperationIDLost {
 		add("", "the work may have run under another, which a restore has lost")
 	}
 	if len(r.Input) > 0 {
-		add("input", counted(len(r.Input), "byte")+", kept for a resumer and not shown")
+		add("input", human.Counted(len(r.Input), "byte")+", kept for a resumer and not shown")
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.Notes)) {
-		add("note", word(name)+" = "+word(r.Notes[name]))
+		add("note", human.Word(name)+" = "+human.Word(r.Notes[name]))
 	}
 	rows = append(rows, stepRows(r.Steps)...)
 	if r.Error != "" {
@@ -109,7 +110,7 @@ func recordRows(r *onceward.Record, now time.Time) (rows [][]string) {
 		add("", "at "+when(r.ErrorAt))
 	}
 	if r.ResolvedBy != "" {
-		add("resolved", fmt.Sprintf("by %s at %s", word(r.ResolvedBy), when(r.ResolvedAt)))
+		add("resolved", fmt.Sprintf("by %s at %s", human.Word(r.ResolvedBy), when(r.ResolvedAt)))
 		add("reason", r.Reason)
 	}
 	rows = append(rows, historyRows(r.History)...)
@@ -152,7 +153,7 @@ func responseRows(r *onceward.Record) (rows [][]string) {
 		rows, label = append(rows, []string{label, strings.TrimRight(line, "\r\n")}), ""
 	}
 	if len(resp.Body) > shownBody {
-		rows = append(rows, []string{"", fmt.Sprintf("... %s in all; --json gives the whole body", size(int64(len(resp.Body))))})
+		rows = append(rows, []string{"", fmt.Sprintf("... %s in all; --json gives the whole body", human.Size(int64(len(resp.Body))))})
 	}
 	fields("trailer", operator.WithoutCredentials(resp.Trailer))
 	return rows
@@ -177,7 +178,7 @@ func (a *app) advice(cmd *cobra.Command, r *onceward.Record) [][]string {
 		return rows
 	case len(steps) > 0:
 		for _, s := range steps {
-			say("The step "+word(s.Name)+" may have had its effect. Look it up by the step's ID"+then+needs,
+			say("The step "+human.Word(s.Name)+" may have had its effect. Look it up by the step's ID"+then+needs,
 				"  If it happened (add the step's value as a JSON --body):",
 				command(s.Name, "completed", "it happened"),
 				"  If it did not happen and no call is still under way, so that it may run again:",
@@ -219,8 +220,8 @@ func (a *app) resolveLines(cmd *cobra.Command, r *onceward.Record) (command func
 	}
 	return func(step, verdict, reason string) string {
 		start, scope, key := start, r.Scope, r.Key
-		if !printable(scope) || !printable(key) || !printable(step) || strayName("--step", step) != "" {
-			start, scope, key, step = start+" --escaped", escape(scope), escape(key), escape(step)
+		if !human.Printable(scope) || !human.Printable(key) || !human.Printable(step) || strayName("--step", step) != "" {
+			start, scope, key, step = start+" --escaped", human.Escape(scope), human.Escape(key), human.Escape(step)
 		}
 		if step != "" {
 			start += " --step=" + shellWord(step)

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -60,13 +61,13 @@ func listRow(r *onceward.Record) []string {
 		state += ",unfinished"
 	}
 	if name := cmp.Or(r.Kind, shorten(r.Label, errorColumn)); name != "" {
-		kind = word(name)
+		kind = human.Word(name)
 	}
 	cause := r.Error
 	if steps := operator.UnknownSteps(r); len(steps) > 0 {
-		cause = "step " + word(steps[0].Name) + ": " + steps[0].Error
+		cause = "step " + human.Word(steps[0].Name) + ": " + steps[0].Error
 	}
-	return []string{state, moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, word(r.Scope), word(r.Key), errorCell(cause)}
+	return []string{state, human.Moment(r.UpdatedAt), strconv.Itoa(r.Attempt), kind, human.Word(r.Scope), human.Word(r.Key), errorCell(cause)}
 }
 
 func errorCell(text string) string { return shorten(text, errorColumn) }

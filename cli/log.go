@@ -4,6 +4,8 @@ import (
 	"io"
 	"log/slog"
 	"strings"
+
+	"github.com/onceward/onceward/internal/human"
 )
 
 // logger shows the warnings of a store that a command has opened. With no service there
@@ -20,7 +22,7 @@ type logLines struct {
 }
 
 func (l logLines) Write(line []byte) (_ int, err error) {
-	write := func() { _, err = io.WriteString(l.out, prose(strings.TrimSuffix(string(line), "\n"))+"\n") }
+	write := func() { _, err = io.WriteString(l.out, human.Prose(strings.TrimSuffix(string(line), "\n"))+"\n") }
 	if bar := l.app.bar.Load(); bar != nil {
 		bar.aside(write)
 	} else {

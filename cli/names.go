@@ -57,14 +57,14 @@ func strayName(source, name string) string {
 	if why == "" {
 		return ""
 	}
-	return source + " " + word(name) + " " + why
+	return source + " " + human.Word(name) + " " + why
 }
 
 // strayNames describes the first name in the selection that seems mistyped, or is empty.
 // With --escaped, only what was not written as an escape is suspect.
 func (s *selection) strayNames() string {
 	suspect := func(source, name string) string {
-		if s.escaped && printable(name) {
+		if s.escaped && human.Printable(name) {
 			return ""
 		}
 		return strayName(source, name)

@@ -67,7 +67,7 @@ func (m *messagePick) missing(found int) error {
 	if found >= len(m.IDs) {
 		return nil
 	}
-	return fmt.Errorf("no message matches %d of %s; one that was delivered or dropped is no longer in the outbox", len(m.IDs)-found, counted(len(m.IDs), "ID"))
+	return fmt.Errorf("no message matches %d of %s; one that was delivered or dropped is no longer in the outbox", len(m.IDs)-found, human.Counted(len(m.IDs), "ID"))
 }
 
 func (a *app) outboxListCommand() *cobra.Command {
@@ -111,7 +111,7 @@ service's relay delivers them in their order: at once, or when it next starts.`,
 			if err != nil {
 				return err
 			}
-			report(a, cmd, map[string]int{"retried": n}, fmt.Sprintf("The relay will retry %s.", counted(n, "message")))
+			report(a, cmd, map[string]int{"retried": n}, fmt.Sprintf("The relay will retry %s.", human.Counted(n, "message")))
 			return pick.missing(n)
 		},
 	}, true)
@@ -132,14 +132,14 @@ under way may still arrive. Without --yes it only says how many it would drop.`,
 				if err != nil {
 					return err
 				}
-				report(a, cmd, map[string]int{"would_drop": n}, fmt.Sprintf("Would drop %s.", counted(n, "message")))
+				report(a, cmd, map[string]int{"would_drop": n}, fmt.Sprintf("Would drop %s.", human.Counted(n, "message")))
 				return usagef("nothing was dropped; add --yes to go ahead")
 			}
 			n, err := await(a, cmd, writing, "dropping", operator.DropMessages, pick.Filter)
 			if err != nil {
 				return err
 			}
-			report(a, cmd, map[string]int{"dropped": n}, fmt.Sprintf("Dropped %s.", counted(n, "message")))
+			report(a, cmd, map[string]int{"dropped": n}, fmt.Sprintf("Dropped %s.", human.Counted(n, "message")))
 			return pick.missing(n)
 		},
 	}, true)
@@ -179,7 +179,7 @@ func messageObject(m *outbox.Pending) messageJSON {
 func messageRow(m *outbox.Pending) []string {
 	next := "-"
 	if !m.NextAttempt.IsZero() {
-		next = moment(m.NextAttempt)
+		next = human.Moment(m.NextAttempt)
 	}
-	return []string{messageState(m), m.ID, moment(m.CreatedAt), strconv.Itoa(m.Attempts), next, word(m.Topic), word(m.Key), errorCell(m.Error)}
+	return []string{messageState(m), m.ID, human.Moment(m.CreatedAt), strconv.Itoa(m.Attempts), next, human.Word(m.Topic), human.Word(m.Key), errorCell(m.Error)}
 }

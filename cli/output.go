@@ -12,6 +12,8 @@ import (
 	"github.com/go-json-experiment/json"
 	"github.com/go-json-experiment/json/jsontext"
 	"github.com/spf13/cobra"
+
+	"github.com/onceward/onceward/internal/human"
 )
 
 // blockRows is how many rows of a table are held, to line their columns up.
@@ -71,14 +73,14 @@ func emit[T any](p *printer, object T, cells ...string) error {
 	return err
 }
 
-// row makes each cell printable. Give it scopes, keys and other names through word.
+// row makes each cell printable. Give it scopes, keys and other names through human.Word.
 func (p *printer) row(cells ...string) error {
 	if header := p.header; header != nil {
 		p.header = nil
 		_ = p.row(header...) // a failed write fails the next one too
 	}
 	for i, cell := range cells {
-		cells[i] = prose(cell)
+		cells[i] = human.Prose(cell)
 	}
 	_, err := io.WriteString(p.table, strings.TrimRight(strings.Join(cells, "\t"), "\t")+"\n")
 	p.lines++
@@ -119,7 +121,7 @@ func (a *app) say(cmd *cobra.Command, sentences ...string) {
 
 // warn prints a line on standard error.
 func warn(cmd *cobra.Command, format string, args ...any) {
-	fmt.Fprintf(cmd.ErrOrStderr(), "%s: %s\n", cmd.Root().Name(), prose(fmt.Sprintf(format, args...)))
+	fmt.Fprintf(cmd.ErrOrStderr(), "%s: %s\n", cmd.Root().Name(), human.Prose(fmt.Sprintf(format, args...)))
 }
 
 // explain returns an error's text without the library's name, which warn has said.

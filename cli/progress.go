@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -76,7 +77,7 @@ func (p *progress) draw(screen *os.File, doing string) {
 			progressbar.OptionSetElapsedTime(true), progressbar.OptionSetRenderBlankState(true))
 	}
 	if end != steps && at > 0 {
-		p.bar.Describe(fmt.Sprintf("%s, %s read", doing, counted(at, "record")))
+		p.bar.Describe(fmt.Sprintf("%s, %s read", doing, human.Counted(at, "record")))
 	}
 	_ = p.bar.Set64(at)
 }
@@ -140,7 +141,7 @@ func stream[In, Out any](a *app, cmd *cobra.Command, need access, doing string, 
 		}})
 	})
 	if err == nil && damaged > 0 {
-		return fmt.Errorf("%w in %s; run check", errSkippedDamage, counted(damaged, "place"))
+		return fmt.Errorf("%w in %s; run check", errSkippedDamage, human.Counted(damaged, "place"))
 	}
 	return err
 }

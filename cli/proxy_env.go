@@ -59,8 +59,8 @@ func setFromEnvironment(flag *pflag.Flag) error {
 	case value == "":
 		// A template's missing value must not turn a feature off.
 		return usagef("%s is empty; give it a value, or unset it", name)
-	case stray(value) != "":
-		return usagef("%s %s; correct it", name, stray(value))
+	case human.Stray(value) != "":
+		return usagef("%s %s; correct it", name, human.Stray(value))
 	case human.Unexpanded(value):
 		return usagef("%s is a variable that no shell has expanded; correct it", name)
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/proxy"
 	"github.com/onceward/onceward/oncehttp"
 )
@@ -138,7 +139,7 @@ func (f *proxyFlags) finish(cmd *cobra.Command, db string) (err error) {
 	}
 	for _, name := range []string{"kind", "key-member", "status-path", "temp-dir", "tls-cert", "tls-key"} { // these are used as typed
 		value := cmd.Flag(name).Value.String()
-		if why := stray(value); why != "" {
+		if why := human.Stray(value); why != "" {
 			return usagef("--%s %q %s", name, value, why)
 		}
 	}
@@ -361,8 +362,8 @@ func (f spanFlag) String() string {
 
 func (f spanFlag) Set(s string) (err error) {
 	const longest = 50 * 365 * 24 * time.Hour // so that a few can be added up
-	*f.to, err = parseDuration(s)
-	if errors.Is(err, errMonths) {
+	*f.to, err = human.ParseDuration(s)
+	if errors.Is(err, human.ErrMonths) {
 		return err
 	}
 	if err != nil || *f.to > longest || (*f.to == 0 && !f.orZero) {
@@ -382,7 +383,7 @@ func (f bytesFlag) String() string {
 	if *f.to == 0 {
 		return ""
 	}
-	return size(*f.to)
+	return human.Size(*f.to)
 }
 
 func (f bytesFlag) Set(s string) error {

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -95,11 +96,11 @@ func (a *app) purge(cmd *cobra.Command, f onceward.Filter) error {
 		warn(cmd, "note: no record matched. Names match exactly, letter case included; scopes and list show them")
 	}
 	if err == nil && done.Kept > 0 {
-		err = fmt.Errorf("kept %s, still running or changed meanwhile; run this again later", counted(done.Kept, "record"))
+		err = fmt.Errorf("kept %s, still running or changed meanwhile; run this again later", human.Counted(done.Kept, "record"))
 	} else if errors.Is(err, onceward.ErrDamaged) {
 		err = fmt.Errorf("passed over damage; check says how to remove it: %w", err)
 	}
-	report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", counted(done.Deleted, "record")))
+	report(a, cmd, purgedJSON(done), fmt.Sprintf("Deleted %s.", human.Counted(done.Deleted, "record")))
 	return err
 }
 
@@ -119,7 +120,7 @@ func (a *app) previewPurge(cmd *cobra.Command, f *purgeFlags) error {
 	}
 	deletable := sum.Records - sum.Running
 	text := fmt.Sprintf("Would delete %s: %d completed, %d failed, %d retryable, %d unknown.",
-		counted(deletable, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
+		human.Counted(deletable, "record"), sum.Completed, sum.Failed, sum.Retryable, sum.Unknown)
 	if deletable > 0 {
 		text += " A retry of any of them would run the work again."
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 	"github.com/onceward/onceward/internal/proxy"
 )
@@ -103,17 +104,17 @@ func (a *app) reconcile(cmd *cobra.Command, f *reconcileFlags) error {
 	if err != nil {
 		return err
 	}
-	summary := fmt.Sprintf("Resolved %s; %d still unknown, %d not asked about.", counted(done.Resolved, "record"), done.Unresolved, done.Skipped)
+	summary := fmt.Sprintf("Resolved %s; %d still unknown, %d not asked about.", human.Counted(done.Resolved, "record"), done.Unresolved, done.Skipped)
 	report(a, cmd, reconciledJSON(done), summary)
 	if done.Unresolved > 0 && failures > 0 {
-		return fmt.Errorf("%s failed; the log has the cause", counted(int(failures), "look-up"))
+		return fmt.Errorf("%s failed; the log has the cause", human.Counted(int(failures), "look-up"))
 	}
 	if done.Unresolved > 0 {
 		warn(cmd, `note: a record stays unknown if its reconciler cannot tell, and "it did not happen" counts only after the quiet period`)
 	}
 	if done.Skipped > 0 {
 		return fmt.Errorf("no reconciler was at hand for %s; list --state unknown shows their kinds. Give the --reconcile-url and --kind "+
-			"of each, run this from the service's own binary, or use resolve", counted(done.Skipped, "record"))
+			"of each, run this from the service's own binary, or use resolve", human.Counted(done.Skipped, "record"))
 	}
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -113,7 +114,7 @@ func (f *resolveFlags) choose(cmd *cobra.Command) (choice, error) {
 		if exclusions, found, err = f.export.exclusions(records); err != nil {
 			return choice{}, err
 		}
-		warn(cmd, "the export has %d of the %s listed", found, counted(len(records), "record"))
+		warn(cmd, "the export has %d of the %s listed", found, human.Counted(len(records), "record"))
 	}
 	var c choice
 	for i, rec := range records {
@@ -161,14 +162,14 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	case failure != nil || skipped == 0:
 		return failure
 	case f.stdin:
-		return fmt.Errorf("skipped %d of %s", skipped, counted(len(chosen.refs)+len(chosen.excluded), "record"))
+		return fmt.Errorf("skipped %d of %s", skipped, human.Counted(len(chosen.refs)+len(chosen.excluded), "record"))
 	}
 	why := outcomes[0].Why()
 	if outcomes[0].Because == "" && outcomes[0].State == verdict.State && verdict.State != onceward.StateRetryable {
 		why += "; if a verdict gave its response, --amend corrects that"
 	}
 	_, done := f.verbs()
-	return fmt.Errorf("key %s in scope %s is not %s: %s%s", word(f.pick.Key), word(f.pick.Scope), done, why, f.pick.hint())
+	return fmt.Errorf("key %s in scope %s is not %s: %s%s", human.Word(f.pick.Key), human.Word(f.pick.Scope), done, why, f.pick.hint())
 }
 
 // finishStep reads --step as the other names are read.
@@ -225,11 +226,11 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice,
 		result, verb = "would_"+do, "Would "+do
 	}
 	if f.verdict.step != "" {
-		verb += " the step " + word(f.verdict.step) + " of"
+		verb += " the step " + human.Word(f.verdict.step) + " of"
 	}
 	show := func(object outcomeJSON) {
 		if a.json || f.stdin && object.Result == "skipped" {
-			_ = emit(p, object, object.Result, word(object.Scope), word(object.Key), object.Why)
+			_ = emit(p, object, object.Result, human.Word(object.Scope), human.Word(object.Key), object.Why)
 		}
 	}
 	for i, outcome := range outcomes {
@@ -251,10 +252,10 @@ func (a *app) reportOutcomes(cmd *cobra.Command, f *resolveFlags, chosen choice,
 		show(object)
 	}
 	if !a.json && (f.stdin || resolved > 0) {
-		count := counted(resolved, "record")
+		count := human.Counted(resolved, "record")
 		notReached := len(chosen.refs) - len(outcomes)
 		if meant := resolved + skipped + notReached; resolved < meant {
-			count = fmt.Sprint(resolved, " of ", counted(meant, "record"))
+			count = fmt.Sprint(resolved, " of ", human.Counted(meant, "record"))
 		}
 		_ = p.row(fmt.Sprintf("%s %s as %v.", verb, count, f.verdict.state))
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -111,19 +112,19 @@ func acceptLive(ctx context.Context, service operator.Target, yes bool) (oncewar
 }
 
 func describeRestore(done onceward.Restored, restored bool) []string {
-	period := "work of any age, up to " + moment(done.Until)
+	period := "work of any age, up to " + human.Moment(done.Until)
 	if since := done.Gap.Since; !since.IsZero() {
-		period = fmt.Sprintf("the work from %s to %s (%s)", moment(since), moment(done.Until), span(max(done.Until.Sub(since), 0)))
+		period = fmt.Sprintf("the work from %s to %s (%s)", human.Moment(since), human.Moment(done.Until), human.Span(max(done.Until.Sub(since), 0)))
 	}
 	if !restored {
 		return []string{"Would lose " + period + ". A retry of that work would run again."}
 	}
 	sentences := []string{"Restored. The store has lost " + period + ". A retry of that work runs again."}
 	if done.Unknown > 0 {
-		sentences = append(sentences, counted(done.Unknown, "retryable record")+" may have run in that period, and became unknown.")
+		sentences = append(sentences, human.Counted(done.Unknown, "retryable record")+" may have run in that period, and became unknown.")
 	}
 	if done.Kept != "" {
-		sentences = append(sentences, "The file that was replaced is kept as "+word(done.Kept)+".")
+		sentences = append(sentences, "The file that was replaced is kept as "+human.Word(done.Kept)+".")
 	}
 	return sentences
 }

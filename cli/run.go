@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/job"
 	"github.com/onceward/onceward/internal/operator"
 )
@@ -266,7 +267,7 @@ func (r *runner) conclude(recordErr error) exitStatus {
 		warn(r.cmd, "%s, so its outcome is unknown. %s", r.outcome.Cause, r.verdictAdvice())
 	case r.outcome.OmitResponse:
 		warn(r.cmd, "the output is over %s and is not kept, so a repeat will exit with %d; send it to a file, or give --omit-output",
-			size(maxOutputBytes), exitNoOutput)
+			human.Size(maxOutputBytes), exitNoOutput)
 	}
 	switch {
 	case r.result.Interrupted != nil:
@@ -313,7 +314,7 @@ func (r *runner) refuseMismatch(mismatch *onceward.MismatchError) exitStatus {
 	case partInput:
 		other = "other input, or with another choice of --match-stdin"
 	}
-	warn(r.cmd, "the command was not run: the key %s was used with %s; give a new job a new key", word(r.job.Key), other)
+	warn(r.cmd, "the command was not run: the key %s was used with %s; give a new job a new key", human.Word(r.job.Key), other)
 	return exitMismatch
 }
 
@@ -321,7 +322,7 @@ func (r *runner) refuseMismatch(mismatch *onceward.MismatchError) exitStatus {
 func (r *runner) answerFrom(rec *onceward.Record) exitStatus {
 	switch {
 	case rec.State == onceward.StateRunning:
-		warn(r.cmd, "the command was not run: the key %s has been running since %s; --wait waits for it", word(rec.Key), moment(rec.UpdatedAt))
+		warn(r.cmd, "the command was not run: the key %s has been running since %s; --wait waits for it", human.Word(rec.Key), human.Moment(rec.UpdatedAt))
 		return exitRunning
 	case rec.State == onceward.StateUnknown:
 		warn(r.cmd, "the command was not run: the outcome of its last run is unknown (%s). %s", rec.Error, r.verdictAdvice())

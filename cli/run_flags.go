@@ -87,13 +87,13 @@ func (f *runFlags) finish(args []string) error {
 		case suspect != "":
 			return usagef("%s; correct it", suspect)
 		case substitution.MatchString(flag.value) || human.Unexpanded(flag.value):
-			return usagef("%s %s has a part that no shell has expanded; run this from a shell, with the value in double quotes", flag.name, word(flag.value))
+			return usagef("%s %s has a part that no shell has expanded; run this from a shell, with the value in double quotes", flag.name, human.Word(flag.value))
 		case strings.HasPrefix(flag.value, "--"):
-			return usagef("%s is followed by %s, as if its value had been left out", flag.name, word(flag.value))
+			return usagef("%s is followed by %s, as if its value had been left out", flag.name, human.Word(flag.value))
 		}
 	}
 	if adapter.IsPlaceholderKey(f.job.Key) || bareStem.MatchString(f.job.Key) {
-		return usagef("--key %s has a missing value in it, so other jobs would share it and not run; give a key that names this one", word(f.job.Key))
+		return usagef("--key %s has a missing value in it, so other jobs would share it and not run; give a key that names this one", human.Word(f.job.Key))
 	}
 	if f.job.TTL == 0 {
 		// The key of a scheduled job, such as a month, is tried for far longer than a request's.

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/job"
 	"github.com/onceward/onceward/internal/operator"
 )
@@ -85,7 +86,7 @@ func (r *runner) askReconciler(ctx context.Context, rec *onceward.Record) (oncew
 	case result.Status != 0:
 		return onceward.Verdict{}, fmt.Errorf("it exited with status %d", result.Status)
 	case result.Overflowed:
-		return onceward.Verdict{}, fmt.Errorf("it printed more than %s", size(maxOutputBytes))
+		return onceward.Verdict{}, fmt.Errorf("it printed more than %s", human.Size(maxOutputBytes))
 	}
 	verdict, err := parseVerdict(result.Stdout)
 	if r.omitOutput {

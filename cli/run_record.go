@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/job"
 )
 
@@ -66,7 +67,7 @@ func copyInput(in io.Reader) (_ copiedInput, remove func(), err error) {
 	digest := sha256.New()
 	n, err := io.Copy(io.MultiWriter(file, digest), io.LimitReader(in, maxInputBytes+1))
 	if n > maxInputBytes {
-		err = fmt.Errorf("the input is over %s; leave the flag out, and put a digest of the input among the arguments", size(maxInputBytes))
+		err = fmt.Errorf("the input is over %s; leave the flag out, and put a digest of the input among the arguments", human.Size(maxInputBytes))
 	}
 	if err == nil {
 		_, err = file.Seek(0, io.SeekStart)

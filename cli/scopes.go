@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -42,7 +43,7 @@ func (a *app) scopesCommand() *cobra.Command {
 			return stream(a, cmd, reading, listing("counting", cmd.OutOrStdout()), operator.Count, onceward.Filter{}, func(t operator.Tally) error {
 				s := scopeJSON{Scope: t.Scope, ScopeBytes: nameObject(t.Scope, "").ScopeBytes}
 				s.add(t)
-				return emit(p, s, word(t.Scope), fmt.Sprint(s.Records), fmt.Sprint(s.Running), fmt.Sprint(s.Completed),
+				return emit(p, s, human.Word(t.Scope), fmt.Sprint(s.Records), fmt.Sprint(s.Running), fmt.Sprint(s.Completed),
 					fmt.Sprint(s.Failed), fmt.Sprint(s.Retryable), fmt.Sprint(s.Unknown))
 			})
 		},

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -120,7 +121,7 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		if n == 0 {
 			return "0"
 		}
-		return fmt.Sprintf("%d, the oldest for %s", n, span(oldest))
+		return fmt.Sprintf("%d, the oldest for %s", n, human.Span(oldest))
 	}
 	rows := [][]string{
 		{"running", fmt.Sprint(st.Running)},
@@ -131,7 +132,7 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		{"retryable", fmt.Sprint(st.Retryable)},
 		{"unfinished", aged(st.Unfinished, st.OldestUnfinished)},
 		{"to be swept", fmt.Sprint(st.SweepBacklog)},
-		{"size", fmt.Sprintf("%s, of which %s is used", size(st.FileBytes), size(st.UsedBytes))},
+		{"size", fmt.Sprintf("%s, of which %s is used", human.Size(st.FileBytes), human.Size(st.UsedBytes))},
 	}
 	if st.Messages > 0 {
 		rows = append(rows, []string{"outbox", aged(st.Messages, st.OldestMessage)}, []string{"parked", fmt.Sprint(st.ParkedMessages)})
@@ -140,7 +141,7 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		return rows
 	}
 	return append(rows, [][]string{
-		{"quota", size(st.QuotaBytes)},
+		{"quota", human.Size(st.QuotaBytes)},
 		{},
 		{"Since the service started:"},
 		{"first runs", fmt.Sprint(st.FirstRuns)},
@@ -171,10 +172,10 @@ func spread(h onceward.Histogram) string {
 		for i, n := range h.Counts {
 			last = h.Bounds[i]
 			if n*100 >= h.Count*percent {
-				return "within " + span(last)
+				return "within " + human.Span(last)
 			}
 		}
-		return "over " + span(last)
+		return "over " + human.Span(last)
 	}
 	return fmt.Sprintf("median %s, 99th percentile %s, longest %s", bound(50), bound(99), bound(100))
 }

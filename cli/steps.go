@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/human"
 )
 
 // shownValue is how many characters of a step's value the table shows.
@@ -59,7 +60,7 @@ func stepRows(steps []onceward.StepRecord) (rows [][]string) {
 		rows = append(rows, []string{"", "  " + fmt.Sprintf(format, args...)})
 	}
 	for _, s := range steps {
-		rows = append(rows, []string{"step", fmt.Sprintf("%s: %v, begun at %s in attempt %d", word(s.Name), s.State, moment(s.StartedAt), s.Attempt)})
+		rows = append(rows, []string{"step", fmt.Sprintf("%s: %v, begun at %s in attempt %d", human.Word(s.Name), s.State, human.Moment(s.StartedAt), s.Attempt)})
 		more("ID %s", s.ID)
 		if len(s.Value) > 0 {
 			more("value %s", shorten(string(s.Value), shownValue))
@@ -68,7 +69,7 @@ func stepRows(steps []onceward.StepRecord) (rows [][]string) {
 			more("error: %s", s.Error)
 		}
 		if s.ResolvedBy != "" {
-			more("resolved by %s: %s", word(s.ResolvedBy), s.Reason)
+			more("resolved by %s: %s", human.Word(s.ResolvedBy), s.Reason)
 		}
 	}
 	return rows
@@ -82,17 +83,17 @@ func historyRows(history []onceward.HistoryEntry) (rows [][]string) {
 		case h.By == "":
 			what = fmt.Sprintf("attempt %d ended %v", h.Attempt, h.State)
 		case h.Step != "":
-			what = fmt.Sprintf("%s resolved the step %s as %v", word(h.By), word(h.Step), h.State)
+			what = fmt.Sprintf("%s resolved the step %s as %v", human.Word(h.By), human.Word(h.Step), h.State)
 		case final:
-			what = word(h.By) + " amended the response"
+			what = human.Word(h.By) + " amended the response"
 		default:
-			what = fmt.Sprintf("%s resolved it as %v", word(h.By), h.State)
+			what = fmt.Sprintf("%s resolved it as %v", human.Word(h.By), h.State)
 		}
 		if h.Cause != "" {
 			what += ": " + h.Cause
 		}
 		final = h.Step == "" && (h.State == onceward.StateCompleted || h.State == onceward.StateFailed)
-		rows, label = append(rows, []string{label, moment(h.At) + "  " + what}), ""
+		rows, label = append(rows, []string{label, human.Moment(h.At) + "  " + what}), ""
 	}
 	return rows
 }

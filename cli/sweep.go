@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
 )
 
@@ -17,7 +18,7 @@ func (a *app) sweepCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			report(a, cmd, map[string]int{"swept": n}, fmt.Sprintf("Swept %s.", counted(n, "record")))
+			report(a, cmd, map[string]int{"swept": n}, fmt.Sprintf("Swept %s.", human.Counted(n, "record")))
 			return nil
 		},
 	}

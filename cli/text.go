@@ -1,7 +1,7 @@
 package cli
 
-// Keys, scopes and bodies are strangers' text. All of it is printed through this file,
-// which lets only printable characters by: no control or bidirectional ones.
+// Keys, scopes and bodies are strangers' text. All of it is printed through this file or package human,
+// which let only printable characters by: no control or bidirectional ones.
 
 import (
 	"fmt"
@@ -14,17 +14,7 @@ import (
 	"github.com/onceward/onceward/internal/human"
 )
 
-// These are short names for what every command uses.
-var (
-	printable, prose, word, escape = human.Printable, human.Prose, human.Word, human.Escape
-	moment, span, size             = human.Moment, human.Span, human.Size
-	stray                          = human.Stray
-	parseDuration, errMonths       = human.ParseDuration, human.ErrMonths
-)
-
-func counted[N int | int64](n N, noun string) string { return human.Counted(n, noun) }
-
-// unescape takes back what escape gives.
+// unescape takes back what human.Escape gives.
 func unescape(s string) (string, error) {
 	plain, err := strconv.Unquote(`"` + s + `"`)
 	if err != nil || !utf8.ValidString(s) {
@@ -40,7 +30,7 @@ func shellWord(s string) string {
 	switch {
 	case shellSafe.MatchString(s):
 		return s
-	case printable(s):
+	case human.Printable(s):
 		return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
 	}
 	var octal strings.Builder
@@ -53,7 +43,7 @@ func shellWord(s string) string {
 // printableJSON escapes what a JSON encoder lets through and a terminal would obey. In
 // compact JSON that can only stand inside a string.
 func printableJSON(line string) string {
-	if printable(line) {
+	if human.Printable(line) {
 		return line
 	}
 	var b strings.Builder
