@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"sync"
-	"time"
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/redact"
@@ -63,76 +60,6 @@ func (s *Store) Sweep(ctx context.Context) (int, error) {
 		}
 	}
 	return total, errors.Join(bulkErr, s.sweepArchives(ctx), s.sweepAudit(ctx, now))
-}
-
-const (
-	defaultAuditTTL = 400 * 24 * time.Hour
-	auditTTLSetting = "audit-ttl"
-)
-
-// declareAuditTTL has the store remember Options.AuditTTL, if that is set.
-func (s *Store) declareAuditTTL(ctx context.Context) error {
-	if s.opts.AuditTTL == 0 || s.opts.ReadOnly || s.maintainer.Wrecked() {
-		return nil
-	}
-	if stored, err := s.driver.Setting(ctx, auditTTLSetting); err == nil && stored == s.opts.AuditTTL.String() {
-		return nil
-	}
-	return s.driver.SetSetting(ctx, auditTTLSetting, s.opts.AuditTTL.String())
-}
-
-func (s *Store) auditTTL(ctx context.Context) (time.Duration, error) {
-	if s.opts.AuditTTL != 0 {
-		return s.opts.AuditTTL, nil
-	}
-	stored, err := s.driver.Setting(ctx, auditTTLSetting)
-	if err != nil || stored == "" {
-		return defaultAuditTTL, err
-	}
-	ttl, err := time.ParseDuration(stored)
-	if err != nil || ttl <= 0 {
-		return 0, driver.Damaged(driver.ID{}, fmt.Sprintf("the setting %q is %.64q, and not a retention", auditTTLSetting, stored))
-	}
-	return ttl, nil
-}
-
-// sweepAudit drops the oldest entries of the trail, up to the first that is within its retention.
-func (s *Store) sweepAudit(ctx context.Context, now driver.Time) error {
-	if s.opts.ReadOnly {
-		return nil
-	}
-	var expired []driver.AuditID
-	drop := func() error {
-		ids := expired
-		expired = nil
-		if len(ids) == 0 {
-			return nil
-		}
-		return s.driver.(driver.Auditor).DropAudit(ctx, ids, nil)
-	}
-	retention := sync.OnceValues(func() (time.Duration, error) { return s.auditTTL(ctx) })
-	for e, err := range s.auditEntries(ctx, driver.AuditQuery{}) {
-		if e.Damage != nil {
-			continue
-		}
-		if err != nil {
-			return err
-		}
-		ttl, err := retention()
-		if err != nil {
-			return err
-		}
-		if now < e.Since.Add(s.driver.Downtime(e.Since).Uncounted).Add(ttl) {
-			break
-		}
-		expired = append(expired, e.ID)
-		if len(expired) == minSweepBatch {
-			if err := drop(); err != nil {
-				return err
-			}
-		}
-	}
-	return drop()
 }
 
 // sweepBatch writes each row as retention leaves it. The write is on the revision
