@@ -32,8 +32,8 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 		t.Run(string(m), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				opts := m.options()
-				opts.TTL, opts.UnknownTTL, opts.QuietPeriod = window, window, time.Second
-				opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: onceward.Rerun}
+				opts.TTL, opts.UnknownTTL, opts.AuditTTL, opts.QuietPeriod = window, window, window, time.Second
+				opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: didNotHappen}
 				path := tempPath(t)
 				s := open(t, path, opts)
 
@@ -52,6 +52,7 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 					synctest.Wait()
 					stats, err := s.Stats(t.Context())
 					require.NoError(t, err)
+					require.Zero(t, stats.Unfinished)
 					records = append(records, stats.Running+stats.Completed+stats.Failed+stats.Retryable+stats.Unknown)
 					if info, err := os.Stat(path + wal.Suffix); err == nil {
 						log = info.Size()
@@ -78,6 +79,11 @@ func TestFileHeapAndGoroutinesLevelOff(t *testing.T) {
 			})
 		})
 	}
+}
+
+// didNotHappen lets its record expire. One that Rerun has released is kept until it is retried.
+func didNotHappen(context.Context, *onceward.Record) (onceward.Verdict, error) {
+	return onceward.Verdict{State: onceward.StateRetryable, Certain: true}, nil
 }
 
 // soakRequest returns a request and its duplicate. Among them they end in every way,
