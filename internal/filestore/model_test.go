@@ -76,8 +76,9 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 			t.Parallel()
 			synctest.Test(t, func(t *testing.T) {
 				m := newJournalModel(t, seed)
-				hadPending := false
-				for range 200 {
+				// A rare seed needs more actions before it has reached both.
+				var hadPending, dropped bool
+				for actions := 0; actions < 200 || actions < 2000 && (!hadPending || !dropped); actions++ {
 					m.act()
 					hadPending = hadPending || hasFeature(t, m.store, layout.FeaturePending)
 					m.buildFilter()
@@ -85,10 +86,11 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 					if m.rand.IntN(12) == 0 {
 						m.checkCrash()
 					}
+					expiry, _ := m.store.expiry()
+					dropped = expiry.Dropped != layout.Expiry{}.Dropped
 				}
 				require.True(t, hadPending, "no checkpoint used the pending index")
-				expiry, _ := m.store.expiry()
-				require.NotZero(t, expiry.Dropped, "no row was dropped by range")
+				require.True(t, dropped, "no row was dropped by range")
 			})
 		})
 	}
