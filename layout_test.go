@@ -33,7 +33,7 @@ func TestImportsFollowTheRules(t *testing.T) {
 	var leaf func(string) bool
 	leaf = func(path string) bool {
 		return under(path, "./internal") && !under(path, "./internal/filestore") &&
-			!slices.ContainsFunc(imports[path], func(next string) bool { return ours(next) && next != "./driver" && !leaf(next) })
+			!slices.ContainsFunc(imports[path], func(next string) bool { return ours(next) && next != "./driver" && next != "./oncekey" && !leaf(next) })
 	}
 	adapter := func(also ...string) func(string) bool {
 		return func(path string) bool {
@@ -42,12 +42,13 @@ func TestImportsFollowTheRules(t *testing.T) {
 	}
 
 	rules := map[string]func(imported string) bool{
-		"./driver": standard,
+		"./driver":  standard,
+		"./oncekey": func(path string) bool { return !ours(path) },
 		"./internal/filestore": func(path string) bool {
 			return !ours(path) || path == "./driver" || under(path, "./internal/filestore") || leaf(path)
 		},
 		".": func(path string) bool {
-			return path != "net/http" && (!ours(path) || path == "./driver" || path == "./internal/filestore" || leaf(path))
+			return path != "net/http" && (!ours(path) || path == "./driver" || path == "./oncekey" || path == "./internal/filestore" || leaf(path))
 		},
 		"./oncehttp":       adapter("./adapter"),
 		"./onceprom":       adapter(),
