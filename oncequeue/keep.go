@@ -28,7 +28,7 @@ func addInput(req *onceward.Request, m *Message) {
 
 func decodeInput(data []byte) (input, error) {
 	var in input
-	if err := msgpack.Unmarshal(data, &in); err != nil || in.Key == "" {
+	if err := unmarshal(data, &in); err != nil || in.Key == "" {
 		return input{}, invalid("the record's input is not a message that KeepHeld stored")
 	}
 	return in, nil

@@ -79,6 +79,15 @@ func encodeProduced(messages []Message) ([]byte, error) {
 	return msgpack.Marshal(messages)
 }
 
+// unmarshal first sees that data is whole, because the library allocates whatever length an array
+// or a byte string claims, and a verdict can put any bytes in a record.
+func unmarshal[T input | []Message](data []byte, into *T) error {
+	if err := msgpack.NewDecoder(bytes.NewReader(data)).Skip(); err != nil {
+		return err
+	}
+	return msgpack.Unmarshal(data, into)
+}
+
 var errProducedGone = errors.New("the work is done, but its record does not have the messages that it produced, which may never have been published")
 
 func decodeProduced(body []byte) ([]Message, error) {
@@ -86,7 +95,7 @@ func decodeProduced(body []byte) ([]Message, error) {
 		return nil, nil
 	}
 	var messages []Message
-	if err := msgpack.Unmarshal(body, &messages); err != nil || len(messages) == 0 {
+	if err := unmarshal(body, &messages); err != nil || len(messages) == 0 {
 		return nil, errProducedGone
 	}
 	return messages, nil
