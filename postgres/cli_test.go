@@ -55,6 +55,28 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 	}
 }
 
+func TestCommandsTakeTheSchemaFromTheURL(t *testing.T) {
+	t.Parallel()
+	db := pgtest.Database(t)
+	billing := db + "&schema=billing"
+	status, sql := command("schema", "--db", billing)
+	require.Zero(t, status, sql)
+	_, named := command("schema", "--schema", "billing")
+	assert.Equal(t, sql, named)
+	_, err := newPool(t, db).Exec(t.Context(), sql)
+	require.NoError(t, err)
+	put(t, open(t, billing), request("k"), onceward.StateUnknown, "a")
+
+	_, out := command("stats", "--json", "--db", billing)
+	assert.Contains(t, out, `"unknown":1`)
+	_, out = command("stats", "--db", db)
+	assert.Contains(t, out, `has no store in the schema "onceward"`)
+	for _, name := range []string{"mail", ""} {
+		status, out = command("schema", "--db", billing, "--schema", name)
+		assert.Equal(t, 2, status, out)
+	}
+}
+
 func TestADamagedRowIsRepairedAsUnknownAndNeverRunsAgain(t *testing.T) {
 	t.Parallel()
 	db := pgtest.Database(t)

@@ -58,7 +58,7 @@ func (b *backend) readClock(ctx context.Context) (r reading, err error) {
 	var now int64
 	var version int
 	asked := time.Since(origin)
-	err = send(ctx, b.leasePool, statement{
+	err = b.send(ctx, b.leasePool, statement{
 		sql:  `SELECT ` + serverTime + ` + clock_offset, clock_offset, version FROM onceward.store`,
 		rows: into(&now, &r.offset, &version),
 	})
@@ -93,7 +93,7 @@ func (b *backend) syncClock(ctx context.Context) error {
 	}
 	if step := b.step(r); step.Abs() >= minClockStep && r.offset == b.offset.Load() && !b.opts.Store.ReadOnly {
 		var undone bool
-		err = send(ctx, b.leasePool, statement{sql: `
+		err = b.send(ctx, b.leasePool, statement{sql: `
 			UPDATE onceward.store SET clock_offset = clock_offset - $2
 			WHERE clock_offset = $1 AND NOT EXISTS (SELECT FROM onceward.leases WHERE id <> $3 AND ` + live + `)
 			RETURNING true`,

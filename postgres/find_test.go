@@ -28,8 +28,8 @@ func TestAKeyIsFoundInEveryScopeOfMany(t *testing.T) {
 	db := pgtest.Database(t)
 	finder := open(t, db).Driver().(driver.Finder)
 	_, err := newPool(t, db).Exec(t.Context(), `
-		INSERT INTO onceward.records (revision, since, due, checksum, state, scope, key, data)
-		SELECT 1, 0, 9e18, 0, 2, to_char(n, 'FM0000')::bytea, key::bytea, ''
+		INSERT INTO onceward.records (revision, since, due, checksum, state, scope, key, data, expires)
+		SELECT 1, 0, 9e18, 0, 2, to_char(n, 'FM0000')::bytea, key::bytea, '', false
 		FROM generate_series(1, 4096) n, unnest(ARRAY['a', 'sought']) key WHERE key = 'a' OR n IN (1, 2048, 2049, 4000)`)
 	require.NoError(t, err)
 	var found []string

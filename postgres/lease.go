@@ -93,7 +93,7 @@ func (b *backend) abandonLease(id int64, cause error) {
 func (b *backend) acquireLease(ctx context.Context) error {
 	l, sent := &lease{id: newID()}, time.Since(origin)
 	var seen snapshot
-	if err := send(ctx, b.leasePool, statement{
+	if err := b.send(ctx, b.leasePool, statement{
 		sql:  `INSERT INTO onceward.leases VALUES ($1, clock_timestamp(), $2::bigint * interval '1 microsecond') RETURNING ` + snapshotColumns,
 		args: []any{l.id, b.opts.Lease.Microseconds()}, rows: into(&seen.xmax, &seen.active),
 	}); err != nil {
@@ -114,7 +114,7 @@ func (b *backend) renew(ctx context.Context, l *lease) error {
 	var renewed bool
 	var seen snapshot
 	sent := time.Since(origin)
-	if err := send(ctx, b.leasePool, statement{
+	if err := b.send(ctx, b.leasePool, statement{
 		sql:  `UPDATE onceward.leases SET renewed = clock_timestamp() WHERE id = $1 AND ` + live + ` RETURNING true, ` + snapshotColumns,
 		args: []any{l.id}, rows: into(&renewed, &seen.xmax, &seen.active),
 	}); err != nil {

@@ -33,6 +33,12 @@ type Options struct {
 	// schema from being created. Journal, SingleFile and LockWait have no effect, and MaxBytes
 	// is refused.
 	Store onceward.Options
+	// Schema names the PostgreSQL schema that holds the store. Stores in different schemas share
+	// nothing, so give each service its own. The default is "onceward", whatever the search_path.
+	// The name is used exactly as it is written, capitals included, and has at most 63 bytes.
+	// Another name is another store, which knows none of the keys: to rename one, stop its
+	// replicas and run ALTER SCHEMA.
+	Schema string
 	// Lease is how long after a replica was last heard from its running records become
 	// unknown. It cancels its own work after two thirds of that. The default is 15
 	// seconds, and the least is 1. A shorter one ends work at each hiccup of the
@@ -44,9 +50,10 @@ type Options struct {
 	Timeout time.Duration
 }
 
-// Open returns a store on the database of pool, and creates the schema "onceward"
-// there if need be. Unless the store is read-only, it upgrades a schema of an older
-// version, which stops the replicas of older releases. A schema that it refuses is left
+// Open returns a store on the database of pool, and creates its schema there if need be.
+// Unless the store is read-only, it upgrades a schema of an older version. Replicas of the older
+// release then refuse new keys, and have about half of their Lease to finish their work. With
+// MustExist it refuses to upgrade while one of them is in service. A schema that it refuses is left
 // as it was: the error matches [onceward.ErrNewerFile], [onceward.ErrForeignFile] or, if
 // there is none and none may be created, [io/fs.ErrNotExist]. ctx bounds the opening only.
 //
@@ -54,6 +61,9 @@ type Options struct {
 // pool's configuration, so that work which takes the whole pool can stall neither.
 // Where commits wait for a standby, [DoTx] and [Commit] use up to eight more.
 // Close the store before the pool.
+//
+// Behind a pooler that does not keep prepared statements, such as PgBouncer before 1.21, the store
+// does without them. It then uses a copy of pool in place of pool, also for the work of [DoTx].
 func Open(ctx context.Context, pool *pgxpool.Pool, opts Options) (*onceward.Store, error) {
 	if pool == nil {
 		return nil, fmt.Errorf("%w: the pool is nil; make one with pgxpool.New", onceward.ErrInvalid)
@@ -81,7 +91,14 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 		if err := opts.prepare(); err != nil {
 			return nil, err
 		}
-		b := &backend{opts: opts, log: config.Logger, pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows)}
+		schema, err := newSchemaName(opts.Schema)
+		if err != nil {
+			return nil, err
+		}
+		if err := refuseSchemaParameter(pool); err != nil {
+			return nil, err
+		}
+		b := &backend{opts: opts, schema: schema, log: config.Logger, pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows)}
 		b.open, b.stop = context.WithCancelCause(context.Background())
 		b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
 		b.receipts.writer = newID()
@@ -95,14 +112,17 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 
 // backend is the driver. It keeps rows in the tables of schema.sql.
 type backend struct {
-	opts Options
-	log  *slog.Logger
-	// pool is the user's. The others are the store's own: writer for records, leasePool
+	opts   Options
+	schema *schemaName
+	log    *slog.Logger
+	// pool is the user's, or a copy of it. The others are the store's own: writer for records, leasePool
 	// for the lease, and confirmPool to look up commits of the user's transactions.
 	// A read-only store has none of its own, and its leasePool is pool.
 	pool, writer, leasePool, confirmPool *pgxpool.Pool
 	ownsPool                             bool
-	// id tells this store from one in another database.
+	// unprepared means that a pooler may lose prepared statements.
+	unprepared bool
+	// id tells this store from one in another database or schema.
 	id string
 
 	// open ends at Close.
@@ -135,7 +155,7 @@ func (b *backend) unwrap() *backend { return b }
 func (*backend) Downtime(driver.Time) driver.Downtime { return driver.Downtime{} }
 
 func (b *backend) start(ctx context.Context) error {
-	if err := b.checkPooler(ctx); err != nil {
+	if err := b.adaptToPooler(ctx); err != nil {
 		return withRemedy(err)
 	}
 	if err := b.ensureSchema(ctx); err != nil {
@@ -146,8 +166,8 @@ func (b *backend) start(ctx context.Context) error {
 	} else if err := b.makeSidePools(ctx); err != nil {
 		return err
 	}
-	if err := send(ctx, b.leasePool, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
-		return explainSchema(err)
+	if err := b.send(ctx, b.leasePool, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
+		return b.explainSchema(err)
 	}
 	if err := b.setClock(ctx); err != nil {
 		return err
@@ -211,7 +231,7 @@ func (b *backend) Close() error {
 			held.timer.Stop()
 			ctx, cancel := context.WithTimeout(context.Background(), b.heartbeatTimeout())
 			defer cancel()
-			_ = send(ctx, b.leasePool, statement{sql: `
+			_ = b.send(ctx, b.leasePool, statement{sql: `
 				WITH given_up AS (DELETE FROM onceward.leases WHERE id = $1)
 				DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY($3)`,
 				args: []any{held.id, b.receipts.writer, b.receipts.takeSpent()}})

@@ -51,7 +51,7 @@ func (b *backend) commitResult(pool *pgxpool.Pool, number int64, lost error) (re
 	ctx, cancel := context.WithTimeout(b.open, b.opts.Timeout)
 	defer cancel()
 	for wait := backoff(0); ; {
-		err := send(ctx, pool, statement{sql: `
+		err := b.send(ctx, pool, statement{sql: `
 			INSERT INTO onceward.receipts (writer, number) VALUES ($1, $2)
 			ON CONFLICT (writer, number) DO UPDATE SET written = now() RETURNING results`,
 			args: []any{b.receipts.writer, number}, rows: into(&results)})

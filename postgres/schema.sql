@@ -14,7 +14,7 @@ INSERT INTO onceward.store (version) VALUES (2);
 CREATE SEQUENCE onceward.revisions;
 
 -- state is 1 running, 2 completed, 3 failed, 4 retryable or 5 unknown.
--- since and due are in store time.
+-- since and due are in store time. If expires is true, nothing is left of the record when it is due.
 CREATE TABLE onceward.records (
     revision bigint   NOT NULL,
     since    bigint   NOT NULL,
@@ -25,6 +25,7 @@ CREATE TABLE onceward.records (
     scope    bytea    NOT NULL,
     key      bytea    NOT NULL,
     data     bytea    NOT NULL,
+    expires  boolean  NOT NULL,
     PRIMARY KEY (scope, key)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 CREATE INDEX records_running ON onceward.records (revision) WHERE state = 1;

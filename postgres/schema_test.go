@@ -118,7 +118,7 @@ func TestReplicasThatStartTogetherUpgradeVersion1Once(t *testing.T) {
 	d.Equal(1, strings.Count(log, "upgraded the schema"))
 	d.NotContains(log, "created")
 	d.Equal(1, d.count(`onceward.store WHERE version = 2`))
-	d.Zero(d.count(`(TABLE before EXCEPT TABLE onceward.records) changed`))
+	d.Zero(d.count(`(SELECT *, false FROM before EXCEPT TABLE onceward.records) changed`))
 	fresh.exec(Schema())
 	d.Equal(fresh.layout(), d.layout())
 }

@@ -31,7 +31,8 @@ const settings = `SELECT ` + durable + `,
 // byKey replaces settings for a read of one row, which needs only this of them.
 const byKey = `SET LOCAL enable_seqscan = off`
 
-// statement is SQL that is constant, its values, and what to do with its rows.
+// statement is SQL that is constant, its values, and what to do with its rows. The SQL calls
+// the store's schema "onceward", whatever its name is: see schemaName.qualify.
 type statement struct {
 	sql  string
 	args []any
@@ -58,7 +59,7 @@ func (u unsentError) Unwrap() error { return u.error }
 
 // send runs st as a transaction, in one round trip. A replica that is paused
 // therefore holds no lock. Rows count only if send returns nil.
-func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
+func (b *backend) send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	conn, err := pool.Acquire(ctx)
 	if err != nil {
 		return unsentError{err}
@@ -67,7 +68,7 @@ func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	var batch pgx.Batch
 	batch.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
 	batch.Queue(cmp.Or(st.under, settings))
-	if query := batch.Queue(st.sql, st.args...); st.rows != nil {
+	if query := batch.Queue(b.schema.qualify(st.sql), st.args...); st.rows != nil {
 		query.Query(st.rows)
 	}
 	batch.Queue(`COMMIT`)
@@ -83,6 +84,21 @@ func send(ctx context.Context, pool *pgxpool.Pool, st statement) error {
 	return withRemedy(err)
 }
 
+// queryIn runs one of the store's statements in a transaction of the application's.
+func (b *backend) queryIn(ctx context.Context, tx pgx.Tx, sql string, args ...any) (pgx.Rows, error) {
+	return tx.Query(ctx, b.schema.qualify(sql), b.withExecMode(args)...)
+}
+
+// queryRowIn is queryIn for a statement that returns one row.
+func (b *backend) queryRowIn(ctx context.Context, tx pgx.Tx, sql string, args ...any) pgx.Row {
+	return tx.QueryRow(ctx, b.schema.qualify(sql), b.withExecMode(args)...)
+}
+
+// execIn is queryIn for a statement that returns no rows.
+func (b *backend) execIn(ctx context.Context, tx pgx.Tx, sql string, args ...any) (pgconn.CommandTag, error) {
+	return tx.Exec(ctx, b.schema.qualify(sql), b.withExecMode(args)...)
+}
+
 // withRemedy says what to do about an error that comes of connecting to the wrong place.
 func withRemedy(err error) error {
 	switch abortCode(err) {
@@ -90,8 +106,8 @@ func withRemedy(err error) error {
 		return fmt.Errorf("%w; the server is a standby, or default_transaction_read_only is on: "+
 			"connect to the primary, and add target_session_attrs=read-write to a URL with several hosts", err)
 	case duplicateStatement, undefinedStatement:
-		return fmt.Errorf("%w; a connection pooler does not keep prepared statements: "+
-			"add default_query_exec_mode=exec to the URL, or set max_prepared_statements in PgBouncer 1.21 or later", err)
+		return fmt.Errorf("%w; a connection pooler has stopped keeping prepared statements: "+
+			"open the store again, which then does without them", err)
 	}
 	return err
 }
@@ -144,7 +160,7 @@ func (b *backend) repeat(ctx context.Context, pool *pgxpool.Pool, st statement) 
 	defer cancel()
 	defer context.AfterFunc(b.open, cancel)()
 	for wait := backoff(0); ; {
-		err := send(limited, pool, st)
+		err := b.send(limited, pool, st)
 		if err != nil && limited.Err() != nil {
 			return b.whyStopped(ctx, b.noAnswer())
 		}

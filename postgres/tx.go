@@ -128,7 +128,7 @@ func (t *transaction) Get(ctx context.Context, id driver.ID) (driver.Row, error)
 	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
 	defer cancel()
 	found := driver.Row{ID: id}
-	rows, err := t.tx.Query(ctx, selectRow, []byte(id.Scope), []byte(id.Key))
+	rows, err := t.queryIn(ctx, t.tx, selectRow, []byte(id.Scope), []byte(id.Key))
 	if err == nil {
 		err = eachVisibleRow(rows, func(row visibleRow) { found = row.Row })
 	}
@@ -141,7 +141,7 @@ func (t *transaction) Get(ctx context.Context, id driver.ID) (driver.Row, error)
 const completeSQL = `
 WITH updated AS (
 	UPDATE onceward.records SET revision = nextval('onceward.revisions'), lease = CASE $7::smallint WHEN 1 THEN lease END,
-		state = $7, checksum = $8, data = $9, since = CASE $7::smallint WHEN 1 THEN $10::bigint ELSE $10 + lag END,
+		state = $7, checksum = $8, data = $9, expires = $13, since = CASE $7::smallint WHEN 1 THEN $10::bigint ELSE $10 + lag END,
 		due = CASE $7::smallint WHEN 1 THEN $11::bigint ELSE least($11, 9223372036854775807 - lag) + lag END
 	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $6
 	RETURNING revision, records.xmin <> pg_current_xact_id()::xid AS nested
@@ -165,9 +165,9 @@ func (t *transaction) Commit(ctx context.Context, s *driver.Swap) {
 		store                     string
 	)
 	number := t.receipts.last.Add(1)
-	s.Err = t.tx.QueryRow(ctx, completeSQL, int64(t.Now()), t.receipts.writer, number,
+	s.Err = t.queryRowIn(ctx, t.tx, completeSQL, int64(t.Now()), t.receipts.writer, number,
 		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.From), int16(s.Row.State), checksum(&s.Row), s.Row.Data,
-		int64(s.Row.Since), int64(s.Row.Due), fmt.Sprintf("%dms", min(t.opts.Timeout/2, time.Hour).Milliseconds()+1),
+		int64(s.Row.Since), int64(s.Row.Due), fmt.Sprintf("%dms", min(t.opts.Timeout/2, time.Hour).Milliseconds()+1), s.Row.Expires,
 	).Scan(&revision, &nested, &stale, &store, &replicated, nil, nil)
 	switch {
 	case s.Err != nil:

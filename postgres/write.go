@@ -47,24 +47,24 @@ const (
 
 const applySwaps = `
 WITH w AS MATERIALIZED (
-	SELECT n, scope, key, was, state, checksum, data, nullif(lease, 0) AS lease,
+	SELECT n, scope, key, was, state, checksum, data, expires, nullif(lease, 0) AS lease,
 		nextval('onceward.revisions') AS revision,
 		CASE state WHEN 1 THEN since ELSE since + lag END AS since,
 		CASE state WHEN 1 THEN due ELSE least(due, 9223372036854775807 - lag) + lag END AS due,
 		lease = 0 OR lease = ANY (ARRAY(SELECT id FROM onceward.leases WHERE ` + live + `)) AS allowed
 	FROM ` + lag + ` clock,
-		unnest($5::bytea[], $6::bytea[], $7::bigint[], $8::smallint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::integer[], $13::bytea[])
-		WITH ORDINALITY u (scope, key, was, state, since, due, lease, checksum, data, n)
+		unnest($5::bytea[], $6::bytea[], $7::bigint[], $8::smallint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::integer[], $13::bytea[], $14::boolean[])
+		WITH ORDINALITY u (scope, key, was, state, since, due, lease, checksum, data, expires, n)
 ), inserted AS (
-	INSERT INTO onceward.records (revision, since, due, lease, checksum, state, scope, key, data)
-	SELECT revision, since, due, lease, checksum, state, scope, key, data FROM w
+	INSERT INTO onceward.records (revision, since, due, lease, checksum, state, scope, key, data, expires)
+	SELECT revision, since, due, lease, checksum, state, scope, key, data, expires FROM w
 	WHERE allowed AND was = 0 AND state <> 0
 		AND NOT EXISTS (SELECT FROM onceward.records r WHERE r.scope = w.scope AND r.key = w.key OFFSET 0)
 	ON CONFLICT (scope, key) DO NOTHING
 	RETURNING revision
 ), updated AS (
 	UPDATE onceward.records r SET revision = w.revision, since = w.since, due = w.due, checksum = w.checksum,
-		state = w.state, data = w.data, lease = CASE w.state WHEN 1 THEN coalesce(w.lease, r.lease) END
+		state = w.state, data = w.data, expires = w.expires, lease = CASE w.state WHEN 1 THEN coalesce(w.lease, r.lease) END
 	FROM w, ` + lockRow + ` WHERE w.allowed AND w.was <> 0 AND w.state <> 0 AND r.ctid = locked.ctid
 	RETURNING w.revision
 ), deleted AS (
@@ -206,11 +206,12 @@ func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
 		scopes, keys, data     = make([][]byte, n), make([][]byte, n), make([][]byte, n)
 		was, since, due, lease = make([]int64, n), make([]int64, n), make([]int64, n), make([]int64, n)
 		states, sums           = make([]int16, n), make([]int32, n)
+		expires                = make([]bool, n)
 	)
 	for i, s := range swaps {
 		scopes[i], keys[i], data[i] = []byte(s.Row.Scope), []byte(s.Row.Key), s.Row.Data
 		was[i], since[i], due[i], lease[i] = int64(s.From), int64(s.Row.Since), int64(s.Row.Due), s.Lease
-		states[i], sums[i] = int16(s.Row.State), checksum(&s.Row)
+		states[i], sums[i], expires[i] = int16(s.Row.State), checksum(&s.Row), s.Row.Expires
 	}
 	// This takes half of the timeout, and leaves the rest to send the swaps again, if this connection has gone silent.
 	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout/2)
@@ -218,12 +219,12 @@ func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
 	number := b.receipts.last.Add(1)
 	st := statement{sql: writeSQL, rows: into(&results), args: []any{
 		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
-		scopes, keys, was, states, since, due, lease, sums, data,
+		scopes, keys, was, states, since, due, lease, sums, data, expires,
 	}}
 	if args := auditArgs(swaps); args != nil {
 		st.sql, st.args = auditedWriteSQL, append(st.args, args...)
 	}
-	err = send(ctx, b.writer, st)
+	err = b.send(ctx, b.writer, st)
 	if inDoubt(err) {
 		results, err = b.commitResult(b.writer, number, err)
 	}

@@ -20,13 +20,7 @@ import (
 // Unless they say otherwise, it does not keep prepared statements.
 func Pooler(t testing.TB, database string, settings ...string) string {
 	t.Helper()
-	program, err := exec.LookPath("pgbouncer")
-	if err != nil {
-		program, err = exec.LookPath("/usr/sbin/pgbouncer") // on Debian, that is on root's PATH only
-	}
-	if err != nil {
-		Unavailable(t, err)
-	}
+	program := findPooler(t)
 	server, err := pgx.ParseConfig(database)
 	require.NoError(t, err)
 	port, err := FreePort()
@@ -39,7 +33,7 @@ func Pooler(t testing.TB, database string, settings ...string) string {
 	users, ini := filepath.Join(dir, "users"), filepath.Join(dir, "pgbouncer.ini")
 	config := fmt.Sprintf("[databases]\n* = host=%s port=%d\n[pgbouncer]\n", server.Host, server.Port)
 	config += fmt.Sprintf("listen_addr = 127.0.0.1\nlisten_port = %d\nunix_socket_dir =\nauth_file = %s\n", port, users)
-	if keepsStatements(t, program) {
+	if PoolerKeepsStatements(t) {
 		config += "max_prepared_statements = 0\n"
 	}
 	for _, setting := range settings {
@@ -71,10 +65,23 @@ func Pooler(t testing.TB, database string, settings ...string) string {
 	return through.String()
 }
 
-// keepsStatements reports whether a PgBouncer has max_prepared_statements. Older ones refuse the setting.
-func keepsStatements(t testing.TB, program string) bool {
+func findPooler(t testing.TB) string {
 	t.Helper()
-	out, err := exec.Command(program, "--version").Output()
+	program, err := exec.LookPath("pgbouncer")
+	if err != nil {
+		program, err = exec.LookPath("/usr/sbin/pgbouncer") // on Debian, that is on root's PATH only
+	}
+	if err != nil {
+		Unavailable(t, err)
+	}
+	return program
+}
+
+// PoolerKeepsStatements reports whether the installed PgBouncer has max_prepared_statements.
+// Older ones refuse the setting.
+func PoolerKeepsStatements(t testing.TB) bool {
+	t.Helper()
+	out, err := exec.Command(findPooler(t), "--version").Output()
 	require.NoError(t, err)
 	var major, minor int
 	_, err = fmt.Sscanf(string(out), "PgBouncer %d.%d", &major, &minor)
