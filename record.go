@@ -260,6 +260,8 @@ type record struct {
 	// ownerless means that this lease had lapsed when the record was read.
 	startUnder int64
 	ownerless  bool
+	// guessed means that the key was taken to be new without a read. It is not stored.
+	guessed bool
 
 	failure            string
 	failedAt           driver.Time

@@ -316,6 +316,14 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 	if req.hasAge() {
 		req.locate(arrived, s.driver.Epoch(), driver.Time(s.restored.Load()))
 	}
+	var guessErr error
+	if s.expectsNewKey() {
+		var rec record
+		if rec, guessErr = s.startUnread(req, leased, start); guessErr == nil {
+			s.noteStart(ctx, &rec, arrived)
+			return nil, nil
+		}
+	}
 	defer func() { wait.stop() }()
 	for {
 		var answer error
@@ -329,10 +337,7 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 			if answer != nil {
 				return next, answer
 			}
-			if next.operationID == "" {
-				next.operationID = uuid.New().String()
-			}
-			return next, s.limiter.Admit(rec.absent())
+			return s.admitAttempt(next, rec.absent())
 		}, start)
 
 		switch {
@@ -346,6 +351,8 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 			return nil, s.refuse(ctx, req, err)
 		case req.resumes != 0:
 			return nil, answer
+		case errors.Is(answer, ErrInProgress) && errors.Is(guessErr, driver.ErrInDoubt):
+			return nil, s.refuse(ctx, req, guessErr) // the reservation may be this request's own
 
 		case errors.Is(answer, errOutlived):
 			if err := s.setAside(ctx, rec, req); err != nil {
@@ -387,6 +394,34 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 		}
 		return s.export(&rec), answer
 	}
+}
+
+// admitAttempt gives an attempt that has begun its operation ID, and asks the driver whether it may start.
+func (s *Store) admitAttempt(begun record, newKey bool) (record, error) {
+	if begun.operationID == "" {
+		begun.operationID = uuid.New().String()
+	}
+	return begun, s.limiter.Admit(newKey)
+}
+
+// expectsNewKey reports whether to try startUnread. A Tracer would see an attempt in each wrong guess.
+func (s *Store) expectsNewKey() bool {
+	guesser, ok := s.driver.(driver.Guesser)
+	_, traced := s.opts.Observer.(Tracer)
+	return ok && !traced && guesser.ExpectsNewKey()
+}
+
+// startUnread starts the first attempt on a key without reading it. The write fails if the key has a
+// record, so a wrong guess costs only time. Its error is no answer to the request.
+func (s *Store) startUnread(req *Request, leased bool, start writer) (record, error) {
+	begun, err := record{id: req.id(), guessed: true}.begin(req, leased, s.driver.Now())
+	if err != nil {
+		return begun, err
+	}
+	if begun, err = s.admitAttempt(begun, true); err != nil {
+		return begun, err
+	}
+	return start(begun)
 }
 
 // errOutlived means that a record no longer holds its derived key.
@@ -596,7 +631,7 @@ func (s *Store) writeAudited(ctx context.Context, entry *driver.AuditEntry, recs
 }
 
 func (r *record) swap() *driver.Swap {
-	return &driver.Swap{Row: r.row(), From: r.revision, Lease: r.startUnder}
+	return &driver.Swap{Row: r.row(), From: r.revision, Lease: r.startUnder, Guessed: r.guessed}
 }
 
 // afterCommit gives each record whose swap is durable its new revision, and wakes those who wait for it.
@@ -607,7 +642,7 @@ func (s *Store) afterCommit(start time.Time, recs []*record, swaps []*driver.Swa
 			continue
 		}
 		wrote = true
-		rec.revision, rec.startUnder = swaps[i].Row.Revision, 0
+		rec.revision, rec.startUnder, rec.guessed = swaps[i].Row.Revision, 0, false
 		rec.fence = cmp.Or(rec.fence, rec.revision)
 		if rec.state == StateUnknown && s.canReconcile(rec, rec.kind) {
 			s.lookups.fresh.Store(true)

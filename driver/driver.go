@@ -133,7 +133,9 @@ type Swap struct {
 	// then. Swaps may share an entry, whose stored Count is how many of them have been applied.
 	// The driver may change the entry.
 	Audit *AuditEntry
-	Err   error
+	// Guessed means that the row was taken to be absent without a read. See [Guesser].
+	Guessed bool
+	Err     error
 }
 
 // Fail gives every swap the same error.

@@ -31,6 +31,15 @@ type Expirer interface {
 	Expire(ctx context.Context, now Time) (int, error)
 }
 
+// Guesser is a Driver for which a read costs about as much as a write. The store saves the read
+// of a key that is probably new: it writes the reservation at once, in a swap that is Guessed. If that
+// fails in any way, the store reads the row and goes on as usual. The request may be a replay,
+// so the driver should fail such a swap rather than keep it waiting.
+type Guesser interface {
+	// ExpectsNewKey reports whether the next request's key is probably new.
+	ExpectsNewKey() bool
+}
+
 // Housekeeper is a Driver with background work of its own.
 type Housekeeper interface {
 	// Tasks returns what the store runs once a second, each in its own goroutine.

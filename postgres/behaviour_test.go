@@ -27,7 +27,7 @@ func TestBehaviour(t *testing.T) {
 			require.NoError(t, err)
 		})
 		e := &env{opts: Options{Store: opts}, database: &database{
-			Assertions: require.New(t), t: t, ctx: t.Context(), url: lent.url, admin: lent.admin,
+			Assertions: require.New(t), t: t, ctx: t.Context(), url: lent.url, admin: lent.admin, alwaysGuesses: true,
 		}}
 		e.current = e.replica(e.opts)
 		return e

@@ -32,6 +32,8 @@ type database struct {
 	ctx   context.Context
 	url   string
 	admin *pgxpool.Pool
+	// alwaysGuesses has replicas take every key for new, so that each request goes both ways.
+	alwaysGuesses bool
 }
 
 func newDatabase(t *testing.T) *database { return databaseAt(t, pgtest.Database(t)) }
@@ -77,7 +79,11 @@ type replica struct {
 type manualBackend struct {
 	*backend
 	rig.Manual
+	alwaysGuesses bool
 }
+
+// ExpectsNewKey implements driver.Guesser.
+func (m *manualBackend) ExpectsNewKey() bool { return m.alwaysGuesses || m.backend.ExpectsNewKey() }
 
 // replica opens a store whose lease outlasts any test, and that works in the
 // background only in tick.
@@ -91,7 +97,7 @@ func (d *database) replicaOn(pool *pgxpool.Pool, opts Options) replica {
 	if opts.Lease == 0 {
 		opts.Lease = time.Hour
 	}
-	manual := &manualBackend{}
+	manual := &manualBackend{alwaysGuesses: d.alwaysGuesses}
 	s, err := onceward.OpenDriver(func(config driver.Config) (driver.Driver, error) {
 		opened, err := connector(d.ctx, pool, false, opts)(config)
 		if err != nil {

@@ -101,6 +101,7 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 		b := &backend{opts: opts, schema: schema, log: config.Logger, pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows)}
 		b.open, b.stop = context.WithCancelCause(context.Background())
 		b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
+		b.sessionsMayBeReset = hasHooksBetweenUses(pool.Config())
 		b.receipts.writer = newID()
 		b.locks.held = map[int64]struct{}{}
 		if err := b.start(ctx); err != nil {
@@ -122,6 +123,8 @@ type backend struct {
 	ownsPool                             bool
 	// unprepared means that a pooler may lose prepared statements.
 	unprepared bool
+	// sessionsMayBeReset means that the pool has hooks that run between two uses of a connection.
+	sessionsMayBeReset bool
 	// id tells this store from one in another database or schema.
 	id string
 
@@ -134,6 +137,7 @@ type backend struct {
 	clock
 	reading  atomic.Int64 // calls of Get under way
 	reads    chan *read
+	newKeys  atomic.Int64 // keys in a row that were absent
 	writes   groupcommit.Queue[[]*driver.Swap]
 	receipts receipts
 	leases   leases
@@ -144,6 +148,8 @@ var _ interface {
 	driver.Driver
 	driver.Shared
 	driver.Auditor
+	driver.Expirer
+	driver.Guesser
 } = (*backend)(nil)
 
 // ownDriver is a backend, or a driver that embeds one.

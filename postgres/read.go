@@ -40,6 +40,7 @@ type read struct {
 // Get returns an outcome only once the synchronous standbys have it.
 func (b *backend) Get(ctx context.Context, id driver.ID) (driver.Row, error) {
 	row, err := b.getVisible(ctx, id)
+	b.countNewKey(err == nil && row.State == driver.Absent)
 	for err == nil && b.needsConfirmation(row.xid) {
 		if err := b.awaitStandbys(ctx); err != nil {
 			return driver.Row{}, err

@@ -22,8 +22,8 @@ type receipts struct {
 	last   atomic.Int64
 
 	mu sync.Mutex
-	// spent are the receipts whose results are known, for the next commit to delete.
-	// Those that it misses, and the empty ones, go when they are old.
+	// spent are the receipts whose results are known, for the next group of writes or the next
+	// cleanup to delete. Those that they miss, and the empty ones, go when they are old.
 	spent []int64
 }
 
@@ -31,6 +31,15 @@ func (r *receipts) spend(number int64) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.spent = append(r.spent, number)
+}
+
+// maxSpent is how many spent receipts make even a lone write go as a group, which deletes them.
+const maxSpent = 4096
+
+func (r *receipts) tooManySpent() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return len(r.spent) >= maxSpent
 }
 
 func (r *receipts) takeSpent() []int64 {

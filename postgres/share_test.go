@@ -147,7 +147,8 @@ func TestWhatReplicasLeaveBehindIsDeleted(t *testing.T) {
 		d.NoError(d.reserve(a, request(strconv.Itoa(i))).Complete(d.ctx, response))
 	}
 	a.tick()
-	d.Equal(1, d.count(`onceward.receipts`), "each commit deletes the receipt before it")
+	a.backend.Swap(d.ctx, swapsOf("a", "b")...)
+	d.Equal(1, d.count(`onceward.receipts`), "a group of writes deletes the receipts before it")
 
 	d.lapse(a)
 	d.exec(`UPDATE onceward.receipts SET written = written - interval '8 days'`)

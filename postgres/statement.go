@@ -22,7 +22,9 @@ const durable = `CASE current_setting('synchronous_commit') WHEN 'off' THEN set_
 // table was nearly empty would otherwise go on scanning it as it grows. The short
 // lock_timeout keeps a stuck session from stalling a whole group of writes, and
 // client_min_messages lets through the warning that standby.go looks for.
-const settings = `SELECT ` + durable + `,
+const settings = `SELECT ` + durable + `, ` + localParameters
+
+const localParameters = `
 	set_config('lock_timeout', '100ms', true), set_config('plan_cache_mode', 'force_generic_plan', true),
 	set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),
 	set_config('enable_hashjoin', 'off', true), set_config('enable_mergejoin', 'off', true),
@@ -38,6 +40,9 @@ type statement struct {
 	args []any
 	// under, if set, takes the place of settings.
 	under string
+	// selfContained means that the statement evaluates durable itself whenever it writes, and goes
+	// to a pool of the store's own. It is sent alone on a session that has the other settings.
+	selfContained bool
 	// rows may be nil. It is called again if the statement is tried again.
 	rows func(pgx.Rows) error
 }
@@ -65,23 +70,57 @@ func (b *backend) send(ctx context.Context, pool *pgxpool.Pool, st statement) er
 		return unsentError{err}
 	}
 	defer conn.Release()
-	var batch pgx.Batch
-	batch.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
-	batch.Queue(cmp.Or(st.under, settings))
-	if query := batch.Queue(b.schema.qualify(st.sql), st.args...); st.rows != nil {
-		query.Query(st.rows)
+	run := runInTransaction
+	if st.selfContained {
+		configured, err := b.configureSession(ctx, conn.Conn().PgConn())
+		if err != nil {
+			return unsentError{err}
+		}
+		if configured {
+			run = runAlone
+		}
 	}
-	batch.Queue(`COMMIT`)
-	err = conn.SendBatch(ctx, &batch).Close()
-	if takeCancelledWait(conn.Conn().PgConn()) {
+	st.sql = b.schema.qualify(st.sql)
+	err = run(ctx, conn.Conn(), st)
+	switch code := abortCode(err); {
+	case takeCancelledWait(conn.Conn().PgConn()):
 		return errUnconfirmed
-	}
-	// The pool drops a connection that is left in its transaction, so one to a server
-	// that is no longer the primary gets no rollback.
-	if code := abortCode(err); code != "" && code != readOnlyServer {
+	case code == readOnlyServer:
+		_ = conn.Conn().Close(ctx) // the next connection may reach the new primary
+	case code != "" && conn.Conn().PgConn().TxStatus() != idle:
 		_, _ = conn.Exec(ctx, `ROLLBACK`)
 	}
 	return withRemedy(err)
+}
+
+// idle is the status of a connection that is in no transaction.
+const idle = 'I'
+
+func runInTransaction(ctx context.Context, conn *pgx.Conn, st statement) error {
+	var batch pgx.Batch
+	batch.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
+	batch.Queue(cmp.Or(st.under, settings))
+	if query := batch.Queue(st.sql, st.args...); st.rows != nil {
+		query.Query(st.rows)
+	}
+	batch.Queue(`COMMIT`)
+	return conn.SendBatch(ctx, &batch).Close()
+}
+
+// runAlone leaves the transaction to the server, which commits it after it has sent the rows.
+func runAlone(ctx context.Context, conn *pgx.Conn, st statement) error {
+	rows, err := conn.Query(ctx, st.sql, st.args...)
+	if err != nil {
+		return err
+	}
+	if st.rows != nil {
+		err = st.rows(rows)
+	}
+	rows.Close()
+	if rows.Err() != nil {
+		return rows.Err()
+	}
+	return err
 }
 
 // queryIn runs one of the store's statements in a transaction of the application's.

@@ -83,7 +83,7 @@ INSERT INTO onceward.receipts (writer, number, results) VALUES ($2, $3, ARRAY(
 		WHEN was = 0 AND state = 0 THEN revision
 		ELSE -2 END
 	FROM w ORDER BY n))
-RETURNING results`
+RETURNING results, ` + durable
 
 // transientError is the error of a swap that was not applied, and is worth another try.
 type transientError struct{ error }
@@ -93,6 +93,10 @@ var errLocked = transientError{errors.New("another transaction holds the record'
 func (b *backend) Swap(ctx context.Context, swaps ...*driver.Swap) {
 	if b.opts.Store.ReadOnly {
 		driver.Fail(swaps, onceward.ErrReadOnly)
+		return
+	}
+	if len(swaps) == 1 && swaps[0].Guessed {
+		b.swapGuess(ctx, swaps)
 		return
 	}
 	for len(swaps) > 0 {
@@ -201,34 +205,44 @@ func (b *backend) setResult(s *driver.Swap, result int64) {
 
 // write returns a result for each swap. With any error but ErrInDoubt, none is ever applied.
 func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
+	if len(swaps) == 1 {
+		if results, done, err := b.writeOne(swaps[0]); done {
+			return results, err
+		}
+	}
 	n := len(swaps)
 	var (
 		scopes, keys, data     = make([][]byte, n), make([][]byte, n), make([][]byte, n)
 		was, since, due, lease = make([]int64, n), make([]int64, n), make([]int64, n), make([]int64, n)
-		states, sums           = make([]int16, n), make([]int32, n)
-		expires                = make([]bool, n)
+		states, sums, expires  = make([]int16, n), make([]int32, n), make([]bool, n)
 	)
 	for i, s := range swaps {
 		scopes[i], keys[i], data[i] = []byte(s.Row.Scope), []byte(s.Row.Key), s.Row.Data
 		was[i], since[i], due[i], lease[i] = int64(s.From), int64(s.Row.Since), int64(s.Row.Due), s.Lease
 		states[i], sums[i], expires[i] = int16(s.Row.State), checksum(&s.Row), s.Row.Expires
 	}
+	number := b.receipts.last.Add(1)
+	sql, args := writeSQL, []any{
+		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
+		scopes, keys, was, states, since, due, lease, sums, data, expires,
+	}
+	if audit := auditArgs(swaps); audit != nil {
+		sql, args = auditedWriteSQL, append(args, audit...)
+	}
+	return b.sendWrite(number, sql, args...)
+}
+
+// sendWrite runs a statement that inserts the receipt with this number if it changes anything, and
+// returns the receipt's results and durable. The results are nil if it inserted none.
+func (b *backend) sendWrite(number int64, sql string, args ...any) (results []int64, err error) {
 	// This takes half of the timeout, and leaves the rest to send the swaps again, if this connection has gone silent.
 	ctx, cancel := context.WithTimeout(context.Background(), b.opts.Timeout/2)
 	defer cancel()
-	number := b.receipts.last.Add(1)
-	st := statement{sql: writeSQL, rows: into(&results), args: []any{
-		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
-		scopes, keys, was, states, since, due, lease, sums, data, expires,
-	}}
-	if args := auditArgs(swaps); args != nil {
-		st.sql, st.args = auditedWriteSQL, append(st.args, args...)
-	}
-	err = b.send(ctx, b.writer, st)
+	err = b.send(ctx, b.writer, statement{sql: sql, args: args, rows: into(&results, nil), selfContained: true})
 	if inDoubt(err) {
 		results, err = b.commitResult(b.writer, number, err)
 	}
-	if err == nil {
+	if err == nil && results != nil {
 		b.receipts.spend(number)
 	}
 	return results, err
