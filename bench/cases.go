@@ -3,6 +3,7 @@ package main
 import "time"
 
 const (
+	someCallers = 8
 	manyCallers = 64
 	manyScopes  = 10_000
 	flushDelay  = 2 * time.Millisecond
@@ -16,6 +17,7 @@ const (
 	scoped    setting = "scoped"    // records are spread over manyScopes
 	slowFlush setting = "slow disk" // each flush takes flushDelay longer
 	large     setting = "large"     // the store holds -large records, and is killed at the end
+	vacuumed  setting = "vacuumed"  // a smaller store in PostgreSQL, which autovacuum visits within the run
 )
 
 // An operation is what each caller repeats.
@@ -53,6 +55,7 @@ type benchCase struct {
 func everyStore(c contender) bool { return c.open != nil }
 func mainStores(c contender) bool { return c.main }
 func onlyOurs(c contender) bool   { return c.name == ourStore }
+func inPostgres(c contender) bool { return c.name == postgresName || c.name == ourPostgres }
 
 // also adds one contender to a choice of them.
 func also(name string, others func(contender) bool) func(contender) bool {
@@ -74,6 +77,10 @@ const (
 	caseSlow    = "slow"
 	caseSlowOne = "slow-one"
 	caseLarge   = "large"
+
+	caseVacuumedOne  = "vacuumed-1"
+	caseVacuumedSome = "vacuumed-8"
+	caseVacuumedMany = "vacuumed-64"
 )
 
 // cases run in this order. One caller goes first, since work left over from 64 would swamp its figures.
@@ -92,12 +99,15 @@ var cases = []benchCase{
 	{name: caseSlowOne, title: "A 2 ms flush, one caller", setting: slowFlush, callers: 1, share: 0.07, runs: also(diskName, mainStores)},
 	{name: caseSlow, title: "A 2 ms flush, 64 callers", setting: slowFlush, callers: manyCallers, share: 0.15, runs: mainStores},
 	{name: caseLarge, title: "A large store", setting: large, callers: manyCallers, share: 0.7, runs: onlyOurs},
+	{name: caseVacuumedOne, title: "With autovacuum, one caller", setting: vacuumed, callers: 1, share: 0.8, runs: inPostgres},
+	{name: caseVacuumedSome, title: "With autovacuum, 8 callers", setting: vacuumed, callers: someCallers, share: 0.6, runs: inPostgres},
+	{name: caseVacuumedMany, title: "With autovacuum, 64 callers", setting: vacuumed, callers: manyCallers, share: 0.7, runs: inPostgres},
 }
 
 // length is how long the case is measured on a store.
 func (c benchCase) length(store contender, duration time.Duration) time.Duration {
 	share := c.share
-	if !store.main {
+	if !store.main && c.setting != vacuumed {
 		share = min(share, max(share/5, 0.1))
 	}
 	return time.Duration(share * float64(duration))

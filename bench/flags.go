@@ -53,7 +53,13 @@ func parseFlags(args []string, stderr io.Writer) (cfg config, err error) {
 	if err != nil {
 		return cfg, fmt.Errorf("-stores: %w", err)
 	}
-	cfg.cases, err = choose(*caseList, cases, caseName, func(c benchCase) bool { return c.setting != large || !*quick })
+	comparesPostgres := slices.ContainsFunc(cfg.stores, func(c contender) bool { return c.name == ourPostgres })
+	cfg.cases, err = choose(*caseList, cases, caseName, func(c benchCase) bool {
+		if c.setting == vacuumed {
+			return comparesPostgres
+		}
+		return c.setting != large || !*quick
+	})
 	if err != nil {
 		return cfg, fmt.Errorf("-cases: %w", err)
 	}

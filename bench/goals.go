@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 )
@@ -54,9 +55,25 @@ var goals = []goal{
 	faster("Replays of records not read before, over Redis", ours(caseReplays), cell{redisName, caseReplays}, 2),
 }
 
+func tableBytesEach(s sample) float64 { return float64(s.Tables) / float64(s.LiveAfter) }
+
+func overHandWritten(title, benchCase string, times float64) goal {
+	return faster("On PostgreSQL, "+title+", over hand-written SQL", cell{ourPostgres, benchCase}, cell{postgresName, benchCase}, times)
+}
+
+var postgresGoals = []goal{
+	overHandWritten("one caller", caseVacuumedOne, 0.9),
+	overHandWritten("8 callers", caseVacuumedSome, 1.2),
+	overHandWritten("64 callers", caseVacuumedMany, 2),
+	{
+		title: "On PostgreSQL, tables and indexes for each record, over hand-written SQL's", figure: tableBytesEach,
+		of: cell{ourPostgres, caseVacuumedMany}, over: cell{postgresName, caseVacuumedMany}, bound: 1.1, atMost: true, unit: "×",
+	},
+}
+
 // goalRows has a row for each goal whose figures this run measured.
 func (r *results) goalRows() (rows [][]string) {
-	for _, g := range goals {
+	for _, g := range slices.Concat(goals, postgresGoals) {
 		value, measured := r.figure(g.of, g.figure)
 		if g.over != (cell{}) {
 			theirs, ok := r.figure(g.over, g.figure)

@@ -95,6 +95,10 @@ func (r *results) tables() string {
 			fmt.Fprintf(&b, "\n## %s (`%s`)\n", c.title, c.name)
 			writeTable(&b, header, rows)
 		}
+		if our, their := r.samples[cell{ourPostgres, c.name}], r.samples[cell{postgresName, c.name}]; our.Tables > 0 && their.Tables > 0 {
+			fmt.Fprintf(&b, "\nTables and indexes take %s bytes for each live record, and %s with hand-written SQL.\n",
+				commas(tableBytesEach(our)), commas(tableBytesEach(their)))
+		}
 		if s := r.samples[ours(c.name)]; s.Compacting > 0 {
 			fmt.Fprintf(&b, "\nThe compaction took %s s.\n", decimal(s.Compacting.Seconds()))
 		}

@@ -27,7 +27,7 @@ func run(ctx context.Context, cfg config, progress io.Writer) (*results, error) 
 	r := &results{config: cfg, samples: map[cell]sample{}, versions: map[string]string{}}
 	start := time.Now()
 	note := func(text string) { fmt.Fprintf(progress, "%6s  %s\n", time.Since(start).Round(time.Second), text) }
-	for _, in := range []setting{standard, scoped, slowFlush, large} {
+	for _, in := range []setting{standard, scoped, slowFlush, large, vacuumed} {
 		for _, store := range r.stores {
 			j := r.job(store, in)
 			if len(j.Cases) == 0 {
@@ -70,6 +70,8 @@ func (r *results) job(store contender, in setting) job {
 		j.Records = max(r.records/10, minRecords) // the flush decides these figures, and the size hardly does
 	case large:
 		j.Records, j.Crash = r.largeRecords, true
+	case vacuumed:
+		j.Records, j.Vacuumed = max(r.records/5, minRecords), true // so that each case passes autovacuum's thresholds
 	}
 	return j
 }

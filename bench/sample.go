@@ -18,6 +18,7 @@ type sample struct {
 	LiveBefore, LiveAfter int
 	Heap                  int64 // the largest Go heap seen, garbage included
 	Disk, Resident        int64 // at the end
+	Tables                int64 // the part of Disk that is a vacuumedStore's tables and indexes
 	Compacting            time.Duration
 }
 
@@ -88,6 +89,11 @@ func (w *worker) observe(ctx context.Context, c benchCase, t *timetable, load tr
 	}
 	s.Used = after.since(before)
 	s.Resident = residentBytes(os.Getpid(), w.contender.server)
+	if store, ok := w.store.(vacuumedStore); ok {
+		if s.Tables, err = store.tableBytes(ctx); err != nil {
+			return s, err
+		}
+	}
 	s.Disk, err = diskBytes(w.Dir)
 	return s, err
 }

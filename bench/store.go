@@ -37,9 +37,19 @@ type expiringStore interface {
 	removed(ctx context.Context) (int, error)
 }
 
-// A rewritingStore counts its compactions or log rewrites, which shows whether a run was long enough to meet some.
+// A rewritingStore counts its compactions, log rewrites or vacuums, which shows whether a run was long enough to meet some.
 type rewritingStore interface {
 	rewrites(ctx context.Context) (int, error)
+}
+
+// A vacuumedStore keeps its records in PostgreSQL.
+type vacuumedStore interface {
+	// vacuumPromptly has autovacuum look for work every second, and not every minute. A table's
+	// thresholds then decide when it runs, as they do for a store that turns over in hours.
+	vacuumPromptly(ctx context.Context) error
+	// tableBytes is the size of all the tables and their indexes. It leaves out the write-ahead
+	// log, whose size follows the server's settings and not the number of records.
+	tableBytes(ctx context.Context) (int64, error)
 }
 
 // A versioned store is one whose version go.mod does not fix.
@@ -82,6 +92,8 @@ const (
 	ourStore      = "onceward"
 	redisName     = "redis"
 	pebbleName    = "pebble"
+	postgresName  = "postgres"
+	ourPostgres   = "onceward-postgres"
 	diskName      = "disk"
 	plainBoltName = "update"
 )
@@ -97,8 +109,8 @@ var contenders = []contender{
 	{name: "single-file", label: "Onceward, SingleFile", open: openOnceward(onceward.Options{SingleFile: true}), ours: true},
 	{name: "sqlite", label: "SQLite, WAL, synchronous=FULL", open: openSQLite},
 	{name: "bbolt", label: "bbolt, an Update per step", open: openBolt(0)},
-	{name: "postgres", label: "PostgreSQL, hand-written SQL", open: openPostgres, server: true},
-	{name: "onceward-postgres", label: "Onceward on PostgreSQL", open: openOncewardPostgres, server: true, ours: true, extra: true},
+	{name: postgresName, label: "PostgreSQL, hand-written SQL", open: openPostgres, server: true},
+	{name: ourPostgres, label: "Onceward on PostgreSQL", open: openOncewardPostgres, server: true, ours: true, extra: true},
 	{name: "batch", label: "bbolt, Batch with a 1 ms delay", open: openBolt(time.Millisecond), extra: true},
 	{name: "redis-pooled", label: "Redis, appendfsync always, pooled", open: redisOptions{}.open, server: true, extra: true},
 }

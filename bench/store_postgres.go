@@ -69,6 +69,24 @@ func (p *postgresServer) settle(ctx context.Context) error {
 	return err
 }
 
+func (p *postgresServer) vacuumPromptly(ctx context.Context) error {
+	if _, err := p.pool.Exec(ctx, "ALTER SYSTEM SET autovacuum_naptime = '1s'"); err != nil {
+		return err
+	}
+	_, err := p.pool.Exec(ctx, "SELECT pg_reload_conf()")
+	return err
+}
+
+func (p *postgresServer) tableBytes(ctx context.Context) (size int64, err error) {
+	err = p.pool.QueryRow(ctx, "SELECT sum(pg_total_relation_size(relid))::bigint FROM pg_stat_user_tables").Scan(&size)
+	return size, err
+}
+
+func (p *postgresServer) rewrites(ctx context.Context) (vacuums int, err error) {
+	err = p.pool.QueryRow(ctx, "SELECT autovacuum_count FROM pg_stat_user_tables WHERE relname = 'records'").Scan(&vacuums)
+	return vacuums, err
+}
+
 func (p *postgresServer) version(ctx context.Context) (version string, err error) {
 	err = p.pool.QueryRow(ctx, "SELECT 'PostgreSQL ' || split_part(version(), ' ', 2)").Scan(&version)
 	return version, err

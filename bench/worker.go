@@ -35,6 +35,8 @@ type job struct {
 	// Crash has the worker killed in the middle of writing, after its last case.
 	// Reopen is the job that follows, which only opens the store.
 	Crash, Reopen bool
+	// Vacuumed is for a vacuumedStore in the setting of that name.
+	Vacuumed bool
 }
 
 // A result is one line of a worker's output.
@@ -102,6 +104,11 @@ func serve(in io.Reader, out io.Writer) (err error) {
 	}
 	if v, ok := w.store.(versioned); ok {
 		if w.version, err = v.version(ctx); err != nil {
+			return err
+		}
+	}
+	if w.Vacuumed {
+		if err := w.store.(vacuumedStore).vacuumPromptly(ctx); err != nil {
 			return err
 		}
 	}
