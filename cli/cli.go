@@ -71,6 +71,7 @@ record, and 2 for wrong usage.`,
 		a.runCommand(),
 	)
 	a.standardize(root)
+	root.AddCommand(helpTopics()...)
 	return root
 }
 

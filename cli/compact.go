@@ -19,8 +19,8 @@ func (a *app) compactCommand() *cobra.Command {
 		Use:   "compact",
 		Short: "Shrink the file, and drop the last traces of what was deleted",
 		Long: `Shrink the file, and drop the last traces of what was deleted. It needs room for
-a second copy of the data. On a live service, replays go on and writes wait until
-it ends. A crash leaves the old file or the new one, whole.`,
+a second copy of the data. A live service goes on reading and writing meanwhile.
+A crash leaves the old file or the new one, whole.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			sizes, err := await(a, cmd, writing, "compacting", operator.Compact, operator.None{})
 			if err != nil {
