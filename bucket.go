@@ -176,7 +176,8 @@ func (b *Bucket) create(name []byte, mayExist bool) (*Bucket, error) {
 	return b.tx.bucket(child), err
 }
 
-// DeleteBucket removes a bucket and all within it.
+// DeleteBucket removes a bucket and all within it. That takes time and memory for each key,
+// so empty a bucket of millions over several transactions.
 func (b *Bucket) DeleteBucket(name []byte) error {
 	return b.tx.useData(true, func() error { return b.file.DeleteBucket(name) })
 }

@@ -126,6 +126,9 @@ func unreadable(err error) bool { return errors.Is(err, ErrDamaged) || errors.Is
 
 // Retryable marks an error from work as one after which the work is known to be
 // safe to run again: nothing happened. It returns nil for nil.
+//
+// The result may be wrapped further. Errors that are joined, by [errors.Join] or by
+// several %w, count as retryable only if each of them is. The same goes for [Final].
 func Retryable(err error) error { return classify(StateRetryable, err) }
 
 // Final marks an error from work as its answer for good, to be stored and given

@@ -72,6 +72,11 @@ type JSONRules struct{ root *canon.Rules }
 // NewJSONRules builds rules from JSON Pointers (RFC 6901) such as "/meta/sent_at".
 // The members in ignore do not count. A member in defaults that has the value
 // given there, as a JSON text, counts as absent. The error matches [ErrInvalid].
+//
+// A rule for a new member keeps the fingerprints of earlier requests. A rule for a member that
+// clients already send changes theirs, so retries across that deployment mismatch. Neither null nor
+// {} counts as absent; to let a whole object be left out, give it the default {} too. A pointer
+// passes through an array by index, and there are no wildcards.
 func NewJSONRules(ignore []string, defaults map[string]string) (JSONRules, error) {
 	root, err := canon.NewRules(ignore, defaults)
 	if err != nil {
@@ -83,6 +88,10 @@ func NewJSONRules(ignore []string, defaults map[string]string) (JSONRules, error
 // FingerprintJSON returns a fingerprint of a JSON value. Member order, white
 // space and escapes do not count, and numbers compare as exact decimals. A body
 // that does not parse without loss counts byte for byte.
+//
+// Array order counts, and strings are not Unicode-normalized. The bodies that count byte for byte,
+// and to which no rules apply, are those with duplicate members, invalid UTF-8, a lone surrogate, a
+// byte order mark or trailing data. Parsing takes up to four times the body's size in memory.
 func FingerprintJSON(body []byte, rules JSONRules) Fingerprint {
 	sum, err := canon.JSON(body, rules.root)
 	if err != nil {
@@ -97,6 +106,17 @@ func FingerprintJSON(body []byte, rules JSONRules) Fingerprint {
 //
 // A field tagged `json:"-"` counts too, unless it is also tagged `onceward:"-"` or is
 // a function, channel, context or lock.
+//
+// [Do] stores its value in the same encoding. Both refuse channels, functions, complex numbers,
+// big.Float, two fields with one JSON name, an embedded marshaler such as time.Time beside further
+// fields, the tag options inline, embed, unknown and format, and the option string on anything but
+// a number. Do also refuses interfaces, and a marshaler that has no unmarshaler. A type's own
+// marshaler is trusted. Some values of a good type are errors: invalid UTF-8, NaN, infinities, a
+// cycle, and a pointer to a nil slice, map or pointer.
+//
+// Nil and empty slices and maps stay distinct, and integers are exact. A time.Time keeps its
+// instant and its offset, so convert it to UTC if the offset should not count. When Do decodes a
+// value it refuses unknown members, so that a renamed field never replays as zero.
 func FingerprintValue[T any](v T, rules JSONRules) (Fingerprint, error) {
 	sums, err := valueDigests(v, rules)
 	if err != nil {
@@ -123,6 +143,10 @@ func valueDigests(v any, rules JSONRules) (sums canon.Digests, err error) {
 // name's values does, and so does that of names which fill one list, such as
 // "items[][sku]" and "items[][qty]". Input that does not parse without loss counts
 // byte for byte.
+//
+// Order counts wherever Rack or PHP would build another value from it: in "a[]=x&a[0]=y",
+// "a=1&a[b]=2" and "a.b=1&a_b=2", but not between "i[0][sku]" and "i[1][sku]". The fields of
+// multipart/form-data follow the same rule, and in other multipart types order always counts.
 func FingerprintForm(encoded string) Fingerprint {
 	sums, ok := canon.Form(encoded)
 	if !ok {

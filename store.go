@@ -510,6 +510,8 @@ func (s *Store) Get(ctx context.Context, scope, key string) (*Record, error) {
 }
 
 // Health returns nil if the store takes new reservations, and otherwise the reason why not.
+// After a failed flush it takes none until it is opened again, so a supervisor can restart
+// the program then. A restart does not cure a full disk, a reached quota or a [Gap].
 func (s *Store) Health(ctx context.Context) error {
 	if s.life.Stopping() {
 		return ErrClosed

@@ -25,6 +25,9 @@ import (
 // the context that it was given, such a call gets [ErrInvalid]; with another
 // context it cannot be told from another goroutine's, and may wait for ever.
 //
+// A function may see writes that are not yet durable, and its call returns only once they
+// are. So act on what it read only after the call has returned.
+//
 // Only a store in a file has transactions. On any other, the error matches
 // [errors.ErrUnsupported].
 type Tx struct {
@@ -376,6 +379,9 @@ func (r *txRun) complete(ctx context.Context, id driver.ID, steps func(*filestor
 // CompleteTx is [Claim.CompleteTx] for work under [Do]: it stores finish's value as Do
 // would, and the work must return what CompleteTx returns. A value that cannot be
 // encoded rolls the writes back.
+//
+// If the work is cut short before this call, a verdict of completed does not make finish's
+// writes. So put the work in steps, or make it safe to repeat and reconcile it with [Rerun].
 func CompleteTx[T any](ctx context.Context, c *Claim, finish func(context.Context, *Tx) (T, error)) (v T, err error) {
 	if err := checkResult[T](); err != nil {
 		return v, err

@@ -3,6 +3,19 @@
 // A [Guard] takes a delivery and says what to tell the broker. The modules contrib/oncenats
 // and contrib/oncewatermill do that for NATS JetStream and Watermill. For any other client,
 // call [Guard.Handle] and act on its [Outcome].
+//
+// Stop the consumer before you close the store, so that running handlers can finish.
+//
+// The operation ID is derived from the scope, the key and the fingerprint, so a reconciler can find
+// the effect even if the record was lost. Deployments that share an account at a provider therefore
+// need different scopes.
+//
+// A failed record answers for its key until it expires. To try a dead letter again, publish it
+// under a new ID. Storing a dead letter may take 30 seconds, and its reason is cut at 512 bytes.
+//
+// Under [Options.KeepHeld] the record is the only copy of its message, so it never expires. A
+// verdict of failed drops the message, so a reconciler that wants it reads it first with
+// [KeptMessage].
 package oncequeue
 
 import (

@@ -1,5 +1,7 @@
 // Package oncetest gives your tests a real store whose clock they move, and which
 // they can crash before or after the work has its effect, or at each point of it in turn.
+//
+// Under testing/synctest, open and close a store inside the bubble.
 package oncetest
 
 import (

@@ -1,6 +1,20 @@
 // Package onceui is an operator's console that a service mounts among its own routes. It shows
 // what needs attention and each record's story, and takes verdicts. The command "onceward ui"
 // serves the same pages with no change to the service.
+//
+// Keep the console outside the idempotency middleware. It stores nothing between requests, so
+// replicas need no sticky sessions. On PostgreSQL, only a mounted console shows requests and
+// latency, and they are those of its own replica.
+//
+// A search looks its text up as a key in every scope, and among the unknown, running and unfinished
+// records as part of a key, an ID or a note (name=value). If that finds nothing, it reads every
+// record, which is slow in a large store. A batch of verdicts applies only to the records and
+// revisions that were previewed.
+//
+// The console checks access on the server for each request, changes nothing on a GET, and refuses a
+// POST from another origin. It loads nothing from elsewhere, works without JavaScript, and sends a
+// content security policy that allows only its own files. It shows a response only on request, with
+// credentials as ***, and never shows an input.
 package onceui
 
 import (

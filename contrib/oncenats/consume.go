@@ -2,6 +2,27 @@
 //
 // A message's ID is its Nats-Msg-Id header. Without one it is the stream, the sequence and the
 // time at which the message was stored, since a stream that is made anew reuses its sequences.
+//
+// [Consume] refuses a consumer that has any of these, and returns within ten seconds of a change
+// that gives it one:
+//
+//   - MaxDeliver, which would drop a message that waits for a verdict. To give up on a message,
+//     return onceward.Final once the claim's Attempt is high enough.
+//   - An AckPolicy other than AckExplicitPolicy, as an ordered consumer has.
+//   - No Durable name, an InactiveThreshold or MemoryStorage, which would forget what was
+//     acknowledged.
+//   - HeadersOnly, PriorityGroups, or a MaxWaiting below the number of workers, of which there may
+//     be 10,000.
+//
+// For strict order, set MaxAckPending to 1. A message that waits for a verdict counts towards
+// MaxAckPending, so 1,000 of them stop a default consumer, and the stream's MaxAge can remove it.
+// KeepHeld prevents both.
+//
+// A backlog runs whatever its age. But a redelivery that has no record, and is older than the
+// retention or than a restore, may have been handled and forgotten, so it waits for a verdict. A
+// record in the scope Scope/Kind/subscriptions remembers the first consumer of each stream, and for
+// any other consumer, the messages that are older than it count as redeliveries. So start a
+// replacement where the old consumer stopped, with DeliverByStartSequencePolicy.
 package oncenats
 
 import (

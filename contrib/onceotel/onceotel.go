@@ -3,6 +3,16 @@
 // Each attempt, step, call of a reconciler and delivery of a message is a span, and so is each request
 // that is answered without running. All link to the span of the operation's first attempt, which is
 // stored with its record and so outlasts a restart.
+//
+// The spans of work are "onceward attempt", "onceward step", "onceward lookup" and "onceward
+// delivery". The others are "onceward" followed by replayed, held, in_progress, mismatch, too_old,
+// unavailable, resolved or discrepancy. A span has the kind, operation ID, attempt, step and
+// resulting state, and never an error's text or a response. The link takes about 60 bytes of each
+// record.
+//
+// The metrics are the counter onceward.events and the histogram onceward.work.duration, each by
+// kind and state. [Observer.Watch] adds the gauges onceward.records.*, onceward.oldest.*,
+// onceward.outbox.* and onceward.disk.*.
 package onceotel
 
 import (

@@ -2,6 +2,21 @@
 //
 // A message's ID is its UUID. If publishers leave that empty, or a subscriber makes up a new one
 // for each delivery, choose a key with oncequeue.Options.Key.
+//
+// The Kafka and AMQP subscribers leave the UUID empty for a message that Watermill did not publish.
+// Those and the SQS subscriber wait for each Ack, so they wait with a message that needs a verdict.
+// SQS also redelivers such a message by its own timer and counts those deliveries, so give its
+// queue a dead-letter queue or use KeepHeld. These statements come from the subscribers' source;
+// the tests use a queue in files.
+//
+// Of the middleware outside the guard, Retry and PoisonQueue see only errors that let the handler
+// run again, and Recoverer sees no panic. Timeout limits each run, but a message that has waited
+// past it makes the router's Close take its whole CloseTimeout. Do not use InstantAck, which loses
+// messages in a crash, or Deduplicator, which drops the redelivery of a message that failed.
+//
+// Messages that a handler returns can be published twice, under the same UUIDs. A verdict of
+// completed has to supply them: a reconciler uses [Completed], and an operator gives the body [] if
+// there are none.
 package oncewatermill
 
 import (
