@@ -16,7 +16,7 @@ const (
 	bolt   = "go.etcd.io/bbolt"
 )
 
-// TestImportsFollowTheRules holds the table in docs/architecture.md.
+// TestImportsFollowTheRules holds the table in docs/internals/architecture.md.
 func TestImportsFollowTheRules(t *testing.T) {
 	t.Parallel()
 	out, err := exec.CommandContext(t.Context(), "go", "list", "-f", `{{.ImportPath}} {{join .Imports " "}}`, "./...").Output()

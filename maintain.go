@@ -202,7 +202,7 @@ func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.T
 	return rec.row(), err == nil
 }
 
-var errNotAFile = fmt.Errorf("onceward: only a store in a file offers this, and docs/postgres.md names the way to do it in SQL: %w", errors.ErrUnsupported)
+var errNotAFile = fmt.Errorf("onceward: only a store in a file offers this, and docs/sql.md names the way to do it in SQL: %w", errors.ErrUnsupported)
 
 // rowMaintainer stands in for driver.Maintainer where a database looks after its own pages and indexes.
 type rowMaintainer struct{ store *Store }

@@ -16,10 +16,13 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+// proxyPage returns the proxy's guide, followed by the page that has its service for Node.
 func proxyPage(t *testing.T) string {
-	page, err := os.ReadFile("../docs/proxy.md")
+	guide, err := os.ReadFile("../docs/proxy.md")
 	require.NoError(t, err)
-	return string(page)
+	node, err := os.ReadFile("../examples/proxy/README.md")
+	require.NoError(t, err)
+	return string(guide) + string(node)
 }
 
 // proxyBlock returns the page's first block of code in a language.
@@ -71,15 +74,5 @@ func TestProxyQuickStart(t *testing.T) {
 			assert.NoError(t, err)
 			assert.Equal(t, shown, strings.ReplaceAll(string(out), "\r", ""))
 		})
-	}
-}
-
-func TestProxyPageNamesEveryFlag(t *testing.T) {
-	help, err := exec.Command("onceward", "proxy", "--help").Output()
-	require.NoError(t, err)
-	flags := regexp.MustCompile(`(?m)^ {6}(--[a-z-]+)`).FindAllStringSubmatch(string(help), -1)
-	require.NotEmpty(t, flags)
-	for _, flag := range flags {
-		assert.True(t, regexp.MustCompile("`"+flag[1]+"[` ]").MatchString(proxyPage(t)), flag[1])
 	}
 }

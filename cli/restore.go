@@ -51,7 +51,7 @@ give that file as both BACKUP and --db. Its service may be running.`,
 				return err
 			}
 			if server.MatchString(db) {
-				return usagef("restore replaces a file; PostgreSQL is restored with its own tools, as docs/postgres.md says")
+				return usagef("restore replaces a file; PostgreSQL is restored with its own tools, as docs/sql.md says")
 			}
 			defer interruptible(cmd)()
 			done, err := a.restore(cmd, args[0], db, yes)

@@ -218,7 +218,7 @@ func TestTheRunbooksCommandsDoWhatItSays(t *testing.T) {
 		t.Skip("the runbook is for Unix")
 	}
 	needProgram(t, "sh")
-	page, err := os.ReadFile("../docs/runbook.md")
+	page, err := os.ReadFile("../docs/operations.md")
 	require.NoError(t, err)
 	blocks, played := map[string][]string{}, map[string]bool{}
 	for section := range strings.SplitSeq(string(page), "\n## ") {

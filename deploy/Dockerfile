@@ -1,5 +1,5 @@
 # An image of the proxy with nothing in it but the static binary. Its context is the folder that
-# holds that binary, and docs/proxy.md has the steps.
+# holds that binary, and deploy/README.md has the steps.
 
 # With no shell, this is how to get an empty folder.
 FROM scratch AS folders

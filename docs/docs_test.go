@@ -17,8 +17,11 @@ import (
 // files returns the text of each file in the project with an extension, by path.
 func files(t *testing.T, ext string) map[string]string {
 	texts := map[string]string{}
-	require.NoError(t, filepath.WalkDir("..", func(path string, _ fs.DirEntry, err error) error {
-		if err != nil || filepath.Ext(path) != ext {
+	require.NoError(t, filepath.WalkDir("..", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() && (entry.Name() == ".git" || entry.Name() == "dist") {
+			return fs.SkipDir
+		}
+		if err != nil || !entry.Type().IsRegular() || filepath.Ext(path) != ext {
 			return err
 		}
 		text, err := os.ReadFile(path)
@@ -49,6 +52,11 @@ func anchor(heading string) string {
 	return strings.ReplaceAll(regexp.MustCompile(`[^\w -]`).ReplaceAllString(strings.ToLower(heading), ""), " ", "-")
 }
 
+func hasHeading(page, fragment string) bool {
+	headings := regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(page, -1)
+	return slices.ContainsFunc(headings, func(h []string) bool { return anchor(h[1]) == fragment })
+}
+
 func TestEveryLinkLeadsSomewhere(t *testing.T) {
 	pages := files(t, ".md")
 	for page, text := range pages {
@@ -60,9 +68,20 @@ func TestEveryLinkLeadsSomewhere(t *testing.T) {
 			}
 			_, err := os.Stat(target)
 			if assert.NoError(t, err, page) && link[2] != "" {
-				headings := regexp.MustCompile(`(?m)^#+ (.*)`).FindAllStringSubmatch(pages[target], -1)
-				found := slices.ContainsFunc(headings, func(h []string) bool { return anchor(h[1]) == link[2] })
-				assert.True(t, found, "%s links to a heading that is not there: %s", page, link[0])
+				assert.True(t, hasHeading(pages[target], link[2]), "%s links to a heading that is not there: %s", page, link[0])
+			}
+		}
+	}
+}
+
+// Errors, alerts, templates, scripts and comments name pages by their path from the project's root.
+func TestEveryPageThatCodeNamesIsThere(t *testing.T) {
+	pages := files(t, ".md")
+	for _, ext := range []string{".go", ".yml", ".html", ".sql", ".service", ".txt", ".txtar", ""} {
+		for file, text := range files(t, ext) {
+			for _, link := range regexp.MustCompile(`\b(docs/[\w/-]+\.md)(?:#([\w-]+))?`).FindAllStringSubmatch(text, -1) {
+				page, found := pages[filepath.Join("..", link[1])]
+				assert.True(t, found && (link[2] == "" || hasHeading(page, link[2])), "%s names %s, which is not there", file, link[0])
 			}
 		}
 	}

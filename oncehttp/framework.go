@@ -9,9 +9,9 @@ import (
 
 var (
 	errEchoWrapped = errors.New("the handler wrote nothing under echo.WrapMiddleware, which keeps a handler's error from the guard; " +
-		"use the adapter in docs/frameworks.md")
+		"use the adapter in examples/frameworks")
 	errWrittenAround = errors.New("the handler wrote its response around the guard, to the framework's own writer; " +
-		"use the adapter in docs/frameworks.md")
+		"use the adapter in examples/frameworks")
 )
 
 // hiddenResponse is called when a handler has written nothing, which net/http takes for

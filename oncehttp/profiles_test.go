@@ -36,7 +36,7 @@ const (
 	freed       = "runs again, also with another body"
 )
 
-// A dialect is one row of docs/profiles.md. Empty cells are the default's.
+// A dialect is what docs/profiles.md says of one profile. Zero fields are the default's.
 type dialect struct {
 	keyIn        []string // headers; none means the body's requestId
 	derives      bool

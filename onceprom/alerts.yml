@@ -1,5 +1,5 @@
 # Example alert rules for a store that is exported with onceprom. Each has a section
-# in docs/runbook.md. Fit the thresholds to your service.
+# in docs/operations.md. Fit the thresholds to your service.
 groups:
   - name: onceward
     rules:
@@ -9,7 +9,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} operations have an unknown outcome, and their retries are refused."
-          runbook: docs/runbook.md#resolve-unknown-records
+          runbook: docs/operations.md#resolve-unknown-records
 
       # Retries and resumers get an hour. A record is not counted while an attempt runs, so the rule
       # looks back over ten minutes, and work that fails again and again does not make it flap.
@@ -18,14 +18,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} operations have begun and are not finished, the oldest for over an hour."
-          runbook: docs/runbook.md#finish-unfinished-work
+          runbook: docs/operations.md#finish-unfinished-work
 
       - alert: OncewardOverdueWork
         expr: onceward_oldest_overdue_age_seconds > 300
         labels: {severity: warning}
         annotations:
           summary: Work is still running five minutes past its time limit.
-          runbook: docs/runbook.md#end-overdue-work
+          runbook: docs/operations.md#end-overdue-work
 
       - alert: OncewardUnavailable
         expr: onceward_healthy == 0 or onceward_up == 0
@@ -33,35 +33,35 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The store cannot protect work, so new work does not run.
-          runbook: docs/runbook.md#bring-the-store-back
+          runbook: docs/operations.md#bring-the-store-back
 
       - alert: OncewardUnrecordedOutcomes
         expr: increase(onceward_unrecorded_total[15m]) > 0
         labels: {severity: critical}
         annotations:
           summary: Work ran, and the store could not write its outcome.
-          runbook: docs/runbook.md#bring-the-store-back
+          runbook: docs/operations.md#bring-the-store-back
 
       - alert: OncewardDiscrepancy
         expr: increase(onceward_discrepancies_total[1h]) > 0
         labels: {severity: critical}
         annotations:
           summary: Work finished after it had been given up, so an effect may be duplicated.
-          runbook: docs/runbook.md#look-for-a-duplicated-effect
+          runbook: docs/operations.md#look-for-a-duplicated-effect
 
       - alert: OncewardUnknownDropped
         expr: increase(onceward_unknown_dropped_total[1h]) > 0
         labels: {severity: warning}
         annotations:
           summary: An unknown record was dropped without a verdict, so a retry would run again.
-          runbook: docs/runbook.md#look-for-a-duplicated-effect
+          runbook: docs/operations.md#look-for-a-duplicated-effect
 
       - alert: OncewardDamage
         expr: increase(onceward_damage_seen_total[1h]) > 0
         labels: {severity: critical}
         annotations:
           summary: The store holds a damaged record.
-          runbook: docs/runbook.md#remove-damage
+          runbook: docs/operations.md#remove-damage
 
       - alert: OncewardNearQuota
         expr: onceward_used_bytes / (onceward_quota_bytes > 0) > 0.8
@@ -69,7 +69,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The store has used {{ $value | humanizePercentage }} of its quota.
-          runbook: docs/runbook.md#bring-the-store-back
+          runbook: docs/operations.md#bring-the-store-back
 
       - alert: OncewardSweepBacklog
         expr: onceward_sweep_backlog_records > 100000
@@ -77,7 +77,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Records expire faster than they are swept.
-          runbook: docs/runbook.md#bring-the-store-back
+          runbook: docs/operations.md#bring-the-store-back
 
       - alert: OncewardSlowCommits
         expr: histogram_quantile(0.99, rate(onceward_commit_duration_seconds_bucket[5m])) > 0.5
@@ -85,7 +85,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: One write in a hundred takes over half a second.
-          runbook: docs/runbook.md#bring-the-store-back
+          runbook: docs/operations.md#bring-the-store-back
 
       # 43200 s is half the default retention. Use the bucket nearest to half of yours.
       - alert: OncewardLateRetries
@@ -95,18 +95,18 @@ groups:
         labels: {severity: info}
         annotations:
           summary: Retries arrive over 12 hours late. One that outlasts the retention runs again.
-          runbook: docs/runbook.md#look-for-a-duplicated-effect
+          runbook: docs/operations.md#look-for-a-duplicated-effect
 
       - alert: OncewardOutboxParked
         expr: onceward_outbox_parked_messages > 0
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} messages are parked, and wait for an operator."
-          runbook: docs/runbook.md#clear-the-outbox
+          runbook: docs/operations.md#clear-the-outbox
 
       - alert: OncewardOutboxStalled
         expr: onceward_outbox_oldest_message_age_seconds > 3600 unless onceward_outbox_parked_messages > 0
         labels: {severity: warning}
         annotations:
           summary: A message has waited an hour for delivery.
-          runbook: docs/runbook.md#clear-the-outbox
+          runbook: docs/operations.md#clear-the-outbox

@@ -14,7 +14,7 @@ tests:
           - exp_labels: {job: pay, severity: warning, state: unknown}
             exp_annotations:
               summary: 3 operations have an unknown outcome, and their retries are refused.
-              runbook: docs/runbook.md#resolve-unknown-records
+              runbook: docs/operations.md#resolve-unknown-records
 
   - interval: 1m
     input_series:
@@ -27,7 +27,7 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: Work is still running five minutes past its time limit.
-              runbook: docs/runbook.md#end-overdue-work
+              runbook: docs/operations.md#end-overdue-work
 
   - interval: 1m
     input_series:
@@ -41,7 +41,7 @@ tests:
           - exp_labels: {job: pay, severity: critical}
             exp_annotations:
               summary: The store cannot protect work, so new work does not run.
-              runbook: docs/runbook.md#bring-the-store-back
+              runbook: docs/operations.md#bring-the-store-back
 
   - interval: 1m
     input_series:
@@ -55,7 +55,7 @@ tests:
           - exp_labels: {job: pay, severity: critical}
             exp_annotations:
               summary: The store cannot protect work, so new work does not run.
-              runbook: docs/runbook.md#bring-the-store-back
+              runbook: docs/operations.md#bring-the-store-back
 
   - interval: 1m
     input_series:
@@ -68,7 +68,7 @@ tests:
           - exp_labels: {job: pay, severity: critical}
             exp_annotations:
               summary: Work ran, and the store could not write its outcome.
-              runbook: docs/runbook.md#bring-the-store-back
+              runbook: docs/operations.md#bring-the-store-back
 
   - interval: 1m
     input_series:
@@ -81,7 +81,7 @@ tests:
           - exp_labels: {job: pay, severity: critical}
             exp_annotations:
               summary: Work finished after it had been given up, so an effect may be duplicated.
-              runbook: docs/runbook.md#look-for-a-duplicated-effect
+              runbook: docs/operations.md#look-for-a-duplicated-effect
 
   - interval: 1m
     input_series:
@@ -94,7 +94,7 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: An unknown record was dropped without a verdict, so a retry would run again.
-              runbook: docs/runbook.md#look-for-a-duplicated-effect
+              runbook: docs/operations.md#look-for-a-duplicated-effect
 
   - interval: 1m
     input_series:
@@ -107,7 +107,7 @@ tests:
           - exp_labels: {job: pay, severity: critical}
             exp_annotations:
               summary: The store holds a damaged record.
-              runbook: docs/runbook.md#remove-damage
+              runbook: docs/operations.md#remove-damage
 
   - interval: 1m
     input_series:
@@ -123,7 +123,7 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: The store has used 90% of its quota.
-              runbook: docs/runbook.md#bring-the-store-back
+              runbook: docs/operations.md#bring-the-store-back
 
   - interval: 1m
     input_series:
@@ -136,7 +136,7 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: Records expire faster than they are swept.
-              runbook: docs/runbook.md#bring-the-store-back
+              runbook: docs/operations.md#bring-the-store-back
 
   - interval: 1m
     input_series:
@@ -151,7 +151,7 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: One write in a hundred takes over half a second.
-              runbook: docs/runbook.md#bring-the-store-back
+              runbook: docs/operations.md#bring-the-store-back
 
   - interval: 1m
     input_series:
@@ -165,7 +165,7 @@ tests:
           - exp_labels: {job: pay, severity: info}
             exp_annotations:
               summary: Retries arrive over 12 hours late. One that outlasts the retention runs again.
-              runbook: docs/runbook.md#look-for-a-duplicated-effect
+              runbook: docs/operations.md#look-for-a-duplicated-effect
 
   - interval: 1m
     input_series:
@@ -178,7 +178,7 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: 2 messages are parked, and wait for an operator.
-              runbook: docs/runbook.md#clear-the-outbox
+              runbook: docs/operations.md#clear-the-outbox
 
   - interval: 1m
     input_series:
@@ -192,7 +192,7 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: A message has waited an hour for delivery.
-              runbook: docs/runbook.md#clear-the-outbox
+              runbook: docs/operations.md#clear-the-outbox
 
   # An attempt runs at minute 70, and the work is finished at minute 81.
   - interval: 1m
@@ -207,6 +207,6 @@ tests:
           - exp_labels: {job: pay, severity: warning}
             exp_annotations:
               summary: 2 operations have begun and are not finished, the oldest for over an hour.
-              runbook: docs/runbook.md#finish-unfinished-work
+              runbook: docs/operations.md#finish-unfinished-work
       - {alertname: OncewardUnfinishedWork, eval_time: 70m, exp_alerts: *unfinished}
       - {alertname: OncewardUnfinishedWork, eval_time: 92m}

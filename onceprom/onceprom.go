@@ -1,7 +1,3 @@
-// Package onceprom exports a store's figures to Prometheus. The alert rules that go
-// with them are in alerts.yml.
-//
-// No label holds a scope, key or kind, so the number of series is fixed.
 package onceprom
 
 import (

@@ -148,7 +148,7 @@ func TestAlertRulesPassPromtool(t *testing.T) {
 }
 
 func TestTheManualsQueryFindsTheTailOfTheRetryDelay(t *testing.T) {
-	page, err := os.ReadFile("../docs/monitoring.md")
+	page, err := os.ReadFile("../docs/operations.md")
 	require.NoError(t, err)
 	queries := regexp.MustCompile("(?s)```promql\r?\n(.*?)```").FindAllSubmatch(page, -1)
 	require.Len(t, queries, 1, "every query must be run")
@@ -189,14 +189,14 @@ func TestRulesAndDocsKeepUpWithTheMetrics(t *testing.T) {
 			check(m[1])
 		}
 	}
-	page, rules, runbook := scrape(oncetest.New(t, onceward.Options{}).Store()), read("alerts.yml"), read("../docs/runbook.md")
+	page, rules, runbook := scrape(oncetest.New(t, onceward.Options{}).Store()), read("alerts.yml"), read("../docs/operations.md")
 	each(`(onceward_\w+)`, rules, func(metric string) { assert.Regexp(t, `\n`+metric+`\b`, page) })
-	each(`# TYPE (\w+)`, page, func(metric string) { assert.Contains(t, read("../docs/monitoring.md"), "`"+metric) })
+	each(`# TYPE (\w+)`, page, func(metric string) { assert.Regexp(t, `\b`+metric+`\b`, read("doc.go")) })
 	each(`alert: (\w+)`, rules, func(alert string) {
 		assert.Contains(t, read("alerts_test.yml"), alert)
 		assert.Contains(t, runbook, alert)
 	})
-	each(`runbook.md#([\w-]+)`, rules, func(anchor string) {
+	each(`operations.md#([\w-]+)`, rules, func(anchor string) {
 		assert.Contains(t, strings.ToLower(runbook), "\n## "+strings.ReplaceAll(anchor, "-", " ")+"\n")
 	})
 }

@@ -27,7 +27,7 @@ import (
 
 // steps returns the shell blocks of the manual's page.
 func steps(t *testing.T) (copyRecords, startProxy, migrate string) {
-	page, err := os.ReadFile("../docs/postgres.md")
+	page, err := os.ReadFile("../docs/sql.md")
 	require.NoError(t, err)
 	blocks := regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(string(page), -1)
 	require.Len(t, blocks, 3, "every block must be run")

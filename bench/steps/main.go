@@ -1,6 +1,6 @@
 // Command steps measures an operation of three steps on Onceward and on hand-written SQLite
 // checkpoints, and how the bytes that an operation writes grow with its steps.
-// docs/performance.md describes the method.
+// bench/README.md describes the method.
 package main
 
 import (

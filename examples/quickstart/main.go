@@ -16,10 +16,15 @@ func main() {
 	}
 	defer store.Close()
 
-	req := onceward.Request{Scope: "acme", Key: "order-7", Fingerprint: onceward.FingerprintBytes([]byte("pay 100"))}
+	req := onceward.Request{
+		Scope:       "acme",    // whose key it is
+		Key:         "order-7", // the same on every retry
+		Kind:        "charge",  // what sort of work it is
+		Fingerprint: onceward.FingerprintBytes([]byte("pay 100")),
+	}
 	receipt, replayed, err := onceward.Do(context.Background(), store, req,
 		func(_ context.Context, c *onceward.Claim) (string, error) {
-			fmt.Println("charging the card") // the first run alone gets here
+			fmt.Println("charging the card") // only the first run gets here
 			return "receipt " + c.OperationID(), nil
 		})
 	if err != nil {

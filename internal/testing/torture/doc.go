@@ -1,5 +1,5 @@
 // Package torture holds only tests, which try to break the store's promise with
-// kills, power cuts, bad disks, races and wrong clocks. docs/guarantees.md says
+// kills, power cuts, bad disks, races and wrong clocks. docs/internals/testing.md says
 // what each one shows.
 //
 // Plain go test gives a quick run, and ONCEWARD_LONG=1 the long one that

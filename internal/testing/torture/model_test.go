@@ -7,7 +7,7 @@ import (
 	"github.com/onceward/onceward"
 )
 
-// This file is the model: what one key does, written from docs/store.md and sharing
+// This file is the model: what one key does, written from the manual and sharing
 // no code with the store. Time is counted in whole units.
 
 const (

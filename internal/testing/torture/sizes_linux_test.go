@@ -50,7 +50,7 @@ var sizeLimits = []struct {
 		// Each name and value counts one byte more.
 		return onceward.Response{Header: http.Header{"A": {text(n / 2)}}, Trailer: http.Header{"B": {text(n - n/2 - 6)}}}
 	}), 0},
-	{"`Location` in a reference", "8 KiB", 8 << 10, location, 0},
+	{"`Location` kept after the response is gone", "8 KiB", 8 << 10, location, 0},
 
 	{"JSON nesting", "1,000", 1000, inBody("application/json", func(n int, pad string) string {
 		return strings.Repeat("[", n) + pad + strings.Repeat("]", n)
