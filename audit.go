@@ -167,8 +167,10 @@ func (s *Store) auditEntries(ctx context.Context, q driver.AuditQuery) iter.Seq2
 			return
 		}
 		for e, err := range driver.AuditEntries(ctx, auditor, q) {
-			if e.Damage != nil {
+			if errors.Is(e.Damage, ErrDamaged) {
 				s.reportDamage(e.Damage)
+			}
+			if e.Damage != nil {
 				err = e.Damage
 			}
 			if !yield(e, err) {

@@ -304,10 +304,10 @@ func (c *Cursor) move(step func() (key, value []byte, err error)) (key, value []
 	return key, value
 }
 
-// useData is use for the application's data, where only damage prevents the commit.
+// useData is use for the application's data, where only what cannot be read prevents the commit.
 func (tx *Tx) useData(writes bool, op func() error) error {
 	err := tx.guard(writes, op)
-	if errors.Is(err, ErrDamaged) {
+	if unreadable(err) {
 		tx.damage = err
 	}
 	return err

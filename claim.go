@@ -325,7 +325,7 @@ func (c *Claim) settle(ctx context.Context, o outcome) error {
 		o.referenceOnly = true
 		err = c.update(ctx, c.settling(o, &from))
 		if err == nil && c.rec.responseDropped && !c.referenceOnly.Swap(true) {
-			c.store.opts.Logger.Warn("onceward: the disk has no room for a response, so only its reference is kept", c.rec.attrs()...)
+			c.store.opts.Logger.Warn("onceward: the disk has no room for a response, so only its reference is kept", c.store.attrs(&c.rec)...)
 		}
 	}
 	if err := c.conclude(ctx, &from, o.state != StateUnknown, err); err != nil || !overruled {
@@ -399,7 +399,7 @@ func (c *Claim) conclude(ctx context.Context, from *record, closes bool, err err
 		s.noteDiscrepancy(ctx, &c.rec, "an owner that had been replaced tried to settle")
 	default:
 		s.notify(ctx, EventUnrecorded, &c.rec, err)
-		s.opts.Logger.Error("onceward: an outcome could not be recorded", c.rec.attrs("error", err.Error())...)
+		s.opts.Logger.Error("onceward: an outcome could not be recorded", s.attrs(&c.rec, "error", err.Error())...)
 		c.failure = fmt.Errorf("%w: %w", ErrNotRecorded, err)
 		if c.leased {
 			s.markOwnerless(c, redact.Clip(c.failure.Error()))

@@ -4,7 +4,7 @@ package onceward
 // It may stop early, and what is missing is zero, so a plain completed record
 // pays nothing for the rest. Times are stored as distances from the row's own,
 // so that the data means the same in another store. Strings are written as
-// they are, valid UTF-8 or not.
+// they are, valid UTF-8 or not. A store with keys encrypts the data whole.
 //
 // A record can grow. A release adds a field at the end, or takes the next flag. An earlier
 // release of the same format keeps both as they are when it rewrites the record. A flag from
@@ -155,7 +155,7 @@ func (e *encoder) archive(a archive) {
 }
 
 // row returns the record as a driver takes it.
-func (r *record) row() driver.Row {
+func (r *record) row(c driver.Cipher) driver.Row {
 	if r.absent() {
 		return driver.Row{ID: r.id}
 	}
@@ -212,12 +212,17 @@ func (r *record) row() driver.Row {
 	e.buf.WriteString(r.laterFields)
 	e.wrote(r.laterFields == "")
 
-	data := e.buf.Bytes()[:e.end]
-	if e.buf.Cap() <= 64<<10 {
-		data = bytes.Clone(data)
+	row := driver.Row{ID: r.id, State: driver.State(r.state), Since: r.since, Due: r.due(), Expires: r.endsWhenDue(), Data: e.buf.Bytes()[:e.end]}
+	reused := e.buf.Cap() <= 64<<10
+	if c.Encrypts() {
+		row.Data = c.Encrypt(row.Place(), row.Data)
+	} else if reused {
+		row.Data = bytes.Clone(row.Data)
+	}
+	if reused {
 		encoders.Put(e)
 	}
-	return driver.Row{ID: r.id, State: driver.State(r.state), Since: r.since, Due: r.due(), Expires: r.endsWhenDue(), Data: data}
+	return row
 }
 
 // decoder keeps its first error. It reads lengths with msgpack and the contents
@@ -369,14 +374,18 @@ func decodeMap[V string | []string](d *decoder, value func() V) map[string]V {
 
 // decode makes r the record in a row, whose checksum its driver has verified. The two
 // share no memory.
-func (r *record) decode(row *driver.Row) error {
+func (r *record) decode(row *driver.Row, c driver.Cipher) error {
 	*r = record{id: row.ID, revision: row.Revision}
 	if row.Damage != nil || row.State == driver.Absent {
 		return row.Damage
 	}
+	data, err := c.Decrypt(row.Place(), row.Data)
+	if err != nil {
+		return driver.Undecryptable(row.ID, "the record", err)
+	}
 	d := decoders.Get().(*decoder)
-	d.data, d.err = row.Data, nil
-	d.in.Reset(row.Data)
+	d.data, d.err = data, nil
+	d.in.Reset(data)
 	defer func() {
 		d.data = nil
 		d.in.Reset(nil)
@@ -431,7 +440,7 @@ func (r *record) decode(row *driver.Row) error {
 		r.upgradeFormat1()
 	}
 
-	r.laterFlags, r.laterFields = flags&^flagsKnown, string(row.Data[len(row.Data)-d.in.Len():])
+	r.laterFlags, r.laterFields = flags&^flagsKnown, string(data[len(data)-d.in.Len():])
 
 	if flags > 0 && flags&flagsRequired != 0 {
 		*r = r.removed()

@@ -39,13 +39,13 @@ func fullRecord() record {
 
 func TestEveryFieldOfARecordSurvivesStorage(t *testing.T) {
 	want := fullRecord()
-	row := want.row()
+	row := want.row(driver.NoKeys{})
 	row.Revision = want.revision
 	packed := layout.PackRow(&row)
 	unpacked, ok := layout.UnpackRow(packed[:layout.SlotSize], packed[layout.SlotSize:])
 	require.True(t, ok)
 	var got record
-	require.NoError(t, got.decode(&unpacked))
+	require.NoError(t, got.decode(&unpacked, driver.NoKeys{}))
 	require.Equal(t, want, got)
 
 	for bit := range len(packed) * 8 {
@@ -64,7 +64,7 @@ func heapAllocated() uint64 {
 
 func FuzzRecordCodec(f *testing.F) {
 	full := fullRecord()
-	data := full.row().Data
+	data := full.row(driver.NoKeys{}).Data
 	f.Add(data)
 	// At each place, a string, an array and a map that claim two billion elements.
 	for at := range data {
@@ -74,24 +74,24 @@ func FuzzRecordCodec(f *testing.F) {
 		before := heapAllocated()
 		layout.UnpackRow(make([]byte, layout.SlotSize), data)
 		var rec, again record
-		err := rec.decode(&driver.Row{ID: full.id, Revision: 9, State: driver.Completed, Since: 5000, Data: data})
+		err := rec.decode(&driver.Row{ID: full.id, Revision: 9, State: driver.Completed, Since: 5000, Data: data}, driver.NoKeys{})
 		// The runtime counts small objects late, and in bulk.
 		require.Less(t, heapAllocated()-before, uint64(4<<20+128*len(data)))
 		if err != nil {
 			require.True(t, unreadable(err))
 			return
 		}
-		row := rec.row()
+		row := rec.row(driver.NoKeys{})
 		row.Revision = rec.revision
-		require.NoError(t, again.decode(&row))
-		require.Equal(t, row.Data, again.row().Data)
+		require.NoError(t, again.decode(&row, driver.NoKeys{}))
+		require.Equal(t, row.Data, again.row(driver.NoKeys{}).Data)
 	})
 }
 
 // grown returns a row as a later release might write it: with another flag, and two more fields.
 func grown(rec record, flag int64) driver.Row {
 	rec.laterFlags, rec.laterFields = flag, "\xa5steps\x07"
-	row := rec.row()
+	row := rec.row(driver.NoKeys{})
 	row.Revision = rec.revision
 	return row
 }
@@ -100,14 +100,14 @@ func TestWhatALaterReleaseAddsToARecordIsKept(t *testing.T) {
 	running, err := record{revision: 9}.begin(&Request{Fingerprint: NoFingerprint, TTL: time.Hour}, false, 1)
 	require.NoError(t, err)
 	row := grown(running, 1<<20)
-	require.True(t, records{}.Valid(&row))
+	require.True(t, records{keys: driver.NoKeys{}}.Valid(&row))
 	var rec record
-	require.NoError(t, rec.decode(&row))
+	require.NoError(t, rec.decode(&row, driver.NoKeys{}))
 	rec, err = rec.settle(rec.fence, outcome{state: StateCompleted}, 2)
 	require.NoError(t, err)
 
-	row = rec.row()
-	require.NoError(t, rec.decode(&row))
+	row = rec.row(driver.NoKeys{})
+	require.NoError(t, rec.decode(&row, driver.NoKeys{}))
 	require.Equal(t, StateCompleted, rec.state)
 	require.EqualValues(t, 1<<20, rec.laterFlags)
 	require.Equal(t, "\xa5steps\x07", rec.laterFields)

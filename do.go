@@ -60,7 +60,7 @@ func responseOf[T any](c *Claim, v T) (Response, T) {
 	body, decoded, err := encodeResult(c.store.opts.Logger, v)
 	if err != nil {
 		c.store.opts.Logger.Error("onceward: a value cannot be stored, so retries will not get it",
-			"scope", c.id.Scope, "key", c.id.Key, "kind", c.kind, "error", err.Error())
+			"scope", c.id.Scope, "key", c.id.Key, "kind", c.kind, "error", c.store.loggable(err.Error()))
 		c.OmitResponse()
 	}
 	return Response{Body: body}, decoded
@@ -334,7 +334,7 @@ func (s *Store) resumeInBackground(ctx context.Context) {
 func (s *Store) resume(ctx context.Context, seen record) {
 	defer func() {
 		if p := recover(); p != nil {
-			s.opts.Logger.Error("onceward: a resumer panicked", seen.attrs("stack", string(debug.Stack()))...)
+			s.opts.Logger.Error("onceward: a resumer panicked", s.attrs(&seen, "stack", string(debug.Stack()))...)
 		}
 	}()
 	ran := false
@@ -352,7 +352,7 @@ func (s *Store) resume(ctx context.Context, seen record) {
 	switch {
 	case err == nil, !ran && (errors.Is(err, errWrongState) || errors.Is(err, ErrClosed)):
 	case ran:
-		s.opts.Logger.Warn("onceward: a resumer did not complete its operation", seen.attrs("error", describe(err, ""))...)
+		s.opts.Logger.Warn("onceward: a resumer did not complete its operation", s.attrs(&seen, "error", s.loggable(describe(err, "")))...)
 	default:
 		if !unreadable(err) { // damage does not pass by itself
 			s.resumes.fresh.Store(true)

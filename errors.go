@@ -64,6 +64,9 @@ var (
 	ErrForeignFile = driver.ErrForeignFile
 	// ErrNewerFile means that the file, or a record in it, needs a later release. It is left untouched.
 	ErrNewerFile = driver.ErrNewerFile
+	// ErrKeyNeeded means that something is encrypted with a key that Options.Keys lacks, or that another
+	// replica lacks the key to encrypt with. Its text names the key. Nothing is damaged, and nothing is changed.
+	ErrKeyNeeded = driver.ErrKeyNeeded
 )
 
 // What a look-up or a verdict can get. Nothing was written.
@@ -122,7 +125,9 @@ func invalid(format string, args ...any) error {
 func unavailable(cause error) error { return fmt.Errorf("%w: %w", ErrUnavailable, cause) }
 
 // unreadable reports whether err is about one record, so that a scan can go on past it.
-func unreadable(err error) bool { return errors.Is(err, ErrDamaged) || errors.Is(err, ErrNewerFile) }
+func unreadable(err error) bool {
+	return errors.Is(err, ErrDamaged) || errors.Is(err, ErrNewerFile) || errors.Is(err, ErrKeyNeeded)
+}
 
 // Retryable marks an error from work as one after which the work is known to be
 // safe to run again: nothing happened. It returns nil for nil.

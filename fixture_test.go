@@ -45,7 +45,7 @@ func quietly(opts onceward.Options) onceward.Options {
 
 // requireSound checks the file that a test has left, unless it has removed it or holds it still.
 func requireSound(tb testing.TB, path string) {
-	s, err := onceward.Open(path, quietly(onceward.Options{ReadOnly: true, LockWait: 1}))
+	s, err := onceward.Open(path, quietly(onceward.Options{ReadOnly: true, AllowMissingKeys: true, LockWait: 1}))
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, onceward.ErrLocked) {
 		return
 	}

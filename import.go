@@ -16,6 +16,7 @@ import (
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore"
 	"github.com/onceward/onceward/internal/ownerlock"
+	"github.com/onceward/onceward/oncekey"
 )
 
 // Gap is work that a store may have forgotten, and whose keys it does not know. A backup
@@ -166,6 +167,9 @@ type RestoreOptions struct {
 	// LockWait and Logger are as in [Options].
 	LockWait time.Duration
 	Logger   *slog.Logger
+	// Keys must have those that the backup needs, except for a dry run. The audit entries since
+	// the backup are kept if it has their keys too.
+	Keys oncekey.Source
 	// Progress is as for [Store.Check].
 	Progress func(done, total int64)
 }
@@ -200,15 +204,19 @@ func Restore(ctx context.Context, backup, path string, opts RestoreOptions) (Res
 	if backup == "" || path == "" {
 		return Restored{}, invalid("a path is empty; name the backup, and the file that keeps the records")
 	}
-	storeOpts := Options{MustExist: true, LockWait: opts.LockWait, Logger: opts.Logger}
+	storeOpts := Options{MustExist: true, LockWait: opts.LockWait, Logger: opts.Logger, Keys: opts.Keys, ReadOnly: opts.DryRun, AllowMissingKeys: opts.DryRun}
 	if err := storeOpts.prepare(); err != nil {
 		return Restored{}, err
 	}
 	if !opts.DryRun && ownerlock.AnyHeld(path) {
 		return Restored{}, fmt.Errorf("%w: a job of 'onceward run' is running on %q, and would lose its record; let it end, or stop it", ErrLocked, path)
 	}
-	job := filestore.Restore{Backup: backup, Path: path, DryRun: opts.DryRun, Config: storeOpts.driverConfig(records{}), Progress: opts.Progress}
-	err := job.Run(ctx)
+	keys, err := storeOpts.loadKeys(ctx)
+	if err != nil {
+		return Restored{}, err
+	}
+	job := filestore.Restore{Backup: backup, Path: path, DryRun: opts.DryRun, Config: storeOpts.driverConfig(records{keys: keys}), Progress: opts.Progress}
+	err = job.Run(ctx)
 	result := Restored{Gap: Gap(job.Gap), Until: time.Now(), Kept: job.Kept}
 	if err != nil {
 		return result, fmt.Errorf("restoring %q: %w", backup, err)
@@ -274,6 +282,9 @@ const (
 // time, and ends if that returns an error.
 func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left LeftBehind, err error) {
 	if err := from.CheckCopySource(ctx); err != nil {
+		return left, err
+	}
+	if err := to.keys.Inherit(ctx, from.keys); err != nil {
 		return left, err
 	}
 	// In this order, the time between the two readings lengthens retention.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/encryption"
 )
 
 // Damage is one thing that is wrong with a store.
@@ -56,9 +57,9 @@ func (s *Store) maintain(ctx context.Context, what string, job func(context.Cont
 }
 
 // Check reads the whole store, and yields all that is wrong with it, which for a sound
-// store is nothing. It covers every page, record, index, constraint, message and audit entry. The
-// application's values have no checksums, so only the pages that hold them are checked.
-// On PostgreSQL it reads every record and audit entry.
+// store is nothing. It covers every page, record, index, value, constraint, message and audit entry.
+// On PostgreSQL it reads every record and audit entry. Without the keys of an encrypted store it
+// checks all but what is inside the records.
 //
 // It writes nothing of its own, holds up no caller, and holds nothing while it yields.
 // An error means that the check could not be finished, and ends it. progress may be nil,
@@ -151,24 +152,163 @@ func (s *Store) Repair(ctx context.Context, progress func(done, total int64)) (r
 	return removed, err
 }
 
+// Encryption says how a store is encrypted. Keys are named by their IDs.
+type Encryption struct {
+	// Key encrypts new values. It is empty if the store is not encrypted.
+	Key string
+	// Needed has every key without which Open refuses the store.
+	Needed []string
+	// Plaintext means that some values may not be encrypted.
+	Plaintext bool
+	// Unfinished means that a rekey, or the start of encryption, has steps left. A store with keys takes them by itself.
+	Unfinished bool
+}
+
+// Rekeyed is what [Store.Rekey] has done, and how it has left the store.
+type Rekeyed struct {
+	Encryption
+	// Rewritten counts the records and other values that this call encrypted anew.
+	Rewritten int64
+	// Retired has the last 64 keys that the store once used and needs no more. A backup still needs those of its time.
+	Retired []string
+	// Remains tells an operator where this call could not erase earlier versions of the values. It may be empty.
+	Remains string
+}
+
+// Rekey asks Options.Keys again, makes its newest key the one that encrypts, and encrypts anew all
+// that has another key or none. It then retires the other keys, and erases the earlier versions as
+// [Store.Compact] does, for which it needs the same room. A key that the store has used before is not taken up again.
+//
+// The store goes on working meanwhile. Claims and retentions are kept, and revisions change. Rekey is safe to
+// interrupt at any point, and a store with keys goes on with it in the background. The result is filled in
+// with an error too. A damaged value gives [ErrDamaged], and keeps the earlier keys needed until it is removed.
+//
+// On PostgreSQL one replica's call serves for all. Each is made to ask its own source for the key, and if
+// one lacks it the error matches [ErrKeyNeeded] and nothing changes. progress is as for [Store.Check].
+func (s *Store) Rekey(ctx context.Context, progress func(done, total int64)) (Rekeyed, error) {
+	ctx, cancel := s.life.UntilClose(ctx)
+	defer cancel()
+	result, err := s.rekey(ctx, encryption.Job{Rotate: true, Progress: progress})
+	if err != nil {
+		err = fmt.Errorf("rekeying: %w", err)
+	}
+	return Rekeyed{Encryption: Encryption(result.Status), Rewritten: result.Rewritten, Retired: result.Retired, Remains: result.Remains}, err
+}
+
+func (s *Store) rekey(ctx context.Context, job encryption.Job) (encryption.Result, error) {
+	if err := s.outsideTx(ctx); err != nil {
+		return encryption.Result{}, err
+	}
+	if s.opts.ReadOnly {
+		return encryption.Result{}, ErrReadOnly
+	}
+	job.Exclusively = func(ctx context.Context, fn func(context.Context) error) error {
+		return s.maintain(ctx, "finishing", fn)
+	}
+	job.KeepClaim = func(plain *driver.Row) ([]byte, error) {
+		var rec record // encoding it again stores the fence, for which its revision may have stood
+		err := rec.decode(plain, driver.NoKeys{})
+		return rec.row(driver.NoKeys{}).Data, err
+	}
+	// A reconciler's verdict or a resumer may have met a new revision.
+	defer s.lookups.fresh.Store(true)
+	defer s.resumes.fresh.Store(true)
+	return s.keys.Rekey(ctx, job)
+}
+
+// startKeys comes before the store's first write. A tool that repairs leaves encryption as it finds it.
+func (s *Store) startKeys(ctx context.Context) error {
+	if err := s.keys.Start(ctx, s.driver); err != nil || s.opts.ReadOnly || s.opts.Salvage {
+		return err
+	}
+	return s.keys.TurnOn(ctx)
+}
+
+func (s *Store) followKeys(ctx context.Context) {
+	if err := s.keys.Follow(ctx); err != nil {
+		s.taskFailed(ctx, "following the other replicas' keys", err)
+	}
+}
+
+// rekeys spaces out the tries of rekeyInBackground after a failure, since each may read the whole store.
+type rekeys struct {
+	mu    sync.Mutex
+	next  driver.Time
+	delay time.Duration
+}
+
+// rekeyTask has no scope, so it is no record's.
+var rekeyTask = driver.ID{Key: "rekey"}
+
+// rekeyInBackground takes the steps that are left of a rekey, or of the start of encryption.
+func (s *Store) rekeyInBackground(ctx context.Context) {
+	r := &s.rekeys
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !s.keys.Unfinished() || s.driver.Now() < r.next {
+		return
+	}
+	var (
+		result   encryption.Result
+		rekeyErr error
+	)
+	took, lockErr := s.withLock(ctx, rekeyTask, driver.Never, func(ctx context.Context) { result, rekeyErr = s.rekey(ctx, encryption.Job{}) })
+	switch err := errors.Join(lockErr, rekeyErr); {
+	case errors.Is(err, ErrClosed):
+	case err != nil:
+		r.delay = min(max(2*r.delay, time.Minute), time.Hour)
+		r.next = s.driver.Now().Add(r.delay)
+		s.taskFailed(ctx, "encrypting what is stored", err)
+	case took && !result.Unfinished:
+		r.delay = 0
+		s.opts.Logger.Info("onceward: every value is encrypted with one key", "key", result.Key, "rewritten", result.Rewritten)
+		if result.Remains != "" {
+			s.opts.Logger.Warn("onceward: " + result.Remains)
+		}
+	}
+}
+
+// Encrypt protects a value that is kept outside the store as the store protects its own. place names where
+// the value belongs, and [Store.Decrypt] needs the same. The result is binary. If the store is not encrypted,
+// it is one byte and the value. It can be decrypted after a restore, a [Copy] and up to 64 rotations.
+func (s *Store) Encrypt(ctx context.Context, value []byte, place ...string) ([]byte, error) {
+	return s.keys.EncryptExternal(ctx, value, place)
+}
+
+// Decrypt reverses [Store.Encrypt]. It fails with [ErrKeyNeeded], or with [ErrDamaged] if the value was altered
+// or belongs elsewhere. Only a store that was in use before it was encrypted accepts a value that is not.
+func (s *Store) Decrypt(ctx context.Context, stored []byte, place ...string) ([]byte, error) {
+	return s.keys.DecryptExternal(ctx, stored, place)
+}
+
+// digestSecrets returns the secrets for keyed hashes, the store's own first. It has none if it is not encrypted.
+func (s *Store) digestSecrets(ctx context.Context) ([][]byte, error) {
+	return s.keys.DigestSecrets(ctx)
+}
+
 const causeHistoryLost = "the store lost the record's later history, in which the work may have run"
 
 // records tells a driver what its rows mean. It implements driver.Records.
-type records struct{ store *Store }
+type records struct {
+	store *Store
+	keys  driver.Keys
+}
 
-func (records) Valid(row *driver.Row) bool { return !errors.Is(new(record).decode(row), ErrDamaged) }
+func (r records) Valid(row *driver.Row) bool {
+	return !errors.Is(new(record).decode(row, r.keys.Cipher()), ErrDamaged)
+}
 
 func (r records) ReportDamage(err error) { r.store.reportDamage(err) }
 
 // Later goes by revisions. The exception is what Open made of an attempt that an old page showed
 // as running, which does not take the place of what really became of that attempt.
-func (records) Later(a, b *driver.Row) bool {
+func (r records) Later(a, b *driver.Row) bool {
 	newer, older := a, b
 	if a.Revision < b.Revision {
 		newer, older = b, a
 	}
 	var recovered, ended record
-	_, _ = recovered.decode(newer), ended.decode(older)
+	_, _ = recovered.decode(newer, r.keys.Cipher()), ended.decode(older, r.keys.Cipher())
 	if recovered.recovered && ended.state != StateRunning && ended.created == recovered.created && !recovered.follows(&ended) {
 		return a == older
 	}
@@ -186,7 +326,8 @@ func (r records) Live() (ids []driver.ID) {
 
 func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.Time) (driver.Row, bool) {
 	var rec record
-	err := rec.decode(&kept)
+	c := r.keys.Cipher()
+	err := rec.decode(&kept, c)
 	switch {
 	case kept.Scope == archiveScope:
 		return kept, false // the operation that it belongs to cannot resume without it
@@ -199,7 +340,7 @@ func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.T
 	default:
 		rec, err = rec.doubt(causeHistoryLost, now)
 	}
-	return rec.row(), err == nil
+	return rec.row(c), err == nil
 }
 
 var errNotAFile = fmt.Errorf("onceward: only a store in a file offers this, and docs/sql.md names the way to do it in SQL: %w", errors.ErrUnsupported)
@@ -262,7 +403,7 @@ func (m rowMaintainer) longestTTL(ctx context.Context) (time.Duration, error) {
 			return 0, err
 		}
 		var rec record
-		if row.Scope != archiveScope && rec.decode(&row) == nil {
+		if row.Scope != archiveScope && rec.decode(&row, m.store.keys.Cipher()) == nil {
 			longest = max(longest, rec.ttl, rec.referenceTTL)
 		}
 	}
@@ -276,13 +417,14 @@ func (m rowMaintainer) eachDamagedEntry(ctx context.Context, fn func(driver.Audi
 		return nil, nil
 	}
 	for e, err := range driver.AuditEntries(ctx, auditor, driver.AuditQuery{}) {
-		if e.Damage != nil {
+		damaged := errors.Is(e.Damage, ErrDamaged)
+		if damaged {
 			err = fn(e.ID)
 		}
 		if err != nil {
 			return found, err
 		}
-		if e.Damage != nil {
+		if damaged {
 			found = append(found, driver.DamagedAuditEntry(e.ID))
 		}
 	}
@@ -301,7 +443,7 @@ func (m rowMaintainer) eachDamaged(ctx context.Context, progress driver.Progress
 			if progress != nil {
 				progress(read, 0)
 			}
-			if (records{}).Valid(&row) {
+			if (records{keys: m.store.keys}).Valid(&row) {
 				continue
 			}
 			if err := fn(&row); err != nil {

@@ -205,7 +205,7 @@ func (s *Store) noteAnswer(ctx context.Context, rec *record, answer error, arriv
 func (s *Store) noteInterrupted(ctx context.Context, rec *record) {
 	s.notify(ctx, EventInterrupted, rec, errors.New(rec.failure))
 	if rec.state == StateUnknown {
-		s.opts.Logger.Warn("onceward: outcome unknown", rec.attrs("cause", rec.failure)...)
+		s.opts.Logger.Warn("onceward: outcome unknown", s.attrs(rec, "cause", s.loggable(rec.failure))...)
 	}
 }
 
@@ -213,7 +213,7 @@ func (s *Store) noteInterrupted(ctx context.Context, rec *record) {
 // its effect was never accounted for.
 func (s *Store) noteDropped(ctx context.Context, rec *record) {
 	s.notify(ctx, EventDropped, rec, nil)
-	s.opts.Logger.Warn("onceward: an unknown record was dropped without a verdict", rec.attrs("cause", rec.failure)...)
+	s.opts.Logger.Warn("onceward: an unknown record was dropped without a verdict", s.attrs(rec, "cause", s.loggable(rec.failure))...)
 }
 
 func (s *Store) reportDamage(err error) {
@@ -225,7 +225,7 @@ func (s *Store) reportDamage(err error) {
 
 func (s *Store) noteDiscrepancy(ctx context.Context, rec *record, what string) {
 	s.notify(ctx, EventDiscrepancy, rec, errors.New(what))
-	s.opts.Logger.Error("onceward: discrepancy; check the effect by its operation ID", rec.attrs("what", what)...)
+	s.opts.Logger.Error("onceward: discrepancy; check the effect by its operation ID", s.attrs(rec, "what", s.loggable(what))...)
 }
 
 // taskFailed reports a background pass that will be tried again.
@@ -237,12 +237,20 @@ func (s *Store) taskFailed(ctx context.Context, task string, err error) {
 
 // attrs names a record in a log line, followed by more names and values. Users'
 // text goes only into values, which slog quotes. Responses and notes are never logged.
-func (r *record) attrs(more ...string) []any {
-	attrs := []any{"scope", r.id.Scope, "key", r.id.Key, "kind", r.kind, "operation_id", r.operationID}
+func (s *Store) attrs(r *record, more ...string) []any {
+	attrs := []any{"scope", r.id.Scope, "key", r.id.Key, "kind", r.kind, "operation_id", s.loggable(r.operationID)}
 	for _, m := range more {
 		attrs = append(attrs, m)
 	}
 	return attrs
+}
+
+// loggable keeps out of the log what a store with keys would encrypt.
+func (s *Store) loggable(text string) string {
+	if s.opts.Keys != nil {
+		return redact.Withheld
+	}
+	return text
 }
 
 // Stats is a snapshot of a store. The first groups describe what is stored. The
@@ -268,6 +276,7 @@ type Stats struct {
 	// OldestMessage is the longest that one has waited.
 	Messages, ParkedMessages int64
 	OldestMessage            time.Duration
+	Encryption               Encryption
 
 	// FirstRuns and Reruns count the first and the later attempts begun.
 	FirstRuns, Reruns uint64
@@ -394,6 +403,8 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 		st.Messages, st.ParkedMessages, st.OldestMessage = counts.Messages, counts.Parked, counts.Oldest
 		errs = append(errs, err)
 	}
+	status, err := s.keys.Status(ctx)
+	st.Encryption, errs = Encryption(status), append(errs, err)
 	return st, cmp.Or(errs...)
 }
 

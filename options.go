@@ -2,6 +2,7 @@ package onceward
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"log/slog"
 	"maps"
@@ -9,6 +10,8 @@ import (
 	"time"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/encryption"
+	"github.com/onceward/onceward/oncekey"
 )
 
 // Options configures a store. The zero value is safe and durable.
@@ -53,6 +56,15 @@ type Options struct {
 	// durable, but slower, and put several times as many bytes on the device. A journal
 	// that a crash has left is still replayed. It is an error to set Journal too.
 	SingleFile bool
+
+	// Keys encrypts what the store keeps, but for names, states, times and sizes. From then on Open fails
+	// with [ErrKeyNeeded] without them. In a store that has been in use, what is there already is
+	// encrypted in the background. On PostgreSQL encryption starts once every live replica has the key.
+	// A key that is added to the source is put to use by [Store.Rekey].
+	Keys oncekey.Source
+	// AllowMissingKeys opens an encrypted store without its keys, and needs ReadOnly. [Store.Backup],
+	// [Store.Check] and [Store.Stats] then work, and to read a value gives [ErrKeyNeeded].
+	AllowMissingKeys bool
 
 	// MaxBytes is the quota. New keys are refused while the data in the file takes
 	// this much; nothing is evicted, and work under way still settles. The default
@@ -108,6 +120,9 @@ func (o *Options) prepare() error {
 	if o.Journal && o.SingleFile {
 		return invalid("Journal and SingleFile contradict each other; set one of them, or neither")
 	}
+	if o.AllowMissingKeys && !o.ReadOnly {
+		return invalid("a store cannot write without its keys; set ReadOnly with AllowMissingKeys")
+	}
 	if o.MaxResponseBytes > maxResponseLimit {
 		return invalid("MaxResponseBytes is %d, and the most is %d", o.MaxResponseBytes, maxResponseLimit)
 	}
@@ -133,10 +148,14 @@ func (o *Options) prepare() error {
 	)
 }
 
-func (o *Options) driverConfig(records driver.Records) driver.Config {
+func (o *Options) loadKeys(ctx context.Context) (*encryption.Keys, error) {
+	return encryption.New(ctx, encryption.Options{Source: o.Keys, AllowMissing: o.AllowMissingKeys, Logger: o.Logger})
+}
+
+func (o *Options) driverConfig(records records) driver.Config {
 	return driver.Config{
 		ReadOnly: o.ReadOnly, MustExist: o.MustExist, Salvage: o.Salvage,
 		Journal: o.Journal, SingleFile: o.SingleFile,
-		LockWait: o.LockWait, ReaderWait: o.readerWait, MaxBytes: o.MaxBytes, Logger: o.Logger, Records: records,
+		LockWait: o.LockWait, ReaderWait: o.readerWait, MaxBytes: o.MaxBytes, Logger: o.Logger, Records: records, Keys: records.keys,
 	}
 }

@@ -142,13 +142,13 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 			return next, err
 		}
 		if r.Amend {
-			s.opts.Logger.Info("onceward: amended", next.attrs("by", r.By, "reason", v.Reason)...)
+			s.opts.Logger.Info("onceward: amended", s.attrs(&next, "by", s.loggable(r.By), "reason", s.loggable(v.Reason))...)
 			return next, nil
 		}
 		s.counters.verdicts[v.State].Add(1)
-		event, attrs := next.event(EventResolved, nil), next.attrs("state", v.State.String(), "by", r.By, "reason", v.Reason)
+		event, attrs := next.event(EventResolved, nil), s.attrs(&next, "state", v.State.String(), "by", s.loggable(r.By), "reason", s.loggable(v.Reason))
 		if r.Step != "" {
-			event.Step, attrs = r.Step, append(attrs, "step", r.Step)
+			event.Step, attrs = r.Step, append(attrs, "step", s.loggable(r.Step))
 		}
 		s.emit(ctx, event)
 		s.opts.Logger.Info("onceward: resolved", attrs...)
@@ -472,7 +472,7 @@ func (s *Store) ask(ctx context.Context, q question, rec *record, now driver.Tim
 
 func (s *Store) reconcilerFailed(ctx context.Context, rec *record, err error) {
 	s.notify(ctx, EventReconcilerFailed, rec, err)
-	s.opts.Logger.Warn("onceward: a reconciler failed", rec.attrs("error", describe(err, ""))...)
+	s.opts.Logger.Warn("onceward: a reconciler failed", s.attrs(rec, "error", s.loggable(describe(err, "")))...)
 }
 
 // Reconciled counts the unknown records that a pass met.

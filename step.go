@@ -335,7 +335,7 @@ func (c *Claim) rolledBackStep(ctx context.Context, name string, workErr error) 
 
 func (c *Claim) logLostValue(name string, err error) {
 	c.store.opts.Logger.Error("onceward: a step's value cannot be stored, so later attempts will not get it",
-		"scope", c.id.Scope, "key", c.id.Key, "kind", c.kind, "step", name, "error", err.Error())
+		"scope", c.id.Scope, "key", c.id.Key, "kind", c.kind, "step", c.store.loggable(name), "error", c.store.loggable(err.Error()))
 }
 
 // stepFailure is the error of a step that has failed for good.
@@ -493,7 +493,7 @@ func (s *Store) dropStaleArchives(ctx context.Context) error {
 			return err
 		}
 		var row record
-		if row.decode(&stored) != nil {
+		if row.decode(&stored, s.keys.Cipher()) != nil {
 			continue // for Check to report
 		}
 		owner, err := s.read(ctx, driver.ID{Scope: row.notes["scope"], Key: row.notes["key"]})

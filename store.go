@@ -25,6 +25,7 @@ import (
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/ctxmutex"
+	"github.com/onceward/onceward/internal/encryption"
 	"github.com/onceward/onceward/internal/filestore"
 	"github.com/onceward/onceward/internal/lifecycle"
 	"github.com/onceward/onceward/internal/logonce"
@@ -35,6 +36,7 @@ import (
 type Store struct {
 	opts   Options
 	driver driver.Driver
+	keys   *encryption.Keys
 	// These are the driver's optional abilities. One that it lacks has a stand-in, so none is nil.
 	shared     driver.Shared
 	limiter    driver.Limiter
@@ -47,6 +49,7 @@ type Store struct {
 	lookups  lookups
 	resumes  resumes
 	archives archives
+	rekeys   rekeys
 	counters counters
 	faults   logonce.Faults
 
@@ -62,7 +65,7 @@ type Store struct {
 // The lock proves that no earlier owner lives, so whatever was running becomes
 // unknown, unless its owner is another process that still holds its Request.OwnerLock.
 // A file that Open refuses is left as it was: the error matches
-// [ErrLocked], [ErrDamaged], [ErrForeignFile], [ErrNewerFile] or one of package fs.
+// [ErrLocked], [ErrDamaged], [ErrForeignFile], [ErrNewerFile], [ErrKeyNeeded] or one of package fs.
 //
 // The lock keeps the onceward command out too. A service lets it in with
 // [github.com/onceward/onceward/admin.Serve].
@@ -97,13 +100,17 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 	if err := opts.prepare(); err != nil {
 		return nil, err
 	}
-	s := &Store{opts: opts, sweeping: ctxmutex.New(), maintaining: ctxmutex.New()}
+	keys, err := opts.loadKeys(context.Background())
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{opts: opts, keys: keys, sweeping: ctxmutex.New(), maintaining: ctxmutex.New()}
 	s.life.Init()
 	s.owners.claims, s.owners.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
 	s.watchers.byID, s.watchers.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)
 	s.lookups.byID = map[driver.ID]*lookup{}
 	s.resumes.slots = make(chan struct{}, opts.ReconcileConcurrency)
-	d, err := connect(opts.driverConfig(records{s}))
+	d, err := connect(opts.driverConfig(records{s, keys}))
 	if err != nil {
 		return nil, err
 	}
@@ -112,6 +119,9 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 	s.limiter = ability[driver.Limiter](d, noLimit{})
 	s.maintainer = ability[driver.Maintainer](d, rowMaintainer{s})
 	s.transactor = ability[transactor](d, noTransactions{})
+	if err := s.startKeys(context.Background()); err != nil {
+		return nil, errors.Join(err, d.Close())
+	}
 	if file, ok := d.(driver.Exclusive); ok && !s.maintainer.Wrecked() {
 		if err := s.recover(file); err != nil {
 			return nil, errors.Join(fmt.Errorf("recovering %q: %w", file.Path(), err), d.Close())
@@ -156,6 +166,12 @@ func (s *Store) startTasks() {
 		tasks = append(tasks, s.recoverOrphans, s.recoverForgotten)
 	}
 	tasks = append(tasks, s.sweepInBackground)
+	if s.opts.Keys != nil && s.isShared() {
+		tasks = append(tasks, s.followKeys)
+	}
+	if s.opts.Keys != nil {
+		tasks = append(tasks, s.rekeyInBackground)
+	}
 	if len(s.opts.Reconcilers) > 0 {
 		tasks = append(tasks, s.reconcileInBackground)
 	}
@@ -450,7 +466,7 @@ func (s *Store) setAside(ctx context.Context, rec record, req *Request) error {
 	}
 	// If this fails, the record is still listed, and waits for an operator.
 	_, _ = s.updateKey(ctx, aside.id, func(rec record, _ driver.Time) (record, error) { return rec.confirm() })
-	s.opts.Logger.Warn("onceward: a derived key is used again after its retention, and its "+rec.state.String()+" record has a new key", aside.attrs()...)
+	s.opts.Logger.Warn("onceward: a derived key is used again after its retention, and its "+rec.state.String()+" record has a new key", s.attrs(&aside)...)
 	return nil
 }
 
@@ -522,6 +538,9 @@ func (s *Store) Health(ctx context.Context) error {
 	if err := s.driver.Health(ctx); err != nil {
 		return err
 	}
+	if err := s.keys.Ready(ctx); err != nil {
+		return err
+	}
 	return s.limiter.Admit(true)
 }
 
@@ -583,19 +602,28 @@ func (s *Store) read(ctx context.Context, id driver.ID) (record, error) {
 	if err := s.outsideTx(ctx); err != nil {
 		return record{id: id}, err
 	}
+	return s.decode(new(s.get(ctx, id)))
+}
+
+// get returns a row, with any error as its Damage.
+func (s *Store) get(ctx context.Context, id driver.ID) driver.Row {
 	row, err := s.driver.Get(ctx, id)
 	if err == nil {
 		err = driver.CheckRowSize(ctx, len(row.Data))
 	}
 	if err != nil {
-		row = driver.Row{ID: id, Damage: err}
+		return driver.Row{ID: id, Damage: err}
 	}
-	return s.decode(&row)
+	return row
 }
 
 // decode reports the damage that it meets.
 func (s *Store) decode(row *driver.Row) (rec record, err error) {
-	err = rec.decode(row)
+	err = rec.decode(row, s.keys.Cipher())
+	if errors.Is(err, driver.ErrPlaintext) { // a rekey may have ended since the row was read
+		*row = s.get(context.Background(), row.ID)
+		err = rec.decode(row, s.keys.Cipher())
+	}
 	if errors.Is(err, ErrDamaged) {
 		s.reportDamage(err)
 	}
@@ -617,14 +645,21 @@ func (s *Store) writeAll(ctx context.Context, recs ...*record) []*driver.Swap {
 
 // writeAudited is writeAll with an audit entry, or nil, which counts the records that are written.
 func (s *Store) writeAudited(ctx context.Context, entry *driver.AuditEntry, recs ...*record) []*driver.Swap {
-	swaps := make([]*driver.Swap, len(recs))
-	for i, rec := range recs {
-		swaps[i] = rec.swap()
-		swaps[i].Audit = entry
+	if len(recs) == 0 {
+		return nil
 	}
-	if err := s.outsideTx(ctx); err != nil || len(swaps) == 0 {
-		driver.Fail(swaps, err)
+	swaps := make([]*driver.Swap, len(recs))
+	cipher, release, err := s.holdCipher(ctx)
+	if err != nil {
+		for i, rec := range recs {
+			swaps[i] = &driver.Swap{Row: driver.Row{ID: rec.id}, Err: err}
+		}
 		return swaps
+	}
+	defer release()
+	for i, rec := range recs {
+		swaps[i] = rec.swap(cipher)
+		swaps[i].Audit = entry
 	}
 	start := time.Now()
 	s.driver.Swap(ctx, swaps...)
@@ -632,8 +667,16 @@ func (s *Store) writeAudited(ctx context.Context, entry *driver.AuditEntry, recs
 	return swaps
 }
 
-func (r *record) swap() *driver.Swap {
-	return &driver.Swap{Row: r.row(), From: r.revision, Lease: r.startUnder, Guessed: r.guessed}
+// holdCipher returns the cipher for a write, or why the caller may not make one. Call release once the write has its result.
+func (s *Store) holdCipher(ctx context.Context) (c driver.Cipher, release func(), err error) {
+	if err := s.outsideTx(ctx); err != nil {
+		return nil, nil, err
+	}
+	return s.keys.Hold(ctx)
+}
+
+func (r *record) swap(c driver.Cipher) *driver.Swap {
+	return &driver.Swap{Row: r.row(c), From: r.revision, Lease: r.startUnder, Guessed: r.guessed}
 }
 
 // afterCommit gives each record whose swap is durable its new revision, and wakes those who wait for it.

@@ -11,6 +11,7 @@ import (
 	"github.com/onceward/onceward/internal/filestore"
 	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/internal/testing/storetest"
+	"github.com/onceward/onceward/oncekey"
 	"github.com/onceward/onceward/oncetest"
 )
 
@@ -23,6 +24,13 @@ func TestBehaviour(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestBehaviourWithKeys(t *testing.T) {
+	storetest.Run(t, func(t *testing.T, opts onceward.Options) storetest.Env {
+		opts.Keys = oncekey.Static(oncekey.Generate())
+		return oncetest.New(t, opts)
+	})
 }
 
 // contended is a driver on which every write loses a race.

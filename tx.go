@@ -309,7 +309,7 @@ func (op *txOperation) start(ctx context.Context, begun record) (done record, er
 		return done, nil
 	case errors.Is(err, driver.ErrInDoubt):
 		s.notify(ctx, EventUnrecorded, &begun, err)
-		s.opts.Logger.Error("onceward: a commit may not have reached the disk", begun.attrs("error", err.Error())...)
+		s.opts.Logger.Error("onceward: a commit may not have reached the disk", s.attrs(&begun, "error", err.Error())...)
 		return begun, commitInDoubt(err)
 	case run.err != nil:
 		return begun, rolledBack(ctx, run.err)
@@ -359,6 +359,11 @@ func (r *txRun) complete(ctx context.Context, id driver.ID, steps func(*filestor
 		swap  *driver.Swap
 		start time.Time
 	)
+	cipher, release, err := s.keys.Hold(ctx)
+	if err != nil {
+		return rec, err
+	}
+	defer release()
 	err = r.update(ctx, id, func(file *filestore.Tx) (err error) {
 		row := file.Row()
 		if rec, err = s.decode(&row); err != nil {
@@ -367,7 +372,7 @@ func (r *txRun) complete(ctx context.Context, id driver.ID, steps func(*filestor
 		if rec, err = steps(file, rec); err != nil {
 			return err
 		}
-		start, swap = time.Now(), rec.swap()
+		start, swap = time.Now(), rec.swap(cipher)
 		return file.Swap(swap)
 	})
 	if err == nil {
@@ -499,7 +504,12 @@ func (c *Claim) updateIn(ctx context.Context, tx driver.Transaction, change tran
 		return s.decode(&row)
 	}
 	rec, err := s.update(ctx, read, change, func(rec record) (record, error) {
-		start, swap := time.Now(), rec.swap()
+		cipher, release, err := s.keys.Hold(ctx)
+		if err != nil {
+			return rec, err
+		}
+		defer release()
+		start, swap := time.Now(), rec.swap(cipher)
 		tx.Commit(ctx, swap)
 		s.afterCommit(start, []*record{&rec}, []*driver.Swap{swap})
 		return rec, swap.Err

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"iter"
@@ -11,10 +12,17 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/oncekey"
 )
 
 // loadCallers makes groups large enough to load quickly through the public API.
 const loadCallers = 4096
+
+// benchKeys is the same in every process, since one loads a store and others open it.
+var benchKeys = oncekey.Func(func(context.Context) ([]oncekey.Key, error) {
+	key, err := oncekey.New(bytes.Repeat([]byte{1}, oncekey.SecretSize))
+	return []oncekey.Key{key}, err
+})
 
 type oncewardStore struct{ *onceward.Store }
 

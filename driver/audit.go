@@ -83,6 +83,8 @@ type AuditEntry struct {
 	Scope, Key, Kind, Step, OperationID string
 	State                               State
 	Reason, Detail                      string
+	// Ciphertext is set only in an entry as [AuditEntry.Encrypt] returns it.
+	Ciphertext string
 
 	// Damage is set if the entry cannot be read. Only ID is then known, if that.
 	Damage error
@@ -103,18 +105,18 @@ func NewAuditEntry(ctx context.Context, action string, epoch time.Time, now Time
 	return e
 }
 
-// texts is in the order of the stored format. A later release may add to its end.
+// texts is in the order of the stored format.
 func (e *AuditEntry) texts() []*string {
 	return []*string{&e.Action, &e.By, &e.Identity, &e.Scope, &e.Key, &e.Kind, &e.Step, &e.OperationID, &e.Reason, &e.Detail}
 }
 
-// Data returns all but ID, Since and Count as bytes: the state, and each text after its length.
+// Data returns all but ID, Since and Count as bytes: the state, each text after its length, and the ciphertext.
 func (e *AuditEntry) Data() []byte {
 	data := []byte{byte(e.State)}
 	for _, text := range e.texts() {
 		data = append(binary.AppendUvarint(data, uint64(len(*text))), *text...)
 	}
-	return data
+	return append(data, e.Ciphertext...)
 }
 
 // SetData reverses Data, and reports whether it could.
@@ -131,6 +133,7 @@ func (e *AuditEntry) SetData(data []byte) bool {
 		end := n + int(length)
 		*text, data = string(data[n:end]), data[end:]
 	}
+	e.Ciphertext = string(data)
 	return true
 }
 

@@ -34,6 +34,8 @@ type Config struct {
 	Logger               *slog.Logger
 	// Records answers what a check or a repair needs to know about the data in rows.
 	Records Records
+	// Keys is for an [Encrypter].
+	Keys Keys
 }
 
 // ID names a row. Both parts are opaque and not empty.

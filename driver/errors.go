@@ -27,6 +27,7 @@ var (
 	ErrDamaged     = errors.New("onceward: damaged data")
 	ErrForeignFile = errors.New("onceward: not an Onceward file")
 	ErrNewerFile   = errors.New("onceward: written by a newer Onceward")
+	ErrKeyNeeded   = errors.New("onceward: an encryption key is missing")
 )
 
 // Damaged returns an ErrDamaged that says what is wrong with a record. An

@@ -30,15 +30,15 @@ func observed(e driver.AuditEntry) *driver.AuditEntry {
 }
 
 // auditEdit returns the edit that stores e with so much more in its count.
-func auditEdit(e *driver.AuditEntry, more int) *layout.Edit {
-	e = observed(*e)
+func (s *Store) auditEdit(e *driver.AuditEntry, more int) *layout.Edit {
+	e = observed(*e).Encrypt(s.cipher())
 	e.Count += int64(more)
 	return layout.AuditEdit(e)
 }
 
 // putAudit stores e in a write transaction on the file, or on a draft.
-func putAudit(tx *bbolt.Tx, e *driver.AuditEntry) error {
-	_, err := layout.PutAudit(tx, observed(*e))
+func (s *Store) putAudit(tx *bbolt.Tx, e *driver.AuditEntry) error {
+	_, err := layout.PutAudit(tx, observed(*e).Encrypt(s.cipher()))
 	return err
 }
 
@@ -55,7 +55,7 @@ func auditBytes(swap *driver.Swap) int {
 	if swap.Audit == nil {
 		return 0
 	}
-	return auditEdit(swap.Audit, 0).Size()
+	return layout.AuditEdit(observed(*swap.Audit)).Size()
 }
 
 // addAuditEdits adds the entries of the batch's swaps to its edits. It reports whether they may go
@@ -66,7 +66,7 @@ func (s *Store) addAuditEdits(b *batch) (toLog bool) {
 	}
 	first := len(b.edits)
 	for e, swaps := range b.audited {
-		b.edits = append(b.edits, auditEdit(e, swaps))
+		b.edits = append(b.edits, s.auditEdit(e, swaps))
 	}
 	err := s.readers.Peek(func(t *layout.Table) error {
 		toLog = layout.CanApply(t.Tx, b.edits[first:])
@@ -87,8 +87,10 @@ func (s *Store) Audit(ctx context.Context, q driver.AuditQuery) (page []driver.A
 	if err := ctx.Err(); err != nil {
 		return nil, false, err
 	}
+	c := s.cipher()
 	err = s.withView(nil, func(view *layout.View) error {
 		for e := range view.Audit(q) {
+			e = e.Decrypt(c)
 			page = append(page, e)
 			more = len(page) >= q.Limit && e.Damage == nil
 			if more {
@@ -109,7 +111,7 @@ func (s *Store) AddAudit(ctx context.Context, entries []driver.AuditEntry) error
 				return layout.AsDamage(err, "the audit trail")
 			}
 			if !found {
-				tx.view.Write(auditEdit(&e, 0))
+				tx.view.Write(s.auditEdit(&e, 0))
 			}
 		}
 		return nil
@@ -123,7 +125,7 @@ func (s *Store) DropAudit(ctx context.Context, ids []driver.AuditID, why *driver
 			tx.view.Write(&layout.Edit{Space: layout.SpaceAudit, Key: string(id[:]), Deleted: true})
 		}
 		if why != nil {
-			tx.view.Write(auditEdit(why, len(ids)))
+			tx.view.Write(s.auditEdit(why, len(ids)))
 		}
 		return nil
 	})

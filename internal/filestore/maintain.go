@@ -18,7 +18,7 @@ import (
 
 func (s *Store) newJob(ctx context.Context, progress driver.Progress) *fsck.Job {
 	logMissing := s.Wrecked() && missing(s.db.Path()+wal.Suffix)
-	return &fsck.Job{Context: ctx, Progress: progress, Records: s.config.Records, LogMissing: logMissing}
+	return &fsck.Job{Context: ctx, Progress: progress, Records: s.config.Records, Cipher: s.cipher(), LogMissing: logMissing}
 }
 
 // Wrecked implements driver.Maintainer. A wrecked file refuses every transaction.
@@ -187,7 +187,7 @@ func (s *Store) rebuild(job *fsck.Job, entry *driver.AuditEntry) (repaired *fsck
 			}
 		}
 		describeRepair(entry, repaired)
-		return putAudit(to.Tx(), entry)
+		return s.putAudit(to.Tx(), entry)
 	})
 	if err != nil {
 		return nil, err
@@ -273,7 +273,7 @@ func (s *Store) saveGap(ctx context.Context, gap driver.Gap, entry *driver.Audit
 		if err := layout.WriteGap(w.Tx, gap); err != nil || entry == nil {
 			return err
 		}
-		return putAudit(w.Tx, entry)
+		return s.putAudit(w.Tx, entry)
 	})
 	if err == nil {
 		s.setGap(gap)

@@ -27,7 +27,8 @@ func (s *Store) openData() {
 		unmigrated = appdata.Unmigrated(tx)
 		return nil
 	})
-	s.txs.unmigrated.Store(unmigrated)
+	// A store that refuses plaintext has moved all its data, so it must not take in any more.
+	s.txs.unmigrated.Store(unmigrated && s.cipher().AcceptsPlaintext())
 	if s.config.ReadOnly || s.config.Salvage {
 		return
 	}

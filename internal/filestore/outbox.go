@@ -43,8 +43,6 @@ func (s *Store) Attach() (<-chan struct{}, error) {
 // Detach implements driver.Outbox.
 func (s *Store) Detach() { s.outbox.attached.Store(false) }
 
-func messageID(m *layout.Message) string { return "msg_" + m.ID.String() }
-
 func messageDamage(number uint64, err error) error {
 	return layout.AsDamage(err, "outbox message %d", number)
 }
@@ -55,14 +53,19 @@ func (s *Store) outboxFailed(ctx context.Context, work string, err error) {
 	}
 }
 
-func (s *Store) exportMessage(m *layout.Message, st layout.DeliveryState, first bool) driver.Message {
+// exportMessage decrypts a message, and reports it if that shows damage.
+func (s *Store) exportMessage(c driver.Cipher, m *layout.Message, st layout.DeliveryState, first bool) driver.Message {
 	epoch := s.Epoch()
 	out := driver.Message{
-		Number: m.Number, ID: messageID(m), Topic: m.Lane.Scope, Key: m.Lane.Key, Trace: m.Trace, Body: bytes.Clone(m.Body),
+		Number: m.Number, ID: m.PublicID(), Topic: m.Lane.Scope, Key: m.Lane.Key, Trace: m.Trace, Body: bytes.Clone(m.Body),
 		CreatedAt: epoch.Add(time.Duration(m.Created)), Attempts: int(st.Attempts), Parked: st.Parked, Error: st.Failure,
 	}
 	if first && !st.Parked {
 		out.NextAttempt = epoch.Add(time.Duration(st.Due))
+	}
+	out = out.Decrypt(c)
+	if errors.Is(out.Damage, driver.ErrDamaged) {
+		s.config.Records.ReportDamage(out.Damage)
 	}
 	return out
 }
@@ -75,6 +78,7 @@ func (s *Store) damagedMessage(number uint64, err error) driver.Message {
 
 // Messages implements driver.Outbox.
 func (s *Store) Messages(_ context.Context, from uint64) (page []driver.Message, next uint64, err error) {
+	c := s.cipher()
 	err = s.withView(nil, func(view *layout.View) error {
 		o, size := view.Outbox(), 0
 		for e := range o.Messages.From(layout.NumberKey(from)) {
@@ -102,7 +106,7 @@ func (s *Store) Messages(_ context.Context, from uint64) (page []driver.Message,
 			if err != nil {
 				page = append(page, s.damagedMessage(m.Number, err))
 			} else {
-				page = append(page, s.exportMessage(&m, st, first == m.Number))
+				page = append(page, s.exportMessage(c, &m, st, first == m.Number))
 			}
 		}
 		return nil
@@ -125,7 +129,7 @@ func (s *Store) editMessages(ctx context.Context, entry *driver.AuditEntry, n in
 			}
 		}
 		if entry != nil && found > 0 {
-			tx.view.Write(auditEdit(entry, found))
+			tx.view.Write(s.auditEdit(entry, found))
 		}
 		return nil
 	})
@@ -161,12 +165,18 @@ func (s *Store) Record(ctx context.Context, results []driver.DeliveryResult) err
 		r := results[i]
 		if r.Err == nil {
 			return o.Remove(m)
-		} else if r.Attempts != int(st.Attempts) {
-			st.Failure = redact.Error(r.Err)
+		}
+		c, failure := s.cipher(), redact.Error(r.Err)
+		stored := driver.EncryptDeliveryError(c, m.PublicID(), failure)
+		if r.Attempts != int(st.Attempts) {
+			st.Failure = stored
 			return o.Set(m, st)
 		}
-		st = layout.DeliveryState{Due: s.Now().Add(r.Delay), Attempts: min(st.Attempts+1, math.MaxInt32-1), Parked: r.Park, Failure: redact.Error(r.Err)}
-		attrs := []any{"id", messageID(m), "topic", m.Lane.Scope, "key", m.Lane.Key, "attempts", st.Attempts, "error", st.Failure}
+		st = layout.DeliveryState{Due: s.Now().Add(r.Delay), Attempts: min(st.Attempts+1, math.MaxInt32-1), Parked: r.Park, Failure: stored}
+		if c.Encrypts() {
+			failure = redact.Withheld
+		}
+		attrs := []any{"id", m.PublicID(), "topic", m.Lane.Scope, "key", m.Lane.Key, "attempts", st.Attempts, "error", failure}
 		if r.Park {
 			parked = append(parked, attrs)
 		} else {
@@ -192,6 +202,7 @@ func (s *Store) Due(ctx context.Context, limit int, busy func(topic, key string)
 	if s.gap.Load() != nil {
 		return nil, 0, nil // ClearGap wakes the relay
 	}
+	c := s.cipher()
 	err = s.withView(nil, func(view *layout.View) error {
 		o, now := view.Outbox(), s.Now()
 		for e := range o.Ready.From(nil) {
@@ -211,7 +222,9 @@ func (s *Store) Due(ctx context.Context, limit int, busy func(topic, key string)
 				next = at.Sub(now)
 				break
 			} else if !busy(m.Lane.Scope, m.Lane.Key) {
-				due = append(due, s.exportMessage(&m, st, true))
+				if out := s.exportMessage(c, &m, st, true); out.Damage == nil {
+					due = append(due, out)
+				}
 			}
 		}
 		return nil

@@ -48,13 +48,20 @@ func (r *Restore) Run(ctx context.Context) error {
 		return err
 	}
 	defer db.Close()
-	job := &fsck.Job{Context: ctx, Progress: r.Progress, Records: r.Config.Records}
 	inPlace := sameFile(r.Backup, r.Path)
 	return db.View(func(tx *bbolt.Tx) error {
 		binding, err := layout.ReadBinding(tx)
 		if err != nil {
 			return err
 		}
+		keyring, err := layout.ReadKeyring(tx)
+		if err != nil {
+			return err
+		}
+		if err := r.Config.Keys.Accept(keyring); err != nil {
+			return err
+		}
+		job := &fsck.Job{Context: ctx, Progress: r.Progress, Records: r.Config.Records, Cipher: r.Config.Keys.Cipher()}
 		if err := r.readGap(tx, inPlace); err != nil {
 			return err
 		}
@@ -115,6 +122,7 @@ func (r *Restore) auditEntries(ctx context.Context, backup *bbolt.Tx) ([]driver.
 	entries = append(entries, *observed(*own))
 	for i := range entries {
 		entries[i].Since = now
+		entries[i] = *entries[i].Encrypt(r.Config.Keys.Cipher())
 	}
 	return entries, nil
 }
@@ -127,6 +135,7 @@ func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entrie
 	}
 	config := r.Config
 	config.ReadOnly, config.Salvage, config.Logger = true, true, slog.New(slog.DiscardHandler)
+	config.Keys = driver.NoKeys{} // the backup's keyring stays in use
 	old, err := Open(r.Path, config, Options{})
 	if err != nil {
 		return nil, false, err
@@ -136,13 +145,18 @@ func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entrie
 		// A reader has shown each running record as interrupted, at a revision of its own.
 		r.lastRevision = head.Revision + uint64(head.Rows[driver.Running])
 	}
-	later := map[driver.AuditID]driver.AuditEntry{}
+	later, readable := map[driver.AuditID]driver.AuditEntry{}, true
 	salvage := func(from pages.Snapshot, unapplied []*layout.Step) (err error) {
 		whole, err = old.newJob(ctx, nil).SalvageAudit(from, unapplied, func(e driver.AuditEntry) {
 			// The restore refuses a backup in which this can fail.
-			if _, found, _ := backup.Get(layout.SpaceAudit, e.ID[:]); !found {
-				later[e.ID] = e
+			if _, found, _ := backup.Get(layout.SpaceAudit, e.ID[:]); found {
+				return
 			}
+			if e = e.Decrypt(r.Config.Keys.Cipher()); e.Damage != nil {
+				readable = false // it stays in the file that is kept
+				return
+			}
+			later[e.ID] = e
 		})
 		return err
 	}
@@ -153,7 +167,7 @@ func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entrie
 		err = old.snapshot(ctx, salvage)
 	}
 	entries = slices.SortedFunc(maps.Values(later), func(a, b driver.AuditEntry) int { return a.ID.Compare(b.ID) })
-	return entries, whole && err == nil, err
+	return entries, whole && readable && err == nil, err
 }
 
 // skipRevisions keeps a restored file from giving out the revisions up to last a second time. A

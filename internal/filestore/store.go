@@ -74,6 +74,7 @@ type Store struct {
 var _ interface {
 	driver.Driver
 	driver.Auditor
+	driver.Encrypter
 	driver.Exclusive
 	driver.Limiter
 	driver.Expirer
@@ -105,6 +106,9 @@ func Open(path string, config driver.Config, opts Options) (*Store, error) {
 	if opts.Clock == nil {
 		opts.Clock = clock.System()
 	}
+	if config.Keys == nil {
+		config.Keys = driver.NoKeys{}
+	}
 	if opts.Limits == (wal.Limits{}) {
 		opts.Limits = limitsFor(config.MaxBytes)
 	}
@@ -119,6 +123,9 @@ func Open(path string, config driver.Config, opts Options) (*Store, error) {
 	if config.Salvage && errors.Is(err, wal.ErrMissing) {
 		db.Condemn(err)
 	} else if err != nil && !s.Wrecked() {
+		return nil, errors.Join(err, db.Close())
+	}
+	if err := s.acceptKeyring(); err != nil {
 		return nil, errors.Join(err, db.Close())
 	}
 	if err := s.resume(saved); err != nil {

@@ -14,7 +14,6 @@ package filestore
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
@@ -151,8 +150,10 @@ func (s *Store) holdTransactions(ctx context.Context) (resume func(), err error)
 
 // Tx is a transaction on the application's data, its constraints, the outbox and one row.
 type Tx struct {
-	store      *Store
-	view       *layout.View
+	store *Store
+	view  *layout.View
+	// cipher is from before the view was taken, so it accepts all that the view shows.
+	cipher     driver.Cipher
 	unmigrated bool
 	data       *Bucket
 	row        driver.Row
@@ -221,6 +222,7 @@ func (s *Store) transact(ctx context.Context, tx *Tx, fn func(*Tx) error) (err e
 	if err := s.journal.Failed(); err != nil {
 		return err
 	}
+	tx.cipher = s.cipher()
 	err = s.withView(s.txs.edits, func(view *layout.View) error {
 		tx.view = view
 		if err := fn(tx); err != nil {
@@ -340,7 +342,8 @@ func (s *Store) View(ctx context.Context, fn func(*Tx) error) error {
 		return err
 	}
 	unmigrated := s.txs.unmigrated.Load() // before the snapshot, which may be older than the migration's end
-	return s.withView(nil, func(view *layout.View) error { return fn(&Tx{store: s, view: view, unmigrated: unmigrated}) })
+	c := s.cipher()
+	return s.withView(nil, func(view *layout.View) error { return fn(&Tx{store: s, view: view, cipher: c, unmigrated: unmigrated}) })
 }
 
 // Writable is false under View.
@@ -349,7 +352,7 @@ func (tx *Tx) Writable() bool { return tx.write != nil }
 // Data returns the application's bucket.
 func (tx *Tx) Data() *Bucket {
 	if tx.data == nil {
-		tx.data = appdata.Root(tx.view, tx.unmigrated)
+		tx.data = appdata.Root(tx.view, tx.cipher, tx.unmigrated)
 	}
 	return tx.data
 }
@@ -369,45 +372,13 @@ func (tx *Tx) Swap(swap *driver.Swap) error {
 // Discard rolls back the data, constraints and messages that were written so far.
 func (tx *Tx) Discard() { tx.view.Discard() }
 
-// Constraint is as in the root package.
-type Constraint struct {
-	Scope, Name string
-	Fields      []string
-}
-
-// key gives each part its length, so that no two constraints have the same one.
-func (c *Constraint) key() []byte {
-	key := layout.AppendID(nil, driver.ID{Scope: c.Scope, Key: c.Name})
-	for _, field := range c.Fields {
-		key = append(binary.AppendUvarint(key, uint64(len(field))), field...)
-	}
-	return key
-}
-
-func (c *Constraint) damage(err error) error {
-	return layout.AsDamage(err, "the constraint %q in scope %q", c.Name, c.Scope)
-}
-
-// Holder returns who holds a constraint, or "" if it is certain to be free.
-func (tx *Tx) Holder(c Constraint) (string, error) {
-	holder, err := tx.view.Holder(c.key())
-	return holder, c.damage(err)
-}
-
-// SetHolder gives a constraint to holder, or frees it if that is empty.
-func (tx *Tx) SetHolder(c Constraint, holder string) error {
-	return c.damage(tx.view.SetHolder(c.key(), holder))
-}
-
-// HasConstraints reports whether any constraint may be held.
-func (tx *Tx) HasConstraints() bool { return tx.view.HasConstraints() }
-
 // Enqueue puts a message last in its lane, and returns its ID.
 func (tx *Tx) Enqueue(topic, key, trace string, body []byte) (string, error) {
 	m := layout.Message{Created: tx.store.Now(), ID: uuid.New(), Lane: driver.ID{Scope: topic, Key: key}, Trace: trace, Body: body}
+	m.Encrypt(tx.cipher, &layout.DeliveryState{})
 	if err := tx.view.Outbox().Add(&m); err != nil {
 		return "", layout.AsDamage(err, "the outbox, at topic %q and key %q", topic, key)
 	}
 	tx.enqueued = true
-	return messageID(&m), nil
+	return m.PublicID(), nil
 }

@@ -25,6 +25,9 @@ func URLs(text string) string {
 	return query.ReplaceAllString(text, "${1}${2}${3}REDACTED")
 }
 
+// Withheld takes the place, in a log line, of text that the store keeps encrypted.
+const Withheld = "(withheld: the store is encrypted)"
+
 // MaxTextBytes is the longest cause or reason that is stored.
 const MaxTextBytes = 4096
 

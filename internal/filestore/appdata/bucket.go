@@ -6,6 +6,7 @@ import (
 	"go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
 
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/layout"
 )
 
@@ -14,14 +15,15 @@ const maxValue = bbolt.MaxValueSize - 1024
 
 // data is what the buckets of one transaction share.
 type data struct {
-	view *layout.View
+	view   *layout.View
+	cipher driver.Cipher
 	// parents has the bucket around each that was opened, and deleted the buckets that are gone.
 	parents map[uint64]uint64
 	deleted map[uint64]bool
 }
 
 // Bucket has the methods of bbolt's, and refuses what that does with the same errors. Any
-// other error matches driver.ErrDamaged, and a page that cannot be read may cause a panic.
+// other error matches driver.ErrDamaged or driver.ErrKeyNeeded, and a page that cannot be read may cause a panic.
 type Bucket struct {
 	*data
 	// id is zero for a bucket that only format 1's place has.
@@ -31,8 +33,8 @@ type Bucket struct {
 }
 
 // Root returns the outermost bucket. unmigrated means that Migrate may have more to move.
-func Root(view *layout.View, unmigrated bool) *Bucket {
-	b := &Bucket{data: &data{view: view, parents: map[uint64]uint64{}}, id: rootID}
+func Root(view *layout.View, c driver.Cipher, unmigrated bool) *Bucket {
+	b := &Bucket{data: &data{view: view, cipher: c, parents: map[uint64]uint64{}}, id: rootID}
 	if unmigrated {
 		b.old = view.Tx.Bucket(layout.DataBucket)
 	}
@@ -45,7 +47,7 @@ func (d *data) find(id uint64, key []byte) (entry, error) {
 	if !found {
 		return entry{}, damage(err)
 	}
-	e, err := parse(stored, payload)
+	e, err := d.read(stored, payload)
 	return e, damage(err)
 }
 
@@ -79,7 +81,7 @@ func (b *Bucket) replaceable(key []byte) (found bool, err error) {
 	if !found || claimsValue(payload) {
 		return found, damage(err)
 	}
-	if _, err := parse(stored, payload); err != nil {
+	if _, _, err := parse(stored, payload); err != nil {
 		return false, damage(err)
 	}
 	return false, bolterrors.ErrIncompatibleValue
@@ -97,7 +99,7 @@ func (b *Bucket) Put(key, value []byte) error {
 	}
 	found, err := b.replaceable(key)
 	if err == nil {
-		write(b.view, b.id, entry{kindValue, key, value}, !found)
+		b.write(b.id, entry{kindValue, key, value}, !found)
 	}
 	return err
 }
@@ -165,7 +167,7 @@ func (b *Bucket) CreateBucket(name []byte, mayExist bool) (*Bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	write(b.view, b.id, entry{kindBucket, name, uvarint(rootID + made)}, true)
+	b.write(b.id, entry{kindBucket, name, uvarint(rootID + made)}, true)
 	return b.child(rootID + made), nil
 }
 
@@ -211,7 +213,7 @@ func (d *data) empty(id uint64) (within []uint64, err error) {
 			return within, damage(err)
 		}
 		if !claimsValue(stored.Payload) {
-			e, err := parse(stored.Key, stored.Payload)
+			e, err := d.read(stored.Key, stored.Payload)
 			if err != nil {
 				return nil, damage(err)
 			}
@@ -247,7 +249,7 @@ func (b *Bucket) MoveBucket(name []byte, to *Bucket) error {
 		return bolterrors.ErrIncompatibleValue
 	}
 	b.remove(storedKey(b.id, name))
-	write(b.view, to.id, moved, true)
+	b.write(to.id, moved, true)
 	b.parents[moved.number()] = to.id
 	return nil
 }
@@ -277,7 +279,7 @@ func (b *Bucket) SetSequence(n uint64) error {
 	}
 	_, found, err := b.view.Get(layout.SpaceValues, uvarint(b.id))
 	if err == nil {
-		write(b.view, b.id, entry{kind: kindSequence, value: uvarint(n)}, !found)
+		b.write(b.id, entry{kind: kindSequence, value: uvarint(n)}, !found)
 	}
 	return damage(err)
 }
@@ -296,6 +298,6 @@ func (d *data) nextSequence(id uint64) (uint64, error) {
 		return 0, err
 	}
 	next := e.number() + 1
-	write(d.view, id, entry{kind: kindSequence, value: uvarint(next)}, e.kind == kindAbsent)
+	d.write(id, entry{kind: kindSequence, value: uvarint(next)}, e.kind == kindAbsent)
 	return next, nil
 }

@@ -74,7 +74,7 @@ func (b *Bucket) next(key []byte, included bool) (e entry, err error) {
 		if !included {
 			from = append(from, 0)
 		}
-		e, err = listed(b.view.Ceiling(layout.SpaceValues, uvarint(b.id), from))
+		e, err = b.listed(b.view.Ceiling(layout.SpaceValues, uvarint(b.id), from))
 	}
 	if err != nil || b.old == nil {
 		return e, err
@@ -97,7 +97,7 @@ func (b *Bucket) previous(key []byte) (e entry, err error) {
 		if key == nil {
 			end[len(end)-1]++ // a uvarint ends below 0x80
 		}
-		e, err = listed(b.view.Below(layout.SpaceValues, uvarint(b.id), end))
+		e, err = b.listed(b.view.Below(layout.SpaceValues, uvarint(b.id), end))
 	}
 	if err != nil || b.old == nil {
 		return e, err
@@ -115,11 +115,11 @@ func (b *Bucket) previous(key []byte) (e entry, err error) {
 }
 
 // listed parses what a search has found. A bucket's sequence is none of its keys.
-func listed(stored chain.Entry, err error) (entry, error) {
+func (d *data) listed(stored chain.Entry, err error) (entry, error) {
 	if stored.Key == nil {
 		return entry{}, damage(err)
 	}
-	e, err := parse(stored.Key, stored.Payload)
+	e, err := d.read(stored.Key, stored.Payload)
 	if err != nil || e.kind == kindSequence {
 		return entry{}, damage(err)
 	}

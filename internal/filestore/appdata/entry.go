@@ -9,6 +9,9 @@
 // counts the others. A key that is longer than maxPlainKey is stored as that much of it and its
 // SHA-256, and the rest of it follows the kind, behind its length.
 //
+// In an encrypted store the kind has encryptedBit set, and what follows it is encrypted for its key
+// and kind. So the way from a bucket's name to its ID is authenticated too.
+//
 // Format 1 has the data in bbolt's own buckets, with no checksums. Migrate moves it, and until
 // it is done a read looks in both places. Only a bucket that is half moved is in both.
 package appdata
@@ -17,6 +20,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"hash/crc32"
 	"slices"
 
@@ -39,6 +43,8 @@ const (
 	kindBucket
 	kindSequence
 )
+
+const encryptedBit = 0x80
 
 // entry is a key of a bucket and what it holds.
 type entry struct {
@@ -64,46 +70,86 @@ func storedKey(id uint64, key []byte) []byte {
 }
 
 // write stores an entry in a bucket. adds means that its key is absent.
-func write(view *layout.View, id uint64, e entry, adds bool) {
-	head := []byte{byte(e.kind)}
+func (d *data) write(id uint64, e entry, adds bool) {
+	stored, head := storedKey(id, e.key), []byte{byte(e.kind)}
+	if d.cipher.Encrypts() {
+		head[0] |= encryptedBit
+		e.value = d.cipher.Encrypt(place(stored, e.kind), e.value)
+	}
 	if len(e.key) > maxPlainKey {
 		rest := e.key[maxPlainKey:]
 		head = append(binary.AppendUvarint(head, uint64(len(rest))), rest...)
 	}
-	view.WriteValue(storedKey(id, e.key), adds, head, e.value)
+	d.view.WriteValue(stored, adds, head, e.value)
 }
 
-var errChecksum = errors.New("it fails its checksum")
+func place(stored []byte, k kind) driver.Place {
+	return driver.Place{Kind: driver.PlaceData, Variant: uint8(k), Names: [3]string{string(stored)}}
+}
 
-// parse reads an entry of the chain.
-func parse(stored, payload []byte) (entry, error) {
-	body, ok := layout.Unseal(stored, payload)
-	_, idSize := binary.Uvarint(stored)
-	if !ok || len(body) == 0 || idSize <= 0 {
-		return entry{}, errChecksum
+// read parses an entry of the chain, and decrypts it.
+func (d *data) read(stored, payload []byte) (entry, error) {
+	e, encrypted, err := parse(stored, payload)
+	switch {
+	case err != nil:
+		return entry{}, err
+	case encrypted:
+		e.value, err = d.cipher.Decrypt(place(stored, e.kind), e.value)
+	case !d.cipher.AcceptsPlaintext():
+		err = fmt.Errorf("%w: %w", driver.ErrDamaged, driver.ErrPlaintext)
 	}
-	e := entry{kind: kind(body[0]), key: slices.Clip(stored[idSize:]), value: slices.Clip(body[1:])}
-	if len(e.key) > maxPlainKey {
-		length, n := binary.Uvarint(e.value)
-		if n <= 0 || length > uint64(len(e.value)-n) {
-			return entry{}, errChecksum
-		}
-		rest := e.value[n:]
-		e.key, e.value = slices.Concat(e.key[:maxPlainKey], rest[:length]), rest[length:]
+	if err != nil {
+		return entry{}, driver.Undecryptable(driver.ID{}, "an entry of the application's data", err)
 	}
 	return e, nil
 }
 
-// Check reports whether an entry of the chain is sound, and what its key in its bucket seems to be.
-func Check(stored, payload []byte) (key []byte, sound bool) {
+// Reencrypt writes an entry of the chain anew if it is outdated, and reports whether it did.
+func Reencrypt(view *layout.View, c driver.Cipher, stored, payload []byte) (bool, error) {
+	if e, encrypted, err := parse(stored, payload); err == nil && encrypted && !c.Outdated(e.value) {
+		return false, nil
+	}
+	d := &data{view: view, cipher: c}
+	e, err := d.read(stored, payload)
+	if err != nil {
+		return false, damage(err)
+	}
+	id, _ := binary.Uvarint(stored)
+	d.write(id, e, false)
+	return true, nil
+}
+
+var errChecksum = errors.New("it fails its checksum")
+
+// parse reads an entry of the chain, and leaves its value as it is stored.
+func parse(stored, payload []byte) (e entry, encrypted bool, err error) {
+	body, ok := layout.Unseal(stored, payload)
 	_, idSize := binary.Uvarint(stored)
-	_, err := parse(stored, payload)
-	return stored[max(idSize, 0):], err == nil
+	if !ok || len(body) == 0 || idSize <= 0 {
+		return entry{}, false, errChecksum
+	}
+	e = entry{kind: kind(body[0] &^ encryptedBit), key: slices.Clip(stored[idSize:]), value: slices.Clip(body[1:])}
+	if len(e.key) > maxPlainKey {
+		length, n := binary.Uvarint(e.value)
+		if n <= 0 || length > uint64(len(e.value)-n) {
+			return entry{}, false, errChecksum
+		}
+		rest := e.value[n:]
+		e.key, e.value = slices.Concat(e.key[:maxPlainKey], rest[:length]), rest[length:]
+	}
+	return e, body[0]&encryptedBit != 0, nil
+}
+
+// Check reports whether an entry of the chain is sound, and what its key in its bucket seems to be.
+func Check(c driver.Cipher, stored, payload []byte) (key []byte, sound bool) {
+	_, idSize := binary.Uvarint(stored)
+	_, err := (&data{cipher: c}).read(stored, payload)
+	return stored[max(idSize, 0):], err == nil || errors.Is(err, driver.ErrKeyNeeded)
 }
 
 // claimsValue reports whether a payload that may be damaged says that it is a value.
 func claimsValue(payload []byte) bool {
-	return len(payload) > crc32.Size && kind(payload[crc32.Size]) == kindValue
+	return len(payload) > crc32.Size && kind(payload[crc32.Size]&^encryptedBit) == kindValue
 }
 
 // damage leaves the key out of the error, whose text gets stored and logged, because it may be personal.

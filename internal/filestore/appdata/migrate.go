@@ -3,6 +3,7 @@ package appdata
 import (
 	"go.etcd.io/bbolt"
 
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/layout"
 )
@@ -18,14 +19,15 @@ func Unmigrated(tx *bbolt.Tx) bool {
 }
 
 // Migrate moves about so many bytes of format 1's data into the chain, and at least one entry. It deletes
-// what it moves, so the file is whole after each commit, and the next one reuses the pages.
+// what it moves, so the file is whole after each commit, and the next one reuses the pages. A rekey
+// encrypts the entries afterwards.
 func Migrate(tx *bbolt.Tx, file *boltfile.File, bytes int) (moved int, done bool, err error) {
 	if err := layout.RaiseVersion(tx); err != nil {
 		return 0, false, err
 	}
 	view := layout.NewView(tx)
 	m := migration{file: file, left: bytes}
-	done, err = m.move(tx.Bucket(layout.DataBucket), Root(view, false))
+	done, err = m.move(tx.Bucket(layout.DataBucket), Root(view, driver.NoKeys{}, false))
 	if err != nil {
 		return 0, false, err
 	}

@@ -20,6 +20,7 @@ import (
 // checker holds a snapshot against the layout, in one walk over its pages.
 type checker struct {
 	records driver.Records
+	cipher  driver.Cipher
 	found   []driver.Damage
 	// fatal is the first damage that keeps a repair from going on.
 	fatal *driver.Damage
@@ -84,7 +85,7 @@ func ChangedBy(steps []*layout.Step) map[driver.ID]bool {
 // damage. The copy has no pending index, whose bounds are traces of deleted keys.
 func (j *Job) check(from pages.Snapshot, left []*layout.Step, to *boltfile.Draft) (*checker, error) {
 	c := &checker{
-		records: j.Records, seed: maphash.MakeSeed(), buckets: map[string]bool{}, header: map[string][]byte{},
+		records: j.Records, cipher: j.Cipher, seed: maphash.MakeSeed(), buckets: map[string]bool{}, header: map[string][]byte{},
 		unapplied: ChangedBy(left), unsound: map[string]driver.ID{}, unlinked: map[place]bool{}, rescued: map[place]bool{},
 		doubtful: map[driver.ID]bool{},
 	}
@@ -304,16 +305,16 @@ func (c *checker) entry(path pages.Path, key, value []byte) {
 	case partNames:
 		c.scopes -= maphash.Bytes(c.seed, key)
 	case partUnique:
-		if _, ok := layout.Unseal(key, value); !ok {
+		if _, ok := c.soundHolder(key, value); !ok {
 			id, _, _ := layout.CutID(key)
 			c.addLoss("a constraint fails its checksum; it seems to be %.255q in scope %.1024q", id.Key, id.Scope)
 		}
 	case partValues:
-		if name, sound := appdata.Check(key, value); !sound {
+		if name, sound := appdata.Check(c.cipher, key, value); !sound {
 			c.addFatal("an entry of the application's data fails its checksum; it seems to have the key %.255q", name)
 		}
 	case partAudit:
-		if e := layout.UnpackAudit(key, value); e.Damage != nil {
+		if e, ok := c.soundAudit(key, value); !ok {
 			c.found = append(c.found, driver.DamagedAuditEntry(e.ID))
 		}
 	case partMessages:
@@ -330,7 +331,7 @@ func (c *checker) entry(path pages.Path, key, value []byte) {
 func (c *checker) headerEntry(key, value []byte) {
 	c.header[string(key)] = bytes.Clone(value)
 	switch string(key) {
-	case string(layout.FormatKey), string(layout.HeadKey), string(layout.OutboxKey), string(layout.GapKey):
+	case string(layout.FormatKey), string(layout.HeadKey), string(layout.OutboxKey), string(layout.GapKey), string(layout.KeyringKey):
 	case string(layout.ExpiryKey):
 		if !layout.ParseHeader(key, value, &c.expiry) {
 			c.addFatal("the file's expiry entry fails its checksum")
@@ -346,6 +347,10 @@ func (c *checker) headerEntry(key, value []byte) {
 // gap returns the gap that the file has, and whether its entry is sound.
 func (c *checker) gap() (driver.Gap, bool) {
 	return layout.ParseGap(c.has(layout.FeatureGap), c.header[string(layout.GapKey)])
+}
+
+func (c *checker) keyring() ([]byte, error) {
+	return layout.ParseKeyring(c.has(layout.FeatureKeyring), c.header[string(layout.KeyringKey)])
 }
 
 // conclude compares what the walk met with what the file says that it holds.
@@ -366,6 +371,9 @@ func (c *checker) conclude(counted bool) {
 	}
 	if c.has(layout.FeatureExpiry) && c.header[string(layout.ExpiryKey)] == nil {
 		c.addFatal("the file's expiry entry is missing")
+	}
+	if _, err := c.keyring(); err != nil {
+		c.addFatal("the file's keyring is missing or fails its checksum")
 	}
 	var h layout.Head
 	if !layout.ParseHeader(layout.FormatKey, c.header[string(layout.FormatKey)], &layout.Format{}) || !layout.ParseHeader(layout.HeadKey, c.header[string(layout.HeadKey)], &h) {

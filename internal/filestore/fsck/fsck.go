@@ -19,6 +19,8 @@ type Job struct {
 	Context  context.Context
 	Progress driver.Progress
 	Records  driver.Records
+	// Cipher authenticates the values whose keys it has. The others count as sound if their checksums are.
+	Cipher driver.Cipher
 	// LogMissing means that the file is open for salvage alone, and has no journal beside it.
 	LogMissing bool
 

@@ -17,17 +17,22 @@ type outboxChecker struct {
 	unsound      int64
 	lane         []byte // of the entry before
 	gap          bool   // among the messages
+	// failures has, in an encrypted file, the last error of each message that has one. Lanes are walked before messages.
+	failures map[uint64]string
 	// halfEdited means that the file may have only some of a journal's edits.
 	halfEdited bool
 }
 
 func (c *checker) message(key, payload []byte) {
 	o := &c.outbox
-	m, err := layout.UnpackMessage(key, payload)
-	if err != nil {
+	m, ok := c.soundMessage(key, payload)
+	if !ok {
 		o.unsound++
 		c.addLoss("outbox message %d fails its checksum", m.Number)
 		return
+	}
+	if c.forgedFailure(&m, o.failures[m.Number]) {
+		c.addRepairable("the last error of outbox message %d fails authentication", m.Number)
 	}
 	o.seen.Messages++
 	o.seen.Last = max(o.seen.Last, m.Number)
@@ -44,6 +49,12 @@ func (c *checker) lane(key, payload []byte) {
 	}
 	o.lanes -= maphash.Bytes(c.seed, key)
 	lane, number := cutLaneKey(key)
+	if st.Failure != "" && c.cipher.Encrypts() {
+		if o.failures == nil {
+			o.failures = map[uint64]string{}
+		}
+		o.failures[number] = st.Failure
+	}
 	if bytes.Equal(lane, o.lane) {
 		return
 	}

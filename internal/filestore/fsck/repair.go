@@ -215,11 +215,11 @@ func (r *repair) keep(path pages.Path, key, value []byte) error {
 			return r.keepRow(row)
 		}
 	case partUnique:
-		if holder, ok := layout.Unseal(key, value); ok && len(holder) > 0 {
+		if holder, ok := r.soundHolder(key, value); ok && len(holder) > 0 {
 			return r.wrote(len(key)+len(value), layout.Open(r.to.Tx()).SetHolder(key, string(holder)))
 		}
 	case partAudit:
-		if e := layout.UnpackAudit(key, value); e.Damage == nil {
+		if e, ok := r.soundAudit(key, value); ok {
 			return r.wrote(layout.PutAudit(r.to.Tx(), &e))
 		}
 	case partLanes:
@@ -227,7 +227,7 @@ func (r *repair) keep(path pages.Path, key, value []byte) error {
 			r.tried[string(key)] = st
 		}
 	case partMessages:
-		if m, err := layout.UnpackMessage(key, value); err == nil {
+		if m, ok := r.soundMessage(key, value); ok {
 			return r.keepMessage(&m)
 		}
 	}
@@ -288,6 +288,9 @@ func (r *repair) keepMessage(m *layout.Message) error {
 	st, tried := r.tried[string(m.LaneKey())]
 	if !tried {
 		st = layout.DeliveryState{Due: m.Created}
+	}
+	if r.forgedFailure(m, st.Failure) {
+		st.Failure = ""
 	}
 	return r.wrote(len(m.Body), layout.OpenOutbox(r.to.Tx()).Put(m, st))
 }

@@ -1,6 +1,7 @@
 package layout
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
@@ -151,4 +152,30 @@ func ReadSetting(tx *bbolt.Tx, name string) (string, error) {
 func WriteSetting(tx *bbolt.Tx, name, value string) error {
 	key := settingKey(name)
 	return tx.Bucket(HeaderBucket).Put(key, sealed(key, []byte(value)))
+}
+
+// ParseKeyring returns nil for a file that has none.
+func ParseKeyring(feature bool, entry []byte) ([]byte, error) {
+	if !feature && entry == nil {
+		return nil, nil
+	}
+	keyring, ok := Unseal(KeyringKey, entry)
+	if !ok {
+		return nil, fmt.Errorf("%w: the file's keyring is missing or fails its checksum; restore a backup", driver.ErrDamaged)
+	}
+	return bytes.Clone(keyring), nil
+}
+
+// ReadKeyring returns nil for a file that has none.
+func ReadKeyring(tx *bbolt.Tx) ([]byte, error) {
+	var f Format
+	if err := GetHeader(tx, FormatKey, &f); err != nil {
+		return nil, err
+	}
+	return ParseKeyring(f.Features&FeatureKeyring != 0, tx.Bucket(HeaderBucket).Get(KeyringKey))
+}
+
+// WriteKeyring replaces it.
+func WriteKeyring(tx *bbolt.Tx, keyring []byte) error {
+	return errors.Join(SetFeature(tx, FeatureKeyring, true), tx.Bucket(HeaderBucket).Put(KeyringKey, sealed(KeyringKey, keyring)))
 }

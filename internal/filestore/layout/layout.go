@@ -13,6 +13,7 @@
 //	            expiry -> crc, which rows have expired, how many were dropped (see expiry.go); only with FeatureExpiry
 //	            downtime -> crc, the jumps of store time (see internal/clock)
 //	            gap    -> crc, start in wall time, causes; only with FeatureGap
+//	            keyring -> crc, the store's keyring (see internal/encryption); only with FeatureKeyring
 //	            setting:NAME -> crc, value
 //	commit/     empty; its sequence, like that of onceward/, is the commit's number (see boltfile)
 //	parked/     free pages that are off bbolt's list (see package pages)
@@ -24,7 +25,7 @@
 //	names/      chain: the scopes that have a bucket
 //	values/     chain: the application's own data (see package appdata); not in format 1
 //	data/       where format 1 has that data; a writable Open moves it to values/
-//	unique/     chain: scope, name and fields of a constraint -> crc, holder
+//	unique/     chain: scope, name and fields of a constraint, or their keyed hash -> crc, holder
 //	messages/   chain: number -> crc, created, ID, perhaps a trace, topic, key, body
 //	lanes/      chain: topic and key, number -> crc, due, attempts, parked, error
 //	ready/      chain: due, number of each lane's first message, unless it is parked
@@ -68,6 +69,8 @@ const (
 	FeatureGap
 	// FeatureExpiry means that the file has an expiry entry, without which its index cannot be read.
 	FeatureExpiry
+	// FeatureKeyring means that the file has a keyring, and that its values may be encrypted.
+	FeatureKeyring
 	knownFeatures = 1<<iota - 1
 )
 
@@ -97,6 +100,7 @@ var (
 	BindingKey = []byte("journal")
 	ExpiryKey  = []byte("expiry")
 	GapKey     = []byte("gap")
+	KeyringKey = []byte("keyring")
 	jumpsKey   = []byte("downtime")
 )
 

@@ -3,7 +3,7 @@ package layout
 // The outbox as it is stored (see layout.go). A lane is the messages with one topic
 // and key, in the order of their numbers. The invariants:
 //
-//   - Each message has one entry in messages/, which never changes, and one in lanes/.
+//   - Each message has one entry in messages/, which only a rekey changes, and one in lanes/.
 //   - ready/ has the first message of each lane, unless that is parked, and no other.
 //     So the relay finds its work without reading the backlog.
 //   - Only a lane's first message has attempts, or is parked.
