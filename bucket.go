@@ -321,10 +321,9 @@ func (tx *Tx) mustRead(op func() error) {
 }
 
 const (
-	maxFields       = 16
-	maxFieldBytes   = 1024
-	maxHolderBytes  = 1024
-	maxMessageBytes = 1 << 20
+	maxFields      = 16
+	maxFieldBytes  = 1024
+	maxHolderBytes = 1024
 )
 
 // Constraint is a combination of values that at most one entity may hold. Unlike a
@@ -433,13 +432,7 @@ func (c *Constraint) check() error {
 // Enqueue writes a message to the outbox, and returns its ID. Programs call outbox.Send.
 func (tx *Tx) Enqueue(topic, key string, body []byte) (id string, err error) {
 	err = tx.use(true, func() (err error) {
-		switch {
-		case topic == "":
-			return invalid("a message's Topic is empty; name what kind of message it is")
-		case len(body) > maxMessageBytes:
-			return invalid("a message's Body has %d bytes, and the limit is %d; send a reference to the data", len(body), maxMessageBytes)
-		}
-		if err := errors.Join(checkSize("a message's Topic", topic, maxNameBytes), checkSize("a message's Key", key, MaxKeyBytes), tx.checkRoom()); err != nil {
+		if err := errors.Join(driver.CheckMessage(topic, key, body), tx.checkRoom()); err != nil {
 			return err
 		}
 		id, err = tx.file.Enqueue(topic, key, tx.trace, body)
@@ -453,7 +446,7 @@ func (tx *Tx) Enqueue(topic, key string, body []byte) (id string, err error) {
 func (s *Store) Outbox(ctx context.Context) (driver.Outbox, error) {
 	outbox, ok := s.driver.(driver.Outbox)
 	if !ok {
-		return nil, errNoTransactions
+		return nil, fmt.Errorf("onceward: the store's driver keeps no outbox: %w", errors.ErrUnsupported)
 	}
 	return outbox, s.outsideTx(ctx)
 }

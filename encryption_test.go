@@ -579,7 +579,7 @@ func TestRepairRemovesAForgedMessageConstraintAndAuditEntry(t *testing.T) {
 		view.Write(layout.AuditEdit(driver.NewAuditEntry(v.ctx, driver.AuditPurge, time.Now(), 0)))
 		return errors.Join(
 			view.SetHolder([]byte("\x04acme\x04rule\x01x"), "forger"),
-			view.Outbox().Add(&layout.Message{Lane: driver.ID{Scope: "pay"}, Body: []byte("forged")}),
+			view.Outbox().Add(&layout.Message{Lane: driver.ID{Scope: "pay"}, Body: []byte("forged")}, layout.DeliveryState{}),
 			table.ApplyEdits(view.Edits()))
 	}))
 	due, _, err := v.file.Due(v.ctx, 10, func(string, string) bool { return false })

@@ -15,6 +15,7 @@ import (
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/message"
 	"github.com/onceward/onceward/internal/ownerlock"
 	"github.com/onceward/onceward/oncekey"
 )
@@ -236,10 +237,10 @@ func Restore(ctx context.Context, backup, path string, opts RestoreOptions) (Res
 var ErrInService = errors.New("the source is in service: a replica holds a lease there, or the destination is the same database. " +
 	"Stop every replica, let the lease of any that was killed lapse, and copy again")
 
-// CopyResult is what a copy did with one record.
+// CopyResult is what a copy did with one record or message.
 type CopyResult uint8
 
-// Only CopyAdded and CopyReplaced write anything.
+// Only CopyAdded, CopyReplaced and CopyRemoved change anything.
 const (
 	CopyAdded CopyResult = iota
 	// CopyReplaced means that the destination had an earlier state of the same operation.
@@ -248,12 +249,17 @@ const (
 	CopyPresent
 	// CopyConflict means that it has a different record.
 	CopyConflict
+	// CopyRemoved means that the destination still had a message which the source has delivered or dropped.
+	CopyRemoved
 	// CopyDamaged means that the record cannot be read, in one store or the other.
 	CopyDamaged
 )
 
-// Copied is the account of one record.
+// Copied is the account of one record or message.
 type Copied struct {
+	// Message is true of a message in the outbox. Scope is then its topic, and MessageID is set unless it is damaged.
+	Message    bool
+	MessageID  string
 	Scope, Key string
 	Result     CopyResult
 	// State is that in the source.
@@ -262,10 +268,9 @@ type Copied struct {
 	Why string
 }
 
-// LeftBehind is what a file holds besides records.
+// LeftBehind is what a file holds besides records and messages.
 type LeftBehind struct {
 	Data, Constraints bool
-	Messages          int64
 	// Sequence is that of the data bucket, which can be in use while the bucket is empty.
 	Sequence uint64
 }
@@ -276,10 +281,15 @@ const (
 	copyBatchBytes = 16 << 20
 )
 
-// Copy copies the records and the audit trail of one store into another, such as from a file to PostgreSQL. The
-// source must be out of service, and the destination may be in service. Copy can be repeated: it
-// replaces only an earlier version of the same operation. It calls note for each record, one at a
-// time, and ends if that returns an error.
+// Copy copies the records, the audit trail and the undelivered messages of one store into another, such as
+// from a file to PostgreSQL. The source must be out of service, and the destination may be in service. Copy
+// can be repeated: it replaces only an earlier version of the same operation. It calls note for each record
+// and message, one at a time, and ends if that returns an error.
+//
+// Messages keep their IDs, order and state, and go behind those that the destination has. It remembers
+// their IDs, so none is brought twice, even once it is delivered, and a copy in the other direction removes
+// those that were delivered meanwhile. If the source itself delivers a message after it was copied,
+// the next copy reports a conflict: nothing proves that it is the same store.
 func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left LeftBehind, err error) {
 	if err := from.CheckCopySource(ctx); err != nil {
 		return left, err
@@ -336,11 +346,24 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 	if err := copyAudit(ctx, from, to, shift, note); err != nil {
 		return left, fmt.Errorf("copying the audit trail: %w", err)
 	}
+	if err := copyMessages(ctx, from, to, note); err != nil {
+		return left, fmt.Errorf("copying the outbox: %w", err)
+	}
 	// No lock keeps a replica from starting meanwhile.
 	if err := from.CheckCopySource(ctx); err != nil {
 		return left, err
 	}
 	return from.besidesRecords(ctx)
+}
+
+func copyMessages(ctx context.Context, from, to *Store, note func(Copied) error) error {
+	results := [...]CopyResult{
+		message.Added: CopyAdded, message.Replaced: CopyReplaced, message.Present: CopyPresent,
+		message.Conflict: CopyConflict, message.Removed: CopyRemoved, message.Damaged: CopyDamaged,
+	}
+	return message.Copy(ctx, from.driver, to.driver, func(m *driver.Message, result message.Result, why string) error {
+		return note(Copied{Message: true, MessageID: m.ID, Scope: m.Topic, Key: m.Key, Result: results[result], Why: why})
+	})
 }
 
 // copyAudit adds the entries that the destination lacks, and their retention unless it has its own.
@@ -421,17 +444,12 @@ func (s *Store) CheckCopySource(ctx context.Context) error {
 }
 
 func (s *Store) besidesRecords(ctx context.Context) (left LeftBehind, err error) {
-	outbox, ok := s.driver.(driver.Outbox)
-	if !ok {
+	if _, lacking := s.transactor.(noTransactions); lacking {
 		return left, nil
-	}
-	counts, err := outbox.CountMessages(ctx)
-	if err != nil {
-		return left, err
 	}
 	err = s.View(ctx, func(_ context.Context, tx *Tx) error {
 		first, _ := tx.Data().Cursor().First()
-		left = LeftBehind{Data: first != nil, Sequence: tx.Data().Sequence(), Constraints: tx.file.HasConstraints(), Messages: counts.Messages}
+		left = LeftBehind{Data: first != nil, Sequence: tx.Data().Sequence(), Constraints: tx.file.HasConstraints()}
 		return nil
 	})
 	return left, err

@@ -53,7 +53,7 @@ func TestImportsFollowTheRules(t *testing.T) {
 		"./oncehttp":       adapter("./adapter"),
 		"./onceprom":       adapter(),
 		"./outbox":         adapter(),
-		"./postgres":       adapter(),
+		"./postgres":       adapter("./outbox"),
 		"./admin":          adapter("./internal/operator"),
 		"./internal/proxy": adapter("./oncehttp"),
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"slices"
 	"sync"
 	"time"
 
@@ -58,8 +59,8 @@ func (s *Store) maintain(ctx context.Context, what string, job func(context.Cont
 
 // Check reads the whole store, and yields all that is wrong with it, which for a sound
 // store is nothing. It covers every page, record, index, value, constraint, message and audit entry.
-// On PostgreSQL it reads every record and audit entry. Without the keys of an encrypted store it
-// checks all but what is inside the records.
+// On PostgreSQL it reads every record, audit entry and message. Without the keys of an encrypted
+// store it checks all but what is inside the records.
 //
 // It writes nothing of its own, holds up no caller, and holds nothing while it yields.
 // An error means that the check could not be finished, and ends it. progress may be nil,
@@ -360,7 +361,11 @@ func (m rowMaintainer) Check(ctx context.Context, progress driver.Progress) ([]d
 		return found, err
 	}
 	entries, err := m.eachDamagedEntry(ctx, func(driver.AuditID) error { return nil })
-	return append(found, entries...), err
+	if err != nil {
+		return append(found, entries...), err
+	}
+	messages, err := m.eachDamagedMessage(ctx, func(driver.Outbox, uint64) error { return nil })
+	return slices.Concat(found, entries, messages), err
 }
 
 func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]driver.Damage, error) {
@@ -391,7 +396,37 @@ func (m rowMaintainer) Repair(ctx context.Context, progress driver.Progress) ([]
 		entry.Detail = "lost: audit entry " + id.String()
 		return s.driver.(driver.Auditor).DropAudit(ctx, []driver.AuditID{id}, entry)
 	})
-	return append(lost, entries...), err
+	if err != nil {
+		return append(lost, entries...), err
+	}
+	messages, err := m.eachDamagedMessage(ctx, func(box driver.Outbox, number uint64) error {
+		entry := s.newAuditEntry(ctx, AuditRepair)
+		entry.Detail = fmt.Sprintf("lost: outbox message %d", number)
+		_, err := box.Drop(ctx, []uint64{number}, entry)
+		return err
+	})
+	return slices.Concat(lost, entries, messages), err
+}
+
+// eachDamagedMessage is eachDamaged for the outbox.
+func (m rowMaintainer) eachDamagedMessage(ctx context.Context, fn func(driver.Outbox, uint64) error) (found []driver.Damage, err error) {
+	box, ok := m.store.driver.(driver.Outbox)
+	if !ok {
+		return nil, nil
+	}
+	for message, err := range driver.Messages(ctx, box) {
+		if err != nil {
+			return found, err
+		}
+		if !errors.Is(message.Damage, ErrDamaged) {
+			continue
+		}
+		if err := fn(box, message.Number); err != nil {
+			return found, err
+		}
+		found = append(found, driver.Damage{What: fmt.Sprintf("outbox message %d fails its checksum", message.Number), Lost: true})
+	}
+	return found, nil
 }
 
 // longestTTL returns the longest retention of the store and its sound records. A command that

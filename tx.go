@@ -29,7 +29,7 @@ import (
 // are. So act on what it read only after the call has returned.
 //
 // Only a store in a file has transactions. On any other, the error matches
-// [errors.ErrUnsupported].
+// [errors.ErrUnsupported]. [Store.Require] gives that error when the program starts.
 type Tx struct {
 	store       *Store
 	file        *filestore.Tx
@@ -54,12 +54,72 @@ type transactor interface {
 // noTransactions stands in for a transactor. checkTx keeps its methods from being called.
 type noTransactions struct{ transactor }
 
-var errNoTransactions = fmt.Errorf("onceward: transactions, constraints and the outbox need a store in a file; "+
-	"on PostgreSQL keep that data in SQL tables, and commit it with the record by postgres.DoTx: %w", errors.ErrUnsupported)
+var errNoTransactions = fmt.Errorf("onceward: Update, View, DoTx, StepTx, CompleteTx and constraints need a store in a file; "+
+	"on PostgreSQL keep that data in SQL tables, commit it with the record by postgres.DoTx, and send messages by postgres.Send: %w", errors.ErrUnsupported)
+
+// An Ability is something that only some stores can do.
+type Ability uint8
+
+const (
+	// FileTransactions is all that takes or gives a [Tx]: [Store.Update], [Store.View], [DoTx], [StepTx],
+	// [CompleteTx], constraints, outbox.Send, and the Commit of oncehttp and of oncerpc.
+	FileTransactions Ability = iota + 1
+	// PostgresTransactions is DoTx, StepTx, Commit and Send of package postgres.
+	PostgresTransactions
+	// FileMaintenance is [Store.Backup] and [Store.Compact].
+	FileMaintenance
+	// OwnerLocks is Request.OwnerLock and [Store.Reclaim].
+	OwnerLocks
+	// Writes is starting work, and every other change. A read-only store lacks it.
+	Writes
+)
+
+// Require returns an error that matches [errors.ErrUnsupported] if the store lacks any of the abilities.
+// Call it where the code that uses them is given its store. A program that is moved to another
+// kind of store then fails when it starts, and not at a request. It does no I/O.
+//
+// Middleware, interceptors and relays check what their own options need.
+func (s *Store) Require(abilities ...Ability) error {
+	var errs []error
+	for _, a := range abilities {
+		errs = append(errs, s.lacks(a))
+	}
+	return errors.Join(errs...)
+}
+
+// lacks returns why the store does not have an ability, or nil if it has.
+func (s *Store) lacks(a Ability) error {
+	switch a {
+	case FileTransactions:
+		if _, lacking := s.transactor.(noTransactions); lacking {
+			return errNoTransactions
+		}
+	case PostgresTransactions:
+		if !s.isShared() {
+			return fmt.Errorf("onceward: DoTx, StepTx, Commit and Send of package postgres need a store from postgres.Open; "+
+				"with a file, use onceward.DoTx for data in that file, or package oncesql for data in a database: %w", errors.ErrUnsupported)
+		}
+	case FileMaintenance:
+		if _, lacking := s.maintainer.(rowMaintainer); lacking {
+			return errNotAFile
+		}
+	case OwnerLocks:
+		if _, inFile := s.driver.(driver.Exclusive); !inFile {
+			return fmt.Errorf("onceward: only a store in a file takes an OwnerLock; elsewhere, use Run: %w", errors.ErrUnsupported)
+		}
+	case Writes:
+		if s.opts.ReadOnly {
+			return fmt.Errorf("%w; leave Options.ReadOnly unset: %w", ErrReadOnly, errors.ErrUnsupported)
+		}
+	default:
+		return invalid("%d is not an Ability", a)
+	}
+	return nil
+}
 
 func (s *Store) checkTx(ctx context.Context) error {
-	if _, lacking := s.transactor.(noTransactions); lacking {
-		return errNoTransactions
+	if err := s.lacks(FileTransactions); err != nil {
+		return err
 	}
 	return s.outsideTx(ctx)
 }

@@ -133,20 +133,16 @@ func (f Filter) apply(ctx context.Context, store *onceward.Store) iter.Seq2[driv
 			yield(driver.Message{}, err)
 			return
 		}
-		for from := uint64(1); from != 0; {
-			page, next, err := box.Messages(ctx, from)
+		for m, err := range driver.Messages(ctx, box) {
 			if err != nil {
-				yield(driver.Message{}, err)
+				yield(m, err)
 				return
 			}
-			for _, m := range page {
-				_, named := slices.BinarySearch(ids, m.ID)
-				selected := (named || f.IDs == nil) && (f.Topic == "" || f.Topic == m.Topic) && (f.Key == "" || f.Key == m.Key) && (!f.Parked || m.Parked)
-				if (selected || m.Damage != nil) && !yield(m, m.Damage) {
-					return
-				}
+			_, named := slices.BinarySearch(ids, m.ID)
+			selected := (named || f.IDs == nil) && (f.Topic == "" || f.Topic == m.Topic) && (f.Key == "" || f.Key == m.Key) && (!f.Parked || m.Parked)
+			if (selected || m.Damage != nil) && !yield(m, m.Damage) {
+				return
 			}
-			from = next
 		}
 	}
 }

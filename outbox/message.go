@@ -19,6 +19,7 @@ type Message struct {
 }
 
 // Send writes a message that is delivered if, and only if, tx commits, and returns its ID.
+// It is for a store in a file. On PostgreSQL, use [github.com/onceward/onceward/postgres.Send].
 func Send(tx *onceward.Tx, m Message) (id string, err error) {
 	return tx.Enqueue(m.Topic, m.Key, m.Body)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/lifecycle"
 )
 
 // Options configures [Relay]. The zero value keeps trying a message for about three days.
@@ -62,6 +63,10 @@ func (o *Options) delay(attempt int, err error) time.Duration {
 // closes, and then returns nil once its deliveries have returned. It sleeps until a commit
 // or a delay's end gives it work. A store has one Relay at a time, and an error means
 // that it could not start.
+//
+// On PostgreSQL every replica may run one. They share the work, and deliver the messages of one
+// topic and key on one replica at a time. A replica that loses its lease cancels its deliveries,
+// and the others repeat them once it has lapsed. An idle relay asks the database four times a second.
 //
 // A message that keeps failing is parked. It holds up the later messages of its own
 // topic and key, and no others, until [Retry] or [Drop].
@@ -139,7 +144,7 @@ type relay struct {
 // attempt is a delivery that has returned.
 type attempt struct {
 	driver.DeliveryResult
-	// cancelled means that the relay was stopped, which is not the message's failure.
+	// cancelled means that the relay was stopped or lost its lease, which is not the message's failure.
 	cancelled bool
 	release   func()
 }
@@ -154,6 +159,11 @@ func (r *relay) pass(ctx context.Context) time.Duration {
 	if free == 0 {
 		return 0
 	}
+	if release, err := r.hold(); err == nil {
+		release()
+	} else {
+		free = 0 // the store is stopping, so Due only leaves the idle lanes to other replicas
+	}
 	due, next, err := r.box.Due(ctx, free, func(topic, key string) bool { return r.lanes[lane{topic, key}] })
 	if err != nil {
 		return storeRetryDelay
@@ -161,7 +171,7 @@ func (r *relay) pass(ctx context.Context) time.Duration {
 	for _, m := range due {
 		release, err := r.hold()
 		if err != nil {
-			return 0
+			return storeRetryDelay
 		}
 		r.busy[m.Number], r.lanes[lane{m.Topic, m.Key}] = lane{m.Topic, m.Key}, true
 		r.running++
@@ -172,12 +182,17 @@ func (r *relay) pass(ctx context.Context) time.Duration {
 
 func (r *relay) try(ctx context.Context, m driver.Message, release func()) {
 	d := Delivery{Message: Message{Topic: m.Topic, Key: m.Key, Body: m.Body}, ID: m.ID, Attempt: m.Attempts + 1}
+	if m.Held != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = lifecycle.EndWith(ctx, m.Held)
+		defer cancel()
+	}
 	err := errors.New("the delivery called runtime.Goexit")
 	defer func() {
 		if p := recover(); p != nil {
 			err = fmt.Errorf("the delivery panicked: %v", p)
 		}
-		a := attempt{DeliveryResult: driver.DeliveryResult{Number: m.Number, Attempts: m.Attempts, Err: err}, release: release}
+		a := attempt{DeliveryResult: driver.DeliveryResult{Number: m.Number, ID: m.ID, Attempts: m.Attempts, Err: err}, release: release}
 		if err != nil {
 			a.cancelled = ctx.Err() != nil
 			a.Park = d.Attempt >= r.MaxAttempts || onceward.StateOf(err) == onceward.StateFailed
@@ -201,7 +216,9 @@ func (r *relay) collect(a attempt) {
 	for {
 		r.running--
 		r.releases = append(r.releases, a.release)
-		if !a.cancelled {
+		if a.cancelled {
+			r.leave(a.Number)
+		} else {
 			r.results = append(r.results, a.DeliveryResult)
 		}
 		select {
@@ -241,8 +258,13 @@ func (r *relay) store(ctx context.Context, results []driver.DeliveryResult) erro
 		return err
 	}
 	for _, result := range results {
-		delete(r.lanes, r.busy[result.Number])
-		delete(r.busy, result.Number)
+		r.leave(result.Number)
 	}
 	return nil
+}
+
+// leave ends the busy spell of a message's lane.
+func (r *relay) leave(number uint64) {
+	delete(r.lanes, r.busy[number])
+	delete(r.busy, number)
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/message"
 	"github.com/onceward/onceward/internal/redact"
 )
 
@@ -43,24 +44,25 @@ func (s *Store) Attach() (<-chan struct{}, error) {
 // Detach implements driver.Outbox.
 func (s *Store) Detach() { s.outbox.attached.Store(false) }
 
+// Origin implements driver.Outbox.
+func (s *Store) Origin() string { return s.Path() }
+
 func messageDamage(number uint64, err error) error {
 	return layout.AsDamage(err, "outbox message %d", number)
 }
 
-func (s *Store) outboxFailed(ctx context.Context, work string, err error) {
-	if ctx.Err() == nil && s.faults.IsNew(work+err.Error(), s.Now()) {
-		s.config.Logger.Error("onceward: background work failed", "work", work, "error", err.Error())
-	}
+func (s *Store) outboxLog() message.Log {
+	return message.Log{Logger: s.config.Logger, Faults: &s.faults, Now: s.Now()}
 }
 
 // exportMessage decrypts a message, and reports it if that shows damage.
-func (s *Store) exportMessage(c driver.Cipher, m *layout.Message, st layout.DeliveryState, first bool) driver.Message {
+func (s *Store) exportMessage(c driver.Cipher, m *layout.Message, st layout.DeliveryState, first uint64) driver.Message {
 	epoch := s.Epoch()
 	out := driver.Message{
-		Number: m.Number, ID: m.PublicID(), Topic: m.Lane.Scope, Key: m.Lane.Key, Trace: m.Trace, Body: bytes.Clone(m.Body),
+		Number: m.Number, First: first, ID: m.PublicID(), Topic: m.Lane.Scope, Key: m.Lane.Key, Trace: m.Trace, Body: bytes.Clone(m.Body),
 		CreatedAt: epoch.Add(time.Duration(m.Created)), Attempts: int(st.Attempts), Parked: st.Parked, Error: st.Failure,
 	}
-	if first && !st.Parked {
+	if first == m.Number && !st.Parked {
 		out.NextAttempt = epoch.Add(time.Duration(st.Due))
 	}
 	out = out.Decrypt(c)
@@ -106,7 +108,7 @@ func (s *Store) Messages(_ context.Context, from uint64) (page []driver.Message,
 			if err != nil {
 				page = append(page, s.damagedMessage(m.Number, err))
 			} else {
-				page = append(page, s.exportMessage(c, &m, st, first == m.Number))
+				page = append(page, s.exportMessage(c, &m, st, first))
 			}
 		}
 		return nil
@@ -152,15 +154,53 @@ func (s *Store) Drop(ctx context.Context, numbers []uint64, entry *driver.AuditE
 	found, err := s.editMessages(ctx, entry, len(numbers), func(i int) uint64 { return numbers[i] }, func(_ int, o *layout.Outbox, m *layout.Message, _ layout.DeliveryState) error {
 		return o.Remove(m)
 	})
-	if found > 0 {
-		s.config.Logger.Warn("onceward: outbox messages were dropped undelivered", "messages", found)
-	}
+	s.outboxLog().Dropped(found)
 	return found, err
+}
+
+// Import implements driver.Outbox.
+func (s *Store) Import(ctx context.Context, batch driver.MessageBatch) error {
+	if err := errors.Join(message.CheckAll(batch.Messages), s.Admit(true)); err != nil {
+		return err
+	}
+	return s.Update(ctx, driver.ID{}, false, func(tx *Tx) error {
+		if batch.Setting != "" {
+			if err := tx.view.AddSetting(batch.Setting, batch.Value); err != nil {
+				return err
+			}
+		}
+		for _, m := range batch.States {
+			o := tx.view.Outbox()
+			stored, _, err := o.Get(m.Number)
+			if err == nil {
+				st := s.deliveryState(&m)
+				st.Failure = driver.EncryptDeliveryError(tx.cipher, stored.PublicID(), st.Failure)
+				err = o.Set(&stored, st)
+			}
+			if err != nil && !errors.Is(err, layout.ErrNoMessage) {
+				return messageDamage(m.Number, err)
+			}
+			tx.enqueued = true
+		}
+		for _, m := range batch.Messages {
+			id, _ := message.ParseID(m.ID)
+			stored := layout.Message{Created: driver.Time(m.CreatedAt.Sub(s.Epoch())), ID: id, Lane: driver.ID{Scope: m.Topic, Key: m.Key}, Trace: m.Trace, Body: m.Body}
+			if err := tx.addMessage(&stored, s.deliveryState(&m)); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+func (s *Store) deliveryState(m *driver.Message) layout.DeliveryState {
+	// The order of delivery is by unsigned time, and a copied message can be older than its store.
+	return layout.DeliveryState{Due: max(message.Due(m, s.Epoch(), s.Now()), 0), Attempts: uint32(m.Attempts), Parked: m.Parked, Failure: m.Error}
 }
 
 // Record implements driver.Outbox.
 func (s *Store) Record(ctx context.Context, results []driver.DeliveryResult) error {
-	var parked, delayed [][]any
+	var failed []driver.Message
 	_, err := s.editMessages(ctx, nil, len(results), func(i int) uint64 { return results[i].Number }, func(i int, o *layout.Outbox, m *layout.Message, st layout.DeliveryState) error {
 		r := results[i]
 		if r.Err == nil {
@@ -176,24 +216,14 @@ func (s *Store) Record(ctx context.Context, results []driver.DeliveryResult) err
 		if c.Encrypts() {
 			failure = redact.Withheld
 		}
-		attrs := []any{"id", m.PublicID(), "topic", m.Lane.Scope, "key", m.Lane.Key, "attempts", st.Attempts, "error", failure}
-		if r.Park {
-			parked = append(parked, attrs)
-		} else {
-			delayed = append(delayed, attrs)
-		}
+		failed = append(failed, driver.Message{ID: m.PublicID(), Topic: m.Lane.Scope, Key: m.Lane.Key, Attempts: int(st.Attempts), Parked: st.Parked, Error: failure})
 		return o.Set(m, st)
 	})
 	if err != nil {
-		s.outboxFailed(ctx, "recording deliveries", err)
+		s.outboxLog().StoreFailed(ctx, "recording deliveries", err)
 		return err
 	}
-	if len(delayed) > 0 && s.faults.IsNew("a delivery failed", s.Now()) {
-		s.config.Logger.Warn("onceward: an outbox delivery failed, and will be tried again; `onceward outbox list` shows any others", delayed[0]...)
-	}
-	for _, attrs := range parked {
-		s.config.Logger.Error("onceward: an outbox message is parked, and holds up its key until it is retried or dropped", attrs...)
-	}
+	s.outboxLog().DeliveriesFailed(failed)
 	return nil
 }
 
@@ -222,7 +252,7 @@ func (s *Store) Due(ctx context.Context, limit int, busy func(topic, key string)
 				next = at.Sub(now)
 				break
 			} else if !busy(m.Lane.Scope, m.Lane.Key) {
-				if out := s.exportMessage(c, &m, st, true); out.Damage == nil {
+				if out := s.exportMessage(c, &m, st, number); out.Damage == nil {
 					due = append(due, out)
 				}
 			}
@@ -230,7 +260,7 @@ func (s *Store) Due(ctx context.Context, limit int, busy func(topic, key string)
 		return nil
 	})
 	if err != nil && !errors.Is(err, driver.ErrClosed) {
-		s.outboxFailed(ctx, "reading the outbox", err)
+		s.outboxLog().StoreFailed(ctx, "reading the outbox", err)
 	}
 	return due, next, err
 }
@@ -242,7 +272,7 @@ func (s *Store) CountMessages(context.Context) (counts driver.MessageCounts, err
 		if err != nil {
 			s.config.Records.ReportDamage(err)
 		}
-		counts.Messages, counts.Parked = stored.Messages, stored.Parked
+		counts.Messages, counts.Parked, counts.Unused = stored.Messages, stored.Parked, err == nil && stored.Last == 0
 		for e := range view.Outbox().Messages.From(nil) {
 			if m, err := layout.UnpackMessage(e.Key, e.Payload); err == nil {
 				counts.Oldest = s.Now().Sub(m.Created)

@@ -327,8 +327,8 @@ func (s *Store) Admit(newKey bool) error {
 
 // Setting implements driver.Driver.
 func (s *Store) Setting(_ context.Context, name string) (value string, err error) {
-	err = s.db.View(func(tx *bbolt.Tx) (err error) {
-		value, err = layout.ReadSetting(tx, name)
+	err = s.withView(nil, func(view *layout.View) (err error) {
+		value, err = view.ReadSetting(name)
 		return err
 	})
 	return value, err

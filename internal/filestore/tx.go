@@ -375,10 +375,18 @@ func (tx *Tx) Discard() { tx.view.Discard() }
 // Enqueue puts a message last in its lane, and returns its ID.
 func (tx *Tx) Enqueue(topic, key, trace string, body []byte) (string, error) {
 	m := layout.Message{Created: tx.store.Now(), ID: uuid.New(), Lane: driver.ID{Scope: topic, Key: key}, Trace: trace, Body: body}
-	m.Encrypt(tx.cipher, &layout.DeliveryState{})
-	if err := tx.view.Outbox().Add(&m); err != nil {
-		return "", layout.AsDamage(err, "the outbox, at topic %q and key %q", topic, key)
+	if err := tx.addMessage(&m, layout.DeliveryState{Due: m.Created}); err != nil {
+		return "", err
+	}
+	return m.PublicID(), nil
+}
+
+// addMessage is the one way in which a message enters the outbox.
+func (tx *Tx) addMessage(m *layout.Message, st layout.DeliveryState) error {
+	m.Encrypt(tx.cipher, &st)
+	if err := tx.view.Outbox().Add(m, st); err != nil {
+		return layout.AsDamage(err, "the outbox, at topic %q and key %q", m.Lane.Scope, m.Lane.Key)
 	}
 	tx.enqueued = true
-	return m.PublicID(), nil
+	return nil
 }

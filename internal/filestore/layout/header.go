@@ -138,14 +138,23 @@ func WriteJumps(tx *bbolt.Tx, jumps []clock.Jump) error {
 func settingKey(name string) []byte { return []byte("setting:" + name) }
 
 // ReadSetting returns "" if the name has no value.
-func ReadSetting(tx *bbolt.Tx, name string) (string, error) {
+func (v *View) ReadSetting(name string) (string, error) {
 	key := settingKey(name)
-	value := tx.Bucket(HeaderBucket).Get(key)
+	value, _, _ := v.Get(SpaceHeader, key) // the header is no chain, so there is no error
 	body, ok := Unseal(key, value)
 	if value != nil && !ok {
 		return "", driver.Damaged(driver.ID{}, fmt.Sprintf("the setting %q fails its checksum", name))
 	}
 	return string(body), nil
+}
+
+// AddSetting gives a name its first value, and fails with driver.ErrConflict if it has one.
+func (v *View) AddSetting(name, value string) error {
+	key := settingKey(name)
+	if _, found, _ := v.Get(SpaceHeader, key); found { // the header is no chain, so there is no error
+		return driver.ErrConflict
+	}
+	return viewed{v, SpaceHeader}.Put(key, sealed(key, []byte(value)))
 }
 
 // WriteSetting gives a name its value.

@@ -6,7 +6,7 @@ package layout
 //   - Each message has one entry in messages/, which only a rekey changes, and one in lanes/.
 //   - ready/ has the first message of each lane, unless that is parked, and no other.
 //     So the relay finds its work without reading the backlog.
-//   - Only a lane's first message has attempts, or is parked.
+//   - Only a lane's first message has attempts, or is parked, unless another was imported so.
 
 import (
 	"bytes"
@@ -230,7 +230,7 @@ func (o *Outbox) Set(m *Message, st DeliveryState) error {
 }
 
 // Add gives m its number, and puts it last in its lane.
-func (o *Outbox) Add(m *Message) error {
+func (o *Outbox) Add(m *Message, st DeliveryState) error {
 	err := o.Count(func(t *OutboxCounts) {
 		t.Last++
 		t.Messages++
@@ -239,7 +239,7 @@ func (o *Outbox) Add(m *Message) error {
 	if err != nil {
 		return err
 	}
-	return o.Put(m, DeliveryState{Due: m.Created})
+	return o.Put(m, st)
 }
 
 // Put stores a message that has its number, and does not count it.
