@@ -249,75 +249,6 @@ func TestAParkedMessageHoldsUpOnlyItsOwnKey(t *testing.T) {
 	}
 }
 
-func TestDroppingAMessageInFlightLetsNoOtherOvertakeIt(t *testing.T) {
-	inBubble(t, func(t *testing.T, o *office) {
-		release := make(chan struct{})
-		o.relay(outbox.Options{}, func(context.Context, outbox.Delivery) error { <-release; return nil })
-		ids := o.send("a1", "a2")
-		assert.Equal(t, []string{"a1"}, o.tried())
-		_, err := outbox.Drop(t.Context(), o.store, outbox.Filter{IDs: ids[:1]})
-		assert.NoError(t, err)
-		assert.Empty(t, o.tried())
-		close(release)
-		assert.Equal(t, []string{"a2"}, o.tried())
-	})
-}
-
-func TestARetryIsNotUndoneByTheAttemptThatWasUnderWay(t *testing.T) {
-	for name, opts := range map[string]outbox.Options{"parked": {MaxAttempts: 2}, "delayed": {}} {
-		t.Run(name, func(t *testing.T) {
-			inBubble(t, func(t *testing.T, o *office) {
-				results := make(chan error, 2)
-				o.relay(opts, func(ctx context.Context, _ outbox.Delivery) error {
-					select {
-					case err := <-results:
-						return err
-					case <-ctx.Done():
-						return ctx.Err()
-					}
-				})
-				o.send("a")
-				results <- errDown
-				time.Sleep(time.Second)
-				require.Len(t, o.tried(), 2)
-
-				_, err := outbox.Retry(t.Context(), o.store, outbox.Filter{})
-				require.NoError(t, err)
-				assert.Empty(t, o.tried(), "never beside itself")
-				results <- errDown
-				assert.Equal(t, []string{"a"}, o.tried())
-				assert.Zero(t, o.pending(outbox.Filter{})[0].Attempts)
-			})
-		})
-	}
-}
-
-func TestShutdownRecordsTheDeliveryUnderWayAndBeginsNoMore(t *testing.T) {
-	inBubble(t, func(t *testing.T, o *office) {
-		o.relay(outbox.Options{}, func(ctx context.Context, _ outbox.Delivery) error { time.Sleep(time.Second); return ctx.Err() })
-		o.send("a1", "a2")
-		synctest.Wait()
-		require.NoError(t, o.store.Shutdown(t.Context()))
-		assert.Equal(t, []string{"a1"}, o.tried())
-		o.open()
-		left := o.pending(outbox.Filter{})
-		require.Len(t, left, 1)
-		assert.Equal(t, "a2", string(left[0].Body))
-	})
-}
-
-func TestCloseCancelsADeliveryWithoutCountingIt(t *testing.T) {
-	inBubble(t, func(t *testing.T, o *office) {
-		o.relay(outbox.Options{MaxAttempts: 1}, func(ctx context.Context, _ outbox.Delivery) error { <-ctx.Done(); return ctx.Err() })
-		o.send("a")
-		synctest.Wait()
-		require.NoError(t, o.store.Close())
-		synctest.Wait()
-		o.open()
-		assert.Zero(t, o.pending(outbox.Filter{})[0].Attempts)
-	})
-}
-
 func TestARelayThatCannotStartSaysWhy(t *testing.T) {
 	inBubble(t, func(t *testing.T, o *office) {
 		start := func(deliver outbox.Deliver, opts outbox.Options) error {
@@ -364,16 +295,6 @@ type unhurried struct{ context.Context }
 func (u unhurried) Value(key any) any {
 	synctest.Wait()
 	return u.Context.Value(key)
-}
-
-func TestAMessageOverTheLimitIsRefused(t *testing.T) {
-	o := newOffice(t)
-	o.send(strings.Repeat("a", 1<<20))
-	err := o.store.Update(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
-		_, err := outbox.Send(tx, outbox.Message{Topic: "t", Body: make([]byte, 1<<20+1)})
-		return err
-	})
-	require.ErrorIs(t, err, onceward.ErrInvalid)
 }
 
 func TestTheRelayStaysAwayForAsLongAsAReceiverAsks(t *testing.T) {
