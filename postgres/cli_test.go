@@ -24,7 +24,10 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 	assert.Equal(t, 1, status)
 	assert.Contains(t, out, "has no store")
 
-	put(t, open(t, db), request("k"), onceward.StateUnknown, "a")
+	s := open(t, db)
+	put(t, s, request("k"), onceward.StateUnknown, "a")
+	addNotes(t, s, "a1!", "a2")
+	relayAll(t, s)
 	status, out = command("reconcile", "--db", db)
 	assert.Equal(t, 1, status, "it had nobody to ask")
 	assert.Contains(t, out, "1 not asked about")
@@ -33,6 +36,10 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 	for _, step := range [][2]string{
 		{"stats --json", `"unknown":1`},
 		{"scopes", "acme"},
+		{"outbox list --parked", "refused"},
+		{"stats --json", `"outbox_parked":1`},
+		{"outbox retry --parked", "1 message"},
+		{"outbox drop --topic t --yes", "2 messages"},
 		{"inspect k", "resolve"},
 		{"resolve --scope acme k --as completed --status 204 --reason asked", "completed"},
 		{"list --state completed --json", `"key":"k"`},
@@ -47,7 +54,7 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 		assert.Contains(t, out, step[1])
 		assert.NotContains(t, out, "://")
 	}
-	for _, name := range []string{"compact", "backup " + filepath.Join(t.TempDir(), "copy.db"), "outbox list"} {
+	for _, name := range []string{"compact", "backup " + filepath.Join(t.TempDir(), "copy.db")} {
 		status, out := command(append(strings.Fields(name), "--db", db)...)
 		assert.NotZero(t, status, name)
 		assert.Contains(t, out, "SQL", name)

@@ -202,5 +202,5 @@ func TestCopySaysWhatItLeavesBehind(t *testing.T) {
 		return errors.Join(sendErr, tx.Data().Put([]byte("order"), []byte("tea")), tx.Take(email, "order"))
 	}))
 	require.NoError(t, s.Close())
-	copies(t, from, newFile(t), 0, "Left behind in the source: application data, unique constraints, 1 undelivered outbox message.")
+	copies(t, from, newFile(t), 0, "Left behind in the source: application data, unique constraints. ")
 }

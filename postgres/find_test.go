@@ -93,7 +93,7 @@ func TestTheConsoleWorksOnADatabase(t *testing.T) {
 
 	assert.Contains(t, visit(http.MethodGet, start, nil), "1 record needs you")
 	assert.Contains(t, visit(http.MethodGet, folder+"records?q=paid", nil), "with this key")
-	assert.Contains(t, visit(http.MethodGet, folder+"outbox", nil), "has no outbox")
+	assert.Contains(t, visit(http.MethodGet, folder+"outbox", nil), "No messages match")
 	record := folder + "record?scope=acme&key=unclear"
 	revision := regexp.MustCompile(`name="revision" value="(\d+)"`).FindStringSubmatch(visit(http.MethodGet, record, nil))[1]
 	verdict := url.Values{"do": {"confirm"}, "as": {"retryable"}, "reason": {"never sent"}, "revision": {revision}}

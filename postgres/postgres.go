@@ -104,6 +104,7 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 		b.sessionsMayBeReset = hasHooksBetweenUses(pool.Config())
 		b.receipts.writer = newID()
 		b.locks.held = map[int64]struct{}{}
+		b.outbox.records, b.outbox.changed = config.Records, make(chan struct{}, 1)
 		if err := b.start(ctx); err != nil {
 			return nil, errors.Join(fmt.Errorf("opening the store in PostgreSQL: %w", err), b.Close())
 		}
@@ -142,6 +143,7 @@ type backend struct {
 	receipts receipts
 	leases   leases
 	locks    locks
+	outbox   outboxState
 }
 
 var _ interface {
@@ -156,6 +158,15 @@ var _ interface {
 type ownDriver interface{ unwrap() *backend }
 
 func (b *backend) unwrap() *backend { return b }
+
+// backendOf returns a store's driver, or why this package cannot work with the store.
+func backendOf(s *onceward.Store) (*backend, error) {
+	own, ok := s.Driver().(ownDriver)
+	if !ok {
+		return nil, cmp.Or(s.Require(onceward.PostgresTransactions), fmt.Errorf("onceward: the store is not from postgres.Open: %w", errors.ErrUnsupported))
+	}
+	return own.unwrap(), nil
+}
 
 // Downtime is always zero, because the server's clock is the store's.
 func (*backend) Downtime(driver.Time) driver.Downtime { return driver.Downtime{} }

@@ -71,3 +71,46 @@ CREATE TABLE onceward.audit (
     id       bytea   PRIMARY KEY CHECK (length(id) = 16),
     data     bytea   NOT NULL
 );
+
+-- The outbox: messages that are not delivered yet. number gives their order, and created and due
+-- are in store time. queued means that the topic and key have a row in lanes.
+CREATE TABLE onceward.messages (
+    number   bigint  GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    created  bigint  NOT NULL,
+    due      bigint  NOT NULL,
+    attempts integer NOT NULL,
+    checksum integer NOT NULL,
+    parked   boolean NOT NULL,
+    queued   boolean NOT NULL DEFAULT false,
+    id       text    NOT NULL,
+    topic    bytea   NOT NULL,
+    key      bytea   NOT NULL,
+    trace    bytea   NOT NULL,
+    error    bytea   NOT NULL,
+    body     bytea   NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.02);
+CREATE INDEX messages_by_lane ON onceward.messages (topic, key, number);
+CREATE INDEX messages_unqueued ON onceward.messages (number) WHERE NOT queued;
+
+-- A message gets its final number as its transaction commits.
+CREATE FUNCTION onceward.number_message() RETURNS trigger LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_tidscan = on AS $$ BEGIN
+    EXECUTE pg_catalog.format('UPDATE %s SET number = DEFAULT WHERE ctid = $1', TG_RELID::regclass) USING NEW.ctid;
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER number_at_commit AFTER INSERT ON onceward.messages
+    DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION onceward.number_message();
+
+-- A row for each topic and key that has messages. head is the number of the next to deliver, and due
+-- is when, or null until both are looked up again. lease and claim say which relay is delivering it.
+CREATE TABLE onceward.lanes (
+    head  bigint NOT NULL,
+    due   bigint,
+    lease bigint,
+    claim bigint,
+    topic bytea  NOT NULL,
+    key   bytea  NOT NULL,
+    PRIMARY KEY (topic, key)
+) WITH (autovacuum_vacuum_scale_factor = 0.02);
+CREATE INDEX lanes_free ON onceward.lanes (due, head) WHERE lease IS NULL;
+CREATE INDEX lanes_held ON onceward.lanes (lease) WHERE lease IS NOT NULL;

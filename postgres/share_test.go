@@ -16,7 +16,6 @@ import (
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/oncehttp"
-	"github.com/onceward/onceward/outbox"
 )
 
 func TestOneCallerOnAnyReplicaWinsAKeyAndTheOthersWakeWithItsValue(t *testing.T) {
@@ -167,9 +166,8 @@ func TestWhatOnlyAFileOffersIsRefusedClearly(t *testing.T) {
 	never := func(context.Context, *onceward.Tx) (int, error) { panic("the work ran") }
 	_, _, doTx := onceward.DoTx(d.ctx, a.Store, request("k"), never)
 	_, completeTx := onceward.CompleteTx(d.ctx, d.reserve(a, request("held")), never)
-	_, drop := outbox.Drop(d.ctx, a.Store, outbox.Filter{})
 	_, route := oncehttp.Middleware(a.Store, oncehttp.Options{Scope: oncehttp.SharedScope, Transactional: true})
-	for _, err := range []error{doTx, completeTx, drop, route, a.Update(d.ctx, nil), a.View(d.ctx, nil)} {
+	for _, err := range []error{a.Require(onceward.FileTransactions), doTx, completeTx, route, a.Update(d.ctx, nil), a.View(d.ctx, nil)} {
 		d.ErrorIs(err, errors.ErrUnsupported)
 		d.ErrorContains(err, "postgres.DoTx")
 	}

@@ -38,6 +38,8 @@ const byKey = `SET LOCAL enable_seqscan = off`
 type statement struct {
 	sql  string
 	args []any
+	// before are run first, in the same transaction. Each has its own snapshot.
+	before []statement
 	// under, if set, takes the place of settings.
 	under string
 	// selfContained means that the statement evaluates durable itself whenever it writes, and goes
@@ -70,17 +72,16 @@ func (b *backend) send(ctx context.Context, pool *pgxpool.Pool, st statement) er
 		return unsentError{err}
 	}
 	defer conn.Release()
-	run := runInTransaction
+	run := b.runInTransaction
 	if st.selfContained {
 		configured, err := b.configureSession(ctx, conn.Conn().PgConn())
 		if err != nil {
 			return unsentError{err}
 		}
 		if configured {
-			run = runAlone
+			run = b.runAlone
 		}
 	}
-	st.sql = b.schema.qualify(st.sql)
 	err = run(ctx, conn.Conn(), st)
 	switch code := abortCode(err); {
 	case takeCancelledWait(conn.Conn().PgConn()):
@@ -96,20 +97,26 @@ func (b *backend) send(ctx context.Context, pool *pgxpool.Pool, st statement) er
 // idle is the status of a connection that is in no transaction.
 const idle = 'I'
 
-func runInTransaction(ctx context.Context, conn *pgx.Conn, st statement) error {
+func (b *backend) runInTransaction(ctx context.Context, conn *pgx.Conn, st statement) error {
 	var batch pgx.Batch
 	batch.Queue(`BEGIN ISOLATION LEVEL READ COMMITTED`)
 	batch.Queue(cmp.Or(st.under, settings))
-	if query := batch.Queue(st.sql, st.args...); st.rows != nil {
-		query.Query(st.rows)
+	queue := func(st statement) {
+		if query := batch.Queue(b.schema.qualify(st.sql), st.args...); st.rows != nil {
+			query.Query(st.rows)
+		}
 	}
+	for _, earlier := range st.before {
+		queue(earlier)
+	}
+	queue(st)
 	batch.Queue(`COMMIT`)
 	return conn.SendBatch(ctx, &batch).Close()
 }
 
 // runAlone leaves the transaction to the server, which commits it after it has sent the rows.
-func runAlone(ctx context.Context, conn *pgx.Conn, st statement) error {
-	rows, err := conn.Query(ctx, st.sql, st.args...)
+func (b *backend) runAlone(ctx context.Context, conn *pgx.Conn, st statement) error {
+	rows, err := conn.Query(ctx, b.schema.qualify(st.sql), st.args...)
 	if err != nil {
 		return err
 	}
@@ -153,6 +160,7 @@ func withRemedy(err error) error {
 
 // The SQLSTATE codes that the store tells apart.
 const (
+	uniqueViolation    = "23505"
 	readOnlyServer     = "25006"
 	undefinedStatement = "26000"
 	deadlock           = "40P01"

@@ -20,11 +20,10 @@ import (
 // a crash does; an error wrapped by [onceward.Final] fails it for good. Work that also
 // acts elsewhere must call [onceward.Claim.MarkNoReturn] first.
 func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, work func(context.Context, pgx.Tx, *onceward.Claim) (T, error)) (v T, replayed bool, err error) {
-	own, ok := s.Driver().(ownDriver)
-	if !ok {
-		return v, false, fmt.Errorf("onceward: postgres.DoTx needs a store from postgres.Open; for a file, use onceward.DoTx: %w", errors.ErrUnsupported)
+	b, err := backendOf(s)
+	if err != nil {
+		return v, false, err
 	}
-	b := own.unwrap()
 	req.MarksNoReturn = true
 	return onceward.Do(ctx, s, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
 		tx, err := b.pool.Begin(ctx)

@@ -12,11 +12,48 @@ CREATE TABLE onceward.audit (
     id       bytea   PRIMARY KEY CHECK (length(id) = 16),
     data     bytea   NOT NULL
 );
+CREATE TABLE onceward.messages (
+    number   bigint  GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    created  bigint  NOT NULL,
+    due      bigint  NOT NULL,
+    attempts integer NOT NULL,
+    checksum integer NOT NULL,
+    parked   boolean NOT NULL,
+    queued   boolean NOT NULL DEFAULT false,
+    id       text    NOT NULL,
+    topic    bytea   NOT NULL,
+    key      bytea   NOT NULL,
+    trace    bytea   NOT NULL,
+    error    bytea   NOT NULL,
+    body     bytea   NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.02);
+CREATE INDEX messages_by_lane ON onceward.messages (topic, key, number);
+CREATE INDEX messages_unqueued ON onceward.messages (number) WHERE NOT queued;
+CREATE FUNCTION onceward.number_message() RETURNS trigger LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_tidscan = on AS $$ BEGIN
+    EXECUTE pg_catalog.format('UPDATE %s SET number = DEFAULT WHERE ctid = $1', TG_RELID::regclass) USING NEW.ctid;
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER number_at_commit AFTER INSERT ON onceward.messages
+    DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION onceward.number_message();
+CREATE TABLE onceward.lanes (
+    head  bigint NOT NULL,
+    due   bigint,
+    lease bigint,
+    claim bigint,
+    topic bytea  NOT NULL,
+    key   bytea  NOT NULL,
+    PRIMARY KEY (topic, key)
+) WITH (autovacuum_vacuum_scale_factor = 0.02);
+CREATE INDEX lanes_free ON onceward.lanes (due, head) WHERE lease IS NULL;
+CREATE INDEX lanes_held ON onceward.lanes (lease) WHERE lease IS NOT NULL;
 -- Each role gets the rights on the new tables that it has on the records.
 DO $$ DECLARE granted record; BEGIN
     FOR granted IN
         SELECT privilege_type, new_table, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
         FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))), unnest(ARRAY[
+            'onceward.messages',
+            'onceward.lanes',
             'onceward.settings',
             'onceward.audit'
         ]::regclass[]) new_table
