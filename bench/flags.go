@@ -39,7 +39,7 @@ func parseFlags(args []string, stderr io.Writer) (cfg config, err error) {
 	flags.IntVar(&cfg.rate, "rate", 0, "pairs a second to offer in the paced cases (default half of Redis's top rate)")
 	flags.DurationVar(&cfg.duration, "duration", 0, "how long the main case is measured; the others take a share of it (default 30s, or 12s with -quick)")
 	flags.StringVar(&cfg.dir, "dir", os.TempDir(), "a folder on the disk to measure")
-	flags.StringVar(&cfg.docs, "docs", "", "the repository's docs folder, to rewrite "+pagePath+", its plot and "+tablesPath)
+	flags.StringVar(&cfg.docs, "docs", "", "the repository's docs folder, to rewrite the figures in "+readmePath+", "+pagePath+" and "+tablesPath+"; it adds every form of Onceward to the default stores")
 	flags.StringVar(&cfg.profiles, "cpuprofile", "", "a folder for a CPU profile of the measured part of each of Onceward's cases")
 	if err := flags.Parse(args); err != nil {
 		return cfg, err
@@ -48,7 +48,7 @@ func parseFlags(args []string, stderr io.Writer) (cfg config, err error) {
 		return cfg, fmt.Errorf("unexpected argument %q: lists are separated by commas", flags.Arg(0))
 	}
 	cfg.stores, err = choose(*storeList, contenders, contenderName, func(c contender) bool {
-		return c.main || c.baseline != nil || !c.extra && !*quick
+		return c.main || c.baseline != nil || !c.extra && !*quick || c.ours && cfg.docs != ""
 	})
 	if err != nil {
 		return cfg, fmt.Errorf("-stores: %w", err)

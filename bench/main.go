@@ -45,7 +45,7 @@ func command(ctx context.Context, args []string, stdout, stderr io.Writer) error
 	}
 	if cfg.docs != "" {
 		// A page that cannot take the results is better found before the run than after it.
-		if _, _, err := readPage(cfg.docs); err != nil {
+		if _, _, err := readPages(cfg.docs); err != nil {
 			return err
 		}
 	}
@@ -55,7 +55,7 @@ func command(ctx context.Context, args []string, stdout, stderr io.Writer) error
 		}
 	}
 	r, runErr := run(ctx, cfg, stderr)
-	_, err = fmt.Fprintf(stdout, "%s\n%s", r.tables(), r.overview())
+	_, err = fmt.Fprint(stdout, r.tables(), "\n## Summary\n", r.overview(), r.judgement())
 	if err := errors.Join(runErr, err); err != nil || cfg.docs == "" {
 		return err
 	}

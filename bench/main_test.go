@@ -65,16 +65,20 @@ func TestShortPassMeasuresEveryGoalAndWritesTheDocs(t *testing.T) {
 	root := t.TempDir()
 	r.docs = filepath.Join(root, "docs")
 	require.NoError(t, errors.Join(os.Mkdir(r.docs, 0o700), os.Mkdir(filepath.Join(root, "bench"), 0o700)))
-	require.NoError(t, os.WriteFile(filepath.Join(root, pagePath), []byte("above\n"+beginMarker+"\nstale\n"+endMarker+"\nbelow\n"), 0o600))
+	for _, path := range []string{pagePath, readmePath} {
+		require.NoError(t, os.WriteFile(filepath.Join(root, path), []byte("above\n"+beginMarker+"\nstale\n"+endMarker+"\nbelow\n"), 0o600))
+	}
 	require.NoError(t, r.writeDocs())
 	read := func(path string) string {
 		text, err := os.ReadFile(filepath.Join(root, path))
 		require.NoError(t, err)
 		return string(text)
 	}
-	require.Regexp(t, `(?s)^above\n`+beginMarker+`.*\| Pebble, synced \|.*\| Goal \|.*`+endMarker+`\nbelow\n$`, read(pagePath))
-	require.NotContains(t, read(pagePath), "stale")
-	require.Contains(t, read(tablesPath), "(`mass`)")
+	require.Regexp(t, `(?s)^above\n`+beginMarker+`.*\| Pebble, synced \|.*`+endMarker+`\nbelow\n$`, read(pagePath))
+	require.Equal(t, 1, strings.Count(read(pagePath), "|---|"), "the page has one table")
+	require.Regexp(t, `(?s)^above\n`+beginMarker+`.* times the rate of Redis\.\n`+endMarker+`\nbelow\n$`, read(readmePath))
+	require.NotContains(t, read(pagePath)+read(readmePath), "stale")
+	require.Regexp(t, "(?s)\\| Goal \\|.*\\(`mass`\\)", read(tablesPath))
 	var chart struct {
 		Text []string `xml:"text"`
 	}
@@ -113,8 +117,8 @@ func TestAnInterruptedRunLeavesNothingBehind(t *testing.T) {
 	require.Empty(t, left)
 }
 
-func TestTheRealPageHasItsMarkers(t *testing.T) {
-	_, _, err := readPage("../docs")
+func TestTheRealPagesHaveTheirMarkers(t *testing.T) {
+	_, _, err := readPages("../docs")
 	require.NoError(t, err)
 }
 

@@ -11,8 +11,8 @@ import (
 	"time"
 )
 
-// overview is the page's part of the report: one table, the goals, and the peers that win.
-func (r *results) overview() string {
+// conditions says on what, and at what sizes, the run was made.
+func (r *results) conditions() string {
 	var b strings.Builder
 	fmt.Fprintf(&b, "%s The stores hold %s records", r.machine(), commas(float64(r.records)))
 	if _, ok := r.samples[ours(caseLarge)]; ok {
@@ -23,22 +23,28 @@ func (r *results) overview() string {
 		fmt.Fprintf(&b, " The offered rate is %s pairs a second.", commas(r.offered()))
 	}
 	b.WriteString("\n")
+	if r.skipped != "" {
+		fmt.Fprintf(&b, "\n%s\n", r.skipped)
+	}
+	return b.String()
+}
 
+// unsteadyMark follows a figure of a store that was not in a steady state.
+const unsteadyMark = "†"
+
+// overview is the manual's part of the report: one table, and the conditions of the run.
+func (r *results) overview() string {
 	pairs := func(s sample) string { return commas(s.Rate) }
-	written := func(s sample) string { return decimal(writtenKiB(s)) }
 	columns := []struct {
 		title, benchCase string
 		show             func(sample) string
 	}{
 		{"Pairs a second, 64 callers", caseSteady, pairs},
-		{"Live records", caseSteady, func(s sample) string { return commas(float64(s.LiveBefore+s.LiveAfter) / 2) }},
-		{"Expired / removed for each written", caseSteady, sample.turnover},
-		{"KiB written a pair", caseSteady, written},
-		{"Pairs a second, one caller", caseOne, pairs},
-		{"KiB written a pair", caseOne, written},
+		{"One caller", caseOne, pairs},
+		{"64 callers, 2 ms flush", caseSlow, pairs},
 		{"p99 / worst at the offered rate, ms", casePaced, func(s sample) string { return decimal(p99(s)) + " / " + decimal(worst(s)) }},
 		{"Replays a second", caseReplays, pairs},
-		{"Pairs a second, 64 callers, 2 ms flush", caseSlow, pairs},
+		{"KiB written a pair, 64 callers", caseSteady, func(s sample) string { return decimal(writtenKiB(s)) }},
 	}
 	header := []string{""}
 	for _, column := range columns {
@@ -48,18 +54,29 @@ func (r *results) overview() string {
 	for _, store := range r.ranked() {
 		row := []string{store.label}
 		for _, column := range columns {
-			text := ""
-			if s, ok := r.samples[cell{store.name, column.benchCase}]; ok {
+			at, text := cell{store.name, column.benchCase}, ""
+			if s, ok := r.samples[at]; ok {
 				text = column.show(s)
+			}
+			if r.unsteady(at) {
+				text += unsteadyMark
 			}
 			row = append(row, text)
 		}
 		rows = append(rows, row)
 	}
+	var b strings.Builder
 	writeTable(&b, header, rows)
-	if r.skipped != "" {
-		fmt.Fprintf(&b, "\n%s\n", r.skipped)
+	if strings.Contains(b.String(), unsteadyMark) {
+		fmt.Fprintf(&b, "\n%s The store was not in a steady state: its expiry or its size was out by more than a quarter.\n", unsteadyMark)
 	}
+	return b.String() + "\n" + r.conditions()
+}
+
+// judgement gives the goals, and the peers that win.
+func (r *results) judgement() string {
+	var b strings.Builder
+	b.WriteString("\n## Goals\n")
 	writeTable(&b, []string{"Goal", "Measured", "Wanted", "Met"}, r.goalRows())
 	if losses := r.losses(); losses != nil {
 		fmt.Fprintf(&b, "\nThe peers that beat Onceward's defaults, and by how much:\n\n- %s\n", strings.Join(losses, "\n- "))

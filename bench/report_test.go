@@ -39,6 +39,16 @@ func TestGoalsAreJudgedAndWinningPeersNamed(t *testing.T) {
 		"p99 at the offered rate: `redis` 3.00×",
 		"Slowest pair at the offered rate: `redis` 3.00×",
 	}, r.losses())
+	require.Equal(t, "With 64 callers and 1,000 live records, Onceward durably records new keys at 2.0 times the rate of Redis.\n", r.headline())
+	require.Contains(t, r.overview(), "| Pebble, synced | 4,000† |")
+	require.Contains(t, r.overview(), "| Onceward | 3,000 |")
+}
+
+func TestARunForTheDocsMeasuresEveryFormOfOnceward(t *testing.T) {
+	cfg, err := parseFlags(strings.Fields("-docs ../docs"), io.Discard)
+	require.NoError(t, err)
+	require.Subset(t, strings.Split(names(cfg.stores, contenderName), ","), []string{ourPostgres, "encrypted"})
+	require.Len(t, cfg.cases, len(cases))
 }
 
 func TestAStoreThatAvoidsTheFlushDelayFailsTheRun(t *testing.T) {
