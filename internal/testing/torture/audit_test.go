@@ -27,8 +27,13 @@ const (
 // and compares it with the ledger. It changes the folder.
 func (l *ledger) audit(dir string, m mode) error {
 	opts := m.options()
-	opts.MustExist = l.opened
+	opts.MustExist, opts.Keys = l.opened, l.keyring.source()
 	path := filepath.Join(dir, storeName)
+	if l.neverPlain {
+		if err := errors.Join(showsNoPlaintext(dir), showsNoPlaintext(filepath.Join(dir, backupFolder))); err != nil {
+			return err
+		}
+	}
 	if l.opened {
 		readOnly := opts
 		readOnly.ReadOnly = true
@@ -41,6 +46,11 @@ func (l *ledger) audit(dir string, m mode) error {
 	})
 	if err != nil {
 		return err
+	}
+	if l.phases[phaseRekey] > 0 {
+		if err := l.finishRekey(path, opts); err != nil {
+			return fmt.Errorf("finishing the rekey: %w", err)
+		}
 	}
 	if err := l.auditBackup(filepath.Join(dir, backupName)); err != nil {
 		return fmt.Errorf("the backup: %w", err)
@@ -254,12 +264,18 @@ func takesWork(s *onceward.Store) error {
 // auditBackup wants a backup to be whole if it has its name, and to hold all that
 // was acknowledged before it began if it was acknowledged itself.
 func (l *ledger) auditBackup(path string) error {
-	if _, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) && l.backedUp == nil {
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) && l.backedUp == nil {
+		return nil
+	}
+	// Most crashes leave the backup that the last one left. What it must hold only grows.
+	if err == nil && l.soundBackup.data != nil && l.soundBackup.finals == len(l.backedUp) && bytes.Equal(data, l.soundBackup.data) {
 		return nil
 	}
 	opts := plain.options()
-	opts.ReadOnly = true
-	return withStore(path, opts, func(s *onceward.Store) error {
+	// A backup keeps the keys that it was taken under.
+	opts.ReadOnly, opts.Keys = true, keyring{1, l.keyring.Newest}.source()
+	err = withStore(path, opts, func(s *onceward.Store) error {
 		for key, final := range l.backedUp {
 			rec, err := l.get(s, final.Key)
 			if err == nil {
@@ -271,4 +287,8 @@ func (l *ledger) auditBackup(path string) error {
 		}
 		return errors.Join(l.allSound(s), check(s))
 	})
+	if err == nil {
+		l.soundBackup.data, l.soundBackup.finals = data, len(l.backedUp)
+	}
+	return err
 }

@@ -4,6 +4,7 @@
 //
 // Plain go test gives a quick run, and ONCEWARD_LONG=1 the long one that
 // scripts/prove uses. ONCEWARD_SEED repeats a run's random choices, though not
-// the scheduler's. If /dev/shm has 1 GiB free, the quick run keeps there the files
-// whose flushes show nothing. A service that is killed or traced runs on the disk.
+// the scheduler's. ONCEWARD_KILLS and ONCEWARD_POWER_CUTS set how many of each the
+// long run makes at least. If /dev/shm has 1 GiB free, it holds small files whose
+// flushes show nothing. A service that is killed or traced runs on the disk.
 package torture

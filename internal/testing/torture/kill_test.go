@@ -23,24 +23,24 @@ const anyMoment = "load"
 
 // Kills are aimed at each phase in turn, and go on until each has really been hit.
 func TestKillsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
-	inBothModes(t, func(t *testing.T, m mode) {
+	inShares(t, 12, kills, func(t *testing.T, m mode, enough int) {
 		rng := random(t)
-		targets := []string{anyMoment, phaseRecover, phaseSweep, phaseOpen, phaseBackup, phaseClose, phaseCompact, phaseStep, phaseResume}
+		targets := []string{anyMoment, phaseRecover, phaseSweep, phaseOpen, phaseBackup, phaseClose, phaseCompact, phaseStep, phaseResume, phaseRekey}
 		if m == journaled {
 			targets = append(targets, phaseCheckpoint)
 		}
 		hits := map[string]int{}
-		hit := func(phase string) bool { return hits[phase] >= scale(1, 25) }
+		hit := func(phase string) bool { return hits[phase] > enough/25 }
 		var v *victim
 		for n := 0; ; n++ {
-			aims, enough := targets, scale(12, 520)
+			aims := targets
 			if hits[anyMoment] >= enough {
 				aims = slices.DeleteFunc(slices.Clone(targets), hit)
 			}
 			if len(aims) == 0 {
 				break
 			}
-			require.Less(t, n, enough+500, "no kill lands in %v", aims)
+			require.Less(t, n, 2*enough+500, "no kill lands in %v", aims)
 			aim := aims[n%len(aims)]
 			if n%17 == 0 {
 				if v != nil {
@@ -48,12 +48,15 @@ func TestKillsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 				}
 				v, aim = &victim{t: t, rng: rng, mode: m, dir: newFolder(t), ledger: newLedger(m)}, phaseOpen // while the file is created
 			}
+			v.ledger.encryptAt(n/17, n%17, 6)
+			if aim == phaseRekey && !v.ledger.keyring.encrypts() {
+				aim = phaseCompact
+			}
 			if killed, phases := v.kill(aim); killed {
 				hits[anyMoment]++
-				m.count("kills", 1)
+				v.ledger.countCrash("kills", phases)
 				for _, phase := range phases {
 					hits[phase]++
-					m.count("kills during "+phase, 1)
 				}
 			}
 		}
@@ -80,7 +83,7 @@ type victim struct {
 func (v *victim) kill(aim string) (killed bool, phases []string) {
 	t, l := v.t, v.ledger
 	p := plan{
-		Dir: v.dir, Mode: v.mode, Seed: v.rng.Uint64(), Keys: len(l.keys), Workers: 12, ChoreEvery: 8, Watch: true,
+		Dir: v.dir, Mode: v.mode, Seed: v.rng.Uint64(), Keys: len(l.keys), Keyring: l.keyring, Workers: 12, ChoreEvery: 8, Watch: true,
 		LoggedExpiry: v.rng.IntN(3) == 0,
 		// A phase takes from microseconds to many milliseconds, depending on the disk.
 		Kill: &ambush{Phase: aim, After: 10 + v.rng.IntN(80), Delay: time.Duration(math.Pow(10, 3.5+3.5*v.rng.Float64()))},
@@ -95,7 +98,7 @@ func (v *victim) kill(aim string) (killed bool, phases []string) {
 	}
 	cmd := exec.CommandContext(t.Context(), os.Args[0])
 	var stderr bytes.Buffer
-	cmd.Env, cmd.Stderr = p.environment(), &stderr
+	cmd.Env, cmd.Stderr = append(p.environment(), "GOGC=1000"), &stderr // a life is too short to need collections
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
@@ -109,7 +112,7 @@ func (v *victim) kill(aim string) (killed bool, phases []string) {
 	require.True(t, watchdog.Stop(), "the child hung")
 	require.Empty(t, stderr.String())
 
-	copied := scratch(t)
+	copied := memoryFolder(t)
 	require.NoError(t, os.CopyFS(copied, os.DirFS(v.dir)))
 	phases = l.phasesOf(copied)
 	require.NoError(t, l.audit(copied, pick(v.rng, modes...)), "after a kill in %v", phases)

@@ -49,6 +49,7 @@ const (
 	phaseBackup  = "backup"
 	phaseCompact = "compact"
 	phaseClose   = "close"
+	phaseRekey   = "rekey"
 	// phaseStep lasts from a step's effect until its outcome is stored, and phaseResume while a resumer works.
 	phaseStep   = "step"
 	phaseResume = "resumer"
@@ -102,6 +103,15 @@ type ledger struct {
 	opened bool
 	// wasFull means that ENOSPC was injected in some life.
 	wasFull bool
+	// keyring has the keys that the store may need. A rekey adds one at its start, and at its end
+	// takes the others away. neverPlain means that all work has been done with keys.
+	keyring    keyring
+	neverPlain bool
+	// soundBackup is the last one that passed its audit, and how many outcomes it had to hold.
+	soundBackup struct {
+		data   []byte
+		finals int
+	}
 	// phases counts those that have begun and not ended.
 	phases map[string]int
 	// backedUp is what the backup must hold, or nil if none is acknowledged.
@@ -169,6 +179,9 @@ func (l *ledger) judge(e event) error {
 		if e.Text == phaseBackup {
 			l.backedUp, l.backingUp = nil, maps.Clone(l.finals)
 		}
+		if e.Text == phaseRekey {
+			l.keyring.Newest++
+		}
 		return nil
 	case end:
 		l.phases[e.Text]--
@@ -177,6 +190,9 @@ func (l *ledger) judge(e event) error {
 		}
 		if e.State == onceward.StateCompleted && e.Text == phaseBackup {
 			l.backedUp = l.backingUp
+		}
+		if e.State == onceward.StateCompleted && e.Text == phaseRekey {
+			l.keyring.Oldest = l.keyring.Newest
 		}
 		l.opened = l.opened || e.State == onceward.StateCompleted && e.Text == phaseOpen
 		return nil

@@ -27,7 +27,8 @@ type machine struct {
 	ledger *ledger
 	// story says how the machine got here, for a failure's message.
 	story []string
-	// cutIn counts the power cuts that were audited in each phase.
+	// cuts counts the power cuts that were audited, and cutIn those in each phase.
+	cuts  int
 	cutIn map[string]int
 
 	// These belong to the life being replayed.
@@ -47,7 +48,7 @@ func newMachine(t *testing.T, rng *rand.Rand, m mode) *machine {
 	// The store may resolve links, and its paths are compared with this one.
 	root, err := filepath.EvalSymlinks(t.TempDir())
 	require.NoError(t, err)
-	return &machine{t: t, rng: rng, mode: m, dir: filepath.Join(root, "live"), image: filepath.Join(scratch(t), "image"), disk: newDisk(), ledger: newLedger(m), cutIn: map[string]int{}}
+	return &machine{t: t, rng: rng, mode: m, dir: filepath.Join(root, "live"), image: filepath.Join(memoryFolder(t), "image"), disk: newDisk(), ledger: newLedger(m), cutIn: map[string]int{}}
 }
 
 // retire frees the machine's files before the test ends.
@@ -57,7 +58,7 @@ func (m *machine) retire() {
 
 // live runs a life on what the disk now shows, and returns its steps for replay.
 func (m *machine) live(p plan, faults ...string) []step {
-	p.Dir, p.Mode, p.Keys = m.dir, m.mode, len(m.ledger.keys)
+	p.Dir, p.Mode, p.Keys, p.Keyring = m.dir, m.mode, len(m.ledger.keys), m.ledger.keyring
 	if p.Seed == 0 {
 		p.Seed = m.rng.Uint64()
 	}
@@ -80,10 +81,10 @@ func (m *machine) auditPowerCut(f fate) {
 	phases := m.ledger.phasesOf(m.image)
 	require.NoError(m.t, m.ledger.audit(m.image, pick(m.rng, modes...)),
 		"%s of %d changes, in %v, after:\n%s", f.name, len(m.disk.pending), phases, strings.Join(m.story, "\n"))
-	m.mode.count("power-loss images", 1)
+	m.ledger.countCrash("power-loss images", phases)
+	m.cuts++
 	for _, phase := range phases {
 		m.cutIn[phase]++
-		m.mode.count("power-loss images during "+phase, 1)
 	}
 }
 

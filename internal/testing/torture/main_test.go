@@ -22,6 +22,8 @@ import (
 var (
 	seed uint64 = 1
 	long        = os.Getenv("ONCEWARD_LONG") == "1"
+	// kills and powerCuts are the least that the long run makes, in both modes together.
+	kills, powerCuts = 1000, 5000
 )
 
 // limits are small, so that a short run has many checkpoints of several steps, and goes round the log.
@@ -56,6 +58,13 @@ func configure() (err error) {
 	if text := os.Getenv("ONCEWARD_SEED"); text != "" {
 		if seed, err = strconv.ParseUint(text, 10, 64); err != nil || seed == 0 {
 			return fmt.Errorf("ONCEWARD_SEED is %q; give a whole number above zero", text)
+		}
+	}
+	for name, count := range map[string]*int{"ONCEWARD_KILLS": &kills, "ONCEWARD_POWER_CUTS": &powerCuts} {
+		if text := os.Getenv(name); text != "" {
+			if *count, err = strconv.Atoi(text); err != nil || *count < 1 || !long {
+				return fmt.Errorf("%s is %q; give a whole number above zero, and set ONCEWARD_LONG=1", name, text)
+			}
 		}
 	}
 	// These come before the command line, which can overrule them.
@@ -110,6 +119,25 @@ func inBothModes(t *testing.T, check func(*testing.T, mode)) {
 			check(t, m)
 		})
 	}
+}
+
+// inShares is inBothModes for a check that makes many crashes. The long run divides its total
+// among parts that run side by side, since each mostly waits for the disk.
+func inShares(t *testing.T, quick, total int, check func(t *testing.T, m mode, crashes int)) {
+	const sharesPerMode = 3
+	shares := sharesPerMode * len(modes)
+	inBothModes(t, func(t *testing.T, m mode) {
+		if !long {
+			check(t, m, quick)
+			return
+		}
+		for share := range sharesPerMode {
+			t.Run(fmt.Sprint(share+1), func(t *testing.T) {
+				t.Parallel()
+				check(t, m, (total+shares-1)/shares)
+			})
+		}
+	})
 }
 
 // tally is what the run has passed, printed at its end.

@@ -54,13 +54,16 @@ func (m *machine) replayWithCuts(steps []step, n int) {
 func TestPowerCutsInEveryPhase(t *testing.T) {
 	inBothModes(t, func(t *testing.T, mode mode) {
 		m := newMachine(t, random(t), mode)
-		want := []string{phaseOpen, phaseRecover, phaseSweep, phaseBackup, phaseCompact, phaseStep, phaseResume}
+		want := []string{phaseOpen, phaseRecover, phaseSweep, phaseBackup, phaseCompact, phaseStep, phaseResume, phaseRekey}
 		if mode == journaled {
 			want = append(want, phaseClose, phaseCheckpoint)
 		}
 		wanted := func(phase string) bool { return m.cutIn[phase] < scale(3, 30) && slices.Contains(want, phase) }
 		for life := 0; slices.ContainsFunc(want, wanted); life++ {
 			require.Less(t, life, 200, "the cuts reached only %v", m.cutIn)
+			if life > 0 && !wanted(phaseCompact) {
+				m.ledger.encrypt()
+			}
 			for _, s := range m.live(plan{Workers: 1, Steps: 32, ChoreEvery: 8, LoggedExpiry: life%2 == 1}) {
 				// Ending just after an effect leaves the next life something to recover.
 				if s.logs() && s.ends && life%3 != 2 && m.rng.IntN(12) == 0 && bytes.Contains(s.bytes(1), []byte(effect)) {
@@ -77,20 +80,22 @@ func TestPowerCutsInEveryPhase(t *testing.T) {
 }
 
 func TestPowerCutsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
-	inBothModes(t, func(t *testing.T, mode mode) {
-		rng := random(t)
-		for range scale(1, 8) {
+	inShares(t, 1, powerCuts, func(t *testing.T, mode mode, enough int) {
+		// To trace a life costs as much as some dozens of audits.
+		rng, perLife := random(t), scale(15, min(max(enough/20, 15), 100))
+		for n, audited := 0, 0; audited < enough; n++ {
 			m := newMachine(t, rng, mode)
 			for life := range scale(3, 6) {
+				m.ledger.encryptAt(n+slices.Index(modes, mode), life, 1)
 				steps := m.live(plan{Workers: 6, Steps: 80, ChoreEvery: 10, Watch: true, LoggedExpiry: life%3 == 2})
 				if life%3 == 1 {
-					m.replayWithCuts(steps, scale(15, 40))
+					m.replayWithCuts(steps, perLife)
 					m.verifyReplay()
 					m.auditPowerCut(nothingLands)
 					continue
 				}
 				for cut := range m.moments(steps, 1) {
-					m.replayWithCuts(steps[:cut+1], scale(15, 40)*cut/len(steps))
+					m.replayWithCuts(steps[:cut+1], perLife*cut/len(steps))
 					m.story = append(m.story, fmt.Sprintf("killed at step %d of %d", cut, len(steps)))
 				}
 				if rng.IntN(2) == 0 {
@@ -98,6 +103,7 @@ func TestPowerCutsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 				}
 			}
 			require.NotZero(t, m.ledger.acknowledged)
+			audited += m.cuts
 			m.retire()
 		}
 	})

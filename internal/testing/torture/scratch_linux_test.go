@@ -10,12 +10,20 @@ import (
 
 const sharedMemory = "/dev/shm"
 
-// scratch returns a folder for files whose flushes show nothing, such as a copy that is audited.
-// Waiting for those would be most of a quick run, so it keeps them in memory if there is room.
+// scratch returns a folder for files whose flushes show nothing. Waiting for those would be
+// most of a quick run, so it keeps them in memory. Those of a long run may be too large.
 func scratch(tb testing.TB) string {
+	if _, isTest := tb.(*testing.T); long || !isTest {
+		return tb.TempDir()
+	}
+	return memoryFolder(tb)
+}
+
+// memoryFolder is scratch for files that are small in any run, such as a copy that is audited.
+// It is on the disk if memory has no room.
+func memoryFolder(tb testing.TB) string {
 	var fs unix.Statfs_t
-	_, isTest := tb.(*testing.T)
-	if long || !isTest || unix.Statfs(sharedMemory, &fs) != nil || fs.Bavail*uint64(fs.Bsize) < 1<<30 {
+	if unix.Statfs(sharedMemory, &fs) != nil || fs.Bavail*uint64(fs.Bsize) < 1<<30 {
 		return tb.TempDir()
 	}
 	dir, err := os.MkdirTemp(sharedMemory, "torture")

@@ -5,3 +5,5 @@ package torture
 import "testing"
 
 func scratch(tb testing.TB) string { return tb.TempDir() }
+
+func memoryFolder(tb testing.TB) string { return tb.TempDir() }

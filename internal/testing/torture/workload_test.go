@@ -31,7 +31,9 @@ type plan struct {
 	Mode mode
 	Seed uint64
 	// Keys is how many keys earlier lives have used.
-	Keys    int
+	Keys int
+	// Keyring has the encryption keys, and must be the ledger's.
+	Keyring keyring
 	Workers int
 	// Steps is how many requests to make before shutting down, or zero for no end.
 	Steps int
@@ -91,6 +93,8 @@ type service struct {
 	store       *onceward.Store
 	file        *rig.File
 	keys, steps atomic.Int64
+	// addedKeys counts the encryption keys that rekeys have added to the plan's.
+	addedKeys atomic.Int64
 	// skipped is the time that the clock has jumped, to end a resumer's backoff.
 	skipped atomic.Int64
 	chore   sync.Mutex
@@ -110,7 +114,7 @@ func serve(text string) int {
 		minExpired = loggedExpiry
 	}
 	opts := s.Mode.options()
-	opts.QuietPeriod = time.Nanosecond
+	opts.QuietPeriod, opts.Keys = time.Nanosecond, s.keySource()
 	opts.Reconcilers = map[string]onceward.Reconciler{reconciledKind: reconcile, reconciledKind + "/*": reconcile}
 	opts.Resumers = map[string]onceward.Resumer{reconciledKind: onceward.Resume(s.resume), operatedKind: onceward.Resume(s.resume)}
 	for opens := 0; !s.done() && opens < 8; opens++ {
@@ -183,12 +187,17 @@ func (s *service) expect(key string, err error, allowed ...error) {
 func (s *service) load(stream uint64) {
 	var workers, watchers sync.WaitGroup
 	var over atomic.Bool
+	// Watchers matter most where a flush can be lost, and take more processor time than the work.
+	pause := 200 * time.Microsecond
+	if s.Kill != nil {
+		pause *= 10
+	}
 	if s.Watch {
 		for _, watch := range []func(){s.watchKey, s.watchList} {
 			watchers.Go(func() {
 				for !over.Load() {
 					watch()
-					time.Sleep(200 * time.Microsecond)
+					time.Sleep(pause)
 				}
 			})
 		}
@@ -346,6 +355,10 @@ func (s *service) doChore(rng *rand.Rand, n int) {
 			return s.store.Backup(ctx, path, nil)
 		})
 	case 2:
+		if s.Keyring.encrypts() && n%12 != 2 { // a rekey ends with a compaction
+			s.rekey(ctx)
+			return
+		}
 		// Once the copy has begun, one request goes into the file, and another stays in the journal.
 		meanwhile := sync.OnceFunc(func() {
 			s.request(rng, keyName(s.keys.Add(1)))
