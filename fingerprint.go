@@ -1,6 +1,9 @@
 package onceward
 
 import (
+	"context"
+	"crypto/hmac"
+	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
 	"fmt"
@@ -369,4 +372,47 @@ func (f *Fingerprint) UnmarshalText(text []byte) error {
 	}
 	*f = Fingerprint{digest: digest{sum: canon.Digest(sum)}, format1: format1}
 	return nil
+}
+
+// A DigestKey makes digests that nobody can compute without the store's keys. Scopes and keys stay
+// readable in an encrypted store. So pass one that is a digest of something guessable, such as a
+// request or a password, through [DigestKey.Digest]. The zero DigestKey changes nothing.
+type DigestKey struct {
+	// digest holds the secret in a closure, where no printer that uses reflection can reach it.
+	digest func(text string) string
+}
+
+// Keyed is false for the zero DigestKey.
+func (k DigestKey) Keyed() bool { return k.digest != nil }
+
+// Digest returns the HMAC-SHA256 of text in hexadecimal. The zero DigestKey returns text itself.
+func (k DigestKey) Digest(text string) string {
+	if !k.Keyed() {
+		return text
+	}
+	return k.digest(text)
+}
+
+// DigestKeys returns the key for new records, and then those under which others may have been
+// stored: the keys of stores that [Copy] took records from, and last the zero DigestKey, for records
+// from before the encryption. A plain store has only that one. [Store.Rekey] changes none of them.
+//
+// Look for a record under each of the others before you reserve under the first. The list grows
+// when another replica begins the encryption, so call DigestKeys again once you have reserved.
+// If it has grown, discard the claim and start again. Package oncehttp does all this.
+func (s *Store) DigestKeys(ctx context.Context) ([]DigestKey, error) {
+	secrets, err := s.digestSecrets(ctx)
+	if err != nil {
+		return nil, err
+	}
+	keys := make([]DigestKey, len(secrets)+1)
+	for i, secret := range secrets {
+		keys[i].digest = func(text string) string {
+			mac := hmac.New(sha256.New, secret)
+			// The prefix keeps these apart from the store's own digests under the same secret.
+			mac.Write([]byte("onceward digest\x00" + text))
+			return hex.EncodeToString(mac.Sum(nil))
+		}
+	}
+	return keys, nil
 }

@@ -217,7 +217,7 @@ func (f *proxyFlags) chooseScope() (err error) {
 		f.keying.Source = proxy.FromHeader
 		f.Guard.Scope, err = proxy.HeaderScope(f.scopeHeader)
 	default:
-		f.keying.Source, f.Guard.BindRandomKeys = proxy.FromCredential, true
+		f.keying.Source, f.Guard.BindRandomKeys, f.Guard.SecretScope = proxy.FromCredential, true, true
 		f.Guard.Scope, err = proxy.CredentialScope(f.scopeCredential)
 	}
 	if err != nil {
@@ -237,6 +237,7 @@ func (f *proxyFlags) chooseFormerScope() (err error) {
 	if f.keying.FormerCredential, err = proxy.HeaderName(f.formerCredential); err != nil {
 		return err
 	}
+	f.Guard.SecretFormerScope = true
 	f.Guard.FormerScope, err = proxy.CredentialScope(f.formerCredential)
 	return err
 }

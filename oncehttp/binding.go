@@ -42,8 +42,9 @@ type binding struct {
 	*guard
 	// scope and key name the request's own record.
 	scope, key string
-	digest     string
-	lock       *onceward.Claim // nil until it is held
+	// identity is the plain digest of the request and its key, and digest is that as it is stored.
+	identity, digest string
+	lock             *onceward.Claim // nil until it is held
 }
 
 // runBound is run, with a handler that starts only if no other scope holds the request.
@@ -53,7 +54,7 @@ func (in *incoming) runBound(req onceward.Request) *problem {
 		return in.run(req)
 	}
 	identity := onceward.JoinScope(append([]string{req.Key, req.Fingerprint.String()}, in.scopes.parts...)...)
-	b := &binding{guard: in.guard, scope: req.Scope, key: req.Key, digest: onceward.FingerprintBytes([]byte(identity)).String()}
+	b := &binding{guard: in.guard, scope: req.Scope, key: req.Key, identity: onceward.FingerprintBytes([]byte(identity)).String()}
 	defer b.settle(context.WithoutCancel(in.r.Context()))
 
 	next := in.next
@@ -92,6 +93,20 @@ func (b *binding) request(ttl time.Duration) onceward.Request {
 // acquire takes the lock and makes b.scope the holder, or says why not.
 func (b *binding) acquire(ctx context.Context) error {
 	b.sweepLocksWhenDue()
+	for {
+		keys, err := b.store.DigestKeys(ctx)
+		if err != nil {
+			return err
+		}
+		if err := b.acquireUnder(ctx, keys); !errors.Is(err, errPlacesChanged) {
+			return err
+		}
+	}
+}
+
+// acquireUnder is acquire for the digest keys that the store has.
+func (b *binding) acquireUnder(ctx context.Context, keys []onceward.DigestKey) error {
+	b.digest = keys[0].Digest(b.identity)
 	req := b.request(onceward.Forever)
 	req.Scope, req.Notes[keyNote] = lockScope, b.key
 	lock, held, err := b.store.Reserve(ctx, req)
@@ -108,7 +123,7 @@ func (b *binding) acquire(ctx context.Context) error {
 	if lock == nil {
 		return errors.New("the lock of its binding was resolved as completed; purge it")
 	}
-	if err := b.takeOver(ctx, lock); err != nil {
+	if err := b.takeOver(ctx, lock, keys); err != nil {
 		// Discard keeps a lock that an earlier holder left, with its note.
 		return errors.Join(err, lock.Discard(ctx))
 	}
@@ -116,13 +131,22 @@ func (b *binding) acquire(ctx context.Context) error {
 	return nil
 }
 
-func (b *binding) takeOver(ctx context.Context, lock *onceward.Claim) error {
-	receipt, err := b.find(ctx, bindingScope, b.digest)
-	if err != nil {
+func (b *binding) takeOver(ctx context.Context, lock *onceward.Claim, keys []onceward.DigestKey) error {
+	if err := b.confirmDigestKeys(ctx, len(keys)); err != nil {
 		return err
 	}
-	if receipt != nil {
-		if err := b.checkHolder(ctx, receipt.Notes); err != nil {
+	others := []place{{bindingScope, b.digest}}
+	for _, earlier := range keys[1:] {
+		// A lock is looked for first, because its receipt is written before it goes.
+		digest := earlier.Digest(b.identity)
+		others = append(others, place{lockScope, digest}, place{bindingScope, digest})
+	}
+	for _, at := range others {
+		other, err := b.find(ctx, at.scope, at.key)
+		if other != nil {
+			err = b.checkHolder(ctx, other.Notes)
+		}
+		if err != nil {
 			return err
 		}
 	}

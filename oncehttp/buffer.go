@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+
+	"github.com/onceward/onceward/internal/cryptfile"
 )
 
 // maxMemoryFallback is the largest body that stays in memory when it cannot have
@@ -25,6 +27,11 @@ type buffer struct {
 
 	data []byte   // the body, until it moves to file
 	file *os.File // nil while the body is in memory
+	// content is file, or what encrypts it.
+	content interface {
+		io.Writer
+		io.ReaderAt
+	}
 	// size is how much of the file is written, and claimed how much temp counts for it.
 	size, claimed int64
 	unlinked      bool
@@ -93,7 +100,14 @@ func (b *buffer) moveToFile(more int) error {
 		return fmt.Errorf("%w: %w", errNoRoom, err)
 	}
 	b.file, b.unlinked = file, os.Remove(file.Name()) == nil
-	if _, err := b.appendToFile(b.data, more); err != nil {
+	b.content = &plainFile{file: file}
+	if b.temp.encrypts {
+		b.content, err = cryptfile.New(file)
+	}
+	if err == nil {
+		_, err = b.appendToFile(b.data, more)
+	}
+	if err != nil {
 		b.removeFile()
 		return err
 	}
@@ -111,7 +125,7 @@ func (b *buffer) appendToFile(p []byte, more int) (int, error) {
 		}
 		b.claimed += step
 	}
-	if _, err := b.file.WriteAt(p, b.size); err != nil {
+	if _, err := b.content.Write(p); err != nil {
 		return 0, fmt.Errorf("%w: %w", errNoRoom, err)
 	}
 	b.size += int64(len(p))
@@ -125,7 +139,7 @@ func (b *buffer) removeFile() {
 		_ = os.Remove(b.file.Name())
 	}
 	b.temp.used.Add(-b.claimed)
-	b.file, b.size, b.claimed = nil, 0, 0
+	b.file, b.content, b.size, b.claimed = nil, nil, 0, 0
 }
 
 // Len returns the number of bytes written.
@@ -134,7 +148,7 @@ func (b *buffer) Len() int64 { return b.size + int64(len(b.data)) }
 // Reader returns a new reader of what has been written so far.
 func (b *buffer) Reader() *io.SectionReader {
 	if b.file != nil {
-		return io.NewSectionReader(b.file, 0, b.size)
+		return io.NewSectionReader(b.content, 0, b.size)
 	}
 	return io.NewSectionReader(bytes.NewReader(b.data), 0, int64(len(b.data)))
 }
@@ -161,3 +175,19 @@ func (b *buffer) Close() {
 	b.memory.add(-cap(b.data))
 	b.data = nil
 }
+
+// A plainFile appends all of a write or none of it, as a [cryptfile.File] does.
+type plainFile struct {
+	file *os.File
+	size int64
+}
+
+func (f *plainFile) Write(p []byte) (int, error) {
+	if _, err := f.file.WriteAt(p, f.size); err != nil {
+		return 0, err
+	}
+	f.size += int64(len(p))
+	return len(p), nil
+}
+
+func (f *plainFile) ReadAt(p []byte, offset int64) (int, error) { return f.file.ReadAt(p, offset) }

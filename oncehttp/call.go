@@ -3,6 +3,7 @@ package oncehttp
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
 	"time"
@@ -21,6 +22,8 @@ type call struct {
 	age      claimedAge
 	// earlier is the operation ID of the record that the request has under earlier rules, if any.
 	earlier string
+	// digestKeys is that of the places in which the record was looked for.
+	digestKeys int
 
 	// out has the handler's response. It is nil unless the handler was started.
 	out *recorder
@@ -117,11 +120,20 @@ func (c *call) decide(req onceward.Request) *problem {
 		if !detach() {
 			return onceward.Retryable(fmt.Errorf("the client left before the handler started: %w", client.Err()))
 		}
+		if err := c.confirmDigestKeys(ctx, c.digestKeys); err != nil {
+			if failure := claim.Discard(ctx); failure != nil {
+				return failure
+			}
+			return err
+		}
 		a.claim = claim
 		return c.work(ctx, req.Scope, req.Key, &a)
 	})
 	if earlierEnded && err == nil {
 		return noEarlierRecord
+	}
+	if c.out == nil && errors.Is(err, errPlacesChanged) {
+		return placesChanged
 	}
 	if c.out == nil {
 		return c.answer(rec, err)

@@ -145,7 +145,9 @@ func NewTransport(opts ClientOptions) (http.RoundTripper, error) {
 	if opts.MinBackoff > opts.MaxBackoff {
 		return nil, invalid("ClientOptions.MinBackoff is longer than MaxBackoff")
 	}
-	return &transport{ClientOptions: opts, server: server, temp: newTempDir(opts.TempDir, opts.MaxTempBytes)}, nil
+	temp := newTempDir(opts.TempDir, opts.MaxTempBytes)
+	temp.encrypts = true // a client has no store to say whether its bodies are secret
+	return &transport{ClientOptions: opts, server: server, temp: temp}, nil
 }
 
 type transport struct {

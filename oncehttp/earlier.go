@@ -1,8 +1,8 @@
 package oncehttp
 
 // This file finds a request's record where earlier rules put it: under
-// Options.FormerScope, or under the scope and key of file format 1. Without it a
-// retry across such a change would run again.
+// Options.FormerScope, under a digest that is not keyed, or under the scope and key
+// of file format 1. Without it a retry across such a change would run again.
 
 import (
 	"context"
@@ -31,24 +31,21 @@ var noEarlierRecord = &problem{code: CodeStoreUnavailable}
 // runOnEarlierRecord answers req from the record that earlier rules gave it. It returns
 // noEarlierRecord if there is none, or if it ends before it is reserved. New work must not
 // start in that place, because a duplicate may have found it empty and gone to the current one.
-func (in *incoming) runOnEarlierRecord(req onceward.Request) *problem {
-	placeholder := adapter.IsPlaceholderKey(in.key)
-	rec, err := in.adoptFormat1Record(&req, placeholder)
-	if err == nil && rec == nil && !placeholder && in.scopes.former != req.Scope {
-		rec, err = in.find(in.original.Context(), in.scopes.former, req.Key)
-	}
-	if rec != nil && rec.State == onceward.StateRetryable && !placeholder {
-		// The work may since have run in the current place, as under a refreshed token.
-		var current *onceward.Record
-		if current, err = in.find(in.original.Context(), req.Scope, req.Key); current != nil {
-			rec = nil
-		}
+func (in *incoming) runOnEarlierRecord(p places, req onceward.Request) *problem {
+	placeholder, adopted := adapter.IsPlaceholderKey(in.key), req
+	format1, err := in.adoptFormat1Record(&adopted, placeholder)
+	rec := format1
+	if err == nil && !placeholder {
+		rec, err = in.findEarlier(in.original.Context(), p, format1)
 	}
 	if err != nil {
 		return in.lookUpFailed(err)
 	}
 	if rec == nil {
 		return noEarlierRecord
+	}
+	if rec == format1 {
+		req = adopted
 	}
 	req.Scope, req.Key, in.earlier = rec.Scope, rec.Key, rec.OperationID
 	defer func() { in.earlier = "" }()
@@ -130,28 +127,36 @@ func (in *incoming) wasParsedWhole() (bool, *problem) {
 // findForStatus returns the record of a key, or nil. With no request to compare, it
 // takes a record from a wider scope only if format 1 stored it.
 func (g *guard) findForStatus(ctx context.Context, s scopes, key, oldKey string) (*onceward.Record, error) {
-	for _, place := range []struct {
-		scope, key  string
+	p, err := g.placesOf(ctx, s, key, false)
+	if err != nil {
+		return nil, err
+	}
+	type candidate struct {
+		place
 		format1Only bool
-	}{
-		{s.current, oldKey, false}, {s.former, oldKey, false},
-		{s.current, key, false}, {s.former, key, false},
-		{s.format1, oldKey, true}, {s.formerFormat1, oldKey, true},
-	} {
-		rec, err := g.find(ctx, place.scope, place.key)
+	}
+	candidates := []candidate{{place: place{s.current, oldKey}}, {place: place{s.former, oldKey}}, {place: p.current}}
+	if oldKey == key {
+		candidates = candidates[2:]
+	}
+	for _, at := range p.earlier {
+		candidates = append(candidates, candidate{place: at})
+	}
+	for _, at := range append(candidates, candidate{place{s.format1, oldKey}, true}, candidate{place{s.formerFormat1, oldKey}, true}) {
+		rec, err := g.find(ctx, at.scope, at.key)
 		if err != nil {
 			return nil, err
 		}
-		if rec != nil && (!place.format1Only || storedInFormat1(rec)) {
+		if rec != nil && (!at.format1Only || storedInFormat1(rec)) {
 			return rec, nil
 		}
 	}
 	return nil, nil
 }
 
-func (in *incoming) lookUpFailed(err error) *problem {
-	if in.original.Context().Err() == nil {
-		in.logError("onceward: a request was refused because the store could not be read", err)
+func (c *call) lookUpFailed(err error) *problem {
+	if c.r.Context().Err() == nil {
+		c.logError("onceward: a request was refused because the store could not be read", err)
 	}
 	return &problem{code: CodeStoreUnavailable}
 }

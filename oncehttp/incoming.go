@@ -55,12 +55,18 @@ func (in *incoming) serve() *problem {
 	if refused != nil {
 		return refused
 	}
-	if refused := in.runOnEarlierRecord(req); refused != noEarlierRecord {
+	return in.inPlaces(in.scopes, req, func(p places) *problem { return in.runIn(p, req) })
+}
+
+// runIn answers req from its record, wherever among p that is, or makes one in the current place.
+func (in *incoming) runIn(p places, req onceward.Request) *problem {
+	if refused := in.runOnEarlierRecord(p, req); refused != noEarlierRecord {
 		return refused
 	}
 	if adapter.IsPlaceholderKey(in.key) {
 		return keyInvalid(errPlaceholder)
 	}
+	req.Scope, req.Key = p.current.scope, p.current.key
 	return in.runBound(req)
 }
 

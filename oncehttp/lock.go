@@ -24,15 +24,26 @@ func (c *call) serveLocked(key string) *problem {
 	c.lockOnly = true
 	// Locks have a scope of their own, so that no client's key can name one.
 	parts := slices.Concat(c.patternParts(requestPath(c.r)), []string{"locks"}, c.headerParts(c.r.Header))
-	scope, refused := c.joinScope(c.Scope(c.r), parts)
-	if refused != nil {
+	s := scopes{caller: c.Scope(c.r), parts: parts}
+	var refused *problem
+	if s.current, refused = c.joinScope(s.caller, parts); refused != nil {
 		return refused
 	}
-	return c.run(onceward.Request{
-		Scope: scope, Key: key, Kind: lockKind, Fingerprint: onceward.NoFingerprint,
+	req := onceward.Request{
+		Key: key, Kind: lockKind, Fingerprint: onceward.NoFingerprint,
 		TTL: lockTTL, UnknownTTL: lockTTL, Timeout: c.Timeout, IgnoreMismatch: true,
 		// Work that is only a transaction of this process cannot outlive its handler.
 		MarksNoReturn: c.Transactional,
+	}
+	return c.inPlaces(s, req, func(p places) *problem {
+		switch held, err := c.findEarlier(c.r.Context(), p, nil); {
+		case err != nil:
+			return c.lookUpFailed(err)
+		case held != nil && held.State != onceward.StateRetryable:
+			return c.answer(held, onceward.ErrInProgress)
+		}
+		req.Scope = p.current.scope
+		return c.run(req)
 	})
 }
 

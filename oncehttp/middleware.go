@@ -31,6 +31,7 @@ func Middleware(store *onceward.Store, opts Options) (func(http.Handler) http.Ha
 type guard struct {
 	Options
 	store        *onceward.Store
+	encrypted    bool      // the store has keys
 	routes       []pattern // of Profile.Routes, in order
 	scopePattern pattern
 	budget       *budget
@@ -52,7 +53,8 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 			return nil, err
 		}
 	}
-	g.store = store
+	g.store, g.encrypted = store, store.Options().Keys != nil
+	g.temp.encrypts = g.encrypted
 	return g, nil
 }
 

@@ -27,6 +27,13 @@ type Options struct {
 	// return "" for none. Default: there is no former scope.
 	FormerScope func(*http.Request) string
 
+	// SecretScope says that Scope is made from a secret, such as the digest of an API
+	// key, and SecretFormerScope says so of FormerScope. An encrypted store then has
+	// "keyed:" and a keyed digest in its place, against which nobody can test guesses.
+	// Records from before are still found. To turn either off is to change that scope.
+	// Default: scopes are stored as they are, and stay readable.
+	SecretScope, SecretFormerScope bool
+
 	// Profile is the wire dialect. Default: [DefaultProfile], with the store's
 	// own retention.
 	Profile Profile
@@ -115,7 +122,8 @@ type Options struct {
 	// room gets 503. Default: 256 MiB, shared by all guards that set none.
 	MaxBufferedBytes int64
 
-	// TempDir is the folder where bodies over 256 KiB wait, in private files.
+	// TempDir is the folder where bodies over 256 KiB wait, in private files,
+	// which are encrypted if the store has keys.
 	// Default: [os.TempDir], or /var/tmp if TMPDIR is unset and /tmp is in memory.
 	TempDir string
 

@@ -10,10 +10,12 @@ import (
 	"github.com/onceward/onceward/adapter"
 )
 
-// scopes are the scopes in which a request's record may be. A new record is always
-// in the current one.
+// scopes are the scopes in which a request's record may be, before any is keyed. A new
+// record is always in the current one.
 type scopes struct {
-	current string
+	// caller and formerCaller are what Options.Scope and Options.FormerScope gave.
+	caller, formerCaller string
+	current              string
 	// parts is what the profile added to the caller's name in current.
 	parts []string
 	// format1 is the scope that file format 1 used, which had no ScopeHeaders.
@@ -32,7 +34,7 @@ func (g *guard) scopesOf(r *http.Request, method, path string) (scopes, *problem
 	if g.Profile.ScopePath {
 		fromPath = append(fromPath, path)
 	}
-	s := scopes{parts: slices.Concat(fromPath, g.headerParts(r.Header))}
+	s := scopes{caller: caller, parts: slices.Concat(fromPath, g.headerParts(r.Header))}
 	var refused *problem
 	if s.current, refused = g.joinScope(caller, s.parts); refused != nil {
 		return scopes{}, refused
@@ -43,9 +45,9 @@ func (g *guard) scopesOf(r *http.Request, method, path string) (scopes, *problem
 	}
 	if g.FormerScope != nil {
 		// A former scope that would have been refused has no records.
-		caller = g.FormerScope(r)
-		s.former, _ = g.joinScope(caller, s.parts)
-		s.formerFormat1, _ = g.joinScope(caller, fromPath)
+		s.formerCaller = g.FormerScope(r)
+		s.former, _ = g.joinScope(s.formerCaller, s.parts)
+		s.formerFormat1, _ = g.joinScope(s.formerCaller, fromPath)
 	}
 	return s, nil
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // StatusHandler returns a handler that tells a caller what became of a key in
@@ -85,7 +86,11 @@ func (g *guard) lookUp(w http.ResponseWriter, r *http.Request) (*onceward.Record
 	}
 	rec, err := g.findForStatus(r.Context(), scopes, key, format1Key(field))
 	if err != nil {
-		g.logError("onceward: a key's status could not be read", err, "scope", scopes.current, "key", key)
+		scope := scopes.current
+		if g.encrypted && g.SecretScope {
+			scope = redact.Withheld
+		}
+		g.logError("onceward: a key's status could not be read", err, "scope", scope, "key", key)
 		return nil, &problem{code: CodeStoreUnavailable, detail: "The key's status could not be read. Ask again later."}
 	}
 	if rec == nil {

@@ -33,6 +33,8 @@ type tempDir struct {
 	path  string
 	limit int64
 	used  *tempUsage
+	// encrypts means that each file is encrypted, under a key that only this process has.
+	encrypts bool
 }
 
 // A volume describes the file system that holds a folder. It is zero where that

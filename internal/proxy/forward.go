@@ -7,8 +7,10 @@ import (
 	"io"
 	"log"
 	"maps"
+	"net"
 	"net/http"
 	"net/http/httputil"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -25,6 +27,8 @@ const (
 	codeTimeout     oncehttp.Code = "upstream_timeout"
 )
 
+var errTimedOut = errors.New("the upstream did not answer")
+
 var errDuplicate = errors.New("the upstream answered a rerun with 409, which may be about the earlier attempt; if it is final, send " + outcomeHeader + ": failed with it")
 
 // A forwarder is the handler inside the middleware.
@@ -32,6 +36,8 @@ type forwarder struct {
 	Config
 	transport transport
 	buffers   bufferPool
+	// encrypted means that the store has keys.
+	encrypted bool
 }
 
 func newForwarder(cfg Config) *forwarder {
@@ -166,7 +172,7 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 		code, status, detail = oncehttp.CodeOutcomeUnknown, 0, ""
 	case errors.Is(x.ctx.Err(), context.DeadlineExceeded):
 		code, status = codeTimeout, http.StatusGatewayTimeout
-		err = fmt.Errorf("the upstream did not answer within %v", x.Guard.Timeout)
+		err = fmt.Errorf("%w within %v", errTimedOut, x.Guard.Timeout)
 	case errors.Is(err, io.EOF):
 		err = errNoAnswer
 	}
@@ -180,8 +186,18 @@ func (x *exchange) fail(w http.ResponseWriter, _ *http.Request, err error) {
 func (x *exchange) report(err error) {
 	oncehttp.SetCause(x.ctx, err)
 	if x.guarded || x.ctx.Err() == nil { // otherwise a client has merely left
-		x.Guard.Logger.Warn("onceward: forwarding failed", "operation_id", x.claim.OperationID(), "error", redact.URLs(err.Error()))
+		x.Guard.Logger.Warn("onceward: forwarding failed", "operation_id", x.claim.OperationID(), "error", x.loggable(err))
 	}
+}
+
+// loggable withholds, for an encrypted store, any error that could quote the upstream's response.
+func (x *exchange) loggable(err error) string {
+	_, ofNetwork := errors.AsType[*net.OpError](err)
+	is := func(target error) bool { return errors.Is(err, target) }
+	if x.encrypted && !ofNetwork && !slices.ContainsFunc([]error{errNotSent, errNoAnswer, errTimedOut, errDuplicate, io.ErrUnexpectedEOF}, is) {
+		return redact.Withheld
+	}
+	return redact.URLs(err.Error())
 }
 
 func (x *exchange) uploading() bool { return x.upload != nil && !x.upload.ended.Load() }

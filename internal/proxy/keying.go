@@ -157,7 +157,7 @@ func (k Keying) checkScopes(ctx context.Context, store *onceward.Store) error {
 		onceward.ErrKeyingChanged, other, k.Source)
 }
 
-var credentialDigest = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
+var credentialDigest = regexp.MustCompile(`^(sha256|keyed):[0-9a-f]{64}$`)
 
 // sourceOf tells which source made a scope in a store with no declaration. That is never
 // FromAuthURL, which no proxy has used without one.

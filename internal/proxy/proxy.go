@@ -67,6 +67,7 @@ type Proxy struct {
 func New(store *onceward.Store, cfg Config) (*Proxy, error) {
 	cfg.Guard.Logger = cmp.Or(cfg.Guard.Logger, slog.Default())
 	forwarder := newForwarder(cfg)
+	forwarder.encrypted = store != nil && store.Options().Keys != nil
 	if cfg.AuthURL != nil {
 		cfg.Guard.Scope = (&authenticator{Config: cfg, transport: forwarder.transport}).scope
 	}
