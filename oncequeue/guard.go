@@ -239,8 +239,20 @@ func (g *Guard) holdForgotten(ctx context.Context, req onceward.Request) result 
 // conclude does what must come before the broker is told.
 func (g *Guard) conclude(ctx context.Context, d *Delivery, req *onceward.Request, res result) Outcome {
 	out := Outcome{Action: res.action, Err: res.err, Released: res.action == onceward.Redeliver && res.attempt > 0}
+	// disclosable is the part of out.Err that no handler has written, if it has one.
+	var disclosable error
+	if res.attempt == 0 && (errors.Is(res.err, onceward.ErrUnavailable) || errors.Is(res.err, onceward.ErrMismatch) || errors.Is(res.err, onceward.ErrInvalid)) {
+		disclosable = res.err
+	}
 	report := func(level slog.Level, text string) {
-		g.log.Log(ctx, level, text, "scope", req.Scope, "key", redact.Clip(req.Key), "subject", redact.Clip(d.Subject), "error", redact.Error(out.Err))
+		subject, why := redact.Clip(d.Subject), redact.Error(out.Err)
+		if g.store.Options().Keys != nil { // the record has them, as its label and its error
+			subject, why = redact.Withheld, redact.Withheld
+			if disclosable != nil {
+				why = redact.Error(disclosable)
+			}
+		}
+		g.log.Log(ctx, level, text, "scope", req.Scope, "key", redact.Clip(req.Key), "subject", subject, "error", why)
 	}
 	switch {
 	case res.action == onceward.Acknowledge:
@@ -253,6 +265,7 @@ func (g *Guard) conclude(ctx context.Context, d *Delivery, req *onceward.Request
 			return out
 		}
 		out.Action, out.Err = onceward.Redeliver, fmt.Errorf("%w; it is a dead letter because: %w", err, res.err)
+		disclosable = err
 		report(slog.LevelError, "onceward: a dead letter could not be stored, so its message stays with the broker")
 	case res.action == onceward.Hold && req.Input != nil && g.isKept(ctx, req):
 		out.Action = onceward.Acknowledge
