@@ -19,7 +19,8 @@ func (a *app) backupCommand() *cobra.Command {
 		Short: "Write a consistent copy of the store to a new file",
 		Long: `Write a consistent copy of the store to a new file, which gets its name only once
 it is whole. A live service goes on working, and writes the file itself, as its own user.
-The copy knows that it is a backup, and starts no work until it is restored.`,
+The copy knows that it is a backup, and starts no work until it is restored.
+It is encrypted as the store is, and taking it needs no key.`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 1 || args[0] == "" || args[0] == "-" {
 				return errors.New("name one new FILE to write the backup to")
@@ -39,7 +40,7 @@ The copy knows that it is a backup, and starts no work until it is restored.`,
 				path = here + string(filepath.Separator) + path // Abs would misread ".." after a link
 			}
 			defer interruptible(cmd)() // to remove the unfinished copy
-			switch _, err := await(a, cmd, reading, "backing up", operator.Backup, path); {
+			switch _, err := await(a, cmd, surveying, "backing up", operator.Backup, path); {
 			case errors.Is(err, fs.ErrExist):
 				return fmt.Errorf("%q exists, and a backup replaces nothing; name a new file", path)
 			case err != nil:

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -15,7 +16,8 @@ func (a *app) checkCommand() *cobra.Command {
 		Use:   "check",
 		Short: "Verify every checksum and index, and name what is damaged",
 		Long: `Verify every page, checksum and index, and name what is damaged. The exit status
-is 1 if anything is, and the last line says what to do about it.`,
+is 1 if anything is, and the last line says what to do about it. Without the
+keys of an encrypted store, it verifies all but the encrypted values.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			found, err := a.printDamage(cmd, checking, "checking", operator.Check)
 			switch {
@@ -25,7 +27,7 @@ is 1 if anything is, and the last line says what to do about it.`,
 				return fmt.Errorf("found damage in %s; look into what is lost, then %s", human.Counted(found.count, "place"), found.remedy())
 			}
 			a.say(cmd, "The store is sound.")
-			return a.warnOfGap(cmd)
+			return errors.Join(a.warnOfUncheckedValues(cmd), a.warnOfGap(cmd))
 		},
 	}
 }

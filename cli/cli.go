@@ -19,6 +19,7 @@ type Options struct {
 	// Store is what the service gives to [onceward.Open], for when no service holds the
 	// file. Each command sets ReadOnly, MustExist, Salvage, LockWait, Journal and SingleFile
 	// itself, and only reconcile runs the Reconcilers, unless it is given a URL to ask.
+	// --key-file or ONCEWARD_KEY_FILE takes the place of its Keys.
 	Store onceward.Options
 }
 
@@ -47,6 +48,7 @@ record, and 2 for wrong usage.`,
 		Version: version(),
 	}
 	root.PersistentFlags().StringVar(&a.db, "db", "", "the store's `PATH`, or a postgres:// URL (default $"+dbVariable+")")
+	root.PersistentFlags().String(keyFileFlag, "", "the `FILE` with the keys of an encrypted store, as keygen makes it (default $"+keyFileVariable+")")
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print one JSON object a line")
 	root.AddCommand(
 		a.statsCommand(),
@@ -64,6 +66,8 @@ record, and 2 for wrong usage.`,
 		a.backupCommand(),
 		a.addByFlag(a.restoreCommand()),
 		a.compactCommand(),
+		a.keygenCommand(),
+		a.rekeyCommand(),
 		a.copyCommand(),
 		a.schemaCommand(),
 		a.proxyCommand(),

@@ -11,6 +11,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/human"
+	"github.com/onceward/onceward/oncekey"
 )
 
 type copiedJSON struct {
@@ -51,7 +52,7 @@ type uncopiedJSON struct {
 }
 
 func (a *app) copyCommand() *cobra.Command {
-	var to string
+	var to, toKeyFile string
 	cmd := &cobra.Command{
 		Use:   "copy --to DB",
 		Short: "Copy the records and the outbox to another store, in a file or in PostgreSQL",
@@ -67,7 +68,10 @@ and the command names those that the source holds.
 Undelivered messages keep their IDs, order and state. None is brought twice, even
 if the destination has delivered it since, and copying back removes those that were
 delivered meanwhile. One that the source has delivered since it was copied is listed
-as a conflict, to be dropped with 'onceward outbox drop'.`,
+as a conflict, to be dropped with 'onceward outbox drop'.
+
+The destination is encrypted with the source's keys, or with those of --to-key-file.
+An encrypted store cannot be copied into a plain one.`,
 		Example: `  onceward copy --db keys.db --to postgres://app@db.example.com/shop`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			from, err := a.database(cmd)
@@ -80,11 +84,19 @@ as a conflict, to be dropped with 'onceward outbox drop'.`,
 			if sameStore(from, to) {
 				return usagef("--to names the source; give another store")
 			}
+			keys := a.opts.Store.Keys
+			if cmd.Flags().Changed("to-key-file") {
+				if err := checkPath("--to-key-file", toKeyFile); err != nil {
+					return err
+				}
+				keys = oncekey.File(toKeyFile)
+			}
 			defer interruptible(cmd)()
-			return a.copy(cmd, from, to)
+			return a.copy(cmd, from, to, keys)
 		},
 	}
 	cmd.Flags().StringVar(&to, "to", "", "the destination `DB`: a path, or a postgres:// URL")
+	cmd.Flags().StringVar(&toKeyFile, "to-key-file", "", "the `FILE` with the destination's keys (default: that of --"+keyFileFlag+")")
 	_ = cmd.MarkFlagRequired("to") // fails only for a flag that does not exist
 	return cmd
 }
@@ -95,7 +107,7 @@ func sameStore(from, to string) bool {
 	return from == to || os.SameFile(a, b)
 }
 
-func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
+func (a *app) copy(cmd *cobra.Command, from, to string, toKeys oncekey.Source) (err error) {
 	source, err := openStore(cmd.Context(), from, a.storeOptions(cmd, reading), 0)
 	switch {
 	case errors.Is(err, onceward.ErrLocked):
@@ -111,7 +123,7 @@ func (a *app) copy(cmd *cobra.Command, from, to string) (err error) {
 	}
 
 	opts := a.storeOptions(cmd, writing)
-	opts.MustExist = false
+	opts.MustExist, opts.Keys = false, toKeys
 	if server.MatchString(to) {
 		opts.MaxBytes = 0 // a mounted command has the quota of its service's file
 	}

@@ -24,6 +24,11 @@ func openStore(ctx context.Context, db string, opts onceward.Options, lease time
 
 var passwords = regexp.MustCompile(`(?i)((?::/|//)[^\s:/]*:).*(@)|(password\s*=).*`)
 
+var keySecrets = regexp.MustCompile(`(?i)(onceward-key-[0-9a-f]{16}-)\w+`)
+
 // concealed hides the password of a database that an error quotes because it was
 // given in the wrong place, as an argument or to another flag.
-func concealed(text string) string { return passwords.ReplaceAllString(text, "${1}${3}***${2}") }
+// It does the same for a key that was given in place of its file.
+func concealed(text string) string {
+	return keySecrets.ReplaceAllString(passwords.ReplaceAllString(text, "${1}${3}***${2}"), "${1}***")
+}

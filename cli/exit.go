@@ -101,7 +101,10 @@ func (a *app) standardize(cmd *cobra.Command) {
 		return misuse(cmd.ValidateFlagGroups())
 	}
 	cmd.RunE = func(cmd *cobra.Command, given []string) error {
-		err := run(cmd, given)
+		err := a.chooseKeys(cmd)
+		if err == nil {
+			err = a.withKeyAdvice(run(cmd, given))
+		}
 		writeErr := a.finishOutput(cmd)
 		switch {
 		case err == nil:

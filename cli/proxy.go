@@ -59,6 +59,7 @@ The command line wins.`,
 }
 
 func (a *app) serveProxy(cmd *cobra.Command, db string, f *proxyFlags) (err error) {
+	f.store.Keys = a.opts.Store.Keys
 	if f.store.Logger == nil {
 		f.store.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
 		if a.json {

@@ -34,7 +34,7 @@ func flagsFromEnvironment(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-// settableFlags leaves out --db, which every command reads from its variable, and the flags of
+// settableFlags leaves out --db and --key-file, which every command reads from their variables, and the flags of
 // a program that mounts these commands.
 func settableFlags(cmd *cobra.Command) []*pflag.Flag {
 	flags := []*pflag.Flag{cmd.Flag("json")}
@@ -80,7 +80,7 @@ func setFromEnvironment(flag *pflag.Flag) error {
 
 // otherVariable matches the variables that are no flag's and no mistake: those of run, and those
 // that Kubernetes sets for a service whose name starts with onceward.
-var otherVariable = regexp.MustCompile(`^ONCEWARD_(DB|OPERATION_ID|ATTEMPT|SCOPE|KEY|(\w+_)?(SERVICE_HOST|PORT)(_\w+)?)$`)
+var otherVariable = regexp.MustCompile(`^ONCEWARD_(DB|KEY_FILE|OPERATION_ID|ATTEMPT|SCOPE|KEY|(\w+_)?(SERVICE_HOST|PORT)(_\w+)?)$`)
 
 // warnOfUnknownVariables is for a misspelt name, which leaves a default in force.
 func warnOfUnknownVariables(cmd *cobra.Command, log *slog.Logger) {

@@ -88,6 +88,7 @@ func (a *app) restore(cmd *cobra.Command, backup, db string, yes bool) (onceward
 	defer bar.stop()
 	done, err := onceward.Restore(ctx, backup, db, onceward.RestoreOptions{
 		DryRun: !yes, LockWait: patience, Logger: a.storeOptions(cmd, reading).Logger, Progress: bar.set,
+		Keys: a.opts.Store.Keys,
 	})
 	if errors.Is(err, onceward.ErrLocked) {
 		return done, fmt.Errorf("nothing was changed; stop the service first: %w", err)

@@ -95,6 +95,8 @@ type runner struct {
 	args    []string
 	stdin   io.Reader
 	signals <-chan os.Signal
+	// decrypted takes the place of stdin if that is an encrypted copy.
+	decrypted io.Reader
 
 	// These are set once the store has let the command run.
 	result *job.Result // nil if it was not started
@@ -111,12 +113,12 @@ func (s stopped) Error() string { return fmt.Sprintf("stopped by a signal (%v)",
 func (r *runner) run(ctx context.Context) exitStatus {
 	input := inputNotMatched
 	if r.matchStdin {
-		copied, remove, err := copyInput(r.stdin)
+		copied, remove, err := copyInput(r.stdin, r.mayBeEncrypted(ctx))
 		if err != nil {
 			return r.notRun(fmt.Errorf("--match-stdin: %w", err))
 		}
 		defer remove()
-		r.stdin, input = copied.file, copied.fingerprint
+		r.stdin, r.decrypted, input = copied.file, copied.decrypted, copied.fingerprint
 	}
 	r.job.Fingerprint = commandFingerprint(r.args, input)
 
@@ -202,7 +204,7 @@ func (r *runner) execute(ctx context.Context, attempt operator.Attempt, lock *os
 	}
 	command := job.Command{
 		Args: r.args, Env: r.environment(attempt), Lock: lock,
-		Stdin: r.stdin, Stdout: r.cmd.OutOrStdout(), Stderr: r.cmd.ErrOrStderr(), Keep: maxOutputBytes,
+		Stdin: r.stdin, Input: r.decrypted, Stdout: r.cmd.OutOrStdout(), Stderr: r.cmd.ErrOrStderr(), Keep: maxOutputBytes,
 		Final: func(status int) bool { return status == 0 || slices.Contains(r.finalStatuses, status) },
 		Lingering: func() {
 			warn(r.cmd, "the command has exited; waiting for the processes that it started to close its output")
@@ -354,4 +356,6 @@ func (r *runner) verdictAdvice() string {
 		r.cmd.Parent().CommandPath(), db, shellWord(r.job.Scope), shellWord(r.job.Key))
 }
 
-func (r *runner) warnOf(what string, err error) { warn(r.cmd, "%s: %s", what, concealed(explain(err))) }
+func (r *runner) warnOf(what string, err error) {
+	warn(r.cmd, "%s: %s", what, concealed(explain(r.app.withKeyAdvice(err))))
+}

@@ -4,25 +4,19 @@ package cli
 // formats, which later releases must read as they are.
 
 import (
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"io"
-	"os"
 	"strconv"
 	"strings"
 
 	"github.com/onceward/onceward"
-	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/job"
 )
 
 const (
 	// maxOutputBytes is for both streams together. It fits in a request to the admin socket.
 	maxOutputBytes = 10 << 20
-	// maxInputBytes bounds the temporary file of --match-stdin.
-	maxInputBytes = 1 << 30
-	maxStatus     = 255
+	maxStatus      = 255
 )
 
 // The parts of a command's fingerprint.
@@ -42,41 +36,6 @@ func commandFingerprint(args []string, input onceward.Fingerprint) onceward.Fing
 		onceward.Part{Name: partArguments, Fingerprint: onceward.FingerprintBytes([]byte(strings.Join(args, "\x00")))},
 		onceward.Part{Name: partInput, Fingerprint: input},
 	)
-}
-
-type copiedInput struct {
-	file        *os.File
-	fingerprint onceward.Fingerprint
-}
-
-// copyInput reads all of in into a private file. Through a pipe, the command would take the
-// death of this process for the end of its input.
-func copyInput(in io.Reader) (_ copiedInput, remove func(), err error) {
-	file, err := os.CreateTemp("", "onceward-input-")
-	if err != nil {
-		return copiedInput{}, nil, err
-	}
-	// Where an open file can lose its name, not even a kill leaves it behind.
-	named := os.Remove(file.Name()) != nil
-	remove = func() {
-		_ = file.Close()
-		if named {
-			_ = os.Remove(file.Name())
-		}
-	}
-	digest := sha256.New()
-	n, err := io.Copy(io.MultiWriter(file, digest), io.LimitReader(in, maxInputBytes+1))
-	if n > maxInputBytes {
-		err = fmt.Errorf("the input is over %s; leave the flag out, and put a digest of the input among the arguments", human.Size(maxInputBytes))
-	}
-	if err == nil {
-		_, err = file.Seek(0, io.SeekStart)
-	}
-	if err != nil {
-		remove()
-		return copiedInput{}, nil, err
-	}
-	return copiedInput{file, onceward.FingerprintBytes(digest.Sum(nil))}, remove, nil
 }
 
 // A response's body is standard output and then standard error. So the body of an operator's

@@ -37,6 +37,7 @@ import (
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/admin"
 	"github.com/onceward/onceward/cli"
+	"github.com/onceward/onceward/oncekey"
 )
 
 // TestMain puts the test binary on PATH under each of these names.
@@ -126,7 +127,11 @@ var quiet = slog.New(slog.DiscardHandler)
 
 func (s *scriptStore) open(ts *testscript.TestScript) *onceward.Store {
 	if s.held == nil {
-		store, err := onceward.Open(ts.MkAbs(ts.Getenv("ONCEWARD_DB")), onceward.Options{Logger: quiet, LockWait: time.Minute})
+		opts := onceward.Options{Logger: quiet, LockWait: time.Minute}
+		if path := ts.Getenv("ONCEWARD_KEY_FILE"); path != "" {
+			opts.Keys = oncekey.File(ts.MkAbs(path))
+		}
+		store, err := onceward.Open(ts.MkAbs(ts.Getenv("ONCEWARD_DB")), opts)
 		ts.Check(err)
 		ts.Defer(func() { _ = store.Close() })
 		s.held = store

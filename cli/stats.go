@@ -17,7 +17,7 @@ func (a *app) statsCommand() *cobra.Command {
 		Use:   "stats",
 		Short: "Count the records, and what a live service has done",
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return a.withTarget(cmd, reading, func(ctx context.Context, t operator.Target) error {
+			return a.withTarget(cmd, surveying, func(ctx context.Context, t operator.Target) error {
 				st, err := operator.Stats.Call(ctx, t, operator.None{})
 				if err != nil {
 					return err
@@ -52,8 +52,22 @@ type statsJSON struct {
 	ParkedMessages int64   `json:"outbox_parked"`
 	OldestMessage  float64 `json:"oldest_message_seconds"`
 
+	Encryption encryptionJSON `json:"encryption"`
+
 	// Service is what only a running service knows.
 	Service *serviceJSON `json:"service,omitzero"`
+}
+
+type encryptionJSON struct {
+	Encrypted  bool     `json:"encrypted"`
+	Key        string   `json:"key,omitzero"`
+	NeededKeys []string `json:"needed_keys"`
+	Plaintext  bool     `json:"plaintext_remains"`
+	Unfinished bool     `json:"rekey_unfinished"`
+}
+
+func encryptionObject(e onceward.Encryption) encryptionJSON {
+	return encryptionJSON{Encrypted: e.Key != "", Key: e.Key, NeededKeys: e.Needed, Plaintext: e.Plaintext || e.Key == "", Unfinished: e.Unfinished}
 }
 
 type serviceJSON struct {
@@ -94,6 +108,7 @@ func statsObject(st *onceward.Stats, live bool) statsJSON {
 		Unfinished: st.Unfinished, OldestUnfinished: st.OldestUnfinished.Seconds(),
 		SweepBacklog: st.SweepBacklog, FileBytes: st.FileBytes, UsedBytes: st.UsedBytes,
 		Messages: st.Messages, ParkedMessages: st.ParkedMessages, OldestMessage: st.OldestMessage.Seconds(),
+		Encryption: encryptionObject(st.Encryption),
 	}
 	if live {
 		object.Service = &serviceJSON{
@@ -133,6 +148,7 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		{"unfinished", aged(st.Unfinished, st.OldestUnfinished)},
 		{"to be swept", fmt.Sprint(st.SweepBacklog)},
 		{"size", fmt.Sprintf("%s, of which %s is used", human.Size(st.FileBytes), human.Size(st.UsedBytes))},
+		{"contents", operator.DescribeEncryption(st.Encryption)},
 	}
 	if st.Messages > 0 {
 		rows = append(rows, []string{"outbox", aged(st.Messages, st.OldestMessage)}, []string{"parked", fmt.Sprint(st.ParkedMessages)})

@@ -35,9 +35,13 @@ const (
 	// checking and repairing are reading and writing a file whose pages may be broken.
 	checking
 	repairing
+	// surveying is reading that needs no key, because it looks into no value.
+	surveying
+	// encrypting is writing that encrypts a plain store, if the command has keys.
+	encrypting
 )
 
-func (need access) writes() bool { return need != reading && need != checking }
+func (need access) writes() bool { return need != reading && need != checking && need != surveying }
 
 // database returns the store that the command line names.
 func (a *app) database(cmd *cobra.Command) (string, error) {
@@ -71,12 +75,12 @@ func (a *app) withTarget(cmd *cobra.Command, need access, fn func(context.Contex
 
 func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target, error) {
 	if server.MatchString(db) { // any number of processes can have it open
-		return openStore(cmd.Context(), db, a.storeOptions(cmd, need), 0)
+		return a.open(cmd, db, need)
 	}
 	if remote, err := dial(cmd, db); !errors.Is(err, operator.ErrNoService) {
 		return remote, err
 	}
-	store, err := openStore(cmd.Context(), db, a.storeOptions(cmd, need), 0)
+	store, err := a.open(cmd, db, need)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return nil, errNoStore(db)
@@ -92,6 +96,13 @@ func (a *app) reach(cmd *cobra.Command, db string, need access) (operator.Target
 	return remote, err
 }
 
+func (a *app) open(cmd *cobra.Command, db string, need access) (*onceward.Store, error) {
+	if need == encrypting {
+		return openStore(cmd.Context(), db, a.storeOptions(cmd, need), 0)
+	}
+	return openAsItIs(cmd.Context(), db, a.storeOptions(cmd, need))
+}
+
 func errNoStore(path string) error {
 	return fmt.Errorf("there is no store at %q; check --db or %s", path, dbVariable)
 }
@@ -104,6 +115,7 @@ func (a *app) storeOptions(cmd *cobra.Command, need access) onceward.Options {
 	// service, or outside a container into which the file is mounted alone.
 	opts.Journal, opts.SingleFile = false, true
 	opts.Salvage = need == checking || need == repairing
+	opts.AllowMissingKeys = need == surveying || need == checking
 	if need != reconciling {
 		opts.Reconcilers = nil
 	}

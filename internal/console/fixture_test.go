@@ -23,6 +23,7 @@ import (
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/admin"
 	"github.com/onceward/onceward/internal/operator"
+	"github.com/onceward/onceward/oncekey"
 )
 
 // fixture is a console on a store, which it reaches through the admin socket, as the command does.
@@ -34,10 +35,12 @@ type fixture struct {
 	access Access
 }
 
-func newFixture(t *testing.T) *fixture {
+func newFixture(t *testing.T) *fixture { return newFixtureWith(t, nil) }
+
+func newFixtureWith(t *testing.T, keys oncekey.Source) *fixture {
 	t.Parallel()
 	path := filepath.Join(t.TempDir(), "once.db")
-	store, err := onceward.Open(path, onceward.Options{Logger: slog.New(slog.DiscardHandler)})
+	store, err := onceward.Open(path, onceward.Options{Logger: slog.New(slog.DiscardHandler), Keys: keys})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, store.Close()) })
 	require.NoError(t, admin.Serve(store))

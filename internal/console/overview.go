@@ -48,6 +48,9 @@ func (b backlog) Resolve(g operator.Group) string {
 // Waiting counts the records that need an operator.
 func (p *overviewPage) Waiting() int { return p.Unknown.Count + p.Overdue.Count + p.Unfinished.Count }
 
+// Encryption says whether the store is encrypted, and under which keys.
+func (p *overviewPage) Encryption() string { return operator.DescribeEncryption(p.Stats.Encryption) }
+
 // Calm means that nothing at all needs an operator.
 func (p *overviewPage) Calm() bool {
 	return p.Waiting() == 0 && p.Stats.ParkedMessages == 0 && len(p.Alerts) == 0

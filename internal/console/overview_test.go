@@ -15,11 +15,12 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/operator"
+	"github.com/onceward/onceward/oncekey"
 )
 
 func TestTheOverviewGroupsWhatNeedsAnOperatorOldestFirst(t *testing.T) {
 	f := newFixture(t)
-	f.get("").has(http.StatusOK, "Nothing needs you")
+	f.get("").has(http.StatusOK, "Nothing needs you", "The store is not encrypted")
 
 	f.unknown("r1", "refund", "the provider answered 502")
 	for i := range 3 {
@@ -97,4 +98,9 @@ func TestAStoreThatIsNearlyFullNeedsAnOperator(t *testing.T) {
 	defer full.Close()
 	f.config.WithTarget = func(_ context.Context, _ Use, fn func(operator.Target) error) error { return fn(full) }
 	f.get("").has(http.StatusOK, "The store needs you", "100% of its quota")
+}
+
+func TestTheOverviewNamesTheKeyOfAnEncryptedStore(t *testing.T) {
+	key := oncekey.Generate()
+	newFixtureWith(t, oncekey.Static(key)).get("").has(http.StatusOK, "The store is encrypted under the key "+key.ID())
 }

@@ -23,6 +23,9 @@ type Command struct {
 	// Args is the program and its arguments, and Env its whole environment.
 	Args, Env []string
 	Stdin     io.Reader
+	// Input, if set, takes the place of Stdin. It reaches the command through a pipe that ends
+	// only after all of it, whatever becomes of this process.
+	Input io.Reader
 	// Stdout and Stderr get the output as it comes.
 	Stdout, Stderr io.Writer
 	// Keep is how many bytes of output are kept, of both streams together. If it is zero, a
@@ -74,15 +77,33 @@ func (c *Command) Run(ctx context.Context, signals <-chan os.Signal) (*Result, e
 	if err != nil {
 		return nil, err
 	}
+	in, err := newFeed(c.Input)
+	if err != nil {
+		return nil, err
+	}
+	defer in.close()
 	out, err := newOutput(c)
 	if err != nil {
 		return nil, err
 	}
-	p, err := start(path, c, out.stdout.file, out.stderr.file)
+	p, err := start(path, c, in, out.stdout.file, out.stderr.file)
 	out.closeWriteEnds()
 	if err != nil {
 		return nil, explain(path, err)
 	}
+	ctx, interrupt := context.WithCancelCause(ctx)
+	defer interrupt(nil)
+	if in != nil {
+		_ = in.readEnd.Close()
+		// Like its output, the job's input must have ended before any of its processes is let be.
+		out.reading.Go(func() {
+			if err := in.run(p); err != nil {
+				interrupt(err)
+				p.kill()
+			}
+		})
+	}
+	out.watch()
 
 	r := &Result{process: p, output: out}
 	end, stop := awaitExit(ctx, p, signals)
@@ -95,6 +116,9 @@ func (c *Command) Run(ctx context.Context, signals <-chan os.Signal) (*Result, e
 		r.Interrupted = errLeftBehind
 	default:
 		r.Interrupted = c.awaitOutput(ctx, out, signals)
+	}
+	if cause := context.Cause(ctx); errors.Is(cause, errInput) {
+		r.Interrupted = cause
 	}
 	if !final || r.Interrupted != nil {
 		p.kill()

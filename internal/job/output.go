@@ -48,11 +48,15 @@ func newOutput(c *Command) (*output, error) {
 		o.closeWriteEnds()
 		return nil, err
 	}
+	return o, nil
+}
+
+// watch has o.closed closed when all in o.reading have ended.
+func (o *output) watch() {
 	go func() {
 		o.reading.Wait()
 		close(o.closed)
 	}()
-	return o, nil
 }
 
 func (o *output) open(s *stream, to io.Writer) (err error) {

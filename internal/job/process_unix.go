@@ -30,8 +30,8 @@ type process struct {
 	end        sync.Once
 }
 
-func start(path string, c *Command, stdout, stderr *os.File) (*process, error) {
-	p, err := startSupervisor(c, stdout, stderr)
+func start(path string, c *Command, in *feed, stdout, stderr *os.File) (*process, error) {
+	p, err := startSupervisor(c, in, stdout, stderr)
 	if err != nil {
 		// The cause is left as text, or a missing supervisor would pass for a missing command.
 		return nil, errors.New("starting its supervisor: " + err.Error())
@@ -44,7 +44,7 @@ func start(path string, c *Command, stdout, stderr *os.File) (*process, error) {
 	}
 
 	// From here on, only the supervisor's word proves that the command did not run.
-	job := launch{Path: path, Args: c.Args}
+	job := launch{Path: path, Args: c.Args, HoldsInput: in != nil}
 	if hasTerminal() {
 		job.Group = syscall.Getpgrp()
 	}
@@ -65,7 +65,7 @@ func start(path string, c *Command, stdout, stderr *os.File) (*process, error) {
 	return p, nil
 }
 
-func startSupervisor(c *Command, stdout, stderr *os.File) (*process, error) {
+func startSupervisor(c *Command, in *feed, stdout, stderr *os.File) (*process, error) {
 	self, err := executable()
 	if err != nil {
 		return nil, err
@@ -82,7 +82,11 @@ func startSupervisor(c *Command, stdout, stderr *os.File) (*process, error) {
 		// In a group of its own, it outlives a kill of ours.
 		SysProcAttr: &syscall.SysProcAttr{Setpgid: true},
 	}
-	if err := startInheriting(p.supervisor, theirs, c.Lock); err != nil {
+	inherited := []*os.File{theirs, c.Lock}
+	if in != nil {
+		p.supervisor.Stdin, inherited = in.readEnd, append(inherited, in.writeEnd)
+	}
+	if err := startInheriting(p.supervisor, inherited...); err != nil {
 		return nil, errors.Join(err, ours.Close())
 	}
 	return p, nil
@@ -122,6 +126,9 @@ func (p *process) signal(sig os.Signal) {
 		_ = p.orders.Encode(order{Signal: sig.(syscall.Signal)}) // a supervisor that has gone is noticed by its reader
 	}
 }
+
+// endInput has the supervisor close its end of a feed's pipe.
+func (p *process) endInput() { _ = p.orders.Encode(order{EndInput: true}) } // it fails only if that has gone
 
 // kill returns once no process of the job is left.
 func (p *process) kill() { p.finish(order{Signal: syscall.SIGKILL}) }

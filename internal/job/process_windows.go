@@ -19,9 +19,11 @@ type process struct {
 	exited chan exit
 	object windows.Handle
 	end    sync.Once
+	// endInput closes the command's own copy of the end at which a feed writes.
+	endInput func()
 }
 
-func start(path string, c *Command, stdout, stderr *os.File) (*process, error) {
+func start(path string, c *Command, in *feed, stdout, stderr *os.File) (*process, error) {
 	object, err := windows.CreateJobObject(nil, nil)
 	if err != nil {
 		return nil, err
@@ -32,6 +34,9 @@ func start(path string, c *Command, stdout, stderr *os.File) (*process, error) {
 		// It must do nothing until it is in the job object.
 		SysProcAttr: &syscall.SysProcAttr{CreationFlags: windows.CREATE_SUSPENDED},
 	}
+	if in != nil {
+		cmd.Stdin = in.readEnd
+	}
 	err = p.setLimits(windows.JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE)
 	if err == nil {
 		err = cmd.Start()
@@ -40,7 +45,7 @@ func start(path string, c *Command, stdout, stderr *os.File) (*process, error) {
 		p.kill()
 		return nil, err
 	}
-	if err := p.admit(cmd.Process.Pid); err != nil {
+	if err := p.admit(cmd.Process.Pid, in); err != nil {
 		p.kill()
 		return nil, errors.Join(err, cmd.Process.Kill())
 	}
@@ -55,7 +60,7 @@ func start(path string, c *Command, stdout, stderr *os.File) (*process, error) {
 }
 
 // admit puts a suspended process in the job object, and lets it run.
-func (p *process) admit(pid int) error {
+func (p *process) admit(pid int, in *feed) error {
 	const rights = windows.PROCESS_SET_QUOTA | windows.PROCESS_TERMINATE | windows.PROCESS_SUSPEND_RESUME
 	handle, err := windows.OpenProcess(rights, false, uint32(pid))
 	if err != nil {
@@ -65,8 +70,32 @@ func (p *process) admit(pid int) error {
 	if err := windows.AssignProcessToJobObject(p.object, handle); err != nil {
 		return err
 	}
+	if in != nil {
+		if err := p.holdInput(pid, in); err != nil {
+			return err
+		}
+	}
 	if status, _, _ := resumeProcess.Call(uintptr(handle)); status != 0 {
 		return windows.NTStatus(status)
+	}
+	return nil
+}
+
+// holdInput gives the command a handle that it does not know of. If this process dies, Windows
+// may close our end of the pipe before it has killed the job.
+func (p *process) holdInput(pid int, in *feed) error {
+	command, err := windows.OpenProcess(windows.PROCESS_DUP_HANDLE, false, uint32(pid))
+	if err != nil {
+		return err
+	}
+	var held windows.Handle
+	err = windows.DuplicateHandle(windows.CurrentProcess(), windows.Handle(in.writeEnd.Fd()), command, &held, 0, false, windows.DUPLICATE_SAME_ACCESS)
+	if err != nil {
+		return errors.Join(err, windows.CloseHandle(command))
+	}
+	p.endInput = func() {
+		_ = windows.DuplicateHandle(command, held, 0, nil, 0, false, windows.DUPLICATE_CLOSE_SOURCE) // it fails only if the command has ended
+		_ = windows.CloseHandle(command)
 	}
 	return nil
 }

@@ -42,6 +42,9 @@ type launch struct {
 	// Group is the process group to join, or zero for a new one. On a terminal the command joins
 	// its owner's, so that it can read the keyboard, and Ctrl-Z stops them both.
 	Group int
+	// HoldsInput means that the supervisor's last argument is the descriptor through which the
+	// owner writes the command's input.
+	HoldsInput bool
 }
 
 type launched struct {
@@ -54,6 +57,8 @@ type order struct {
 	Signal syscall.Signal
 	// Leave ends the supervisor and nothing else.
 	Leave bool
+	// EndInput closes that descriptor.
+	EndInput bool
 }
 
 // supervise ignores failures to report: they mean that the owner has gone, which its next read shows.
@@ -64,6 +69,11 @@ func supervise(link *os.File) {
 	var job launch
 	if err := orders.Decode(&job); err != nil {
 		return
+	}
+	input := -1
+	if job.HoldsInput {
+		input, _ = strconv.Atoi(os.Args[len(os.Args)-1])
+		syscall.CloseOnExec(input)
 	}
 	attr := &syscall.SysProcAttr{Setpgid: true, Pgid: job.Group}
 	adopt(attr)
@@ -95,6 +105,8 @@ func supervise(link *os.File) {
 			return
 		case next.Leave:
 			return
+		case next.EndInput:
+			_ = syscall.Close(input)
 		case Stops(next.Signal):
 			job.signalAll(os.Getpid(), pid, next.Signal)
 		default:

@@ -61,7 +61,7 @@ func unescapeString(quoted []byte, s *string) error {
 var sentinels = map[string]error{
 	"invalid": onceward.ErrInvalid, "not_found": onceward.ErrNotFound, "changed": onceward.ErrChanged,
 	"in_progress": onceward.ErrInProgress, "damaged": onceward.ErrDamaged, "closed": onceward.ErrClosed,
-	"unsupported": errors.ErrUnsupported, "exists": fs.ErrExist,
+	"unsupported": errors.ErrUnsupported, "exists": fs.ErrExist, "key_needed": onceward.ErrKeyNeeded,
 }
 
 // Fault is an error as data, which can be part of an operation's result.
