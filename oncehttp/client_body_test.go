@@ -94,7 +94,7 @@ func TestUploadsStayWithinTheLimitAndGiveTheirRoomBack(t *testing.T) {
 
 	// An upload that had a file can no longer be read once the file is gone.
 	fileWasRemoved := func() bool {
-		_, err := held.Read(make([]byte, 1))
+		_, err := io.CopyN(io.Discard, held, size/8) // more than memory has of it
 		return errors.Is(err, os.ErrClosed)
 	}
 	_, err = send("lost", size) //nolint:bodyclose // there is no response

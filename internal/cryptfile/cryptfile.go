@@ -110,9 +110,11 @@ func (f *File) chunk(number int64) (_ []byte, err error) {
 	if number == f.openedAt && len(f.opened) > 0 {
 		return f.opened, nil
 	}
-	// The error is not wrapped, since io.EOF would pass for the end of the plaintext.
 	if n, err := f.storage.ReadAt(f.sealed, number*int64(len(f.sealed))); n < len(f.sealed) {
-		return nil, fmt.Errorf("a temporary file cannot be read back: %s", err.Error())
+		if errors.Is(err, io.EOF) { // which would pass for the end of the plaintext
+			err = errors.New("it has been cut short")
+		}
+		return nil, fmt.Errorf("a temporary file cannot be read back: %w", err)
 	}
 	f.openedAt = number
 	f.opened, err = f.aead.Open(f.opened[:0], nil, f.sealed, place(number))
