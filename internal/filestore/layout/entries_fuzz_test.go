@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/encryption"
 	"github.com/onceward/onceward/internal/filestore/appdata"
 	"github.com/onceward/onceward/internal/filestore/layout"
 	"github.com/onceward/onceward/internal/filestore/packed"
@@ -24,6 +25,8 @@ func withChecksum(key, body []byte) []byte {
 
 // FuzzEntries reads one key and value as each kind of entry that a file holds.
 func FuzzEntries(f *testing.F) {
+	noKeys, err := encryption.New(f.Context(), encryption.Options{})
+	require.NoError(f, err)
 	id := driver.ID{Scope: "acme", Key: "k"}
 	row := layout.PackRow(&driver.Row{ID: id, State: driver.Completed, Revision: 7, Since: 1000, Due: 2000, Data: []byte("data")})
 	f.Add(row[:layout.SlotSize], row[layout.SlotSize+crc32.Size:])
@@ -55,7 +58,7 @@ func FuzzEntries(f *testing.F) {
 				require.True(t, bytes.Contains(value, entry.Value))
 			}
 		}
-		name, _ := appdata.Check(key, value)
+		name, _ := appdata.Check(noKeys.Cipher(), key, value)
 		require.True(t, bytes.HasSuffix(key, name))
 		require.True(t, bytes.HasSuffix(key, []byte(layout.ParsePendingKey(key).Key)))
 		if gap, sound := layout.ParseGap(true, withChecksum(layout.GapKey, body)); !sound {
