@@ -78,6 +78,9 @@ type Progress struct {
 	// RolledBack means that the work itself failed a CompleteTx.
 	RolledBack bool
 
+	// ResponseOmitted means that [Claim.OmitResponse] was called.
+	ResponseOmitted bool
+
 	// State is the record's, as the claim last saw it.
 	State State
 	// TookSteps means that some step, of this attempt or an earlier one, may have had its effect.
@@ -207,6 +210,39 @@ func (c *Claim) Notes() map[string]string {
 	return maps.Clone(c.rec.notes)
 }
 
+// Store returns the store that gave the claim.
+func (c *Claim) Store() *Store {
+	if c == nil {
+		return nil
+	}
+	return c.store
+}
+
+// Record returns the record as the claim last saw it. It may lack finished steps.
+func (c *Claim) Record() *Record {
+	if c == nil {
+		return nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.store.export(&c.rec)
+}
+
+// Check reads the record, and returns [ErrClaimLost] unless the claim's attempt is still running.
+func (c *Claim) Check(ctx context.Context) error {
+	if c == nil {
+		return nil
+	}
+	rec, err := c.store.load(ctx, c.id)
+	if err != nil {
+		return unavailable(err)
+	}
+	if rec.state != StateRunning || !rec.heldBy(c.fence) {
+		return errAttemptEnded
+	}
+	return nil
+}
+
 // Settled reports whether the claim has been settled.
 func (c *Claim) Settled() bool {
 	if c == nil {
@@ -225,6 +261,7 @@ func (c *Claim) Progress() Progress {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p := c.progress
+	p.ResponseOmitted = c.referenceOnly.Load()
 	p.State, p.TookSteps, p.UnclearStep = c.rec.state, c.rec.tookSteps(), c.unrecordedStep
 	if i := slices.IndexFunc(c.rec.steps, step.unclear); i >= 0 {
 		p.UnclearStep = c.rec.steps[i].name
@@ -245,6 +282,52 @@ func (c *Claim) OmitResponse() {
 func (c *Claim) Complete(ctx context.Context, resp Response) error {
 	return c.Settle(ctx, StateCompleted, resp, nil)
 }
+
+// CompleteAfter is [Claim.CompleteTx] for packages whose transactions are in another database. commit
+// makes the effect and its response durable there. Its error is wrapped by [Retryable] or [Final] if it
+// has rolled back, and comes back as it is. After any other, the claim takes no second commit.
+//
+// Once commit has succeeded the result is nil, even if the store then fails: see [Claim.Progress].
+func (c *Claim) CompleteAfter(ctx context.Context, commit func(context.Context) (Response, error)) error {
+	if c == nil {
+		_, err := commit(ctx)
+		return err
+	}
+	if err := c.beginCommit(ctx); err != nil {
+		return err
+	}
+	resp, err := commit(ctx)
+	var unrecorded error
+	if err == nil {
+		unrecorded = c.Complete(ctx, resp)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case err == nil:
+		c.progress.Committed, c.progress.Uncommitted = &resp, unrecorded
+	case StateOf(err) == StateUnknown:
+		c.progress.Uncommitted = err
+	default:
+		c.progress.RolledBack, c.progress.Uncommitted = true, nil
+	}
+	return err
+}
+
+// beginCommit puts the commit in doubt, where it stays if it panics or outlasts the work.
+func (c *Claim) beginCommit(ctx context.Context) error {
+	if err := c.lock(ctx); err != nil {
+		return err
+	}
+	defer c.unlock()
+	if c.progress.Uncommitted != nil {
+		return c.progress.Uncommitted
+	}
+	c.progress.Uncommitted = errCommitNotOver
+	return nil
+}
+
+var errCommitNotOver = fmt.Errorf("%w: a transaction has begun, and has not been seen to end", ErrOutcomeUnknown)
 
 // Fail records that the work failed for good. Every retry gets a [*FailedError]
 // with resp and the text of cause, either of which may be zero.

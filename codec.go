@@ -134,6 +134,7 @@ func (e *encoder) step(s step) {
 	e.int(int64(s.ended))
 	e.string(s.resolvedBy)
 	e.string(s.reason)
+	e.string(s.reconciler)
 }
 
 func (e *encoder) historyEntry(h historyEntry) {
@@ -208,6 +209,7 @@ func (r *record) row(c driver.Cipher) driver.Row {
 	e.bytes(r.input)
 	e.archive(r.archive)
 	e.string(r.ownerLock)
+	e.string(r.reconciler)
 
 	e.buf.WriteString(r.laterFields)
 	e.wrote(r.laterFields == "")
@@ -325,6 +327,7 @@ func (d *decoder) step() (s step) {
 	s.ended = time.Duration(d.signed())
 	s.resolvedBy = d.string()
 	s.reason = d.string()
+	s.reconciler = d.string()
 	return s
 }
 
@@ -434,6 +437,7 @@ func (r *record) decode(row *driver.Row, c driver.Cipher) error {
 	r.input = bytes.Clone(d.bytes())
 	r.archive = d.archive()
 	r.ownerLock = d.string()
+	r.reconciler = d.string()
 	r.inSteps, r.progressed, r.idLost = flags&flagInSteps != 0, flags&flagProgressed != 0, flags&flagIDLost != 0
 	r.recovered, r.lost, r.provisional = flags&flagRecovered != 0, flags&flagLost != 0, flags&flagProvisional != 0
 	if flags&flagFormat2 == 0 {
@@ -497,11 +501,12 @@ func (r *record) export(now driver.Time, epoch time.Time) *Record {
 		CreatedAt: past(r.created), UpdatedAt: past(r.since),
 		Deadline: wall(r.deadline), Overdue: r.overdue(now), ExpiresAt: wall(r.expires()),
 		Label: r.label, Input: whole.input, InSteps: r.inSteps, Unfinished: r.unfinished(), OperationIDLost: r.idLost,
+		Reconciler: r.reconciler,
 	}
 	for _, s := range whole.steps {
 		exported := StepRecord{
 			Name: s.name, ID: uuid.Child(r.operationID, s.name), State: s.state, Attempt: s.attempt, Value: s.value,
-			Error: s.failure, StartedAt: out.CreatedAt.Add(s.started), ResolvedBy: s.resolvedBy, Reason: s.reason,
+			Error: s.failure, StartedAt: out.CreatedAt.Add(s.started), ResolvedBy: s.resolvedBy, Reason: s.reason, Reconciler: s.reconciler,
 		}
 		if s.state != StateRunning {
 			exported.EndedAt = out.CreatedAt.Add(s.ended)

@@ -30,10 +30,10 @@ func fullRecord() record {
 		label: "POST /orders", input: []byte("in"), trace: "00-1-2-01", inSteps: true, progressed: true, idLost: true, provisional: true, stepChanges: 3,
 		steps: []step{{
 			name: "charge", state: StateUnknown, attempt: 2, repeatable: true, shape: "n", value: []byte("7"),
-			failure: "timeout", started: 10, ended: 20, resolvedBy: "ops", reason: "asked",
+			failure: "timeout", started: 10, ended: 20, resolvedBy: "ops", reason: "asked", reconciler: "sql b",
 		}},
 		history: []historyEntry{{started: -1, at: 30, attempt: 1, state: StateRetryable, step: "charge", cause: "why", by: "ops"}},
-		archive: archive{last: "row", rows: 2, steps: 5, valueBytes: 99, hasInput: true}, ownerLock: "LOCK",
+		archive: archive{last: "row", rows: 2, steps: 5, valueBytes: 99, hasInput: true}, ownerLock: "LOCK", reconciler: "sql a",
 	}
 }
 

@@ -9,14 +9,18 @@ import (
 	"fmt"
 	"log/slog"
 	"reflect"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore"
+	"github.com/onceward/onceward/internal/lifecycle"
 	"github.com/onceward/onceward/internal/message"
 	"github.com/onceward/onceward/internal/ownerlock"
+	"github.com/onceward/onceward/internal/uuid"
 	"github.com/onceward/onceward/oncekey"
 )
 
@@ -307,6 +311,10 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 		}
 	}
 
+	if err := copyIDs(ctx, from, to); err != nil {
+		return left, err
+	}
+
 	var (
 		batch []record
 		size  int
@@ -413,6 +421,71 @@ func copySetting(ctx context.Context, from, to *Store, name string) error {
 		return err
 	}
 	return to.driver.SetSetting(ctx, name, value)
+}
+
+// idsSetting keeps [Store.IDs], with spaces between them.
+const idsSetting = "ids"
+
+// IDs returns the store's random ID, and then those of the stores that [Copy] has brought into it.
+// A package that keeps rows in another database marks them with the first, and looks after those
+// that have any. The first call makes the ID.
+func (s *Store) IDs(ctx context.Context) ([]string, error) {
+	ids, err := s.storedIDs(ctx)
+	if err != nil || len(ids) > 0 {
+		return ids, err
+	}
+	return s.changeIDs(ctx, func(ids []string) []string {
+		if len(ids) == 0 {
+			return []string{uuid.New().String()}
+		}
+		return ids
+	})
+}
+
+func (s *Store) storedIDs(ctx context.Context) ([]string, error) {
+	if err := s.outsideTx(ctx); err != nil {
+		return nil, err
+	}
+	text, err := s.driver.Setting(ctx, idsSetting)
+	return strings.Fields(text), err
+}
+
+// changeIDs applies a change while no other caller or replica does.
+func (s *Store) changeIDs(ctx context.Context, change func([]string) []string) (ids []string, err error) {
+	s.changingIDs.Lock()
+	defer s.changingIDs.Unlock()
+	for {
+		took, lockErr := s.withLock(ctx, driver.ID{Key: idsSetting}, driver.Never, func(ctx context.Context) {
+			ids, err = s.storedIDs(ctx)
+			if err == nil {
+				ids = change(ids)
+				err = s.driver.SetSetting(ctx, idsSetting, strings.Join(ids, " "))
+			}
+		})
+		if took || lockErr != nil {
+			return ids, errors.Join(lockErr, err)
+		}
+		if !lifecycle.Pause(ctx, lockRetry) {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// copyIDs makes the destination the heir of what the source has marked in other databases.
+func copyIDs(ctx context.Context, from, to *Store) error {
+	inherited, err := from.storedIDs(ctx)
+	if err != nil || len(inherited) == 0 {
+		return err
+	}
+	_, err = to.changeIDs(ctx, func(ids []string) []string {
+		for _, id := range inherited {
+			if !slices.Contains(ids, id) {
+				ids = append(ids, id)
+			}
+		}
+		return ids
+	})
+	return err
 }
 
 // copyKeying lets the destination refuse a program that would not find the copied records.

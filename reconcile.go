@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -249,6 +250,11 @@ type lookups struct {
 	mu   sync.Mutex
 	byID map[driver.ID]*lookup
 
+	// added has the reconcilers from AddReconciler by name. Its map is replaced under mu, and never modified.
+	added atomic.Pointer[map[string]Reconciler]
+	// addedAtLast is what added was at the last background pass, and belongs to passMu.
+	addedAtLast *map[string]Reconciler
+
 	// fresh is set when a record becomes unknown.
 	fresh atomic.Bool
 	// digest is the last driver.Shared.UnknownDigest.
@@ -283,6 +289,43 @@ func (s *Store) HasReconciler(kind string) bool {
 	return false
 }
 
+// AddReconciler is for packages that bring their own reconciler, such as oncesql. It judges the
+// attempts and steps that name it in Request.Reconciler or [ReconciledBy], whatever their kind, and
+// no other reconciler is asked about those. The name has no space. A later call replaces an earlier one.
+//
+// What it looks up must be kept until the record is settled, and for the record's TTL at least. A
+// restore may bring back a record that is older, which it is then not asked about.
+func (s *Store) AddReconciler(name string, r Reconciler) error {
+	if name == "" || strings.Contains(name, " ") || r == nil {
+		return invalid("a reconciler needs a function, and a name that has no space")
+	}
+	ls := &s.lookups
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	added := map[string]Reconciler{}
+	if earlier := ls.added.Load(); earlier != nil {
+		added = maps.Clone(*earlier)
+	}
+	added[name] = r
+	ls.added.Store(&added)
+	return nil
+}
+
+// named returns the added reconciler that an attempt or a step has named, or nil.
+func (ls *lookups) named(reference string) Reconciler {
+	added := ls.added.Load()
+	if added == nil {
+		return nil
+	}
+	name, _, _ := strings.Cut(reference, " ")
+	return (*added)[name]
+}
+
+// namesReconciler reports whether the record's attempt or an unknown step has named its reconciler.
+func (r *record) namesReconciler() bool {
+	return r.reconciler != "" || slices.ContainsFunc(r.steps, func(s step) bool { return s.unknown() && s.reconciler != "" })
+}
+
 // A question is what a reconciler can be asked about a record.
 type question struct {
 	reconciler Reconciler
@@ -292,7 +335,13 @@ type question struct {
 
 // questions returns what can be asked about an unknown record, which is taken to be of this kind.
 func (s *Store) questions(rec *record, kind string) (questions []question) {
-	ask := func(step string, names ...string) {
+	ask := func(step, named string, names ...string) {
+		if named != "" {
+			if reconciler := s.lookups.named(named); reconciler != nil {
+				questions = append(questions, question{reconciler, step})
+			}
+			return
+		}
 		for _, name := range names {
 			if reconciler := s.opts.Reconcilers[name]; reconciler != nil {
 				questions = append(questions, question{reconciler, step})
@@ -302,12 +351,12 @@ func (s *Store) questions(rec *record, kind string) (questions []question) {
 	}
 	for _, step := range rec.steps {
 		if step.unknown() {
-			ask(step.name, kind+"/"+step.name, kind+"/*")
+			ask(step.name, step.reconciler, kind+"/"+step.name, kind+"/*")
 		}
 	}
 	// Under a lost record's empty operation ID, a reconciler would find nothing.
 	if !rec.lost && !slices.ContainsFunc(rec.steps, step.unknown) {
-		ask("", kind)
+		ask("", rec.reconciler, kind)
 	}
 	return questions
 }
@@ -532,6 +581,13 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 	ls := &s.lookups
 	ls.passMu.Lock()
 	defer ls.passMu.Unlock()
+	added := ls.added.Load()
+	if added == nil && len(s.opts.Reconcilers) == 0 {
+		return
+	}
+	if added != ls.addedAtLast {
+		ls.addedAtLast, ls.last, ls.next = added, 0, 0 // its records have not been asked about
+	}
 	if digest, err := s.shared.UnknownDigest(ctx); err == nil && ls.digest.Swap(digest) != digest {
 		ls.fresh.Store(true) // another replica has left a record unknown
 	}
@@ -541,7 +597,7 @@ func (s *Store) reconcileInBackground(ctx context.Context) {
 	}
 	next := driver.Never
 	_, err := s.reconcilePass(ctx, func(rec *record) (driver.Time, bool) {
-		if !s.canReconcile(rec, rec.kind) || rec.kind == "" && s.isShared() {
+		if !s.canReconcile(rec, rec.kind) || rec.kind == "" && s.isShared() && !rec.namesReconciler() {
 			return 0, false
 		}
 		quiet := s.quietUntil(rec).Sub(max(rec.since, 0))

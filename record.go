@@ -126,6 +126,9 @@ type Record struct {
 	ResolvedBy, Reason string
 	ResolvedAt         time.Time
 
+	// Reconciler is the last attempt's Request.Reconciler, until the record is final.
+	Reconciler string
+
 	// InSteps means that the last attempt declared Request.InSteps, and Steps lists them as they began.
 	InSteps bool
 	Steps   []StepRecord
@@ -164,6 +167,8 @@ type StepRecord struct {
 	StartedAt, EndedAt time.Time
 	// ResolvedBy and Reason describe the step's verdict, if it had one.
 	ResolvedBy, Reason string
+	// Reconciler is the step's [ReconciledBy], until the operation is final.
+	Reconciler string
 }
 
 // HistoryEntry is the end of an attempt, or a verdict.
@@ -239,6 +244,8 @@ type record struct {
 	leased bool
 	// ownerLock names the lock by which the attempt with this fence lives, if it has one.
 	ownerLock string
+	// reconciler is the last attempt's Request.Reconciler.
+	reconciler string
 	// beforeNoReturn means that the attempt declared a point of no return and has not reached it.
 	beforeNoReturn bool
 	// inSteps means that the attempt has every effect inside a step.
@@ -287,6 +294,7 @@ type step struct {
 	failure            string
 	started, ended     time.Duration
 	resolvedBy, reason string
+	reconciler         string
 }
 
 func (s step) finished() bool { return s.state == StateCompleted || s.state == StateFailed }
@@ -488,6 +496,7 @@ func (r record) recall(req *Request, now driver.Time) (record, error) {
 	r = r.started(req, false, now)
 	r.idLost = req.OperationID == ""
 	r.beforeNoReturn = false
+	r.reconciler = "" // the attempt that it would look for is not known
 	return r.interrupted(outcome{cause: "the request was first sent before a restore, which may have lost its record"}, now), nil
 }
 
@@ -536,6 +545,7 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 	r.fence, r.deadline = 0, now.Add(req.Timeout)
 	r.leased, r.ownerLock = leased && req.OwnerLock == "", req.OwnerLock
 	r.inSteps, r.beforeNoReturn = req.InSteps, req.MarksNoReturn || req.InSteps
+	r.reconciler = req.Reconciler
 	return r
 }
 
@@ -623,6 +633,9 @@ var errAttemptEnded = fmt.Errorf("%w: its attempt has ended", ErrClaimLost)
 func (r record) passNoReturn(fence uint64) (record, error) {
 	if !r.heldBy(fence) || r.state != StateRunning {
 		return r, errAttemptEnded
+	}
+	if r.reconciler != "" {
+		return r, invalid("the work has declared that its only effect is its transaction; put each effect in a Step")
 	}
 	r.beforeNoReturn, r.progressed = false, true
 	return r, nil
@@ -765,6 +778,10 @@ func (r record) doubt(cause string, now driver.Time) (record, error) {
 		r.fence, r.ownerLock = 0, "" // a later attempt may have taken the place of its late owner
 	}
 	r.beforeNoReturn = false
+	if now >= r.created.Add(r.ttl) {
+		// A lost version may have been settled so long ago that its reconciler has dropped the evidence.
+		r = r.withoutReconcilers()
+	}
 	return r.interrupted(outcome{response: r.response, referenceOnly: r.responseDropped, cause: cause}, now), nil
 }
 
@@ -900,10 +917,19 @@ func (r record) enter(state State, now driver.Time) record {
 		r.fence, r.ownerLock, r.unknownTTL, r.beforeNoReturn = 0, "", 0, false
 		r = r.unarchived()
 		r.shape, r.timeLimit, r.label, r.input, r.progressed = "", 0, "", nil, false
-		r.steps = slices.Clone(r.steps)
+		r = r.withoutReconcilers() // which also gives it steps of its own
 		for i := range r.steps {
 			r.steps[i].value = nil
 		}
+	}
+	return r
+}
+
+// withoutReconcilers returns the record without the reconcilers that its attempt and its steps have named.
+func (r record) withoutReconcilers() record {
+	r.reconciler, r.steps = "", slices.Clone(r.steps)
+	for i := range r.steps {
+		r.steps[i].reconciler = ""
 	}
 	return r
 }

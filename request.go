@@ -109,6 +109,11 @@ type Request struct {
 	// between steps leaves the record retryable, and the next attempt resumes there.
 	InSteps bool
 
+	// Reconciler is for packages that bring their own, such as oncesql. It names the one from
+	// [Store.AddReconciler] that judges this attempt, in place of the Kind's. After a space it may
+	// go on with text for that reconciler. The work has no effect but those that it can look up.
+	Reconciler string
+
 	// OperationID, if set, replaces the random one of a new record. One derived
 	// from your own data is still the same after the file is lost or restored.
 	OperationID string
@@ -206,6 +211,7 @@ func (r *Request) prepare(opts *Options) error {
 	}
 	return errors.Join(
 		checkSize("Kind", r.Kind, maxNameBytes),
+		checkSize("Reconciler", r.Reconciler, maxNameBytes),
 		checkSize("OperationID", r.OperationID, maxNameBytes),
 		checkSize("Label", r.Label, MaxLabelBytes),
 		checkSize("Input", r.Input, MaxInputBytes),

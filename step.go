@@ -16,11 +16,20 @@ import (
 )
 
 // A StepOption changes how a [Step] is treated.
-type StepOption uint8
+type StepOption interface{ apply(*step) }
 
 // Repeatable declares a step safe to repeat, as when the system that it calls knows a repeat by the
 // step's ID. If it is cut short or its error is unclear, the next attempt runs it without a verdict.
-const Repeatable StepOption = 1
+const Repeatable repeatable = true
+
+type repeatable bool
+
+func (r repeatable) apply(s *step) { s.repeatable = bool(r) }
+
+// ReconciledBy is the [StepOption] that is to a step what Request.Reconciler is to an attempt.
+type ReconciledBy string
+
+func (r ReconciledBy) apply(s *step) { s.reconciler = string(r) }
 
 // Step runs one effect of an operation at most once, and returns its value: to this attempt, and
 // from the store to every later one. The request must have InSteps set. Steps are matched by name,
@@ -47,7 +56,13 @@ func Step[T any](ctx context.Context, c *Claim, name string, work func(ctx conte
 		}
 		return v, err
 	}
-	begun := step{name: name, repeatable: slices.Contains(opts, Repeatable), shape: value.Shape[T]()}
+	begun := step{name: name, shape: value.Shape[T]()}
+	for _, opt := range opts {
+		opt.apply(&begun)
+	}
+	if err := checkSize("ReconciledBy", begun.reconciler, maxNameBytes); err != nil {
+		return v, err
+	}
 	return stepOnce(ctx, c, name, func(ctx context.Context) (v T, err error) {
 		if err := c.amendSteps(ctx, c.starting(begun)); err != nil {
 			return v, err

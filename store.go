@@ -55,6 +55,8 @@ type Store struct {
 
 	// restored is the store time at which a gap was last accepted, or zero.
 	restored atomic.Int64
+	// changingIDs is held while the setting behind IDs is read and replaced.
+	changingIDs sync.Mutex
 
 	// One sweep, one job of maintenance and one write transaction run at a time. So a
 	// reservation queues behind one transaction, and not behind all of them.
@@ -172,9 +174,7 @@ func (s *Store) startTasks() {
 	if s.opts.Keys != nil {
 		tasks = append(tasks, s.rekeyInBackground)
 	}
-	if len(s.opts.Reconcilers) > 0 {
-		tasks = append(tasks, s.reconcileInBackground)
-	}
+	tasks = append(tasks, s.reconcileInBackground)
 	if len(s.opts.Resumers) > 0 {
 		tasks = append(tasks, s.resumeInBackground)
 	}

@@ -18,7 +18,9 @@ func (c *call) markFirst(h http.Header) {
 }
 
 // reconciling reports whether a reconciler looks into this request's record if it is unknown.
-func (c *call) reconciling() bool { return !c.lockOnly && c.store.HasReconciler(c.Kind) }
+func (c *call) reconciling() bool {
+	return !c.lockOnly && (c.Reconciler != "" || c.store.HasReconciler(c.Kind))
+}
 
 // reconcilingHeader returns what to add to an answer about an unknown record.
 func (c *call) reconcilingHeader() http.Header {

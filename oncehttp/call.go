@@ -153,7 +153,7 @@ func (c *call) work(ctx context.Context, scope, key string, a *attempt) error {
 	c.out.patience = time.Now().Add(time.Until(deadline) / 2)
 	x := &exchange{store: c.store, scope: scope, key: key, limit: c.MaxResponseBytes}
 	if !c.lockOnly {
-		c.out.mark, c.out.withheld, c.out.claim = c.markFirst, c.Transactional, a.claim
+		c.out.mark, c.out.withheld, c.out.claim = c.markFirst, c.onlyCommits(), a.claim
 		x.claim = a.claim
 	}
 	if len(c.w.Header()) > 0 {

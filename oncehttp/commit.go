@@ -38,6 +38,41 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 		return invalid("Commit needs the store that guards the request, since a record and its writes share one file")
 	}
 
+	return x.commit(w, func(capture Capture) error {
+		respond := func(ctx context.Context, tx *onceward.Tx) (onceward.Response, error) {
+			return capture(func(w http.ResponseWriter) error { return fn(w, r.WithContext(ctx), tx) })
+		}
+		if x.claim != nil {
+			return x.claim.CompleteTx(r.Context(), respond)
+		}
+		readAhead(r)
+		return store.Update(r.Context(), func(ctx context.Context, tx *onceward.Tx) error {
+			_, err := respond(ctx, tx)
+			return err
+		})
+	})
+}
+
+// Capture calls write, and returns the response that it wrote. After an error, which a status
+// of 400 or above is too, the transaction must be rolled back.
+type Capture func(write func(http.ResponseWriter) error) (onceward.Response, error)
+
+// CommitIn is [Commit] for packages whose transactions are in another database, such as oncesql.
+// transact calls capture at most once, inside its transaction, and returns the response that is
+// committed. Its error wraps that of capture, and is as [onceward.Claim.CompleteAfter] describes.
+func CommitIn(w http.ResponseWriter, r *http.Request, transact func(context.Context, Capture) (onceward.Response, error)) error {
+	x := exchangeFrom(r.Context())
+	if x == nil || x.claim == nil {
+		x = &exchange{limit: math.MaxInt}
+		readAhead(r)
+	}
+	return x.commit(w, func(capture Capture) error {
+		return x.claim.CompleteAfter(r.Context(), func(ctx context.Context) (onceward.Response, error) { return transact(ctx, capture) })
+	})
+}
+
+// commit runs a transaction, and then writes to w the response that it captured.
+func (x *exchange) commit(w http.ResponseWriter, transact func(Capture) error) error {
 	out := newMemoryRecorder(x.outer)
 	out.header = w.Header().Clone()
 	// A compressor between the guard and w never sees the committed bytes.
@@ -45,8 +80,8 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 	if x.outer["Content-Encoding"] != nil {
 		out.header["Content-Encoding"] = x.outer["Content-Encoding"]
 	}
-	respond := func(ctx context.Context, tx *onceward.Tx) (onceward.Response, error) {
-		if err := fn(txWriter{out}, r.WithContext(ctx), tx); err != nil {
+	err := transact(func(write func(http.ResponseWriter) error) (onceward.Response, error) {
+		if err := write(txWriter{out}); err != nil {
 			return onceward.Response{}, err
 		}
 		resp, err := out.response()
@@ -62,20 +97,12 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 			x.claim.OmitResponse()
 		}
 		return resp, nil
-	}
-
-	var err error
-	if x.claim != nil {
-		err = x.claim.CompleteTx(r.Context(), respond)
-	} else {
-		readAhead(r)
-		err = store.Update(r.Context(), func(ctx context.Context, tx *onceward.Tx) error {
-			_, err := respond(ctx, tx)
-			return err
-		})
-	}
+	})
 	if err != nil && !errors.Is(err, errRefused) {
 		return err
+	}
+	if out.status == 0 {
+		return nil // an earlier attempt had committed, and the guard sends its response
 	}
 	// Under a guard this copy is only for middleware in between, such as an access log.
 	maps.Copy(w.Header(), out.frozen)
@@ -86,6 +113,9 @@ func Commit(store *onceward.Store, w http.ResponseWriter, r *http.Request, fn fu
 	setTrailer(w, trailer)
 	return nil
 }
+
+// onlyCommits reports whether handlers have no effect but through a transaction.
+func (o *Options) onlyCommits() bool { return o.Transactional || o.Reconciler != "" }
 
 // readAhead takes r's body off the network, where a slow client would hold up every
 // write to the store. A failure is kept for whoever reads that far.
@@ -116,7 +146,7 @@ func (t txWriter) WriteHeader(status int) {
 // writes that were not committed.
 func (c *call) uncommitted(claim *onceward.Claim, status int, declared Outcome) error {
 	progress := claim.Progress()
-	if c.Transactional && progress.RolledBack && status < http.StatusBadRequest && declared == 0 {
+	if c.onlyCommits() && progress.RolledBack && status < http.StatusBadRequest && declared == 0 {
 		return errors.New("the handler answered with success after its transaction was rolled back; answer an error, or call SetOutcome")
 	}
 	return progress.Uncommitted

@@ -98,7 +98,7 @@ func (in *incoming) storeRequest() (onceward.Request, *problem) {
 	req := onceward.Request{
 		Key: in.key, Kind: in.Kind, AdoptsKindless: true, Label: in.label(),
 		TTL: cmp.Or(p.clientTTL(r.Header), in.TTL), ReferenceTTL: in.ReferenceTTL, Timeout: in.Timeout, Wait: in.Wait,
-		IgnoreMismatch: p.IgnoreMismatch, MarksNoReturn: in.MarksNoReturn, InSteps: in.InSteps,
+		IgnoreMismatch: p.IgnoreMismatch, MarksNoReturn: in.MarksNoReturn, InSteps: in.InSteps, Reconciler: in.Reconciler,
 	}
 	var refused *problem
 	if in.scopes, refused = in.scopesOf(r, requestMethod(r), in.path); refused != nil {

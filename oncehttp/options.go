@@ -88,6 +88,11 @@ type Options struct {
 	// one that the store cannot record becomes a 503. Default: off.
 	Transactional bool
 
+	// Reconciler is for packages whose transactions are in another database, such as oncesql,
+	// which sets it. It declares that handlers have no effect but through [CommitIn], and is
+	// each request's onceward.Request.Reconciler. No response is streamed. Default: none.
+	Reconciler string
+
 	// InSteps declares that every effect of a handler is inside an [onceward.Step] on the
 	// claim from [ClaimFrom]. After a 5xx, a panic or a crash between steps, the retry
 	// then resumes. While a step is unknown no response is stored, and the client gets
@@ -166,6 +171,10 @@ func (o Options) checked() (Options, error) {
 	}
 	if o.InSteps && o.Transactional {
 		return o, invalid("Options.InSteps and Transactional contradict each other: keep InSteps, under which Commit works too")
+	}
+	if o.Reconciler != "" && (o.InSteps || o.Transactional || o.MarksNoReturn || o.Input != nil) {
+		return o, invalid("the only effect of these handlers is a transaction in another database: leave out Options.Transactional, " +
+			"MarksNoReturn, InSteps and Input, or use oncehttp.Middleware with InSteps and make that transaction a step")
 	}
 	if o.Input != nil && o.Kind == "" {
 		return o, invalid("Options.Input needs a Kind, under which the store finds its resumer")

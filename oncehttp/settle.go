@@ -42,6 +42,9 @@ func (c *call) settle(ctx context.Context, a *attempt, outcome Outcome, cause er
 		outcome = c.Profile.judge(status, resp, claim.Progress().NoReturn)
 		outcome = a.judgeAfterSteps(outcome, status, resp)
 	}
+	if c.Reconciler != "" && outcome == Unknown && a.declared == 0 && claim.Progress().Uncommitted == nil {
+		outcome = Release // it has no transaction that committed or is in doubt
+	}
 	if c.Input != nil && a.turnedAway(outcome, status) {
 		outcome = Discard
 	}
