@@ -51,6 +51,7 @@ func TestImportsFollowTheRules(t *testing.T) {
 			return path != "net/http" && (!ours(path) || path == "./driver" || path == "./oncekey" || path == "./internal/filestore" || leaf(path))
 		},
 		"./oncehttp":       adapter("./adapter"),
+		"./oncesql":        adapter("./oncehttp", "./outbox"),
 		"./onceprom":       adapter(),
 		"./outbox":         adapter(),
 		"./postgres":       adapter("./outbox"),

@@ -1,0 +1,182 @@
+//go:build linux
+
+package sqltest
+
+import (
+	"context"
+	"database/sql"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/onceward/onceward"
+	"github.com/onceward/onceward/internal/testing/pgtest"
+	"github.com/onceward/onceward/oncesql"
+	"github.com/onceward/onceward/oncetest"
+)
+
+// leaveUnknown commits the key "k" with the effect "first", and leaves its record unknown and db down.
+func (db *database) leaveUnknown(t *testing.T, store *onceward.Store) {
+	db.loseAnswer(true, true)
+	_, err := db.do(t.Context(), store, "k", effect("first"))
+	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+}
+
+func TestReceiptsAreCleanedOnceTheirRecordsAreSettled(t *testing.T) {
+	eachDatabase(t, func(t *testing.T, db *database) {
+		h, other := attached(t, db), attached(t, db)
+		for _, store := range []*onceward.Store{h.Store(), other.Store()} {
+			_, err := db.do(t.Context(), store, "settled", effect("settled"))
+			require.NoError(t, err)
+		}
+		h.Advance(59 * time.Minute)
+		assert.Equal(t, 2, db.count(t, receipts), "the TTL has not passed")
+		h.Advance(2 * time.Minute)
+		assert.Equal(t, 1, db.count(t, receipts), "the other store's stays")
+		other.Advance(2 * time.Hour)
+		assert.Zero(t, db.count(t, receipts))
+		execute(t, db.DB, `DELETE FROM effects`)
+
+		// The pool that was attached last serves the reconciler. It is down, and the first one cleans.
+		failing := open(t, db.kind, db.address)
+		failing.leaveUnknown(t, h.Store())
+		for range 3 {
+			h.Advance(2 * time.Hour)
+		}
+		require.Equal(t, onceward.StateUnknown, stateOf(t, h.Store(), "k"))
+		failing.down.Store(false)
+		db.requireAnswer(t, h.Store(), "first")
+		h.Advance(2 * time.Hour)
+		assert.Zero(t, db.count(t, receipts))
+	})
+}
+
+func TestTheReceiptOfAStepStaysUntilTheStepIsSettled(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	h := attached(t, db)
+	failing := open(t, db.kind, db.address)
+	require.NoError(t, oncesql.Attach(t.Context(), h.Store(), failing.DB))
+	failing.loseAnswer(true, true)
+	_, err := failing.inSteps(t.Context(), h.Store(), effect("first"))
+	require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+	h.Advance(100 * 24 * time.Hour)
+	failing.down.Store(false)
+	got, err := db.inSteps(t.Context(), h.Store(), effect("retry"))
+	require.NoError(t, err)
+	assert.Equal(t, "first", got)
+}
+
+func TestAKeyThatHasExpiredRunsAgain(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	h := attached(t, db)
+	_, err := db.do(t.Context(), h.Store(), "k", effect("first"))
+	require.NoError(t, err)
+	h.Advance(400 * 24 * time.Hour)
+	execute(t, db.DB, `DELETE FROM effects`)
+	db.requireAnswer(t, h.Store(), "retry")
+}
+
+func TestAnotherDatabaseGivesNoVerdict(t *testing.T) {
+	eachDatabase(t, func(t *testing.T, db *database) {
+		h := oncetest.New(t, onceward.Options{})
+		h.CrashAfterWork()
+		_, _ = db.do(t.Context(), h.Store(), "k", effect("first"))
+
+		wrong := newDatabase(t, db.kind)
+		wrong.requireHeld(t, h.Store())
+		h.Advance(time.Hour)
+		_, err := wrong.do(t.Context(), h.Store(), "k", effect("retry"))
+		require.ErrorContains(t, err, "ran in another SQL database")
+		db.requireAnswer(t, h.Store(), "first")
+	})
+}
+
+func TestAnEmptiedTableGivesNoVerdict(t *testing.T) {
+	eachDatabase(t, func(t *testing.T, db *database) {
+		h := attached(t, db)
+		db.leaveUnknown(t, h.Store())
+		execute(t, db.DB, `DELETE FROM onceward_receipts`)
+		db.down.Store(false)
+		db.requireHeld(t, h.Store())
+		h.Crash()
+		db.requireHeld(t, h.Store())
+	})
+}
+
+func TestADamagedReceiptIsNotAMissingOne(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	h := attached(t, db)
+	db.leaveUnknown(t, h.Store())
+	execute(t, db.DB, `UPDATE onceward_receipts SET result = 'junk' WHERE state = 'committed'`)
+	db.down.Store(false)
+	db.requireHeld(t, h.Store())
+}
+
+func TestARestoredStoreReadsWhatItHasForgotten(t *testing.T) {
+	t.Parallel()
+	db, path, backup := newDatabase(t, sqlite), newPath(t), filepath.Join(t.TempDir(), "backup.db")
+	store := storeAt(t, path, onceward.Options{})
+	_, err := db.do(t.Context(), store, "k", func(context.Context, *sql.Tx) (string, error) { return "", errRefused })
+	require.ErrorIs(t, err, errRefused)
+	require.NoError(t, store.Backup(t.Context(), backup, nil))
+
+	_, err = db.do(t.Context(), store, "k", effect("first"))
+	require.NoError(t, err)
+	derived := request("new since the backup")
+	derived.OperationID = "order-7"
+	answer := func(text string) work { return func(context.Context, *sql.Tx) (string, error) { return text, nil } }
+	_, _, err = oncesql.Do(t.Context(), store, db.DB, derived, answer("first"))
+	require.NoError(t, err)
+	require.NoError(t, store.Close())
+
+	_, err = onceward.Restore(t.Context(), backup, path, onceward.RestoreOptions{})
+	require.NoError(t, err)
+	store = storeAt(t, path, onceward.Options{})
+	db.requireAnswer(t, store, "first")
+	got, replayed, err := oncesql.Do(t.Context(), store, db.DB, derived, answer("retry"))
+	require.NoError(t, err)
+	assert.Equal(t, "first", got)
+	assert.True(t, replayed)
+}
+
+func TestARestoredRecordWhoseReceiptMayBeGoneIsHeld(t *testing.T) {
+	t.Parallel()
+	db, path, backup := newDatabase(t, sqlite), newPath(t), filepath.Join(t.TempDir(), "backup.db")
+	store := storeAt(t, path, onceward.Options{})
+	req := request("k")
+	req.TTL = time.Millisecond
+	_, _, err := oncesql.Do(t.Context(), store, db.DB, req, effectThen(func(ctx context.Context, _ *sql.Tx) error { return store.Backup(ctx, backup, nil) }))
+	require.NoError(t, err)
+	require.NoError(t, store.Close())
+	execute(t, db.DB, `DELETE FROM `+receipts) // as the cleaning may, now that the record is settled
+
+	_, err = onceward.Restore(t.Context(), backup, path, onceward.RestoreOptions{})
+	require.NoError(t, err)
+	db.requireHeld(t, storeAt(t, path, onceward.Options{}))
+}
+
+func TestACopyOfTheStoreReadsItsReceipts(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, postgreSQL)
+	from, to := storeAt(t, newPath(t), onceward.Options{}), storeAt(t, pgtest.Database(t), onceward.Options{})
+	own, err := to.IDs(t.Context())
+	require.NoError(t, err)
+	db.leaveUnknown(t, from)
+	_, err = onceward.Copy(t.Context(), from, to, func(onceward.Copied) error { return nil })
+	require.NoError(t, err)
+	inherited, err := from.IDs(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, from.Close())
+
+	db.down.Store(false)
+	db.requireAnswer(t, to, "first")
+	ids, err := to.IDs(t.Context())
+	require.NoError(t, err)
+	assert.Equal(t, append(own, inherited...), ids, "it cleans the rows of both")
+}
