@@ -187,20 +187,9 @@ func (s *service) expect(key string, err error, allowed ...error) {
 func (s *service) load(stream uint64) {
 	var workers, watchers sync.WaitGroup
 	var over atomic.Bool
-	// Watchers matter most where a flush can be lost, and take more processor time than the work.
-	pause := 200 * time.Microsecond
-	if s.Kill != nil {
-		pause *= 10
-	}
 	if s.Watch {
-		for _, watch := range []func(){s.watchKey, s.watchList} {
-			watchers.Go(func() {
-				for !over.Load() {
-					watch()
-					time.Sleep(pause)
-				}
-			})
-		}
+		watchers.Go(func() { s.watch(s.findByKey, &over) })
+		watchers.Go(func() { s.watch(s.findInList, &over) })
 	}
 	for i := 1; i < s.Workers; i++ {
 		workers.Go(func() { s.work(stream<<16 | uint64(i)) })
@@ -406,19 +395,39 @@ func (s *service) resolveSome(ctx context.Context) {
 	}
 }
 
-func (s *service) watchKey() {
-	key := keyName(s.keys.Load())
-	rec, err := s.store.Get(context.Background(), scopeOf(key), key)
-	if s.expect(key, err, onceward.ErrNotFound); err == nil {
-		s.acknowledgeRecord(rec)
+// watch acknowledges each version of the newest key's record that find shows it. It asks less
+// often the longer the workers stall, so that a slow disk costs no processor time.
+func (s *service) watch(find func(key string) *onceward.Record, over *atomic.Bool) {
+	var (
+		last     onceward.Record
+		steps    int64
+		progress = time.Now()
+	)
+	for !over.Load() {
+		if rec := find(keyName(s.keys.Load())); rec != nil && (rec.Key != last.Key || rec.Revision != last.Revision) {
+			last = *rec
+			s.acknowledgeRecord(rec)
+		}
+		if now := s.steps.Load(); now != steps {
+			steps, progress = now, time.Now()
+		}
+		time.Sleep(max(200*time.Microsecond, time.Since(progress)/4))
 	}
 }
 
-func (s *service) watchList() {
-	key := keyName(s.keys.Load())
+func (s *service) findByKey(key string) *onceward.Record {
+	rec, err := s.store.Get(context.Background(), scopeOf(key), key)
+	if s.expect(key, err, onceward.ErrNotFound); err != nil {
+		return nil
+	}
+	return rec
+}
+
+func (s *service) findInList(key string) *onceward.Record {
 	for rec, err := range s.store.List(context.Background(), onceward.Filter{Scope: scopeOf(key)}) {
 		if s.expect(key, err); err == nil && rec.Key == key {
-			s.acknowledgeRecord(rec)
+			return rec
 		}
 	}
+	return nil
 }
