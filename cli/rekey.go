@@ -57,6 +57,10 @@ that the store had when it was taken.`,
 				}
 			}
 			report(a, cmd, rekeyedJSON{encryptionObject(done.Encryption), done.Rewritten, unneeded, done.Remains}, describeRekey(done, unneeded)...)
+			if len(given) == 0 && done.Rewritten == 0 {
+				warn(cmd, "note: %s is the newest key that the service has. If you have added another, see that the service reads that file, "+
+					"and restart it if it has a copy, such as a systemd credential", done.Key)
+			}
 			return nil
 		},
 	}

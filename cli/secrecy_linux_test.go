@@ -122,6 +122,7 @@ func TestARekeyLeavesNoMarkerOfAPlainFile(t *testing.T) {
 	live.serveWith(onceward.Options{Keys: oncekey.File(keyFile), Logger: quiet})
 	live.run(0, "rekey")
 	assert.Empty(t, live.found(t), "a live service")
+	assert.Contains(t, live.run(0, "rekey"), "is the newest key that the service has", "it must not pass for a rotation")
 	assert.Contains(t, live.run(0, "inspect", "--scope", "acme", "declined"), plain.of("an error"))
 }
 
