@@ -86,7 +86,7 @@ func (v *victim) kill(aim string) (killed bool, phases []string) {
 		Dir: v.dir, Mode: v.mode, Seed: v.rng.Uint64(), Keys: len(l.keys), Keyring: l.keyring, Workers: 12, ChoreEvery: 8, Watch: true,
 		LoggedExpiry: v.rng.IntN(3) == 0,
 		// A phase takes from microseconds to many milliseconds, depending on the disk.
-		Kill: &ambush{Phase: aim, After: 10 + v.rng.IntN(80), Delay: time.Duration(math.Pow(10, 3.5+3.5*v.rng.Float64()))},
+		Kill: &ambush{Phase: aim, After: 10 + v.rng.IntN(scale(80, 40)), Delay: time.Duration(math.Pow(10, 3.5+3.5*v.rng.Float64()))},
 	}
 	switch aim {
 	case phaseOpen, phaseRecover:

@@ -82,7 +82,7 @@ func TestPowerCutsInEveryPhase(t *testing.T) {
 func TestPowerCutsRepeatNoEffectAndLoseNoOutcome(t *testing.T) {
 	inShares(t, 1, powerCuts, func(t *testing.T, mode mode, enough int) {
 		// To trace a life costs as much as some dozens of audits.
-		rng, perLife := random(t), scale(15, min(max(enough/20, 15), 100))
+		rng, perLife := random(t), scale(15, min(max(enough/10, 15), 150))
 		for n, audited := 0, 0; audited < enough; n++ {
 			m := newMachine(t, rng, mode)
 			for life := range scale(3, 6) {
