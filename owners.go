@@ -80,8 +80,8 @@ func (o *owners) listLocked() []driver.ID {
 }
 
 func (s *Store) checkOwnerLock(name string) error {
-	if _, inFile := s.driver.(driver.Exclusive); !inFile {
-		return invalid("only a store in a file takes an OwnerLock; elsewhere, use Run")
+	if err := s.lacks(OwnerLocks); err != nil {
+		return err
 	}
 	if !ownerlock.Valid(name) {
 		return invalid("an OwnerLock is 26 characters of crypto/rand.Text")

@@ -19,6 +19,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -74,6 +75,9 @@ type Store struct {
 func Open(path string, opts Options) (*Store, error) {
 	if path == "" {
 		return nil, invalid("the path is empty; name the file that keeps the records")
+	}
+	if scheme, _, isURL := strings.Cut(strings.ToLower(strings.TrimSpace(path)), "://"); isURL && (scheme == "postgres" || scheme == "postgresql") {
+		return nil, invalid("the path is a database's URL, not shown because it may hold a password; open it with postgres.Connect")
 	}
 	return OpenDriver(fileConnector(path), opts)
 }

@@ -105,7 +105,7 @@ func (s *Store) lacks(a Ability) error {
 		}
 	case OwnerLocks:
 		if _, inFile := s.driver.(driver.Exclusive); !inFile {
-			return fmt.Errorf("onceward: only a store in a file takes an OwnerLock; elsewhere, use Run: %w", errors.ErrUnsupported)
+			return fmt.Errorf("%w: only a store in a file takes an OwnerLock; elsewhere, use Run: %w", ErrInvalid, errors.ErrUnsupported)
 		}
 	case Writes:
 		if s.opts.ReadOnly {

@@ -1,8 +1,6 @@
 package oncehttp
 
 import (
-	"context"
-	"errors"
 	"net/http"
 	"sync/atomic"
 
@@ -48,8 +46,7 @@ func newGuard(store *onceward.Store, opts Options) (*guard, error) {
 		return nil, err
 	}
 	if g.Transactional {
-		// Only a store that has transactions can begin one.
-		if err := store.View(context.Background(), func(context.Context, *onceward.Tx) error { return nil }); errors.Is(err, errors.ErrUnsupported) {
+		if err := store.Require(onceward.FileTransactions); err != nil {
 			return nil, err
 		}
 	}

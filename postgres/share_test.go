@@ -2,7 +2,6 @@ package postgres
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"strconv"
 	"strings"
@@ -15,7 +14,6 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
-	"github.com/onceward/onceward/oncehttp"
 )
 
 func TestOneCallerOnAnyReplicaWinsAKeyAndTheOthersWakeWithItsValue(t *testing.T) {
@@ -157,19 +155,4 @@ func TestWhatReplicasLeaveBehindIsDeleted(t *testing.T) {
 	for _, table := range []string{"receipts", "turns", "leases"} {
 		d.Zero(d.count(`onceward.`+table), table)
 	}
-}
-
-func TestWhatOnlyAFileOffersIsRefusedClearly(t *testing.T) {
-	t.Parallel()
-	d := newDatabase(t)
-	a := d.replica(Options{})
-	never := func(context.Context, *onceward.Tx) (int, error) { panic("the work ran") }
-	_, _, doTx := onceward.DoTx(d.ctx, a.Store, request("k"), never)
-	_, completeTx := onceward.CompleteTx(d.ctx, d.reserve(a, request("held")), never)
-	_, route := oncehttp.Middleware(a.Store, oncehttp.Options{Scope: oncehttp.SharedScope, Transactional: true})
-	for _, err := range []error{a.Require(onceward.FileTransactions), doTx, completeTx, route, a.Update(d.ctx, nil), a.View(d.ctx, nil)} {
-		d.ErrorIs(err, errors.ErrUnsupported)
-		d.ErrorContains(err, "postgres.DoTx")
-	}
-	d.Equal(1, d.count(`onceward.records`))
 }

@@ -2,7 +2,6 @@ package oncerpc
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"strings"
@@ -41,9 +40,7 @@ func NewGuard(store *onceward.Store, opts Options) (*Guard, error) {
 		if !method.Transactional {
 			continue
 		}
-		// Only a store that has transactions can begin one.
-		err := store.View(context.Background(), func(context.Context, *onceward.Tx) error { return nil })
-		if errors.Is(err, errors.ErrUnsupported) {
+		if err := store.Require(onceward.FileTransactions); err != nil {
 			return nil, err
 		}
 	}
