@@ -152,6 +152,7 @@ var _ interface {
 	driver.Auditor
 	driver.Expirer
 	driver.Guesser
+	driver.Housekeeper
 } = (*backend)(nil)
 
 // ownDriver is a backend, or a driver that embeds one.

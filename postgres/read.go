@@ -41,6 +41,9 @@ type read struct {
 func (b *backend) Get(ctx context.Context, id driver.ID) (driver.Row, error) {
 	row, err := b.getVisible(ctx, id)
 	b.countNewKey(err == nil && row.State == driver.Absent)
+	if err == nil && b.orphanIfRolledBack(ctx, &row.Row) {
+		row.Orphaned = true
+	}
 	for err == nil && b.needsConfirmation(row.xid) {
 		if err := b.awaitStandbys(ctx); err != nil {
 			return driver.Row{}, err

@@ -72,6 +72,9 @@ CREATE TABLE onceward.audit (
     data     bytea   NOT NULL
 );
 
+-- Which session of the server has the transaction of a running record, for postgres.DoTx.
+CREATE TABLE onceward.sessions (revision bigint PRIMARY KEY, pid integer NOT NULL, checksum integer NOT NULL);
+
 -- The outbox: messages that are not delivered yet. number gives their order, and created and due
 -- are in store time. queued means that the topic and key have a row in lanes.
 CREATE TABLE onceward.messages (

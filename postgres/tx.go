@@ -19,19 +19,28 @@ import (
 // Any error or panic rolls the transaction back, and leaves the record retryable, as
 // a crash does; an error wrapped by [onceward.Final] fails it for good. Work that also
 // acts elsewhere must call [onceward.Claim.MarkNoReturn] first.
+//
+// If the process dies or its connection is cut during the work, the key is free as soon as the server has
+// ended the session. It waits for [Options.Lease] only if the transaction had not begun, or if the work
+// has written to its record by Note, Extend, MarkNoReturn or a step.
 func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, work func(context.Context, pgx.Tx, *onceward.Claim) (T, error)) (v T, replayed bool, err error) {
 	b, err := backendOf(s)
 	if err != nil {
 		return v, false, err
 	}
 	req.MarksNoReturn = true
-	return onceward.Do(ctx, s, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
-		tx, err := b.pool.Begin(ctx)
+	attempt := &txAttempt{backend: b, id: driver.ID{Scope: req.Scope, Key: req.Key}}
+	return onceward.Do(context.WithValue(ctx, txAttemptKey{}, attempt), s, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
+		tx, err := attempt.begin(ctx)
 		if err != nil {
 			return v, err
 		}
 		defer b.rollBack(tx)
-		if v, err = work(ctx, workTx{tx}, c); err != nil {
+		w := &workTx{Tx: tx, timeout: b.opts.Timeout}
+		if v, err = work(ctx, w, c); err != nil {
+			return v, err
+		}
+		if err := w.releaseSavepoints(ctx); err != nil {
 			return v, err
 		}
 		done, err := onceward.Completed(v)
@@ -63,15 +72,45 @@ func StepTx[T any](ctx context.Context, c *onceward.Claim, name string, work fun
 		if t.tx, err = t.pool.Begin(ctx); err != nil {
 			return v, nil, err
 		}
-		v, err = work(ctx, workTx{t.tx}, stepID)
+		w := &workTx{Tx: t.tx, timeout: t.opts.Timeout}
+		if v, err = work(ctx, w, stepID); err == nil {
+			err = w.releaseSavepoints(ctx)
+		}
 		return v, &t, err
 	})
 }
 
 // workTx keeps work from committing its effect without the record.
-type workTx struct{ pgx.Tx }
+type workTx struct {
+	pgx.Tx
+	timeout      time.Duration
+	hasSavepoint bool
+}
 
-func (workTx) Commit(context.Context) error {
+// Begin puts a savepoint of the store's around those of the work. pgx leaves a savepoint in
+// place when it rolls back to it, and the record cannot be written inside one.
+func (w *workTx) Begin(ctx context.Context) (pgx.Tx, error) {
+	if !w.hasSavepoint {
+		if _, err := w.Exec(ctx, `SAVEPOINT onceward_work`); err != nil {
+			return nil, err
+		}
+		w.hasSavepoint = true
+	}
+	return w.Tx.Begin(ctx)
+}
+
+// releaseSavepoints ends all that Begin has made. Like the commit, it is not cancelled by ctx.
+func (w *workTx) releaseSavepoints(ctx context.Context) error {
+	if !w.hasSavepoint {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), w.timeout)
+	defer cancel()
+	_, err := w.Exec(ctx, `RELEASE SAVEPOINT onceward_work`)
+	return err
+}
+
+func (*workTx) Commit(context.Context) error {
 	return fmt.Errorf("%w: this transaction is committed with its record; return from the work instead", onceward.ErrInvalid)
 }
 
@@ -88,7 +127,7 @@ func (workTx) Commit(context.Context) error {
 //
 // With a nil claim, as for a request without a key, it only commits.
 func Commit(ctx context.Context, tx pgx.Tx, claim *onceward.Claim, resp onceward.Response) error {
-	if _, inDoTx := tx.(workTx); inDoTx || claim == nil {
+	if _, inDoTx := tx.(*workTx); inDoTx || claim == nil {
 		return tx.Commit(ctx)
 	}
 	ctx = context.WithoutCancel(ctx)
@@ -174,7 +213,7 @@ func (t *transaction) Commit(ctx context.Context, s *driver.Swap) {
 	case store != t.id:
 		s.Err = fmt.Errorf("%w: the transaction is on another database than the claim's store", onceward.ErrInvalid)
 	case nested:
-		s.Err = fmt.Errorf("%w: the transaction is inside a savepoint; release that, and commit the outermost one", onceward.ErrInvalid)
+		s.Err = fmt.Errorf("%w: the transaction is inside a savepoint; release that, even after rolling back to it, and commit the outermost transaction", onceward.ErrInvalid)
 	case stale:
 		s.Err = errors.New("onceward: the transaction's snapshot is older than the claim's last write; begin it after reserving, and after any note or mark")
 	case revision == 0:

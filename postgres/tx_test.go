@@ -158,3 +158,24 @@ func TestAStoreInAFileCannotCommitWithATransaction(t *testing.T) {
 	d.ErrorIs(Commit(d.ctx, d.tx(d.replica(Options{}), pgx.TxOptions{}), d.reserve(file, request("k")), response), errors.ErrUnsupported)
 	d.Zero(d.count(`orders`))
 }
+
+func TestWorkMayRollBackToASavepoint(t *testing.T) {
+	d := newShop(t)
+	a := d.replica(Options{})
+	work := func(tx pgx.Tx) error {
+		for _, ending := range []error{errBoom, nil, errBoom} {
+			d.ErrorIs(pgx.BeginFunc(d.ctx, tx, func(savepoint pgx.Tx) error {
+				_, err := savepoint.Exec(d.ctx, `INSERT INTO orders DEFAULT VALUES`)
+				return errors.Join(err, ending)
+			}), ending)
+		}
+		return nil
+	}
+	_, _, err := d.order(a, "k", work)
+	d.NoError(err)
+	req := request("steps")
+	req.InSteps = true
+	_, err = StepTx(d.ctx, d.reserve(a, req), "order", func(_ context.Context, tx pgx.Tx, _ string) (int, error) { return 0, work(tx) })
+	d.NoError(err)
+	d.Equal(2, d.count(`orders WHERE item IS NULL`))
+}

@@ -12,6 +12,7 @@ CREATE TABLE onceward.audit (
     id       bytea   PRIMARY KEY CHECK (length(id) = 16),
     data     bytea   NOT NULL
 );
+CREATE TABLE onceward.sessions (revision bigint PRIMARY KEY, pid integer NOT NULL, checksum integer NOT NULL);
 CREATE TABLE onceward.messages (
     number   bigint  GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     created  bigint  NOT NULL,
@@ -52,6 +53,7 @@ DO $$ DECLARE granted record; BEGIN
     FOR granted IN
         SELECT privilege_type, new_table, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS role
         FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner))), unnest(ARRAY[
+            'onceward.sessions',
             'onceward.messages',
             'onceward.lanes',
             'onceward.settings',

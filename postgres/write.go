@@ -95,6 +95,7 @@ func (b *backend) Swap(ctx context.Context, swaps ...*driver.Swap) {
 		driver.Fail(swaps, onceward.ErrReadOnly)
 		return
 	}
+	defer b.noteReservation(ctx, swaps)
 	if len(swaps) == 1 && swaps[0].Guessed {
 		b.swapGuess(ctx, swaps)
 		return
