@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -21,17 +22,21 @@ func TestTheCodeIsValidOnOtherSystems(t *testing.T) {
 	require.NoError(t, err)
 	ours := func(file string) bool { return strings.HasPrefix(file, root+string(filepath.Separator)) }
 
-	// Only our own functions need their bodies checked.
-	parse := func(files *token.FileSet, name string, source []byte) (*ast.File, error) {
+	// The systems have most files in common, so each file is parsed once.
+	files := token.NewFileSet()
+	var parsed sync.Map
+	parse := func(_ *token.FileSet, name string, source []byte) (*ast.File, error) {
+		if file, ok := parsed.Load(name); ok {
+			return file.(*ast.File), nil
+		}
 		file, err := parser.ParseFile(files, name, source, parser.SkipObjectResolution)
-		if err != nil || ours(name) {
-			return file, err
+		if err != nil {
+			return nil, err
 		}
-		for _, declaration := range file.Decls {
-			if function, ok := declaration.(*ast.FuncDecl); ok {
-				function.Body = nil
-			}
+		if !ours(name) {
+			keepOnlyTypes(file)
 		}
+		parsed.Store(name, file)
 		return file, nil
 	}
 
@@ -42,6 +47,7 @@ func TestTheCodeIsValidOnOtherSystems(t *testing.T) {
 				Mode:      packages.LoadAllSyntax &^ packages.NeedTypesInfo,
 				Dir:       root,
 				Env:       append(os.Environ(), "CGO_ENABLED=0", "GOOS="+system, "GOARCH="+processor),
+				Fset:      files,
 				ParseFile: parse,
 			}, "./...")
 			require.NoError(t, err)
@@ -51,4 +57,32 @@ func TestTheCodeIsValidOnOtherSystems(t *testing.T) {
 			}
 		})
 	}
+}
+
+// keepOnlyTypes removes what no importer of the file depends on: the bodies of functions, and the
+// elements of tables.
+func keepOnlyTypes(file *ast.File) {
+	ast.Inspect(file, func(node ast.Node) bool {
+		switch node := node.(type) {
+		case *ast.FuncDecl:
+			node.Body = nil
+		case *ast.FuncLit:
+			node.Body.List = nil
+		case *ast.CompositeLit:
+			if !isSizedByElements(node) {
+				node.Elts = nil
+			}
+		}
+		return true
+	})
+}
+
+// isSizedByElements reports whether the literal is an array written as [...]T{}.
+func isSizedByElements(literal *ast.CompositeLit) bool {
+	array, ok := literal.Type.(*ast.ArrayType)
+	if !ok {
+		return false
+	}
+	_, ok = array.Len.(*ast.Ellipsis)
+	return ok
 }
