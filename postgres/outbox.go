@@ -83,7 +83,7 @@ func (b *backend) Origin() string { return "postgres:" + b.id }
 const pageSQL = `
 	SELECT ` + messageColumns + `, coalesce(
 		(SELECT h.number FROM onceward.lanes l JOIN onceward.messages h ON h.number = l.head WHERE l.topic = m.topic AND l.key = m.key),
-		(SELECT number FROM onceward.messages WHERE topic = m.topic AND key = m.key ORDER BY topic, key, number LIMIT 1))
+		(SELECT number FROM onceward.messages WHERE topic <> '' AND topic = m.topic AND key = m.key ORDER BY topic, key, number LIMIT 1))
 	FROM (
 		SELECT *, sum(octet_length(body)) OVER (ORDER BY number ROWS UNBOUNDED PRECEDING) - octet_length(body) AS before
 		FROM (SELECT * FROM onceward.messages WHERE number >= $1 ORDER BY number LIMIT $2) m

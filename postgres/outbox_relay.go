@@ -148,7 +148,7 @@ const (
 			LEFT JOIN LATERAL (
 				(SELECT number, due, parked FROM onceward.messages WHERE number = l.head)
 				UNION ALL
-				(SELECT number, due, parked FROM onceward.messages WHERE (topic, key) = (l.topic, l.key) ORDER BY topic, key, number LIMIT 1)
+				(SELECT number, due, parked FROM onceward.messages WHERE topic <> '' AND (topic, key) = (l.topic, l.key) ORDER BY topic, key, number LIMIT 1)
 				LIMIT 1
 			) m ON true
 		), emptied AS (
@@ -270,22 +270,24 @@ func (b *backend) readHeads(ctx context.Context, r round, heads []int64) (sound 
 
 // recordSQL counts a delivery whoever holds the lane, and a failure only under its own claim. It names a
 // message by its ID too, because a number can be given again after a failover. It selects the failures that count.
+// The conditions with ANY repeat the joins: a plan that was made while the outbox was empty would read the whole backlog.
 const recordSQL = `
 	WITH r AS MATERIALIZED (
 		SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bytea[], $5::bytea[], $6::text[], $7::boolean[], $8::integer[], $9::boolean[], $10::bigint[], $11::bytea[])
 			u (head, lease, claim, topic, key, id, delivered, attempts, park, due, error)
 	), released AS (
 		UPDATE onceward.lanes l SET lease = NULL, due = NULL FROM r
-		WHERE l.topic = r.topic AND l.key = r.key AND (l.lease = r.lease AND l.claim = r.claim OR l.lease IS NULL AND r.delivered)
+		WHERE l.ctid = ANY (ARRAY(SELECT (SELECT ctid FROM onceward.lanes WHERE topic = r.topic AND key = r.key) FROM r))
+			AND l.topic = r.topic AND l.key = r.key AND (l.lease = r.lease AND l.claim = r.claim OR l.lease IS NULL AND r.delivered)
 		RETURNING r.*
 	), deleted AS (
-		DELETE FROM onceward.messages m USING r WHERE m.number = r.head AND m.id = r.id AND r.delivered
+		DELETE FROM onceward.messages m USING r WHERE m.number = ANY ($1) AND m.number = r.head AND m.id = r.id AND r.delivered
 	), retried AS (
 		UPDATE onceward.messages m SET error = f.error FROM released f
-		WHERE m.number = f.head AND m.id = f.id AND NOT f.delivered AND m.attempts <> f.attempts
+		WHERE m.number = ANY ($1) AND m.number = f.head AND m.id = f.id AND NOT f.delivered AND m.attempts <> f.attempts
 	)
 	UPDATE onceward.messages m SET error = f.error, attempts = least(m.attempts + 1, 2147483646), parked = f.park, due = f.due FROM released f
-	WHERE m.number = f.head AND m.id = f.id AND NOT f.delivered AND m.attempts = f.attempts
+	WHERE m.number = ANY ($1) AND m.number = f.head AND m.id = f.id AND NOT f.delivered AND m.attempts = f.attempts
 	RETURNING m.number`
 
 // Record implements driver.Outbox. It is safe to repeat.

@@ -405,6 +405,8 @@ func BenchmarkOutbox(b *testing.B) {
 				}
 			}
 			sixteen()
+			_, err = own.pool.Exec(ctx, `VACUUM onceward.messages, onceward.lanes`) // the server has no autovacuum
+			require.NoError(b, err)
 			for b.Loop() {
 				sixteen()
 			}

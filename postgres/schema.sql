@@ -92,7 +92,8 @@ CREATE TABLE onceward.messages (
     error    bytea   NOT NULL,
     body     bytea   NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0.02);
-CREATE INDEX messages_by_lane ON onceward.messages (topic, key, number);
+-- No topic is empty. The condition keeps the planner from reading all of this index to find a number.
+CREATE INDEX messages_by_lane ON onceward.messages (topic, key, number) WHERE topic <> '';
 CREATE INDEX messages_unqueued ON onceward.messages (number) WHERE NOT queued;
 
 -- A message gets its final number as its transaction commits.

@@ -28,7 +28,7 @@ CREATE TABLE onceward.messages (
     error    bytea   NOT NULL,
     body     bytea   NOT NULL
 ) WITH (autovacuum_vacuum_scale_factor = 0.02);
-CREATE INDEX messages_by_lane ON onceward.messages (topic, key, number);
+CREATE INDEX messages_by_lane ON onceward.messages (topic, key, number) WHERE topic <> '';
 CREATE INDEX messages_unqueued ON onceward.messages (number) WHERE NOT queued;
 CREATE FUNCTION onceward.number_message() RETURNS trigger LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_tidscan = on AS $$ BEGIN
