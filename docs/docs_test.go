@@ -2,6 +2,8 @@
 package docs
 
 import (
+	"go/scanner"
+	"go/token"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -94,5 +96,53 @@ func TestTheReadmeListsEveryPage(t *testing.T) {
 	require.NoError(t, err)
 	for _, page := range pages {
 		assert.True(t, strings.Contains(string(readme), "(docs/"+page+")"), "the README does not link to %s", page)
+	}
+}
+
+// manual returns the prose of the pages for users, without their blocks of code.
+func manual(t *testing.T) map[string]string {
+	pages, err := filepath.Glob("*.md")
+	require.NoError(t, err)
+	prose := map[string]string{}
+	for _, page := range append(pages, "../README.md") {
+		text, err := os.ReadFile(page)
+		require.NoError(t, err)
+		prose[page] = regexp.MustCompile("(?s)```.*?```").ReplaceAllString(string(text), "")
+	}
+	return prose
+}
+
+func TestEveryGoNameInTheManualIsInTheCode(t *testing.T) {
+	used := map[string]bool{}
+	for path, code := range files(t, ".go") {
+		if strings.HasSuffix(path, "_test.go") {
+			continue
+		}
+		var s scanner.Scanner
+		s.Init(token.NewFileSet().AddFile(path, -1, len(code)), []byte(code), nil, 0)
+		for _, tok, text := s.Scan(); tok != token.EOF; _, tok, text = s.Scan() {
+			used[strings.Trim(text, `"`)] = true // a header's name is in a string
+		}
+	}
+	ofOtherProjects := []string{"WriteTimeout", "TimeoutHandler"}
+	for page, prose := range manual(t) {
+		for _, span := range regexp.MustCompile("`([^`]*)`").FindAllStringSubmatch(prose, -1) {
+			if !regexp.MustCompile(`^\*?[\w.]+(\(.*\))?$`).MatchString(span[1]) || strings.HasPrefix(span[1], "Onceward") {
+				continue // onceprom checks the names of alerts
+			}
+			for _, name := range regexp.MustCompile(`\b[A-Z]+[a-z]\w*`).FindAllString(span[1], -1) {
+				assert.True(t, used[name] || slices.Contains(ofOtherProjects, name), "%s names %s, which is not in the code", page, span[0])
+			}
+		}
+	}
+}
+
+func TestEveryFlagInTheManualIsInTheReference(t *testing.T) {
+	reference, err := os.ReadFile("cli.md")
+	require.NoError(t, err)
+	for page, prose := range manual(t) {
+		for _, flag := range regexp.MustCompile("[ `](--[a-z][a-z-]*)").FindAllStringSubmatch(prose, -1) {
+			assert.True(t, strings.Contains(string(reference), "  "+flag[1]+" "), "%s names %s, which no command has", page, flag[1])
+		}
 	}
 }
