@@ -126,7 +126,8 @@ type Record struct {
 	ResolvedBy, Reason string
 	ResolvedAt         time.Time
 
-	// Reconciler is the last attempt's Request.Reconciler, until the record is final.
+	// Reconciler is the last attempt's Request.Reconciler, until the record is final. After
+	// Request.Replaces it has more text, which tells the operation from the one that it replaced.
 	Reconciler string
 
 	// InSteps means that the last attempt declared Request.InSteps, and Steps lists them as they began.
@@ -545,8 +546,22 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 	r.fence, r.deadline = 0, now.Add(req.Timeout)
 	r.leased, r.ownerLock = leased && req.OwnerLock == "", req.OwnerLock
 	r.inSteps, r.beforeNoReturn = req.InSteps, req.MarksNoReturn || req.InSteps
-	r.reconciler = req.Reconciler
+	r.reconciler = r.reconcilerFor(req)
 	return r
+}
+
+// reconcilerFor returns the request's Reconciler. A request that replaces a record may keep its operation
+// ID, so the text then goes on with that record's revision, for this attempt and the later ones.
+func (r *record) reconcilerFor(req *Request) string {
+	replacing := req.Reconciler + " replacing "
+	switch {
+	case req.Reconciler == "":
+	case strings.HasPrefix(r.reconciler, replacing):
+		return r.reconciler
+	case req.Replaces != 0:
+		return fmt.Sprint(replacing, req.Replaces)
+	}
+	return req.Reconciler
 }
 
 // mismatch returns an error if the record is another request's.

@@ -126,10 +126,6 @@ func replacing(req onceward.Request, redirect *onceward.Record) onceward.Request
 		notes = req.Notes // a retry at the first URL is then refused as a mismatch
 	}
 	req.Replaces, req.OperationID, req.Notes = redirect.Revision, redirect.OperationID, notes
-	if req.Reconciler != "" {
-		// The operation ID stays, and what was committed with the redirect must not pass for this request's.
-		req.Reconciler += fmt.Sprint(" ", redirect.Revision)
-	}
 	return req
 }
 

@@ -35,7 +35,7 @@ func Do[T any](ctx context.Context, store *onceward.Store, db *sql.DB, req oncew
 	var started, fromReceipt bool
 	v, replayed, err = onceward.Do(ctx, store, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
 		started = true
-		v, fromReceipt, err = runForValue(ctx, a.newAttempt(c, req.Reconciler, "", began, opts), work)
+		v, fromReceipt, err = runForValue(ctx, a.newAttempt(c, c.Record().Reconciler, "", began, opts), work)
 		return v, err
 	})
 	if !started && errors.Is(err, onceward.ErrOutcomeUnknown) {

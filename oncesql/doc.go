@@ -34,5 +34,5 @@
 // touches only its own rows.
 //
 // A request that sets its own OperationID, and uses it again with the same scope and key, is
-// answered from the receipt for as long as there is one.
+// answered from the receipt for as long as there is one, unless it has Replaces.
 package oncesql

@@ -164,3 +164,24 @@ func TestCommitNeedsItsOwnMiddleware(t *testing.T) {
 	_, err := oncesql.Middleware(t.Context(), oncetest.New(t, onceward.Options{}).Store(), db.DB, opts)
 	assert.ErrorIs(t, err, onceward.ErrInvalid)
 }
+
+func TestACommittedRedirectDoesNotAnswerTheRequestThatFollowsIt(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	guard, err := oncesql.Middleware(t.Context(), attached(t, db).Store(), db.DB, guardOptions())
+	require.NoError(t, err)
+	send := func(path string, handler http.HandlerFunc) *httptest.ResponseRecorder {
+		w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodPost, path, strings.NewReader("order"))
+		r.Header.Set("Idempotency-Key", "k")
+		guard(handler).ServeHTTP(w, r)
+		return w
+	}
+	moved := answering(http.StatusTemporaryRedirect, func(context.Context, *sql.Tx) (string, error) { return "new", nil })
+	require.Equal(t, http.StatusTemporaryRedirect, send("/orders", moved).Code)
+	failing := effectThen(func(context.Context, *sql.Tx) error { return errRefused })
+	require.Equal(t, http.StatusInternalServerError, send("/orders/new", creating(failing)).Code)
+	for range 2 {
+		assert.Equal(t, "retry", send("/orders/new", creating(effect("retry"))).Body.String())
+	}
+	assert.Equal(t, 1, db.count(t, effects))
+}
