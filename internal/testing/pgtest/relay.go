@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"net"
 	"net/url"
+	"strconv"
 	"sync"
 	"testing"
 )
@@ -14,12 +15,12 @@ type Relay struct {
 	// URL is the server's, with the relay's address.
 	URL string
 
-	server string
-	pumps  sync.WaitGroup
+	pumps sync.WaitGroup
 
-	mu    sync.Mutex
-	links map[*Link]struct{}
-	down  bool
+	mu     sync.Mutex
+	server string
+	links  map[*Link]struct{}
+	down   bool
 	// marker and caught are the trap, if one is set.
 	marker []byte
 	caught chan *Link
@@ -155,6 +156,13 @@ func (r *Relay) SetDown(down bool) {
 	if down {
 		r.Cut()
 	}
+}
+
+// Redirect takes new connections to another server. The present ones stay as they are.
+func (r *Relay) Redirect(to *Server) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.server = net.JoinHostPort("127.0.0.1", strconv.Itoa(to.port))
 }
 
 // Silence leaves the present connections open, and drops what they carry.
