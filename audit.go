@@ -39,8 +39,11 @@ const (
 	AuditAmend AuditAction = driver.AuditAmend
 	// AuditPurge is one batch of a [Store.Purge].
 	AuditPurge AuditAction = driver.AuditPurge
-	// AuditRestore is a backup that [Restore] has put in place.
+	// AuditRestore is a backup that [Restore] has put in place, or a failover or restore of PostgreSQL that
+	// may have lost commits. For the latter it counts the records that are held as unknown.
 	AuditRestore AuditAction = driver.AuditRestore
+	// AuditFailover is a failover of PostgreSQL that has lost nothing.
+	AuditFailover AuditAction = driver.AuditFailover
 	// AuditAcceptGap is the acceptance of a [Gap]. It counts the records that became unknown.
 	AuditAcceptGap AuditAction = driver.AuditAcceptGap
 	// AuditRepair is a [Store.Repair] that found damage. It counts what was lost.

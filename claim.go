@@ -92,8 +92,9 @@ type Progress struct {
 	StepErr    error
 }
 
-// claim writes an attempt that has begun, and returns the claim on it.
-func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
+// claim writes an attempt that has begun, and returns the claim on it. restored is Store.restored as it
+// was when the attempt was allowed.
+func (s *Store) claim(ctx context.Context, begun *record, restored driver.Time) (*Claim, error) {
 	if begun.ownerLock != "" {
 		if err := s.checkOwnerLock(begun.ownerLock); err != nil {
 			return nil, err
@@ -102,6 +103,9 @@ func (s *Store) claim(ctx context.Context, begun *record) (*Claim, error) {
 	lease, err := s.shared.Lease()
 	if err != nil {
 		return nil, err
+	}
+	if s.restored.Load() != int64(restored) {
+		return nil, driver.ErrConflict // judge the request again; a later restore ends this lease
 	}
 	begun.startUnder = lease.ID
 	c, err := s.newClaim(ctx, begun)

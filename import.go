@@ -89,12 +89,9 @@ func (s *Store) acceptGap(ctx context.Context, assumed Gap) (unknown int, err er
 	return unknown, err
 }
 
-// restoredSetting keeps Store.restored.
-const restoredSetting = "restored"
-
 func (s *Store) saveRestored(ctx context.Context, at driver.Time) error {
 	at = cmp.Or(at, 1) // zero means never
-	if err := s.driver.SetSetting(ctx, restoredSetting, strconv.FormatInt(int64(at), 10)); err != nil {
+	if err := s.driver.SetSetting(ctx, driver.RestoredSetting, strconv.FormatInt(int64(at), 10)); err != nil {
 		return err
 	}
 	s.restored.Store(int64(at))
@@ -106,7 +103,7 @@ func (s *Store) loadRestored(ctx context.Context) error {
 	if s.maintainer.Wrecked() {
 		return nil
 	}
-	text, err := s.driver.Setting(ctx, restoredSetting)
+	text, err := s.driver.Setting(ctx, driver.RestoredSetting)
 	if errors.Is(err, ErrDamaged) {
 		s.reportDamage(err)
 		s.restored.Store(int64(s.driver.Now()))
@@ -116,8 +113,43 @@ func (s *Store) loadRestored(ctx context.Context) error {
 		return err
 	}
 	at, err := strconv.ParseInt(text, 10, 64)
-	s.restored.Store(at)
+	s.advanceRestored(driver.Time(at))
 	return err
+}
+
+// advanceRestored sets Store.restored, unless that is later already.
+func (s *Store) advanceRestored(at driver.Time) {
+	for {
+		old := s.restored.Load()
+		if at == 0 || old != 0 && old >= int64(at) || s.restored.CompareAndSwap(old, int64(at)) {
+			return
+		}
+	}
+}
+
+// Doubt uses no driver, since the store may have none yet.
+func (r records) Doubt(row driver.Row, now driver.Time) (driver.Row, error) {
+	var rec record
+	c := r.keys.Cipher()
+	if err := rec.decode(&row, c); err != nil {
+		return row, err
+	}
+	rec, err := rec.doubt(causeHistoryLost, now)
+	return rec.row(c), err
+}
+
+func (r records) ReportFailover(f driver.Failover) {
+	s := r.store
+	s.advanceRestored(f.Restored)
+	if !f.Lost {
+		s.opts.Logger.Warn("onceward: the database failed over, and has lost nothing", "cause", f.Cause)
+		s.notify(context.Background(), EventFailover, &record{}, nil)
+		return
+	}
+	s.lookups.fresh.Store(true)
+	s.opts.Logger.Error("onceward: the database may have forgotten work that ran; what is in doubt is held as unknown, "+
+		"but a forgotten key that no replica remembers runs again unless its retry says its age", "cause", f.Cause)
+	s.notify(context.Background(), EventRestored, &record{}, errors.New(f.Cause))
 }
 
 // doubtOpenRecords makes every record that is not final unknown as of now, and returns how

@@ -124,6 +124,8 @@ const (
 	EventUnrecorded                            // the store failed to write an outcome
 	EventDamage                                // a damaged record or index was met
 	EventTooOld                                // a request got ErrTooOld
+	EventFailover                              // the database failed over, and has lost nothing
+	EventRestored                              // the database failed over or was restored, and may have lost commits
 	eventTypes
 )
 
@@ -133,6 +135,7 @@ var eventNames = [eventTypes]string{
 	EventHeld: "held", EventUnavailable: "unavailable", EventUnguarded: "unguarded", EventExpired: "expired",
 	EventDropped: "dropped", EventReconcilerFailed: "reconciler_failed", EventDiscrepancy: "discrepancy",
 	EventUnrecorded: "unrecorded", EventDamage: "damage", EventTooOld: "too_old",
+	EventFailover: "failover", EventRestored: "restored",
 }
 
 // String returns the type's name, such as "in_progress".
@@ -277,6 +280,9 @@ type Stats struct {
 	Messages, ParkedMessages int64
 	OldestMessage            time.Duration
 	Encryption               Encryption
+	// RestoredAt is the end of the last period of which the store may have forgotten work, as after a
+	// restore or a failover that lost commits. It is zero if there has been none.
+	RestoredAt time.Time
 
 	// FirstRuns and Reruns count the first and the later attempts begun.
 	FirstRuns, Reruns uint64
@@ -303,6 +309,9 @@ type Stats struct {
 	Swept, UnknownDropped uint64
 	// DamageSeen counts the times that a damaged record or index was met.
 	DamageSeen uint64
+	// Failovers counts the failovers of PostgreSQL that lost nothing, and Restores its failovers and
+	// restores that may have lost commits.
+	Failovers, Restores uint64
 
 	// CommitLatency is how long each write took to become durable, queueing included.
 	CommitLatency Histogram
@@ -385,6 +394,7 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 		RetryableVerdicts: c.verdicts[StateRetryable].Load(), ReconcileErrors: s.count(EventReconcilerFailed),
 		Discrepancies: s.count(EventDiscrepancy), Unrecorded: s.count(EventUnrecorded),
 		Swept: s.count(EventExpired), UnknownDropped: s.count(EventDropped), DamageSeen: s.count(EventDamage), TooOldRefusals: s.count(EventTooOld),
+		Failovers: s.count(EventFailover), Restores: s.count(EventRestored),
 		CommitLatency: c.commits.snapshot(commitBounds), RetryDelay: c.retries.snapshot(retryBounds),
 	}
 	if err := ctx.Err(); err != nil {
@@ -398,6 +408,12 @@ func (s *Store) Stats(ctx context.Context) (Stats, error) {
 	st.Retryable, st.Unknown, st.SweepBacklog = usage.Rows[driver.Retryable], usage.Rows[driver.Unknown], usage.Backlog
 	st.FileBytes, st.UsedBytes, st.QuotaBytes = usage.Bytes, usage.UsedBytes, usage.QuotaBytes
 	errs := []error{err, s.countRunning(ctx, &st), s.countWaiting(ctx, &st)}
+	if s.opts.ReadOnly && s.isShared() {
+		errs = append(errs, s.loadRestored(ctx)) // only a store that writes is told of a failover
+	}
+	if at := s.restored.Load(); at != 0 {
+		st.RestoredAt = s.driver.Epoch().Add(time.Duration(at))
+	}
 	if outbox, ok := s.driver.(driver.Outbox); ok {
 		counts, err := outbox.CountMessages(ctx)
 		st.Messages, st.ParkedMessages, st.OldestMessage = counts.Messages, counts.Parked, counts.Oldest

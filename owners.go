@@ -19,11 +19,10 @@ import (
 )
 
 const (
-	causeLease     = "the lease ended before the claim was settled"
-	causeRestart   = "the process stopped while the work was running"
-	causeLapse     = "its replica stopped, or lost its lease, while the work was running"
-	causeUnlocked  = "the process that ran the work stopped without recording an outcome"
-	causeForgotten = "the work has ended, and the database has forgotten how, as it can in a failover"
+	causeLease    = "the lease ended before the claim was settled"
+	causeRestart  = "the process stopped while the work was running"
+	causeLapse    = "its replica stopped, or lost its lease, while the work was running"
+	causeUnlocked = "the process that ran the work stopped without recording an outcome"
 )
 
 // owners knows which running records have an owner in this store, so that none
@@ -339,51 +338,6 @@ func (s *Store) recoverOrphans(ctx context.Context) {
 		}
 		q.After = page.Next
 	}
-}
-
-// recoverForgotten makes unknown the records that are running under this replica's
-// lease, and that no claim here owns. A failover that forgets a settlement leaves one.
-//
-// The rows are read before the claims are listed. A claim is listed from before its
-// reservation is written until after its settlement is, so a row without one has either
-// changed since it was read, which its revision shows, or has no owner.
-func (s *Store) recoverForgotten(ctx context.Context) {
-	const task = "looking for outcomes that the database has forgotten"
-	lease, err := s.shared.Lease()
-	if err != nil {
-		return // the records of a lease that has ended become orphans
-	}
-	unowned, err := s.shared.RunningUnder(ctx, lease.ID)
-	if err != nil {
-		s.taskFailed(ctx, task, err)
-		return
-	}
-	for _, c := range s.owners.list() {
-		delete(unowned, c.id)
-	}
-	if lease.Held.Err() != nil || s.life.Stopping() {
-		// Both drop claims that were never settled, and their records become orphans.
-		return
-	}
-	var forgotten []*record
-	for id, revision := range unowned {
-		rec, err := s.read(ctx, id)
-		if unreadable(err) {
-			continue
-		}
-		if err != nil {
-			s.taskFailed(ctx, task, err)
-			return
-		}
-		now := s.driver.Now()
-		if rec.revision != revision || s.orphanCause(&rec, now) != "" {
-			continue
-		}
-		if rec, err := rec.doubt(causeForgotten, now); err == nil {
-			forgotten = append(forgotten, &rec)
-		}
-	}
-	s.writeInterrupted(ctx, forgotten)
 }
 
 // writeInterrupted stores what a pass has found. The next pass finds what fails here.

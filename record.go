@@ -614,6 +614,9 @@ func (r record) settle(fence uint64, o outcome, now driver.Time) (record, error)
 		return r.interrupted(o, now), nil
 	case slices.ContainsFunc(r.steps, step.unclear):
 		return r, errStepUnclear
+	case (o.state == 0 || o.state == StateRetryable) && r.lostLaterHistory():
+		// The owner cannot vouch for what is lost: steps that the next attempt would repeat, or a later attempt.
+		return r.interrupted(outcome{cause: causeHistoryLost}, now), nil
 	case o.state == 0 && r.attempt == 1 && !r.everUnknown && !r.tookSteps() && !o.replaced:
 		return r.removed(), nil
 	case o.state == 0:
@@ -798,6 +801,13 @@ func (r record) doubt(cause string, now driver.Time) (record, error) {
 		r = r.withoutReconcilers()
 	}
 	return r.interrupted(outcome{response: r.response, referenceOnly: r.responseDropped, cause: cause}, now), nil
+}
+
+// lostLaterHistory reports whether the record is unknown, and a restore has put its last attempt in doubt.
+func (r *record) lostLaterHistory() bool {
+	return r.state == StateUnknown && slices.ContainsFunc(r.history, func(e historyEntry) bool {
+		return e.attempt == r.attempt && e.cause == causeHistoryLost
+	})
 }
 
 // checkVerdict is the guard that all verdicts share. A revision other than zero must be the record's.

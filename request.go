@@ -68,7 +68,7 @@ type Request struct {
 
 	// FirstSent is when the request was first sent, by the sender's clock, and must be the same on
 	// every retry. With it, a retry that comes after its record has gone gets [ErrTooOld], and one
-	// whose record a restore may have lost becomes unknown. Without it, both run again.
+	// whose record a restore or a failover may have lost becomes unknown. Without it, both run again.
 	FirstSent time.Time
 	// Age, if set, takes the place of FirstSent: it is how long ago that was. A sender that
 	// measures it with a monotonic clock needs no wall clock.
@@ -141,20 +141,20 @@ type Request struct {
 	shape string
 	// resumes is set for a resumer: the attempt begins only on the record with this revision.
 	resumes uint64
-	// sent is FirstSent or Age in store time, and restored is when the store last accepted a gap.
+	// sent is FirstSent or Age in store time, and restored is Store.restored when the request was last judged.
 	sent, restored driver.Time
 }
 
 func (r *Request) hasAge() bool { return r.Age > 0 || !r.FirstSent.IsZero() }
 
 // locate finds when the request was first sent, in the time of a store whose zero was at epoch.
-func (r *Request) locate(now driver.Time, epoch time.Time, restored driver.Time) {
+func (r *Request) locate(now driver.Time, epoch time.Time) {
 	const century = 100 * 365 * day // beyond any retention but Forever, and far from overflow
 	age := r.Age
 	if age == 0 {
 		age = epoch.Add(time.Duration(now)).Sub(r.FirstSent)
 	}
-	r.sent, r.restored = now-driver.Time(min(max(age, -century), century)), restored
+	r.sent = now - driver.Time(min(max(age, -century), century))
 }
 
 // checkAge returns why the lack of a record does not show that the request is new, or nil.

@@ -54,7 +54,7 @@ type Store struct {
 	counters counters
 	faults   logonce.Faults
 
-	// restored is the store time at which a gap was last accepted, or zero.
+	// restored is the store time at which the last period ends that the store may have forgotten, or zero.
 	restored atomic.Int64
 	// changingIDs is held while the setting behind IDs is read and replaced.
 	changingIDs sync.Mutex
@@ -169,7 +169,7 @@ func (s *Store) startTasks() {
 		tasks = append(tasks, housekeeper.Tasks()...)
 	}
 	if s.isShared() {
-		tasks = append(tasks, s.recoverOrphans, s.recoverForgotten)
+		tasks = append(tasks, s.recoverOrphans)
 	}
 	tasks = append(tasks, s.sweepInBackground)
 	if s.opts.Keys != nil && s.isShared() {
@@ -316,7 +316,7 @@ func (s *Store) Reserve(ctx context.Context, req Request) (*Claim, *Record, erro
 
 func (s *Store) reserve(ctx context.Context, req *Request, leased bool) (c *Claim, answer *Record, err error) {
 	answer, err = s.reserveOrReplay(ctx, req, leased, func(begun record) (_ record, err error) {
-		c, err = s.claim(ctx, &begun)
+		c, err = s.claim(ctx, &begun, req.restored)
 		return begun, err
 	})
 	return c, answer, err
@@ -334,7 +334,7 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 		asked   bool
 	)
 	if req.hasAge() {
-		req.locate(arrived, s.driver.Epoch(), driver.Time(s.restored.Load()))
+		req.locate(arrived, s.driver.Epoch())
 	}
 	var guessErr error
 	if s.expectsNewKey() {
@@ -353,6 +353,7 @@ func (s *Store) reserveOrReplay(ctx context.Context, req *Request, leased bool, 
 				answer = errOutlived
 				return rec, answer
 			}
+			req.restored = driver.Time(s.restored.Load())
 			next, answer = rec.begin(req, leased, now)
 			if answer != nil {
 				return next, answer
@@ -434,6 +435,7 @@ func (s *Store) expectsNewKey() bool {
 // startUnread starts the first attempt on a key without reading it. The write fails if the key has a
 // record, so a wrong guess costs only time. Its error is no answer to the request.
 func (s *Store) startUnread(req *Request, leased bool, start writer) (record, error) {
+	req.restored = driver.Time(s.restored.Load())
 	begun, err := record{id: req.id(), guessed: true}.begin(req, leased, s.driver.Now())
 	if err != nil {
 		return begun, err

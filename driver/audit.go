@@ -30,6 +30,7 @@ const (
 	AuditAmend       = "amend"
 	AuditPurge       = "purge"
 	AuditRestore     = "restore"
+	AuditFailover    = "failover"
 	AuditAcceptGap   = "accept_gap"
 	AuditRepair      = "repair"
 	AuditOutboxRetry = "outbox_retry"
@@ -38,7 +39,7 @@ const (
 
 // AuditActions returns them all.
 func AuditActions() []string {
-	return []string{AuditVerdict, AuditAmend, AuditPurge, AuditRestore, AuditAcceptGap, AuditRepair, AuditOutboxRetry, AuditOutboxDrop}
+	return []string{AuditVerdict, AuditAmend, AuditPurge, AuditRestore, AuditFailover, AuditAcceptGap, AuditRepair, AuditOutboxRetry, AuditOutboxDrop}
 }
 
 // AuditID names an entry in every store that has it, and orders entries by its bytes. It is

@@ -72,7 +72,7 @@ type Maintainer interface {
 	Wrecked() bool
 }
 
-// Records is what the store tells a Maintainer about the data in rows.
+// Records is what the store tells a driver about the data in rows, for a check, a repair or a failover.
 type Records interface {
 	// Valid reports whether the row holds a record, which may be of a later release.
 	Valid(*Row) bool
@@ -86,6 +86,11 @@ type Records interface {
 	StandIn(kept Row, longestTTL time.Duration, now Time) (row Row, needed bool)
 	// ReportDamage logs and counts an ErrDamaged.
 	ReportDamage(error)
+	// Doubt returns a row that is not final as it must be stored once its later versions may be lost.
+	// It may be called before the Connector has returned.
+	Doubt(row Row, now Time) (Row, error)
+	// ReportFailover logs and counts a failover. It may be called before the Connector has returned.
+	ReportFailover(Failover)
 }
 
 // Damage is one thing that is wrong with a store. See onceward.Damage.

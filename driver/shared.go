@@ -19,13 +19,11 @@ type Shared interface {
 	// Ended returns those of ids whose rows are not running under a live lease.
 	Ended(ctx context.Context, ids []ID) ([]ID, error)
 
-	// RunningUnder returns the revision of each row that is running under a lease.
-	RunningUnder(ctx context.Context, lease int64) (map[ID]uint64, error)
-
 	// UnknownDigest returns a number that changes when the unknown rows do.
 	UnknownDigest(ctx context.Context) (int64, error)
 
-	// InService reports whether any process holds a lease.
+	// InService reports whether any process holds a lease. It fails with ErrGap if the rows
+	// may have lost their later versions, and no process has dealt with that.
 	InService(ctx context.Context) (bool, error)
 }
 
@@ -34,6 +32,21 @@ type Lease struct {
 	ID int64
 	// Held ends, with a cause, before other processes can find the lease lapsed.
 	Held context.Context
+}
+
+// RestoredSetting names the setting that has the store time of the last restore, in decimal. A request
+// that was first sent by then may have run, though it has no record.
+const RestoredSetting = "restored"
+
+// Failover is a change of a Shared driver's database, such as the promotion of a standby, that the driver has dealt with.
+type Failover struct {
+	// Cause says what happened, and what was found.
+	Cause string
+	// Lost means that commits may be lost. The driver has then put every row that is not final through
+	// [Records.Doubt], and has ended every lease. It reports the failover before its next lease begins.
+	Lost bool
+	// Restored is the value of [RestoredSetting].
+	Restored Time
 }
 
 // Lock lasts until Unlock is called or its lease ends.

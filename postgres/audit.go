@@ -11,13 +11,13 @@ import (
 	"github.com/onceward/onceward/driver"
 )
 
-// auditSwaps is the part of a write that stores the entries of the swaps that it applies. $15 has,
+// auditSwaps is the part of a write that stores the entries of the swaps that it applies. $16 has,
 // for each swap, the position of its entry in the other arrays, or zero.
 const auditSwaps = `, audited AS (
 	INSERT INTO onceward.audit AS stored (id, since, count, checksum, data)
 	SELECT id, since, applied.count, checksum, data
-	FROM (SELECT ($15::integer[])[n] AS n, count(*) FROM w WHERE ` + applied + ` GROUP BY 1) applied
-		JOIN unnest($16::bytea[], $17::bigint[], $18::integer[], $19::bytea[]) WITH ORDINALITY e (id, since, checksum, data, n) USING (n)
+	FROM (SELECT ($16::integer[])[n] AS n, count(*) FROM w WHERE ` + applied + ` GROUP BY 1) applied
+		JOIN unnest($17::bytea[], $18::bigint[], $19::integer[], $20::bytea[]) WITH ORDINALITY e (id, since, checksum, data, n) USING (n)
 	` + addToCount + `
 )`
 

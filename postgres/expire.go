@@ -19,7 +19,8 @@ const (
 // it was found is judged again by its new version.
 const expireSQL = `
 WITH found AS MATERIALIZED (
-	SELECT ctid, due FROM onceward.records WHERE ` + settled + ` AND due BETWEEN $1 AND $2 AND expires ORDER BY due LIMIT $3
+	SELECT ctid, due FROM onceward.records WHERE ` + settled + ` AND due BETWEEN $1 AND $2 AND expires AND $5 = ` + timelineBase + `
+	ORDER BY due LIMIT $3
 ), deleted AS (
 	DELETE FROM onceward.records
 	WHERE ctid = ANY (ARRAY(SELECT ctid FROM found)) AND expires AND due <= $2 AND (SELECT count(*) FROM found) >= $4
@@ -32,9 +33,11 @@ func (b *backend) Expire(ctx context.Context, now driver.Time) (total int, err e
 	for from := int64(math.MinInt64); ; {
 		var found, deleted int
 		limited, cancel := context.WithTimeout(ctx, b.opts.Timeout)
+		base, done := b.timeline.beginWrite(nil)
 		err := b.send(limited, b.pool, statement{
-			sql: expireSQL, args: []any{from, int64(now), maxExpired, minExpired}, rows: into(&found, &deleted, &from),
+			sql: expireSQL, args: []any{from, int64(now), maxExpired, minExpired, base}, rows: into(&found, &deleted, &from),
 		})
+		done()
 		cancel()
 		if isTransient(err) {
 			// The store sweeps what is left. That passes over a locked row, and reports a lasting failure.

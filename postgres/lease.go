@@ -16,8 +16,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
 )
@@ -54,8 +52,11 @@ type leases struct {
 	confirmed atomic.Pointer[snapshot]
 }
 
-// check returns why the lease has ended, if it has.
+// check returns why the lease has ended, if it has. A replica that is starting has a nil one.
 func (l *lease) check() error {
+	if l == nil {
+		return errLeaseLost
+	}
 	if int64(time.Since(origin)) >= l.until.Load() {
 		l.end(errUnrenewed)
 	}
@@ -85,21 +86,67 @@ func (b *backend) Lease() (driver.Lease, error) {
 
 // abandonLease ends the lease with this id, if it is still the current one.
 func (b *backend) abandonLease(id int64, cause error) {
-	if l := b.leases.current.Load(); l.id == id {
+	if l := b.leases.current.Load(); l != nil && l.id == id {
 		l.end(cause)
 	}
 }
 
-func (b *backend) acquireLease(ctx context.Context) error {
-	l, sent := &lease{id: newID()}, time.Since(origin)
-	var seen snapshot
-	if err := b.send(ctx, b.leasePool, statement{
-		sql:  `INSERT INTO onceward.leases VALUES ($1, clock_timestamp(), $2::bigint * interval '1 microsecond') RETURNING ` + snapshotColumns,
-		args: []any{l.id, b.opts.Lease.Microseconds()}, rows: into(&seen.xmax, &seen.active),
-	}); err != nil {
+// endLease ends the current lease, if there is one.
+func (b *backend) endLease(cause error) {
+	if l := b.leases.current.Load(); l != nil {
+		l.end(cause)
+	}
+}
+
+// storeBeat begins a statement that takes or renews the lease $1, whose length in microseconds is $2.
+// Its query beat has a row unless the server has changed, or has lost this replica's last beat.
+const storeBeat = `
+	WITH beat AS (
+		UPDATE onceward.replicas SET beat = greatest(beat, $4), renewed = clock_timestamp(),
+			length = $2::bigint * interval '1 microsecond', synchronous = ` + waitsForStandby + `
+		WHERE id = $3 AND beat >= $5 AND $6 = ` + timelineBase + ` RETURNING length
+	)`
+
+const leaseResult = ` SELECT EXISTS (TABLE beat), EXISTS (TABLE held), ` + snapshotColumns
+
+const (
+	acquireSQL = storeBeat + `, held AS (
+		INSERT INTO onceward.leases SELECT $1::bigint, clock_timestamp(), length FROM beat RETURNING 1)` + leaseResult
+	renewSQL = storeBeat + `, held AS (
+		UPDATE onceward.leases SET renewed = clock_timestamp() WHERE id = $1 AND ` + live + ` AND EXISTS (TABLE beat) RETURNING 1)` + leaseResult
+)
+
+// writeLease runs acquireSQL or renewSQL.
+func (b *backend) writeLease(ctx context.Context, sql string, id int64) error {
+	var (
+		unchanged, held bool
+		seen            snapshot
+	)
+	w := &b.timeline.witness
+	beat := w.nextBeat()
+	err := b.send(ctx, b.leasePool, statement{
+		sql: sql, args: []any{id, b.opts.Lease.Microseconds(), b.receipts.writer, beat, w.confirmedBeat, b.timeline.base},
+		rows: into(&unchanged, &held, &seen.xmax, &seen.active),
+	})
+	if err != nil {
 		return err
 	}
+	if !unchanged {
+		return errServerChanged
+	}
+	w.confirmRenewal(beat)
+	if !held {
+		return errLapsed
+	}
 	b.leases.confirmed.Store(&seen)
+	return nil
+}
+
+func (b *backend) acquireLease(ctx context.Context) error {
+	l, sent := &lease{id: newID()}, time.Since(origin)
+	if err := b.writeLease(ctx, acquireSQL, l.id); err != nil {
+		return err
+	}
 	l.held, l.end = context.WithCancelCause(b.open)
 	l.timer = time.AfterFunc(b.opts.Lease, func() { l.end(errUnrenewed) })
 	l.extend(sent, b.opts.Lease)
@@ -111,23 +158,54 @@ func (b *backend) acquireLease(ctx context.Context) error {
 }
 
 func (b *backend) renew(ctx context.Context, l *lease) error {
-	var renewed bool
-	var seen snapshot
 	sent := time.Since(origin)
-	if err := b.send(ctx, b.leasePool, statement{
-		sql:  `UPDATE onceward.leases SET renewed = clock_timestamp() WHERE id = $1 AND ` + live + ` RETURNING true, ` + snapshotColumns,
-		args: []any{l.id}, rows: into(&renewed, &seen.xmax, &seen.active),
-	}); err != nil {
+	err := b.writeLease(ctx, renewSQL, l.id)
+	switch {
+	case err == nil:
+		l.extend(sent, b.opts.Lease)
+	case errors.Is(err, errLapsed):
+		l.end(errLapsed)
+	}
+	return err
+}
+
+// holdLease renews the lease, or takes a new one if it has ended.
+func (b *backend) holdLease(ctx context.Context) error {
+	if l := b.leases.current.Load(); l.check() == nil {
+		return b.renew(ctx, l)
+	}
+	return b.acquireLease(ctx)
+}
+
+// holdLeaseOnAnyServer is holdLease, after dealing with a change of the server if there has been one.
+func (b *backend) holdLeaseOnAnyServer(ctx context.Context) error {
+	if err := b.holdLease(ctx); !errors.Is(err, errServerChanged) {
 		return err
 	}
-	if !renewed {
-		l.end(errLapsed)
-		return errLapsed
+	if err := b.followTimeline(ctx); err != nil {
+		return err
 	}
-	b.leases.confirmed.Store(&seen)
-	l.extend(sent, b.opts.Lease)
-	return nil
+	return b.holdLease(ctx)
 }
+
+// takeFirstLease waits for a change of the server to be concluded, if one is pending.
+func (b *backend) takeFirstLease(ctx context.Context) error {
+	b.timeline.base, b.timeline.recheck = noBase, make(chan struct{}, 1)
+	for wait, logged := backoff(0), false; ; logged = true {
+		err := b.holdLeaseOnAnyServer(ctx)
+		if !errors.Is(err, errServerChanged) {
+			return b.explainSchema(err)
+		}
+		if !logged {
+			b.log.Warn("onceward: waiting for the other replicas to check the database, which has failed over or been restored")
+		}
+		if !wait.next(ctx) {
+			return fmt.Errorf("%w: %w", ctx.Err(), err)
+		}
+	}
+}
+
+func (b *backend) heartbeatInterval() time.Duration { return b.opts.Lease / 10 }
 
 // heartbeatTimeout leaves time for a second round after one whose connection has gone silent.
 func (b *backend) heartbeatTimeout() time.Duration { return b.opts.Lease / 3 }
@@ -136,54 +214,40 @@ func (b *backend) heartbeatTimeout() time.Duration { return b.opts.Lease / 3 }
 func (b *backend) heartbeat() error {
 	ctx, cancel := context.WithTimeout(b.open, b.heartbeatTimeout())
 	defer cancel()
-	if err := b.syncClock(ctx); err != nil {
+	if err := b.syncClock(ctx); err != nil || b.opts.Store.ReadOnly {
 		return err
 	}
-	switch l := b.leases.current.Load(); {
-	case l == nil:
-		return nil
-	case l.check() != nil:
-		return b.acquireLease(ctx)
-	default:
-		return b.renew(ctx, l)
-	}
+	return b.holdLeaseOnAnyServer(ctx)
 }
 
 func (b *backend) heartbeatLoop() {
-	interval := b.opts.Lease / 10
-	for wait := interval; sleep(b.open, wait); {
+	for wait := b.heartbeatInterval(); ; {
+		select {
+		case <-time.After(wait):
+		case <-b.timeline.recheck:
+		case <-b.open.Done():
+			return
+		}
 		err := b.heartbeat()
 		if err == nil {
-			wait = interval
+			wait = b.heartbeatInterval()
 			b.leases.failure.Store(nil)
 			continue
 		}
-		wait = min(interval, longestBackoff)
-		if b.leases.failure.Swap(&err) == nil && b.open.Err() == nil {
+		wait = min(b.heartbeatInterval(), longestBackoff)
+		// A failure that follows the wait for other replicas is news, and keeps them all from writing.
+		last := b.leases.failure.Swap(&err)
+		isNew := last == nil || errors.Is(*last, errAwaitsReports)
+		if isNew && !errors.Is(err, errAwaitsReports) && b.open.Err() == nil {
 			b.log.Error("onceward: the lease could not be renewed; work is cancelled if this lasts", "error", err.Error())
 		}
 	}
 }
 
-func (b *backend) RunningUnder(ctx context.Context, lease int64) (revisions map[driver.ID]uint64, err error) {
-	err = b.fetch(ctx, statement{
-		sql:  `SELECT scope, key, revision FROM onceward.records WHERE ` + running + ` AND lease = $1`,
-		args: []any{lease},
-		rows: func(rows pgx.Rows) error {
-			revisions = map[driver.ID]uint64{}
-			var scope, key []byte
-			var revision int64
-			_, err := pgx.ForEachRow(rows, []any{&scope, &key, &revision}, func() error {
-				revisions[driver.ID{Scope: string(scope), Key: string(key)}] = uint64(revision)
-				return nil
-			})
-			return err
-		},
-	})
-	return revisions, err
-}
-
 func (b *backend) InService(ctx context.Context) (serving bool, err error) {
+	if err := b.checkConcluded(ctx); err != nil {
+		return false, err
+	}
 	err = b.fetch(ctx, statement{sql: `SELECT EXISTS (SELECT FROM onceward.leases WHERE ` + live + `)`, rows: into(&serving)})
 	return serving, err
 }

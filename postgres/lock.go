@@ -88,11 +88,13 @@ func (b *backend) releaseStaleLocks() error {
 		args: []any{b.leases.current.Load().id, last, held, b.receipts.writer, b.receipts.takeSpent()}})
 }
 
-// deleteGarbage deletes lapsed leases, old receipts and the rows of old locks.
+// deleteGarbage deletes lapsed leases, old receipts, and the rows of old locks and of replicas that died long ago.
 func (b *backend) deleteGarbage() error {
 	return b.fetch(b.open, statement{sql: `
 		WITH lapsed AS (
 			DELETE FROM onceward.leases WHERE id IN (SELECT id FROM onceward.leases WHERE NOT (` + live + `) FOR UPDATE SKIP LOCKED)
+		), dead AS (
+			DELETE FROM onceward.replicas WHERE id IN (SELECT id FROM onceward.replicas WHERE renewed < now() - interval '30 days' FOR UPDATE SKIP LOCKED)
 		), old AS (
 			DELETE FROM onceward.receipts WHERE ctid = ANY (ARRAY(
 				SELECT ctid FROM onceward.receipts WHERE written < now() - interval '7 days' FOR UPDATE SKIP LOCKED))

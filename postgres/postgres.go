@@ -7,6 +7,19 @@
 // work first, but one that was paused can wake after a verdict: its write is then
 // refused, and its effect cannot be undone. Effects in the same database are free of
 // that doubt if they commit with the record: see [DoTx] and [Commit].
+//
+// # Failover
+//
+// A promoted standby, a point-in-time recovery and a restored dump can lack commits that were
+// acknowledged. After any of these, no record is written until the replicas have looked for their
+// own latest commits. If every replica that was in service finds them, work goes on. Otherwise the
+// store treats the change as a restore, and holds these as unknown:
+//
+//   - every record that is running or retryable;
+//   - each forgotten key that a surviving replica remembers, which is about its last 8,000;
+//   - a request without a record whose FirstSent or Age puts it before the change.
+//
+// Any other forgotten key looks like a new one, and runs again. Only a synchronous standby rules that out.
 package postgres
 
 import (
@@ -98,7 +111,7 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 		if err := refuseSchemaParameter(pool); err != nil {
 			return nil, err
 		}
-		b := &backend{opts: opts, schema: schema, log: config.Logger, pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows)}
+		b := &backend{opts: opts, schema: schema, log: config.Logger, records: config.Records, pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows)}
 		b.open, b.stop = context.WithCancelCause(context.Background())
 		b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
 		b.sessionsMayBeReset = hasHooksBetweenUses(pool.Config())
@@ -114,9 +127,10 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 
 // backend is the driver. It keeps rows in the tables of schema.sql.
 type backend struct {
-	opts   Options
-	schema *schemaName
-	log    *slog.Logger
+	opts    Options
+	schema  *schemaName
+	log     *slog.Logger
+	records driver.Records
 	// pool is the user's, or a copy of it. The others are the store's own: writer for records, leasePool
 	// for the lease, and confirmPool to look up commits of the user's transactions.
 	// A read-only store has none of its own, and its leasePool is pool.
@@ -144,6 +158,7 @@ type backend struct {
 	leases   leases
 	locks    locks
 	outbox   outboxState
+	timeline timeline
 }
 
 var _ interface {
@@ -191,7 +206,7 @@ func (b *backend) start(ctx context.Context) error {
 		return err
 	}
 	if !b.opts.Store.ReadOnly {
-		if err := b.acquireLease(ctx); err != nil {
+		if err := b.takeFirstLease(ctx); err != nil {
 			return err
 		}
 		b.loops.Go(b.cleanupLoop)
@@ -253,6 +268,7 @@ func (b *backend) Close() error {
 				WITH given_up AS (DELETE FROM onceward.leases WHERE id = $1)
 				DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY($3)`,
 				args: []any{held.id, b.receipts.writer, b.receipts.takeSpent()}})
+			_ = b.leaveTimeline(ctx) // after a failure, the others take this replica for one that has died
 		}
 		for _, pool := range []*pgxpool.Pool{b.writer, b.leasePool, b.confirmPool} {
 			if pool != nil && pool != b.pool {

@@ -10,7 +10,8 @@ CREATE TABLE onceward.store (
 );
 INSERT INTO onceward.store (version) VALUES (2);
 
--- Revisions are fencing tokens. Never restart this sequence, or give it a cache.
+-- Revisions are fencing tokens. Each is timeline.base plus a number from here.
+-- Never restart this sequence, or give it a cache.
 CREATE SEQUENCE onceward.revisions;
 
 -- state is 1 running, 2 completed, 3 failed, 4 retryable or 5 unknown.
@@ -37,6 +38,37 @@ CREATE TABLE onceward.leases (
     id      bigint      PRIMARY KEY,
     renewed timestamptz NOT NULL,
     length  interval    NOT NULL
+);
+
+-- One row: the server on which the store was last seen. Records are written only while it names the
+-- server that is running, so a failover or a restore is dealt with first. Never edit it.
+CREATE TABLE onceward.timeline (
+    single    boolean     PRIMARY KEY DEFAULT true CHECK (single),
+    base      bigint      NOT NULL DEFAULT 0,
+    started   timestamptz,
+    file      text,
+    written   xid8        NOT NULL DEFAULT pg_current_xact_id(),
+    cluster   text        NOT NULL DEFAULT '',
+    number    text        NOT NULL DEFAULT '',
+    major     integer     NOT NULL DEFAULT 0,
+    database  bigint      NOT NULL DEFAULT 0,
+    relation  bigint      NOT NULL DEFAULT 0,
+    noticed   timestamptz NOT NULL DEFAULT now(),
+    pending   boolean     NOT NULL DEFAULT false,
+    lost      boolean     NOT NULL DEFAULT false,
+    cause     text        NOT NULL DEFAULT '',
+    until     bigint      NOT NULL DEFAULT 0,
+    concluded bigint      NOT NULL DEFAULT 0
+);
+
+-- A row for each replica that has not closed its store. After a failover, these say whether commits are lost.
+CREATE TABLE onceward.replicas (
+    id          bigint      PRIMARY KEY,
+    beat        bigint      NOT NULL,
+    reported    bigint      NOT NULL,
+    renewed     timestamptz NOT NULL DEFAULT now(),
+    length      interval,
+    synchronous boolean     NOT NULL DEFAULT false
 );
 
 -- The results of recent commits, for a replica that did not hear the answer.

@@ -2,10 +2,7 @@ package postgres
 
 import (
 	"context"
-	"log/slog"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -162,80 +159,6 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 	d.is(patient, "driver tx", onceward.StateCompleted)
 	patient.crowd()
 	d.is(patient, "later", onceward.StateCompleted)
-}
-
-func TestAStandbyIsRefusedAndASettlementThatItsPromotionForgetsBecomesUnknown(t *testing.T) {
-	t.Parallel()
-	d, primary := privateDatabase(t)
-	var port atomic.Uint32
-	port.Store(uint32(d.admin.Config().ConnConfig.Port))
-	pool := d.pool(d.url, func(c *pgxpool.Config) {
-		c.BeforeConnect = func(_ context.Context, c *pgx.ConnConfig) error {
-			c.Port = uint16(port.Load())
-			return nil
-		}
-	})
-	a := d.replicaOn(pool, Options{})
-	declared := request("marked")
-	declared.MarksNoReturn = true
-	completed, marked := d.reserve(a, request("completed")), d.reserve(a, declared)
-	live := d.begin(a, "live")
-	d.reserve(d.replica(Options{}), request("another replica's"))
-
-	promoted := databaseAt(t, pgtest.Standby(t, primary).URL())
-	_, err := Open(d.ctx, promoted.admin, Options{})
-	d.ErrorContains(err, "connect to the primary")
-	d.NotErrorIs(err, onceward.ErrDamaged)
-	reader := promoted.replica(Options{Store: onceward.Options{ReadOnly: true}})
-	for damage, err := range reader.Check(d.ctx, nil) {
-		d.Fail("a standby is not damaged", "%v, %v", damage, err)
-	}
-
-	promoted.exec(`SELECT pg_promote()`)
-	d.NoError(completed.Complete(d.ctx, response))
-	d.NoError(marked.MarkNoReturn(d.ctx))
-	d.NoError(marked.Complete(d.ctx, response))
-	d.NoError(primary.Stop())
-	port.Store(uint32(promoted.admin.Config().ConnConfig.Port))
-
-	a.tick()
-	d.Equal(2, promoted.count(`onceward.records WHERE state = 5`), "without anybody asking for the keys")
-	d.Contains(d.is(a, "completed", onceward.StateUnknown).Error, "failover")
-	d.refused(a, declared, onceward.ErrOutcomeUnknown)
-	d.is(a, "another replica's", onceward.StateRunning)
-	d.is(a, "live", onceward.StateRunning)
-	d.NoError(live.end())
-	d.is(a, "live", onceward.StateCompleted)
-}
-
-func TestClaimsThatAreBeingReservedOrSettledAreNeverTakenForForgotten(t *testing.T) {
-	t.Parallel()
-	d := newDatabase(t)
-	var log strings.Builder
-	a := d.replica(Options{Store: onceward.Options{Logger: slog.New(slog.NewTextHandler(&log, nil))}})
-	var workers errgroup.Group
-	for worker := range 8 {
-		workers.Go(func() error {
-			// Each key runs many times, so that a stale read can meet a later attempt.
-			for range 40 {
-				claim, _, err := a.Reserve(d.ctx, request(strconv.Itoa(worker)))
-				if err != nil {
-					return err
-				}
-				if err := claim.Release(d.ctx, nil); err != nil {
-					return err
-				}
-			}
-			return nil
-		})
-	}
-	working, done := context.WithCancel(d.ctx)
-	wait := background(func() error { defer done(); return workers.Wait() })
-	for working.Err() == nil {
-		a.tick()
-	}
-	d.NoError(wait())
-	d.NotContains(log.String(), "outcome unknown")
 }
 
 func TestASnapshotIncludesOnlyEndedTransactionsAcrossAWraparound(t *testing.T) {

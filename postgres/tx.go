@@ -178,10 +178,10 @@ func (t *transaction) Get(ctx context.Context, id driver.ID) (driver.Row, error)
 // the commit does not follow, as when the replica is paused or cut off.
 const completeSQL = `
 WITH updated AS (
-	UPDATE onceward.records SET revision = nextval('onceward.revisions'), lease = CASE $7::smallint WHEN 1 THEN lease END,
+	UPDATE onceward.records SET revision = $14 + nextval('onceward.revisions'), lease = CASE $7::smallint WHEN 1 THEN lease END,
 		state = $7, checksum = $8, data = $9, expires = $13, since = CASE $7::smallint WHEN 1 THEN $10::bigint ELSE $10 + lag END,
 		due = CASE $7::smallint WHEN 1 THEN $11::bigint ELSE least($11, 9223372036854775807 - lag) + lag END
-	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $6
+	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $6 AND $14 = ` + timelineBase + `
 	RETURNING revision, records.xmin <> pg_current_xact_id()::xid AS nested
 ), receipt AS (
 	INSERT INTO onceward.receipts (writer, number, results) SELECT $2, $3, ARRAY[revision] FROM updated
@@ -189,7 +189,7 @@ WITH updated AS (
 SELECT coalesce(max(revision), 0), coalesce(bool_or(nested), false),
 	current_setting('transaction_isolation') IN ('repeatable read', 'serializable')
 		AND NOT EXISTS (SELECT FROM onceward.records WHERE scope = $4 AND key = $5 AND revision >= $6),
-	(SELECT id::text FROM onceward.store),
+	(SELECT id::text FROM onceward.store), ($14 = ` + timelineBase + `) IS TRUE,
 	` + waitsForStandby + `,
 	` + durable + `, set_config('idle_in_transaction_session_timeout', $12, true)
 FROM updated`
@@ -198,20 +198,24 @@ func (t *transaction) Commit(ctx context.Context, s *driver.Swap) {
 	ctx, cancel := context.WithTimeout(ctx, t.opts.Timeout)
 	defer cancel()
 	var (
-		revision                  int64
-		nested, stale, replicated bool
-		store                     string
+		revision                              int64
+		nested, stale, onTimeline, replicated bool
+		store                                 string
 	)
+	base, done := t.timeline.beginWrite([]*driver.Swap{s})
+	defer done()
 	number := t.receipts.last.Add(1)
 	s.Err = t.queryRowIn(ctx, t.tx, completeSQL, int64(t.Now()), t.receipts.writer, number,
 		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.From), int16(s.Row.State), checksum(&s.Row), s.Row.Data,
-		int64(s.Row.Since), int64(s.Row.Due), fmt.Sprintf("%dms", min(t.opts.Timeout/2, time.Hour).Milliseconds()+1), s.Row.Expires,
-	).Scan(&revision, &nested, &stale, &store, &replicated, nil, nil)
+		int64(s.Row.Since), int64(s.Row.Due), fmt.Sprintf("%dms", min(t.opts.Timeout/2, time.Hour).Milliseconds()+1), s.Row.Expires, base,
+	).Scan(&revision, &nested, &stale, &store, &onTimeline, &replicated, nil, nil)
 	switch {
 	case s.Err != nil:
 		s.Err = withRemedy(s.Err)
 	case store != t.id:
 		s.Err = fmt.Errorf("%w: the transaction is on another database than the claim's store", onceward.ErrInvalid)
+	case !onTimeline:
+		s.Err = t.timeline.refused()
 	case nested:
 		s.Err = fmt.Errorf("%w: the transaction is inside a savepoint; release that, even after rolling back to it, and commit the outermost transaction", onceward.ErrInvalid)
 	case stale:

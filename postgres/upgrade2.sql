@@ -48,6 +48,32 @@ CREATE TABLE onceward.lanes (
 ) WITH (autovacuum_vacuum_scale_factor = 0.02);
 CREATE INDEX lanes_free ON onceward.lanes (due, head) WHERE lease IS NULL;
 CREATE INDEX lanes_held ON onceward.lanes (lease) WHERE lease IS NOT NULL;
+CREATE TABLE onceward.timeline (
+    single    boolean     PRIMARY KEY DEFAULT true CHECK (single),
+    base      bigint      NOT NULL DEFAULT 0,
+    started   timestamptz,
+    file      text,
+    written   xid8        NOT NULL DEFAULT pg_current_xact_id(),
+    cluster   text        NOT NULL DEFAULT '',
+    number    text        NOT NULL DEFAULT '',
+    major     integer     NOT NULL DEFAULT 0,
+    database  bigint      NOT NULL DEFAULT 0,
+    relation  bigint      NOT NULL DEFAULT 0,
+    noticed   timestamptz NOT NULL DEFAULT now(),
+    pending   boolean     NOT NULL DEFAULT false,
+    lost      boolean     NOT NULL DEFAULT false,
+    cause     text        NOT NULL DEFAULT '',
+    until     bigint      NOT NULL DEFAULT 0,
+    concluded bigint      NOT NULL DEFAULT 0
+);
+CREATE TABLE onceward.replicas (
+    id          bigint      PRIMARY KEY,
+    beat        bigint      NOT NULL,
+    reported    bigint      NOT NULL,
+    renewed     timestamptz NOT NULL DEFAULT now(),
+    length      interval,
+    synchronous boolean     NOT NULL DEFAULT false
+);
 -- Each role gets the rights on the new tables that it has on the records.
 DO $$ DECLARE granted record; BEGIN
     FOR granted IN
@@ -56,6 +82,8 @@ DO $$ DECLARE granted record; BEGIN
             'onceward.sessions',
             'onceward.messages',
             'onceward.lanes',
+            'onceward.timeline',
+            'onceward.replicas',
             'onceward.settings',
             'onceward.audit'
         ]::regclass[]) new_table

@@ -27,6 +27,8 @@ const (
 	resultConflict = -1
 	resultLocked   = -2
 	resultLapsed   = -3
+	// resultServerChanged means that the base was not timelineBase.
+	resultServerChanged = -4
 )
 
 // lag is how far the replica's clock, $1, is behind, if it has missed some time as
@@ -48,11 +50,11 @@ const (
 const applySwaps = `
 WITH w AS MATERIALIZED (
 	SELECT n, scope, key, was, state, checksum, data, expires, nullif(lease, 0) AS lease,
-		nextval('onceward.revisions') AS revision,
+		$15 + nextval('onceward.revisions') AS revision, same_server,
 		CASE state WHEN 1 THEN since ELSE since + lag END AS since,
 		CASE state WHEN 1 THEN due ELSE least(due, 9223372036854775807 - lag) + lag END AS due,
-		lease = 0 OR lease = ANY (ARRAY(SELECT id FROM onceward.leases WHERE ` + live + `)) AS allowed
-	FROM ` + lag + ` clock,
+		same_server AND (lease = 0 OR lease = ANY (ARRAY(SELECT id FROM onceward.leases WHERE ` + live + `))) AS allowed
+	FROM ` + lag + ` clock, (SELECT ($15 = ` + timelineBase + `) IS TRUE AS same_server OFFSET 0) server,
 		unnest($5::bytea[], $6::bytea[], $7::bigint[], $8::smallint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::integer[], $13::bytea[], $14::boolean[])
 		WITH ORDINALITY u (scope, key, was, state, since, due, lease, checksum, data, expires, n)
 ), inserted AS (
@@ -68,7 +70,7 @@ WITH w AS MATERIALIZED (
 	FROM w, ` + lockRow + ` WHERE w.allowed AND w.was <> 0 AND w.state <> 0 AND r.ctid = locked.ctid
 	RETURNING w.revision
 ), deleted AS (
-	DELETE FROM onceward.records r USING w, ` + lockRow + ` WHERE w.was <> 0 AND w.state = 0 AND r.ctid = locked.ctid
+	DELETE FROM onceward.records r USING w, ` + lockRow + ` WHERE w.same_server AND w.was <> 0 AND w.state = 0 AND r.ctid = locked.ctid
 	RETURNING w.revision
 ), spent AS (
 	DELETE FROM onceward.receipts WHERE writer = $2 AND number = ANY ($4)
@@ -78,6 +80,7 @@ const storeResults = `
 INSERT INTO onceward.receipts (writer, number, results) VALUES ($2, $3, ARRAY(
 	SELECT CASE
 		WHEN ` + applied + ` THEN revision
+		WHEN NOT same_server THEN -4
 		WHEN NOT allowed THEN -3
 		WHEN was <> coalesce((SELECT revision FROM onceward.records r WHERE r.scope = w.scope AND r.key = w.key), 0) THEN -1
 		WHEN was = 0 AND state = 0 THEN revision
@@ -147,7 +150,9 @@ func (b *backend) flush(group [][]*driver.Swap) {
 	slices.SortStableFunc(swaps, func(x, y *driver.Swap) int { return x.Row.Compare(y.Row.ID) })
 	// A statement can change a row only once, so only the first swap of each goes.
 	firsts := slices.CompactFunc(slices.Clone(swaps), func(x, y *driver.Swap) bool { return x.Row.ID == y.Row.ID })
-	b.commit(firsts, time.Now().Add(b.opts.Timeout))
+	base, done := b.timeline.beginWrite(firsts)
+	b.commit(firsts, base, time.Now().Add(b.opts.Timeout))
+	done()
 	var first *driver.Swap
 	for _, s := range swaps {
 		switch {
@@ -164,8 +169,8 @@ func (b *backend) flush(group [][]*driver.Swap) {
 
 // commit applies swaps in one transaction. If the server refuses it, commit halves
 // them until it has the ones at fault, so that they cost nobody else their write.
-func (b *backend) commit(swaps []*driver.Swap, splitUntil time.Time) {
-	results, err := b.write(swaps)
+func (b *backend) commit(swaps []*driver.Swap, base int64, splitUntil time.Time) {
+	results, err := b.write(swaps, base)
 	switch {
 	case err == nil:
 		// After a pause, work must not start under a lease whose timer has yet to fire.
@@ -180,8 +185,8 @@ func (b *backend) commit(swaps []*driver.Swap, splitUntil time.Time) {
 		}
 		driver.Fail(swaps, err)
 	case abortCode(err) != "" && len(swaps) > 1 && time.Now().Before(splitUntil):
-		b.commit(swaps[:len(swaps)/2], splitUntil)
-		b.commit(swaps[len(swaps)/2:], splitUntil)
+		b.commit(swaps[:len(swaps)/2], base, splitUntil)
+		b.commit(swaps[len(swaps)/2:], base, splitUntil)
 	case isTransient(err):
 		driver.Fail(swaps, transientError{err})
 	default:
@@ -196,6 +201,8 @@ func (b *backend) setResult(s *driver.Swap, result int64) {
 		s.Err = driver.ErrConflict
 	case result == resultLocked:
 		s.Err = errLocked
+	case result == resultServerChanged:
+		s.Err = transientError{b.timeline.refused()}
 	case result == resultLapsed:
 		b.abandonLease(s.Lease, errLapsed)
 		s.Err = errLapsed
@@ -205,9 +212,9 @@ func (b *backend) setResult(s *driver.Swap, result int64) {
 }
 
 // write returns a result for each swap. With any error but ErrInDoubt, none is ever applied.
-func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
+func (b *backend) write(swaps []*driver.Swap, base int64) (results []int64, err error) {
 	if len(swaps) == 1 {
-		if results, done, err := b.writeOne(swaps[0]); done {
+		if results, done, err := b.writeOne(swaps[0], base); done {
 			return results, err
 		}
 	}
@@ -225,7 +232,7 @@ func (b *backend) write(swaps []*driver.Swap) (results []int64, err error) {
 	number := b.receipts.last.Add(1)
 	sql, args := writeSQL, []any{
 		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
-		scopes, keys, was, states, since, due, lease, sums, data, expires,
+		scopes, keys, was, states, since, due, lease, sums, data, expires, base,
 	}
 	if audit := auditArgs(swaps); audit != nil {
 		sql, args = auditedWriteSQL, append(args, audit...)

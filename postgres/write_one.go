@@ -19,8 +19,8 @@ RETURNING results, ` + durable
 const insertOneSQL = `
 WITH changed AS (
 	INSERT INTO onceward.records (revision, lease, scope, key, since, due, checksum, data, state, expires)
-	SELECT nextval('onceward.revisions'), id, $4::bytea, $5::bytea, $6, $7, $8, $9, 1, false
-	FROM onceward.leases WHERE id = $1 AND ` + live + `
+	SELECT $10 + nextval('onceward.revisions'), id, $4::bytea, $5::bytea, $6, $7, $8, $9, 1, false
+	FROM onceward.leases WHERE id = $1 AND ` + live + ` AND $10 = ` + timelineBase + `
 		AND NOT EXISTS (SELECT FROM onceward.records WHERE scope = $4 AND key = $5)
 	ON CONFLICT (scope, key) DO NOTHING
 	RETURNING revision
@@ -29,16 +29,16 @@ WITH changed AS (
 // updateOneSQL changes a row whose revision is $12, and starts no attempt.
 const updateOneSQL = `
 WITH changed AS (
-	UPDATE onceward.records SET revision = nextval('onceward.revisions'), state = $10, checksum = $8, data = $9, expires = $11,
-		lease = CASE $10::smallint WHEN 1 THEN lease END,
-		since = CASE $10::smallint WHEN 1 THEN $6::bigint ELSE $6 + lag END,
-		due = CASE $10::smallint WHEN 1 THEN $7::bigint ELSE least($7, 9223372036854775807 - lag) + lag END
-	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $12
+	UPDATE onceward.records SET revision = $10 + nextval('onceward.revisions'), state = $13, checksum = $8, data = $9, expires = $11,
+		lease = CASE $13::smallint WHEN 1 THEN lease END,
+		since = CASE $13::smallint WHEN 1 THEN $6::bigint ELSE $6 + lag END,
+		due = CASE $13::smallint WHEN 1 THEN $7::bigint ELSE least($7, 9223372036854775807 - lag) + lag END
+	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $12 AND $10 = ` + timelineBase + `
 	RETURNING revision
 )` + receiptOfOne
 
 // writeOne is write for a lone swap. Unless it is done, nothing has been applied or ever will be.
-func (b *backend) writeOne(s *driver.Swap) (results []int64, done bool, err error) {
+func (b *backend) writeOne(s *driver.Swap, base int64) (results []int64, done bool, err error) {
 	reserves := s.From == 0 && s.Lease != 0 && s.Row.State == driver.Running
 	updates := s.From != 0 && s.Lease == 0 && s.Row.State != driver.Absent
 	// An update waits for a locked row, and other writes wait behind it. So only a first try goes this way.
@@ -47,11 +47,11 @@ func (b *backend) writeOne(s *driver.Swap) (results []int64, done bool, err erro
 		return nil, false, nil
 	}
 	number := b.receipts.last.Add(1)
-	sql, args := insertOneSQL, append(make([]any, 0, 12), s.Lease, b.receipts.writer, number,
-		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.Row.Since), int64(s.Row.Due), checksum(&s.Row), s.Row.Data)
+	sql, args := insertOneSQL, append(make([]any, 0, 13), s.Lease, b.receipts.writer, number,
+		[]byte(s.Row.Scope), []byte(s.Row.Key), int64(s.Row.Since), int64(s.Row.Due), checksum(&s.Row), s.Row.Data, base)
 	if updates {
 		sql, args[0] = updateOneSQL, int64(b.Now())
-		args = append(args, int16(s.Row.State), s.Row.Expires, int64(s.From))
+		args = append(args, s.Row.Expires, int64(s.From), int16(s.Row.State))
 	}
 	results, err = b.sendWrite(number, sql, args...)
 	if err == nil && results == nil && s.Guessed {
