@@ -116,6 +116,10 @@ func auditRow(e *onceward.AuditEntry) []string {
 		what = human.Counted(e.Count, "record") + ": " + e.Detail
 	case onceward.AuditOutboxRetry, onceward.AuditOutboxDrop:
 		what = human.Counted(e.Count, "message") + ": " + e.Detail
+	case onceward.AuditRestore:
+		if e.Count > 0 {
+			what = human.Counted(e.Count, "record") + " held as unknown: " + e.Detail
+		}
 	case onceward.AuditAcceptGap:
 		what = human.Counted(e.Count, "record") + " became unknown: " + e.Detail
 	}

@@ -53,6 +53,7 @@ type statsJSON struct {
 	OldestMessage  float64 `json:"oldest_message_seconds"`
 
 	Encryption encryptionJSON `json:"encryption"`
+	RestoredAt time.Time      `json:"restored_at,omitzero"`
 
 	// Service is what only a running service knows.
 	Service *serviceJSON `json:"service,omitzero"`
@@ -90,6 +91,8 @@ type serviceJSON struct {
 	Swept               uint64        `json:"swept"`
 	UnknownDropped      uint64        `json:"unknown_dropped"`
 	DamageSeen          uint64        `json:"damage_seen"`
+	Failovers           uint64        `json:"failovers"`
+	Restores            uint64        `json:"restores"`
 	CommitLatency       histogramJSON `json:"commit_latency"`
 	RetryDelay          histogramJSON `json:"retry_delay"`
 }
@@ -109,6 +112,7 @@ func statsObject(st *onceward.Stats, live bool) statsJSON {
 		SweepBacklog: st.SweepBacklog, FileBytes: st.FileBytes, UsedBytes: st.UsedBytes,
 		Messages: st.Messages, ParkedMessages: st.ParkedMessages, OldestMessage: st.OldestMessage.Seconds(),
 		Encryption: encryptionObject(st.Encryption),
+		RestoredAt: st.RestoredAt.UTC(),
 	}
 	if live {
 		object.Service = &serviceJSON{
@@ -117,6 +121,7 @@ func statsObject(st *onceward.Stats, live bool) statsJSON {
 			CompletedVerdicts: st.CompletedVerdicts, FailedVerdicts: st.FailedVerdicts, RetryableVerdicts: st.RetryableVerdicts,
 			ReconcileErrors: st.ReconcileErrors, Discrepancies: st.Discrepancies, Unrecorded: st.Unrecorded,
 			Swept: st.Swept, UnknownDropped: st.UnknownDropped, DamageSeen: st.DamageSeen, Unguarded: st.Unguarded, TooOldRefusals: st.TooOldRefusals,
+			Failovers: st.Failovers, Restores: st.Restores,
 			CommitLatency: histogramObject(st.CommitLatency), RetryDelay: histogramObject(st.RetryDelay),
 		}
 	}
@@ -153,6 +158,9 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 	if st.Messages > 0 {
 		rows = append(rows, []string{"outbox", aged(st.Messages, st.OldestMessage)}, []string{"parked", fmt.Sprint(st.ParkedMessages)})
 	}
+	if !st.RestoredAt.IsZero() {
+		rows = append(rows, []string{"last restore", human.Moment(st.RestoredAt)})
+	}
 	if !live {
 		return rows
 	}
@@ -173,6 +181,7 @@ func statsRows(st *onceward.Stats, live bool) [][]string {
 		{"swept", fmt.Sprint(st.Swept)},
 		{"unknown dropped", fmt.Sprint(st.UnknownDropped)},
 		{"damage seen", fmt.Sprint(st.DamageSeen)},
+		{"failovers", fmt.Sprintf("%d lost nothing, %d may have lost commits", st.Failovers, st.Restores)},
 		{"commit latency", spread(st.CommitLatency)},
 		{"retry delay", spread(st.RetryDelay)},
 	}...)

@@ -97,6 +97,16 @@ groups:
           summary: Retries arrive over 12 hours late. One that outlasts the retention runs again.
           runbook: docs/operations.md#look-for-a-duplicated-effect
 
+      # The gauge is for a replica that starts after the restore, whose counter never rises.
+      - alert: OncewardRestored
+        expr: >-
+          time() - onceward_last_restore_timestamp_seconds < 3600
+          or sum without (commits) (increase(onceward_failovers_total{commits="lost"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A failover or restore may have lost records. A retry of lost work can run again.
+          runbook: docs/operations.md#look-for-a-duplicated-effect
+
       - alert: OncewardOutboxParked
         expr: onceward_outbox_parked_messages > 0
         labels: {severity: warning}

@@ -210,3 +210,20 @@ tests:
               runbook: docs/operations.md#finish-unfinished-work
       - {alertname: OncewardUnfinishedWork, eval_time: 70m, exp_alerts: *unfinished}
       - {alertname: OncewardUnfinishedWork, eval_time: 92m}
+
+  - interval: 1m
+    input_series:
+      - {series: 'onceward_last_restore_timestamp_seconds{job="pay"}', values: 0x99 6000x100}
+      - {series: 'onceward_failovers_total{commits="kept",job="pay"}', values: 0x79 1x120}
+      - {series: 'onceward_failovers_total{commits="lost",job="pay"}', values: 0x179 1x20}
+    alert_rule_test:
+      - {alertname: OncewardRestored, eval_time: 90m}
+      - alertname: OncewardRestored
+        eval_time: 101m
+        exp_alerts: &restored
+          - exp_labels: {job: pay, severity: critical}
+            exp_annotations:
+              summary: A failover or restore may have lost records. A retry of lost work can run again.
+              runbook: docs/operations.md#look-for-a-duplicated-effect
+      - {alertname: OncewardRestored, eval_time: 170m}
+      - {alertname: OncewardRestored, eval_time: 182m, exp_alerts: *restored}

@@ -23,6 +23,8 @@
 //   - onceward_outbox_messages: messages that are not yet delivered.
 //   - onceward_outbox_parked_messages: the parked ones among them.
 //   - onceward_outbox_oldest_message_age_seconds: the longest that one has waited.
+//   - onceward_last_restore_timestamp_seconds: the time up to which a restore or a failover may
+//     have lost work, or 0.
 //
 // # Counters and histograms
 //
@@ -39,6 +41,8 @@
 //   - onceward_swept_total: what the sweeper removed.
 //   - onceward_unknown_dropped_total: unknown records that were purged or expired without a verdict.
 //   - onceward_damage_seen_total: the times that a damaged record or index was met.
+//   - onceward_failovers_total{commits}: failovers and restores of PostgreSQL, by whether its
+//     commits were all kept (kept) or may be lost (lost).
 //   - onceward_commit_duration_seconds: how long writes took to become durable, queueing included.
 //   - onceward_retry_delay_seconds: how long after a key's first request its retries came. A retry
 //     of a forgotten key looks like a first request, so this ends at the present retention.

@@ -66,6 +66,7 @@ func (e exporter) contents(st *onceward.Stats) {
 	e.gauge("outbox_messages", "Messages not yet delivered, parked ones included.", float64(st.Messages))
 	e.gauge("outbox_parked_messages", "Messages that wait for an operator.", float64(st.ParkedMessages))
 	e.gauge("outbox_oldest_message_age_seconds", "The longest that a message has waited.", st.OldestMessage.Seconds())
+	e.gauge("last_restore_timestamp_seconds", "The end of the last period of which work may be forgotten, or 0 if there is none.", float64(max(st.RestoredAt.Unix(), 0)))
 }
 
 func (e exporter) activity(st *onceward.Stats) {
@@ -75,6 +76,9 @@ func (e exporter) activity(st *onceward.Stats) {
 	})
 	labelled(e, prometheus.CounterValue, "verdicts_total", "Verdicts of reconcilers and operators.", "verdict", map[string]uint64{
 		"completed": st.CompletedVerdicts, "failed": st.FailedVerdicts, "retryable": st.RetryableVerdicts,
+	})
+	labelled(e, prometheus.CounterValue, "failovers_total", "Failovers and restores of PostgreSQL, by whether its commits were kept or may be lost.", "commits", map[string]uint64{
+		"kept": st.Failovers, "lost": st.Restores,
 	})
 	e.counter("unguarded_total", "Requests that would have been guarded, and passed because they had no key.", st.Unguarded)
 	e.counter("reconcile_errors_total", "Calls of a reconciler that failed, panicked or timed out.", st.ReconcileErrors)

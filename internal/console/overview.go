@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"time"
 
 	"github.com/onceward/onceward/internal/human"
 	"github.com/onceward/onceward/internal/operator"
@@ -88,9 +89,16 @@ func (v *visit) overview() error {
 // nearlyFull is the percentage of the quota that is worth an alert.
 const nearlyFull = 85
 
+// restoreAlertFor is how long a restore is worth an alert. Most retries have come by then.
+const restoreAlertFor = 24 * time.Hour
+
 func alerts(s *operator.Survey) (all []string) {
 	if s.Gap != nil {
 		all = append(all, fmt.Sprintf("The store serves replays and starts no work, because %v. See “onceward restore --help”.", s.Gap))
+	}
+	if at := s.Stats.RestoredAt; time.Since(at) < restoreAlertFor {
+		all = append(all, fmt.Sprintf("After a restore or a failover, the store may have forgotten work that ran before %s. "+
+			"A retry of such work can run again, unless it says its age. The audit has the cause.", human.Moment(at)))
 	}
 	if s.Unhealthy != nil {
 		all = append(all, "The store is not healthy. "+sentence(s.Unhealthy))

@@ -104,3 +104,12 @@ func TestTheOverviewNamesTheKeyOfAnEncryptedStore(t *testing.T) {
 	key := oncekey.Generate()
 	newFixtureWith(t, oncekey.Static(key)).get("").has(http.StatusOK, "The store is encrypted under the key "+key.ID())
 }
+
+func TestARestoreIsAnAlertForADay(t *testing.T) {
+	restoredAt := func(at time.Time) []string { return alerts(&operator.Survey{Stats: onceward.Stats{RestoredAt: at}}) }
+	assert.Empty(t, restoredAt(time.Time{}))
+	assert.Empty(t, restoredAt(time.Now().Add(-25*time.Hour)))
+	recent := restoredAt(time.Now().Add(-time.Hour))
+	require.Len(t, recent, 1)
+	assert.Contains(t, recent[0], "may have forgotten work")
+}
