@@ -107,7 +107,12 @@ func (d *database) replicaOn(pool *pgxpool.Pool, opts Options) replica {
 		return manual, nil
 	}, opts.Store)
 	d.NoError(err)
-	d.t.Cleanup(func() { d.NoError(s.Close()) })
+	d.t.Cleanup(func() {
+		d.NoError(s.Close())
+		// A store with work under way closes its driver later. By then the database may be another
+		// test's, and this replica would report to it that its commits are lost.
+		d.NoError(manual.backend.Close())
+	})
 	return replica{s, manual.backend, manual.Tick}
 }
 
