@@ -111,7 +111,7 @@ func (d *database) replicaOn(pool *pgxpool.Pool, opts Options) replica {
 		d.NoError(s.Close())
 		// A store with work under way closes its driver later. By then the database may be another
 		// test's, and this replica would report to it that its commits are lost.
-		d.NoError(manual.backend.Close())
+		d.NoError(manual.Close())
 	})
 	return replica{s, manual.backend, manual.Tick}
 }
