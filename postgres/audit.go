@@ -30,8 +30,8 @@ type auditColumns struct {
 	sums          []int32
 }
 
-func (c *auditColumns) add(e *driver.AuditEntry) {
-	data := e.Data()
+func (c *auditColumns) add(cipher driver.Cipher, e *driver.AuditEntry) {
+	data := e.Encrypt(cipher).Data()
 	c.ids, c.data = append(c.ids, bytes.Clone(e.ID[:])), append(c.data, data)
 	c.since, c.counts = append(c.since, int64(e.Since)), append(c.counts, e.Count)
 	c.sums = append(c.sums, auditChecksum(e.ID[:], data))
@@ -43,7 +43,7 @@ func auditChecksum(id, data []byte) int32 {
 }
 
 // auditArgs returns the values of auditSwaps, or nil if no swap has an entry.
-func auditArgs(swaps []*driver.Swap) []any {
+func auditArgs(cipher driver.Cipher, swaps []*driver.Swap) []any {
 	var (
 		c         auditColumns
 		positions []int32
@@ -57,7 +57,7 @@ func auditArgs(swaps []*driver.Swap) []any {
 			positions, known = make([]int32, len(swaps)), map[*driver.AuditEntry]int32{}
 		}
 		if known[s.Audit] == 0 {
-			c.add(s.Audit)
+			c.add(cipher, s.Audit)
 			known[s.Audit] = int32(len(c.ids))
 		}
 		positions[i] = known[s.Audit]
@@ -82,12 +82,16 @@ func (b *backend) Audit(ctx context.Context, q driver.AuditQuery) (page []driver
 	}
 	for {
 		var some []driver.AuditEntry
+		cipher := b.keys.Cipher() // from before the read, so that it accepts all that is found
 		err = b.fetch(ctx, statement{sql: sql, args: []any{after, before, q.Limit}, rows: func(rows pgx.Rows) (err error) {
 			some, err = pgx.CollectRows(rows, scanAuditEntry)
 			return err
 		}})
 		if b.opts.Store.ReadOnly && abortCode(err) == undefinedTable {
 			return nil, false, nil // a read-only store leaves a schema of version 1 as it is
+		}
+		for i := range some {
+			some[i] = some[i].Decrypt(cipher)
 		}
 		page, more = append(page, some...), len(some) == q.Limit
 		if err != nil || !more || page[len(page)-1].Damage == nil {
@@ -128,9 +132,14 @@ func (b *backend) AddAudit(ctx context.Context, entries []driver.AuditEntry) err
 	if b.opts.Store.ReadOnly {
 		return onceward.ErrReadOnly
 	}
+	cipher, release, err := b.keys.Hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
 	var c auditColumns
 	for _, e := range entries {
-		c.add(&e)
+		c.add(cipher, &e)
 	}
 	return b.repeat(ctx, b.writer, statement{sql: `
 		INSERT INTO onceward.audit (id, since, count, checksum, data)
@@ -148,9 +157,14 @@ func (b *backend) DropAudit(ctx context.Context, ids []driver.AuditID, why *driv
 	for i := range ids {
 		dropped[i] = ids[i][:]
 	}
+	cipher, release, err := b.keys.Hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
 	var c auditColumns
 	if why != nil {
-		c.add(why)
+		c.add(cipher, why)
 	}
 	return b.repeat(ctx, b.writer, statement{sql: `
 		WITH dropped AS (DELETE FROM onceward.audit WHERE id = ANY ($1::bytea[]) RETURNING 1)

@@ -111,7 +111,10 @@ func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Opti
 		if err := refuseSchemaParameter(pool); err != nil {
 			return nil, err
 		}
-		b := &backend{opts: opts, schema: schema, log: config.Logger, records: config.Records, pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows)}
+		b := &backend{
+			opts: opts, schema: schema, log: config.Logger, records: config.Records, keys: config.Keys,
+			pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows),
+		}
 		b.open, b.stop = context.WithCancelCause(context.Background())
 		b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
 		b.sessionsMayBeReset = hasHooksBetweenUses(pool.Config())
@@ -131,6 +134,7 @@ type backend struct {
 	schema  *schemaName
 	log     *slog.Logger
 	records driver.Records
+	keys    driver.Keys
 	// pool is the user's, or a copy of it. The others are the store's own: writer for records, leasePool
 	// for the lease, and confirmPool to look up commits of the user's transactions.
 	// A read-only store has none of its own, and its leasePool is pool.
@@ -168,6 +172,8 @@ var _ interface {
 	driver.Expirer
 	driver.Guesser
 	driver.Housekeeper
+	driver.Encrypter
+	driver.KeyReporter
 } = (*backend)(nil)
 
 // ownDriver is a backend, or a driver that embeds one.
@@ -201,6 +207,9 @@ func (b *backend) start(ctx context.Context) error {
 	}
 	if err := b.send(ctx, b.leasePool, statement{sql: `SELECT id::text FROM onceward.store`, rows: into(&b.id)}); err != nil {
 		return b.explainSchema(err)
+	}
+	if err := b.acceptKeyring(ctx); err != nil {
+		return err
 	}
 	if err := b.setClock(ctx); err != nil {
 		return err

@@ -95,7 +95,7 @@ func (b *backend) recordConclusion(ctx context.Context, s *status, action, findi
 	entry := driver.NewAuditEntry(context.Background(), action, b.Epoch(), b.Now())
 	entry.Detail = s.cause + "; " + finding
 	var c auditColumns
-	c.add(entry)
+	c.add(b.keys.Cipher(), entry)
 	return b.send(ctx, b.leasePool, statement{sql: `
 		WITH ended AS (
 			UPDATE onceward.timeline t SET ` + markWritten + `, pending = false, concluded = base, cause = $4

@@ -234,7 +234,7 @@ func (b *backend) write(swaps []*driver.Swap, base int64) (results []int64, err 
 		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
 		scopes, keys, was, states, since, due, lease, sums, data, expires, base,
 	}
-	if audit := auditArgs(swaps); audit != nil {
+	if audit := auditArgs(b.keys.Cipher(), swaps); audit != nil {
 		sql, args = auditedWriteSQL, append(args, audit...)
 	}
 	return b.sendWrite(number, sql, args...)
