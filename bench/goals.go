@@ -40,6 +40,7 @@ func within(title string, figure func(sample) float64, of cell, bound float64, u
 var goals = []goal{
 	faster("64 callers, over Redis", ours(caseSteady), cell{redisName, caseSteady}, 1.5),
 	faster("64 callers, over Pebble", ours(caseSteady), cell{pebbleName, caseSteady}, 1.5),
+	faster("With `Keys`, over our own rate", cell{encryptedName, caseSteady}, ours(caseSteady), 0.9),
 	faster("The large store, over our own rate", ours(caseLarge), ours(caseSteady), 0.7),
 	within("The large store: peak Go heap", heapMiB, ours(caseLarge), 256, "MiB"),
 	within("The large store: `Open` after `kill -9`", elapsed, ours(caseReopen), 2, "s"),

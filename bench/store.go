@@ -90,6 +90,7 @@ type baseline interface {
 // The contenders that cases and goals refer to.
 const (
 	ourStore      = "onceward"
+	encryptedName = "encrypted"
 	redisName     = "redis"
 	pebbleName    = "pebble"
 	postgresName  = "postgres"
@@ -104,7 +105,7 @@ var contenders = []contender{
 	{name: redisName, label: "Redis, appendfsync always, pipelined", open: redisOptions{pipelined: true}.open, server: true, main: true},
 	{name: diskName, label: "The disk's limit (two flushes)", baseline: openDisk},
 	{name: ourStore, label: "Onceward", open: openOnceward(onceward.Options{}), ours: true, main: true},
-	{name: "encrypted", label: "Onceward, with Keys", open: openOnceward(onceward.Options{Keys: benchKeys}), ours: true, extra: true},
+	{name: encryptedName, label: "Onceward, with Keys", open: openOnceward(onceward.Options{Keys: benchKeys}), ours: true, extra: true},
 	{name: plainBoltName, label: "A plain bbolt Update, with no record", baseline: openPlainBolt},
 	{name: pebbleName, label: "Pebble, synced", open: openPebble, main: true},
 	{name: "single-file", label: "Onceward, SingleFile", open: openOnceward(onceward.Options{SingleFile: true}), ours: true},
