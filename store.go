@@ -175,7 +175,7 @@ func (s *Store) startTasks() {
 	if s.opts.Keys != nil && s.isShared() {
 		tasks = append(tasks, s.followKeys)
 	}
-	if s.opts.Keys != nil {
+	if s.opts.Keys != nil && !s.opts.Salvage {
 		tasks = append(tasks, s.rekeyInBackground)
 	}
 	tasks = append(tasks, s.reconcileInBackground)
