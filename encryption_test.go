@@ -32,12 +32,13 @@ const secretText = "IBAN-0042"
 type vault struct {
 	*require.Assertions
 	*onceward.Store
-	t    *testing.T
-	ctx  context.Context
-	path string
-	file *rig.File
-	opts onceward.Options
-	log  bytes.Buffer
+	t      *testing.T
+	ctx    context.Context
+	path   string
+	file   *rig.File
+	opts   onceward.Options
+	tuning filestore.Options
+	log    bytes.Buffer
 	// keys is what the source of the open store gives.
 	keys atomic.Pointer[[]oncekey.Key]
 }
@@ -66,7 +67,7 @@ func (v *vault) tryOpen(keys ...oncekey.Key) (err error) {
 	if len(keys) > 0 {
 		opts.Keys = oncekey.Func(func(context.Context) ([]oncekey.Key, error) { return *v.keys.Load(), nil })
 	}
-	v.Store, v.file, err = rig.Open(v.path, opts, filestore.Options{}, nil)
+	v.Store, v.file, err = rig.Open(v.path, opts, v.tuning, nil)
 	return err
 }
 
@@ -191,17 +192,19 @@ func (v *vault) auditTrail() (entries []onceward.AuditEntry) {
 	return entries
 }
 
-// disk returns all that lies in the store's folder.
-func (v *vault) disk() (all []byte) {
-	names, err := filepath.Glob(filepath.Join(filepath.Dir(v.path), "*"))
-	v.NoError(err)
+// folderContents returns all that lies in the folder of a file.
+func folderContents(t *testing.T, path string) (all []byte) {
+	names, err := filepath.Glob(filepath.Join(filepath.Dir(path), "*"))
+	require.NoError(t, err)
 	for _, name := range names {
 		content, err := os.ReadFile(name)
-		v.NoError(err)
+		require.NoError(t, err)
 		all = append(all, content...)
 	}
 	return all
 }
+
+func (v *vault) disk() []byte { return folderContents(v.t, v.path) }
 
 func (v *vault) showsNoSecret() {
 	v.t.Helper()
@@ -660,4 +663,31 @@ func TestCopyEncryptsWithTheDestinationsKeyAndNeverWithNone(t *testing.T) {
 	value, err := v.Decrypt(v.ctx, receipt)
 	v.NoError(err)
 	v.Equal("receipt", string(value))
+}
+
+func TestAStoreThatIsOpenForSalvageIsNotEncrypted(t *testing.T) {
+	v := newVault(t)
+	v.complete("done")
+	v.opts.Salvage = true
+	v.reopen(oncekey.Generate())
+	v.file.Tick()
+	v.opts.Salvage = false
+	v.reopen()
+	v.replays("done")
+}
+
+func TestARunningStoreKeepsTheKeysThatItsSourceLoses(t *testing.T) {
+	first := oncekey.Generate()
+	v := newVault(t, first)
+	v.complete("done")
+	v.keys.Store(&[]oncekey.Key{})
+	done, err := v.Rekey(v.ctx, nil)
+	v.ErrorIs(err, onceward.ErrInvalid)
+	v.Equal(onceward.Encryption{Key: first.ID(), Needed: []string{first.ID()}}, done.Encryption)
+	v.replays("done")
+
+	second := oncekey.Generate()
+	v.Equal([]string{first.ID()}, v.rotate(second).Retired, "the old key was taken out of the source too early")
+	v.reopen(second)
+	v.replays("done")
 }

@@ -10,6 +10,7 @@ package onceward_test
 //	tray     crashed, with every record that is not running in the tray, which the second release added
 
 import (
+	"bytes"
 	"compress/gzip"
 	"context"
 	"errors"
@@ -30,14 +31,17 @@ import (
 	"github.com/onceward/onceward/internal/filestore"
 	"github.com/onceward/onceward/internal/rig"
 	"github.com/onceward/onceward/oncehttp"
+	"github.com/onceward/onceward/oncekey"
 	"github.com/onceward/onceward/outbox"
 )
 
 var pinnedAt = time.Date(2026, time.December, 26, 0, 0, 0, 0, time.UTC)
 
 // unpackPinned copies a pinned file, with its log if it has one, and returns the copy's path.
-func unpackPinned(t *testing.T, name string) string {
-	sources, err := filepath.Glob("testdata/version1/" + name + ".db*.gz")
+func unpackPinned(t *testing.T, name string) string { return unpackFrom(t, "testdata/version1", name) }
+
+func unpackFrom(t *testing.T, folder, name string) string {
+	sources, err := filepath.Glob(filepath.Join(folder, name+".db*.gz"))
 	require.NoError(t, err)
 	dir := t.TempDir()
 	for _, source := range sources {
@@ -52,15 +56,33 @@ func unpackPinned(t *testing.T, name string) string {
 	return filepath.Join(dir, name+".db")
 }
 
-// eachPinned opens each file an hour after it was written.
+func anHourAfterPinning() (time.Duration, time.Time) { return 0, pinnedAt.Add(time.Hour) }
+
+// eachPinned opens each file an hour after it was written: as it is, and once it has been encrypted.
 func eachPinned(t *testing.T, test func(*testing.T, *onceward.Store)) {
+	open := func(t *testing.T, path string, keys oncekey.Source) *onceward.Store {
+		opts := quietly(onceward.Options{MustExist: true, Keys: keys})
+		s, _, err := rig.Open(path, opts, filestore.Options{Clock: anHourAfterPinning}, nil)
+		require.NoError(t, err)
+		t.Cleanup(func() { assert.NoError(t, s.Close()) })
+		return s
+	}
 	for _, name := range []string{"closed", "crashed", "journal", "tray"} {
 		t.Run(name, func(t *testing.T) {
-			opts := quietly(onceward.Options{MustExist: true})
-			anHourLater := func() (time.Duration, time.Time) { return 0, pinnedAt.Add(time.Hour) }
-			s, _, err := rig.Open(unpackPinned(t, name), opts, filestore.Options{Clock: anHourLater}, nil)
+			s := open(t, unpackPinned(t, name), nil)
+			test(t, s)
+			assert.Empty(t, findDamage(t, s))
+		})
+		t.Run(name+", encrypted", func(t *testing.T) {
+			t.Parallel()
+			path := unpackPinned(t, name)
+			s := open(t, path, oncekey.Static(oncekey.Generate()))
+			_, err := s.Rekey(t.Context(), nil)
 			require.NoError(t, err)
-			defer s.Close()
+			disk := folderContents(t, path)
+			for _, text := range []string{"on the statement", "order-7", "no funds", "no route", "largelarge", "c0ffee"} {
+				assert.False(t, bytes.Contains(disk, []byte(text)), "the disk shows %q", text)
+			}
 			test(t, s)
 			assert.Empty(t, findDamage(t, s))
 		})
