@@ -358,7 +358,7 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 		}
 		rec = rec.unarchived().at(from.driver.Now())
 		switch {
-		case unreadable(err):
+		case copyPassesOver(err):
 			err = note(Copied{Scope: rec.id.Scope, Key: rec.id.Key, Result: CopyDamaged, Why: "in the source: " + err.Error()})
 		case err != nil, rec.absent():
 		case rec.state == StateRunning:
@@ -396,6 +396,9 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 	return from.besidesRecords(ctx)
 }
 
+// copyPassesOver reports whether a copy goes on after err. A missing key is no damage, and ends it.
+func copyPassesOver(err error) bool { return unreadable(err) && !errors.Is(err, ErrKeyNeeded) }
+
 func copyMessages(ctx context.Context, from, to *Store, note func(Copied) error) error {
 	results := [...]CopyResult{
 		message.Added: CopyAdded, message.Replaced: CopyReplaced, message.Present: CopyPresent,
@@ -427,7 +430,7 @@ func copyAudit(ctx context.Context, from, to *Store, shift driver.Time, note fun
 	}
 	for e, err := range from.auditEntries(ctx, driver.AuditQuery{}) {
 		switch {
-		case e.Damage != nil:
+		case copyPassesOver(e.Damage):
 			err = note(Copied{Result: CopyDamaged, Why: "in the source: " + err.Error()})
 		case err == nil:
 			e.Since += shift + driver.Time(from.driver.Downtime(e.Since).Uncounted)
@@ -568,7 +571,7 @@ func (s *Store) receiveAll(ctx context.Context, recs []record, note func(Copied)
 			c := &accounts[i]
 			c.Scope, c.Key, c.State = rec.id.Scope, rec.id.Key, rec.state
 			c.Result, c.Why, errs[i] = s.receive(ctx, rec)
-			if unreadable(errs[i]) {
+			if copyPassesOver(errs[i]) {
 				c.Result, c.Why, errs[i] = CopyDamaged, "in the destination: "+errs[i].Error(), nil
 			}
 		})

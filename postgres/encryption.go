@@ -17,7 +17,7 @@ import (
 )
 
 // encryptedTables has those that hold what a cipher covers.
-const encryptedTables = `onceward.records, onceward.audit`
+const encryptedTables = `onceward.records, onceward.audit, onceward.messages`
 
 // acceptKeyring fails if the store lacks a key. It comes before the lease is taken.
 func (b *backend) acceptKeyring(ctx context.Context) error {
@@ -94,7 +94,7 @@ func (b *backend) KeyReports(ctx context.Context) (reports [][]byte, err error) 
 // Unused implements driver.Encrypter. A table has no pages until its first row, even one that is rolled back.
 func (b *backend) Unused(ctx context.Context) (unused bool, err error) {
 	err = b.fetch(ctx, statement{
-		sql:  `SELECT pg_relation_size('onceward.records') + pg_relation_size('onceward.audit') = 0`,
+		sql:  `SELECT pg_relation_size('onceward.records') + pg_relation_size('onceward.audit') + pg_relation_size('onceward.messages') = 0`,
 		rows: into(&unused),
 	})
 	return unused, err
@@ -102,7 +102,7 @@ func (b *backend) Unused(ctx context.Context) (unused bool, err error) {
 
 // Reencrypt implements driver.Encrypter.
 func (b *backend) Reencrypt(ctx context.Context, rewrote func(values int)) error {
-	return b.reencryptAudit(ctx, rewrote)
+	return errors.Join(b.reencryptAudit(ctx, rewrote), b.reencryptMessages(ctx, rewrote))
 }
 
 func (b *backend) reencryptAudit(ctx context.Context, rewrote func(values int)) (unreadable error) {

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
 
 	"github.com/onceward/onceward"
@@ -199,4 +200,35 @@ func TestReplicasThatStartTogetherAgreeOnAKeyring(t *testing.T) {
 	d.Zero(d.plaintextRows())
 	_, err := stores[2].Get(d.ctx, scope, "done")
 	d.NoError(errors.Join(err, stores[2].Health(d.ctx)))
+}
+
+func TestDoTxCommitsAcrossARekey(t *testing.T) {
+	d, first, second := newShop(t), oncekey.Generate(), oncekey.Generate()
+	keys := newKeyFile(first)
+	a := d.replica(withKeys(keys))
+	id, _, err := d.order(a, "k", func(pgx.Tx) error {
+		keys.set(first, second)
+		_, err := a.Rekey(d.ctx, nil)
+		return err
+	})
+	d.NoError(err)
+	again, replayed, err := d.order(d.replica(withKeys(oncekey.Static(second))), "k", func(pgx.Tx) error { return errBoom })
+	d.NoError(err)
+	d.True(replayed)
+	d.Equal(id, again)
+}
+
+func TestEachSchemaHasItsOwnKeys(t *testing.T) {
+	t.Parallel()
+	d, keys := newDatabase(t), newKeyFile(oncekey.Generate())
+	opts := withKeys(keys)
+	opts.Schema = `Shop's $$ "keys"`
+	named, plain := d.replica(opts), d.replica(Options{})
+	d.completeOn(named, "done")
+	keys.set(oncekey.Generate())
+	done, err := named.Rekey(d.ctx, nil)
+	d.NoError(err)
+	d.EqualValues(1, done.Rewritten)
+	d.Contains(done.Remains, `"Shop's $$ ""keys""".records`)
+	d.Empty(d.encryption(plain).Key)
 }

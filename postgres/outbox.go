@@ -73,7 +73,7 @@ func (b *backend) readOutbox(ctx context.Context, st statement) error {
 }
 
 func (b *backend) outboxLog() message.Log {
-	return message.Log{Logger: b.log, Faults: &b.outbox.faults, Now: b.Now()}
+	return message.Log{Logger: b.log, Faults: &b.outbox.faults, Now: b.Now(), Encrypted: b.opts.Store.Keys != nil}
 }
 
 // Origin implements driver.Outbox.
@@ -91,14 +91,24 @@ const pageSQL = `
 
 // Messages implements driver.Outbox.
 func (b *backend) Messages(ctx context.Context, from uint64) (page []driver.Message, next uint64, err error) {
+	cipher := b.keys.Cipher()
+	page, err = b.storedMessages(ctx, from)
+	if err != nil || len(page) == 0 {
+		return nil, 0, err
+	}
+	for i := range page {
+		page[i] = b.decryptMessage(cipher, page[i])
+	}
+	return page, page[len(page)-1].Number + 1, nil
+}
+
+// storedMessages returns a page from a number on, not yet decrypted.
+func (b *backend) storedMessages(ctx context.Context, from uint64) (page []driver.Message, err error) {
 	err = b.readOutbox(ctx, statement{sql: pageSQL, args: []any{int64(from), driver.PageRows, driver.MaxPageBytes}, rows: func(rows pgx.Rows) (err error) {
 		page, err = pgx.CollectRows(rows, b.scanMessage)
 		return err
 	}})
-	if err != nil || len(page) == 0 {
-		return nil, 0, err
-	}
-	return page, page[len(page)-1].Number + 1, nil
+	return page, err
 }
 
 // CountMessages implements driver.Outbox.
@@ -150,9 +160,14 @@ func (b *backend) Drop(ctx context.Context, numbers []uint64, entry *driver.Audi
 }
 
 func (b *backend) editMessages(ctx context.Context, sql string, numbers []uint64, entry *driver.AuditEntry, moreArgs ...any) (found int, err error) {
+	cipher, release, err := b.keys.Hold(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer release()
 	var c auditColumns
 	if entry != nil {
-		c.add(entry)
+		c.add(cipher, entry)
 	}
 	args := []any{column(numbers, func(n *uint64) int64 { return int64(*n) }), c.ids, c.since, c.sums, c.data}
 	if err := b.writeOutbox(ctx, b.lockOutbox(), statement{sql: sql, args: append(args, moreArgs...), rows: into(&found)}); err != nil {
@@ -181,13 +196,19 @@ func (b *backend) Import(ctx context.Context, batch driver.MessageBatch) error {
 	if err := message.CheckAll(batch.Messages); err != nil {
 		return err
 	}
+	cipher, release, err := b.keys.Hold(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+	stored := func(m *driver.Message) messageRow { return b.storedMessage(cipher, m) }
 	var statements []statement
 	if batch.Setting != "" {
 		statements = append(statements, statement{
 			sql: `INSERT INTO onceward.settings (name, value) VALUES ($1, $2)`, args: []any{[]byte(batch.Setting), []byte(batch.Value)},
 		})
 	}
-	rows := column(batch.Messages, b.storedMessage)
+	rows := column(batch.Messages, stored)
 	statements = append(statements, statement{sql: importSQL, args: append(stateColumns(rows),
 		column(rows, func(r *messageRow) int64 { return r.created }),
 		column(rows, func(r *messageRow) int32 { return r.checksum }),
@@ -197,11 +218,11 @@ func (b *backend) Import(ctx context.Context, batch driver.MessageBatch) error {
 		column(rows, func(r *messageRow) []byte { return r.trace }),
 		column(rows, func(r *messageRow) []byte { return r.body }),
 	)})
-	if states := column(batch.States, b.storedMessage); len(states) > 0 {
+	if states := column(batch.States, stored); len(states) > 0 {
 		numbers := column(states, func(r *messageRow) int64 { return r.number })
 		statements = append(statements, b.lockOutbox(), statement{sql: importStatesSQL, args: append(stateColumns(states), numbers)})
 	}
-	err := b.writeOutbox(ctx, statements...)
+	err = b.writeOutbox(ctx, statements...)
 	if abortCode(err) == uniqueViolation {
 		return errors.Join(driver.ErrConflict, err)
 	}

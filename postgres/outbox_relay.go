@@ -250,13 +250,14 @@ func (b *backend) claimStatements(r round, limit int, heads *[]int64) []statemen
 // that is paused while bodies are sent to it would keep the lock.
 func (b *backend) readHeads(ctx context.Context, r round, heads []int64) (sound []driver.Message, err error) {
 	var all []driver.Message
+	cipher := b.keys.Cipher()
 	err = b.repeat(ctx, b.confirmPool, statement{sql: headsSQL, args: []any{heads}, rows: func(rows pgx.Rows) (err error) {
 		all, err = pgx.CollectRows(rows, b.scanMessage)
 		return err
 	}})
 	var damaged []int64
 	for _, m := range all {
-		if m.Damage != nil {
+		if m = b.decryptMessage(cipher, m); m.Damage != nil {
 			damaged = append(damaged, int64(m.Number))
 		} else {
 			sound = append(sound, m)
@@ -295,8 +296,14 @@ func (b *backend) Record(ctx context.Context, results []driver.DeliveryResult) e
 	type result = driver.DeliveryResult
 	o, now := &b.outbox, b.Now()
 	lanes := column(results, func(r *result) heldLane { return o.held[int64(r.Number)] })
+	cipher, release, err := b.keys.Hold(ctx)
+	if err != nil {
+		b.outboxLog().StoreFailed(ctx, "recording deliveries", err)
+		return err
+	}
+	defer release()
 	var counted []int64
-	err := b.writeOutbox(ctx, b.lockOutbox(), statement{sql: recordSQL, args: []any{
+	err = b.writeOutbox(ctx, b.lockOutbox(), statement{sql: recordSQL, args: []any{
 		column(lanes, func(l *heldLane) int64 { return l.head }),
 		column(lanes, func(l *heldLane) int64 { return l.lease }),
 		column(lanes, func(l *heldLane) int64 { return l.claim }),
@@ -307,7 +314,7 @@ func (b *backend) Record(ctx context.Context, results []driver.DeliveryResult) e
 		column(results, func(r *result) int32 { return int32(min(r.Attempts, math.MaxInt32)) }),
 		column(results, func(r *result) bool { return r.Park }),
 		column(results, func(r *result) int64 { return int64(now.Add(r.Delay)) }),
-		column(results, storedFailure),
+		column(results, func(r *result) []byte { return storedFailure(cipher, r) }),
 	}, rows: func(rows pgx.Rows) (err error) {
 		counted, err = pgx.CollectRows(rows, pgx.RowTo[int64])
 		return err
@@ -329,9 +336,9 @@ func (b *backend) Record(ctx context.Context, results []driver.DeliveryResult) e
 }
 
 // storedFailure returns what the column error gets for a result.
-func storedFailure(r *driver.DeliveryResult) []byte {
+func storedFailure(cipher driver.Cipher, r *driver.DeliveryResult) []byte {
 	if r.Err == nil {
 		return []byte{}
 	}
-	return []byte(redact.Error(r.Err))
+	return []byte(driver.EncryptDeliveryError(cipher, r.ID, redact.Error(r.Err)))
 }

@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"hash/crc32"
 	"time"
@@ -21,7 +22,7 @@ type messageRow struct {
 	topic, key, trace, error, body []byte
 }
 
-// sum covers what a receiver gets, which never changes. It is part of the schema.
+// sum covers what a receiver gets, which only a rekey changes. It is part of the schema.
 func (r *messageRow) sum() int32 {
 	head := binary.BigEndian.AppendUint64(make([]byte, 0, 256), uint64(r.created))
 	for _, part := range [][]byte{[]byte(r.id), r.topic, r.key, r.trace} {
@@ -31,8 +32,8 @@ func (r *messageRow) sum() int32 {
 }
 
 // storedMessage is the one way in which a message enters the table.
-func (b *backend) storedMessage(m *driver.Message) messageRow {
-	epoch := b.Epoch()
+func (b *backend) storedMessage(cipher driver.Cipher, plain *driver.Message) messageRow {
+	m, epoch := new(plain.Encrypt(cipher)), b.Epoch()
 	r := messageRow{
 		number: int64(m.Number), created: int64(m.CreatedAt.Sub(epoch)), due: int64(message.Due(m, epoch, b.Now())),
 		attempts: int32(m.Attempts), parked: m.Parked, id: m.ID,
@@ -48,7 +49,7 @@ func (b *backend) storedMessage(m *driver.Message) messageRow {
 // messageColumns are what scanMessage reads of a row m of messages, before the number of its lane's head.
 const messageColumns = `m.number, m.created, m.due, m.attempts, m.checksum, m.parked, m.id, m.topic, m.key, m.trace, m.error, m.body`
 
-// scanMessage is the one way in which a message leaves the table.
+// scanMessage is the one way in which a message leaves the table. It is as it is stored, until decryptMessage.
 func (b *backend) scanMessage(row pgx.CollectableRow) (driver.Message, error) {
 	var r messageRow
 	var head int64
@@ -70,6 +71,25 @@ func (b *backend) scanMessage(row pgx.CollectableRow) (driver.Message, error) {
 		m.NextAttempt = epoch.Add(time.Duration(r.due))
 	}
 	return m, nil
+}
+
+// decryptMessage takes a cipher from before the message was read, and reports the damage that it meets.
+// It may read the keyring, so no query may be open.
+func (b *backend) decryptMessage(cipher driver.Cipher, stored driver.Message) driver.Message {
+	if stored.Damage != nil {
+		return stored
+	}
+	plain := stored.Decrypt(cipher)
+	if plain.Damage != nil && stored.Error != "" {
+		// A replica that has lost its lease can store an error after a rekey. That must not hold up the message.
+		stored.Error = ""
+		plain = stored.Decrypt(cipher)
+		plain.Error = "(the last error cannot be decrypted)"
+	}
+	if errors.Is(plain.Damage, driver.ErrDamaged) {
+		b.outbox.records.ReportDamage(plain.Damage)
+	}
+	return plain
 }
 
 // column returns one field of each item, as an array for unnest.

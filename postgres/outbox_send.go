@@ -64,13 +64,22 @@ func (b *backend) sendMessage(ctx context.Context, tx pgx.Tx, m outbox.Message) 
 	if tracer, ok := b.opts.Store.Observer.(onceward.Tracer); ok {
 		sent.Trace = redact.ClipTo(tracer.Trace(ctx), maxTraceBytes)
 	}
-	r := b.storedMessage(&sent)
+	lease, _ := b.Lease() // zero if there is none
+	cipher, release, err := b.keys.Hold(ctx)
+	if err != nil {
+		return "", err
+	}
+	defer release()
+	r := b.storedMessage(cipher, &sent)
 	tag, err := b.execIn(ctx, tx, sendSQL, r.created, r.due, r.checksum, r.id, r.topic, r.key, r.trace, r.body, b.id)
 	if abortCode(err) == undefinedTable || err == nil && tag.RowsAffected() == 0 {
 		return "", fmt.Errorf("%w: the transaction is on another database than the store; use package oncesql", onceward.ErrInvalid)
 	}
 	if err != nil {
 		return "", withRemedy(err)
+	}
+	if err := b.checkKeyStillInUse(ctx, lease.ID, r.body); err != nil {
+		return "", err
 	}
 	b.outbox.expectWork()
 	return sent.ID, nil

@@ -52,7 +52,7 @@ func messageDamage(number uint64, err error) error {
 }
 
 func (s *Store) outboxLog() message.Log {
-	return message.Log{Logger: s.config.Logger, Faults: &s.faults, Now: s.Now()}
+	return message.Log{Logger: s.config.Logger, Faults: &s.faults, Now: s.Now(), Encrypted: s.cipher().Encrypts()}
 }
 
 // exportMessage decrypts a message, and reports it if that shows damage.
@@ -206,16 +206,13 @@ func (s *Store) Record(ctx context.Context, results []driver.DeliveryResult) err
 		if r.Err == nil {
 			return o.Remove(m)
 		}
-		c, failure := s.cipher(), redact.Error(r.Err)
-		stored := driver.EncryptDeliveryError(c, m.PublicID(), failure)
+		failure := redact.Error(r.Err)
+		stored := driver.EncryptDeliveryError(s.cipher(), m.PublicID(), failure)
 		if r.Attempts != int(st.Attempts) {
 			st.Failure = stored
 			return o.Set(m, st)
 		}
 		st = layout.DeliveryState{Due: s.Now().Add(r.Delay), Attempts: min(st.Attempts+1, math.MaxInt32-1), Parked: r.Park, Failure: stored}
-		if c.Encrypts() {
-			failure = redact.Withheld
-		}
 		failed = append(failed, driver.Message{ID: m.PublicID(), Topic: m.Lane.Scope, Key: m.Lane.Key, Attempts: int(st.Attempts), Parked: st.Parked, Error: failure})
 		return o.Set(m, st)
 	})

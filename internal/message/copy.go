@@ -228,6 +228,9 @@ func (c *copier) bringAll(ctx context.Context) error {
 
 // bring adds one message to the next commit, unless the destination has had it.
 func (c *copier) bring(ctx context.Context, m driver.Message) error {
+	if errors.Is(m.Damage, driver.ErrKeyNeeded) {
+		return m.Damage
+	}
 	if m.Damage != nil {
 		return c.note(&m, Damaged, "in the source: "+m.Damage.Error())
 	}

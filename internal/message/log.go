@@ -6,6 +6,7 @@ import (
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/logonce"
+	"github.com/onceward/onceward/internal/redact"
 )
 
 // Log writes an outbox's log lines as of one moment.
@@ -13,6 +14,8 @@ type Log struct {
 	Logger *slog.Logger
 	Faults *logonce.Faults
 	Now    driver.Time
+	// Encrypted keeps the errors of deliveries out of the log.
+	Encrypted bool
 }
 
 // StoreFailed logs that the store failed a relay, unless the relay was being stopped.
@@ -25,6 +28,9 @@ func (l Log) StoreFailed(ctx context.Context, work string, err error) {
 // DeliveriesFailed logs every message that is parked, and now and then one that is delayed.
 func (l Log) DeliveriesFailed(failed []driver.Message) {
 	for _, m := range failed {
+		if l.Encrypted {
+			m.Error = redact.Withheld
+		}
 		attrs := []any{"id", m.ID, "topic", m.Topic, "key", m.Key, "attempts", m.Attempts, "error", m.Error}
 		if m.Parked {
 			l.Logger.Error("onceward: an outbox message is parked, and holds up its key until it is retried or dropped", attrs...)
