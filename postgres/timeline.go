@@ -214,6 +214,10 @@ const maxTimelineSteps = 16
 // followTimeline returns nil once this replica may write. Each step is safe to repeat, and
 // to take beside other replicas.
 func (b *backend) followTimeline(ctx context.Context) error {
+	// The keyring may have gone back in time too, and what is held as unknown must have a key that it lists.
+	if err := b.acceptKeyring(ctx); err != nil {
+		return err
+	}
 	for range maxTimelineSteps {
 		s, reported, err := b.stepToReport(ctx)
 		switch {

@@ -17,6 +17,7 @@ import (
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/testing/pgtest"
+	"github.com/onceward/onceward/oncekey"
 )
 
 func isLong() bool { return os.Getenv("ONCEWARD_LONG") != "" }
@@ -148,6 +149,7 @@ var lossScenarios = map[string]lossScenario{
 	"no_survivor":  aNewReplicaHoldsWhatIsInDoubt,
 	"nothing_lost": reportsProveThatNothingWasLost,
 	"latecomer":    aLateReportMakesARestore,
+	"lost_rekey":   aLostRekeyLeavesTheEarlierKeyInUse,
 }
 
 func TestAPromotionThatLosesCommitsRunsNothingTwice(t *testing.T) {
@@ -190,7 +192,7 @@ func loseCommits(t *testing.T, settings map[string]string, fork func(*database, 
 		lose()
 	}
 	d.NoError(primary.Stop())
-	for _, name := range []string{"survivors", "no_survivor", "nothing_lost", "latecomer"} {
+	for _, name := range []string{"survivors", "no_survivor", "nothing_lost", "latecomer", "lost_rekey"} {
 		t.Log(name)
 		services[name].moveTo(promoted, standby)
 		checks[name]()
@@ -311,6 +313,30 @@ func aNewReplicaHoldsWhatIsInDoubt(s *service) (lose, check func()) {
 		s.Zero(s.stats(later).Restores)
 		s.NotZero(s.stats(later).RestoredAt)
 		s.NotZero(s.stats(reader).RestoredAt)
+	}
+	return lose, check
+}
+
+func aLostRekeyLeavesTheEarlierKeyInUse(s *service) (lose, check func()) {
+	first, second := oncekey.Generate(), oncekey.Generate()
+	keys := newKeyFile(first)
+	a := s.start(withKeys(keys))
+	s.completeOn(a, "kept")
+	s.reserve(a, request("running"))
+	lose = func() {
+		keys.set(first, second)
+		_, err := a.Rekey(s.ctx, nil)
+		s.NoError(err)
+		s.completeOn(a, "forgotten")
+	}
+	check = func() {
+		s.stopWaiting(a)
+		earlier := s.start(withKeys(oncekey.Static(first)))
+		s.is(earlier, "kept", onceward.StateCompleted)
+		s.is(earlier, "running", onceward.StateUnknown)
+		s.is(earlier, "forgotten", onceward.StateUnknown)
+		actions, _ := s.auditActions(earlier)
+		s.Equal([]string{"restore"}, actions)
 	}
 	return lose, check
 }
