@@ -22,7 +22,7 @@ type receipts struct {
 	last   atomic.Int64
 
 	mu sync.Mutex
-	// spent are the receipts whose results are known, for the next group of writes or the next
+	// spent are the receipts whose results are known, for the next writeSQL or the next
 	// cleanup to delete. Those that they miss, and the empty ones, go when they are old.
 	spent []int64
 }
@@ -33,7 +33,7 @@ func (r *receipts) spend(number int64) {
 	r.spent = append(r.spent, number)
 }
 
-// maxSpent is how many spent receipts make even a lone write go as a group, which deletes them.
+// maxSpent is how many spent receipts make even a plain write use the statement that deletes them.
 const maxSpent = 4096
 
 func (r *receipts) tooManySpent() bool {

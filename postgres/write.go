@@ -29,12 +29,17 @@ const (
 	resultLapsed   = -3
 	// resultServerChanged means that the base was not timelineBase.
 	resultServerChanged = -4
+	// resultPassedOver means that writePlain did not apply the swap.
+	resultPassedOver = -5
 )
 
 // lag is how far the replica's clock, $1, is behind, if it has missed some time as
 // on a machine that was suspended. Retention must not start that much too early.
-const lag = `(SELECT CASE WHEN behind > 5000000000 THEN behind ELSE 0 END AS lag
+const lag = `(SELECT CASE WHEN behind > ` + maxLag + ` THEN behind ELSE 0 END AS lag
 	FROM (SELECT ` + serverTime + ` + clock_offset - $1 AS behind FROM onceward.store OFFSET 0) s)`
+
+// maxLag is the most nanoseconds of lag that are ignored.
+const maxLag = `5000000000`
 
 const lockRow = `LATERAL (SELECT ctid FROM onceward.records
 	WHERE scope = w.scope AND key = w.key AND revision = w.was FOR UPDATE SKIP LOCKED) locked`
@@ -199,6 +204,8 @@ func (b *backend) setResult(s *driver.Swap, result int64) {
 	switch {
 	case result == resultConflict:
 		s.Err = driver.ErrConflict
+	case result == resultPassedOver:
+		s.Err = errPassedOver
 	case result == resultLocked:
 		s.Err = errLocked
 	case result == resultServerChanged:
@@ -213,26 +220,20 @@ func (b *backend) setResult(s *driver.Swap, result int64) {
 
 // write returns a result for each swap. With any error but ErrInDoubt, none is ever applied.
 func (b *backend) write(swaps []*driver.Swap, base int64) (results []int64, err error) {
-	if len(swaps) == 1 {
-		if results, done, err := b.writeOne(swaps[0], base); done {
+	if !b.receipts.tooManySpent() {
+		shortcut := b.writePlain
+		if len(swaps) == 1 {
+			shortcut = b.writeOne
+		}
+		if results, done, err := shortcut(swaps, base); done {
 			return results, err
 		}
 	}
-	n := len(swaps)
-	var (
-		scopes, keys, data     = make([][]byte, n), make([][]byte, n), make([][]byte, n)
-		was, since, due, lease = make([]int64, n), make([]int64, n), make([]int64, n), make([]int64, n)
-		states, sums, expires  = make([]int16, n), make([]int32, n), make([]bool, n)
-	)
-	for i, s := range swaps {
-		scopes[i], keys[i], data[i] = []byte(s.Row.Scope), []byte(s.Row.Key), s.Row.Data
-		was[i], since[i], due[i], lease[i] = int64(s.From), int64(s.Row.Since), int64(s.Row.Due), s.Lease
-		states[i], sums[i], expires[i] = int16(s.Row.State), checksum(&s.Row), s.Row.Expires
-	}
+	c := columnsOf(swaps)
 	number := b.receipts.last.Add(1)
 	sql, args := writeSQL, []any{
 		int64(b.Now()), b.receipts.writer, number, b.receipts.takeSpent(),
-		scopes, keys, was, states, since, due, lease, sums, data, expires, base,
+		c.scopes, c.keys, c.was, c.states, c.since, c.due, c.lease, c.sums, c.data, c.expires, base,
 	}
 	if audit := auditArgs(b.keys.Cipher(), swaps); audit != nil {
 		sql, args = auditedWriteSQL, append(args, audit...)

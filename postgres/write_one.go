@@ -38,12 +38,11 @@ WITH changed AS (
 )` + receiptOfOne
 
 // writeOne is write for a lone swap. Unless it is done, nothing has been applied or ever will be.
-func (b *backend) writeOne(s *driver.Swap, base int64) (results []int64, done bool, err error) {
-	reserves := s.From == 0 && s.Lease != 0 && s.Row.State == driver.Running
-	updates := s.From != 0 && s.Lease == 0 && s.Row.State != driver.Absent
+func (b *backend) writeOne(swaps []*driver.Swap, base int64) (results []int64, done bool, err error) {
+	s := swaps[0]
 	// An update waits for a locked row, and other writes wait behind it. So only a first try goes this way.
-	triedBefore := s.Err != nil
-	if !reserves && !updates || triedBefore || s.Audit != nil || b.receipts.tooManySpent() {
+	updates := isPlainUpdate(s)
+	if !updates && !isPlainReservation(s) {
 		return nil, false, nil
 	}
 	number := b.receipts.last.Add(1)
