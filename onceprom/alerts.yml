@@ -105,7 +105,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A failover or restore may have lost records. A retry of lost work can run again.
-          runbook: docs/operations.md#look-for-a-duplicated-effect
+          runbook: docs/operations.md#check-a-failover
 
       - alert: OncewardOutboxParked
         expr: onceward_outbox_parked_messages > 0

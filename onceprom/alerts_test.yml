@@ -224,6 +224,6 @@ tests:
           - exp_labels: {job: pay, severity: critical}
             exp_annotations:
               summary: A failover or restore may have lost records. A retry of lost work can run again.
-              runbook: docs/operations.md#look-for-a-duplicated-effect
+              runbook: docs/operations.md#check-a-failover
       - {alertname: OncewardRestored, eval_time: 170m}
       - {alertname: OncewardRestored, eval_time: 182m, exp_alerts: *restored}
