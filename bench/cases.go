@@ -107,7 +107,8 @@ var cases = []benchCase{
 // length is how long the case is measured on a store.
 func (c benchCase) length(store contender, duration time.Duration) time.Duration {
 	share := c.share
-	if !store.main && c.setting != vacuumed {
+	// The encrypted store is set against the default one, so both must meet as many checkpoints.
+	if !store.main && store.name != encryptedName && c.setting != vacuumed {
 		share = min(share, max(share/5, 0.1))
 	}
 	return time.Duration(share * float64(duration))

@@ -47,7 +47,7 @@ func shortPass(t *testing.T, args string) *results {
 
 func TestShortPassMeasuresEveryGoalAndWritesTheDocs(t *testing.T) {
 	t.Parallel()
-	r := shortPass(t, "-stores onceward,redis,pebble,disk,update -cases steady,one,paced,do,mixed,dotx,compact,replays,mass,large")
+	r := shortPass(t, "-stores onceward,encrypted,redis,pebble,disk,update -cases steady,one,paced,do,mixed,dotx,compact,replays,mass,large")
 	for _, g := range goals {
 		require.Contains(t, r.samples, g.of, g.title)
 		if g.over != (cell{}) {
