@@ -21,6 +21,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"slices"
 	"strings"
@@ -329,13 +330,16 @@ func (f *File) named(path string) error {
 func (f *File) Size() (int64, error) {
 	f.naming.Lock()
 	defer f.naming.Unlock()
-	info, err := f.current.Load().handle.Stat()
-	if errors.Is(err, fs.ErrClosed) {
-		return 0, driver.ErrClosed
-	} else if err != nil {
-		return 0, err
+	handle := f.current.Load().handle
+	info, err := handle.Stat()
+	if err == nil {
+		return info.Size(), nil
 	}
-	return info.Size(), nil
+	// On Windows, Stat does not say that a file is closed. Seek does on every system.
+	if _, err := handle.Seek(0, io.SeekCurrent); errors.Is(err, fs.ErrClosed) {
+		return 0, driver.ErrClosed
+	}
+	return 0, err
 }
 
 // Used returns the bytes in pages that hold data.
