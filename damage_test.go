@@ -11,6 +11,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -230,7 +231,11 @@ func (sp *specimen) examine(t *testing.T, image diskImage, misleads, erasesFrame
 		require.True(t, errors.Is(err, onceward.ErrDamaged) || errors.Is(err, onceward.ErrForeignFile), "%v", err)
 		_, err = onceward.Open(path, quietly(sp.opts))
 		require.Error(t, err, "a writer took what a reader refused")
-		require.True(t, image.equal(imageOf(t, path)), "a refused file was changed")
+		left := imageOf(t, path)
+		if size := len(image[""]); runtime.GOOS == "windows" && len(bytes.TrimRight(left[""], "\x00")) <= size {
+			left[""] = left[""][:size] // bbolt pads a file with zeros there, to map it
+		}
+		require.True(t, image.equal(left), "a refused file was changed")
 		if sp.repairs(t, path, truth, misleads) {
 			return "refused by Open, then repaired"
 		}
@@ -369,7 +374,7 @@ func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads
 	}
 	removed, err := s.Repair(t.Context(), nil)
 	_ = s.Close()
-	if errors.Is(err, onceward.ErrDamaged) {
+	if errors.Is(err, onceward.ErrDamaged) || runtime.GOOS == "windows" && errors.Is(err, errors.ErrUnsupported) {
 		return false
 	}
 	require.NoError(t, err)

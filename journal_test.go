@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -52,6 +53,9 @@ func filesBeside(t *testing.T, path string) map[string][]byte {
 	for _, e := range entries {
 		files[e.Name()], err = os.ReadFile(filepath.Join(filepath.Dir(path), e.Name()))
 		require.NoError(t, err)
+		if runtime.GOOS == "windows" && e.Name() == filepath.Base(path) {
+			files[e.Name()] = bytes.TrimRight(files[e.Name()], "\x00") // bbolt pads a file with zeros there, to map it
+		}
 	}
 	return files
 }
@@ -133,6 +137,7 @@ func TestAFileAndAJournalThatDoNotBelongTogetherAreRefusedUntouched(t *testing.T
 }
 
 func TestOnlyRepairGivesUpAJournalThatIsGone(t *testing.T) {
+	needsReplace(t)
 	synctest.Test(t, func(t *testing.T) {
 		j := openJournaled(t, onceward.Options{}, "moved")
 		time.Sleep(untilCheckpoint)
@@ -167,8 +172,9 @@ func TestOnlyRepairGivesUpAJournalThatIsGone(t *testing.T) {
 func TestTheJournalLiesBesideTheFileThatALinkLeadsTo(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		path, link := crashCopy(t, openJournaled(t, onceward.Options{}, "done").path), tempPath(t)
-		if err := os.Symlink(path, link); err != nil {
-			t.Skip("no symbolic links here:", err)
+		err := os.Symlink(path, link)
+		if _, unread := os.Readlink(link); unread != nil { // Wine reports success, and makes none
+			t.Skip("no symbolic links here:", err, unread)
 		}
 		requireState(t, openAt(t, link, onceward.Options{Journal: true}), "done", onceward.StateCompleted)
 		assert.Len(t, filesBeside(t, path), 2)

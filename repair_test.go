@@ -540,6 +540,7 @@ func TestARecordThatACheckpointCannotIndexIsNeverAbsent(t *testing.T) {
 
 // A write that the disk dropped can leave an old page of one bucket in another's place.
 func TestRepairDoesNotTakeAMessageForItsAttempts(t *testing.T) {
+	needsReplace(t)
 	path := tempPath(t)
 	s := openAt(t, path, onceward.Options{})
 	issueInvoices(t, s, 1)

@@ -59,6 +59,7 @@ func relayUntil(t *testing.T, s *onceward.Store, last string, result error) (key
 }
 
 func TestBackupAndCompactKeepDataConstraintsAndMessages(t *testing.T) {
+	needsReplace(t)
 	s := openStore(t, onceward.Options{})
 	issueInvoices(t, s, 500)
 	require.NoError(t, s.Update(t.Context(), func(_ context.Context, tx *onceward.Tx) error {

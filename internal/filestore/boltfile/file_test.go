@@ -120,10 +120,11 @@ func TestOpenRemovesTheDraftsOfACrashAndNothingElse(t *testing.T) {
 func TestALinkToAMissingFileIsNotANewStore(t *testing.T) {
 	t.Parallel()
 	path, target := tempPath(t), tempPath(t)
-	if err := os.Symlink(target, path); err != nil {
-		t.Skip(err)
+	err := os.Symlink(target, path)
+	if _, unread := os.Readlink(path); unread != nil { // Wine reports success, and makes none
+		t.Skip("no symbolic links here:", err, unread)
 	}
-	_, err := Open(path, testOptions)
+	_, err = Open(path, testOptions)
 	require.ErrorIs(t, err, fs.ErrNotExist)
 	require.NoFileExists(t, target)
 }
