@@ -682,7 +682,8 @@ func (s *Store) holdCipher(ctx context.Context) (c driver.Cipher, release func()
 }
 
 func (r *record) swap(c driver.Cipher) *driver.Swap {
-	return &driver.Swap{Row: r.row(c), From: r.revision, Lease: r.startUnder, Guessed: r.guessed}
+	repeatable := r.state == StateRunning && !r.inDoubt()
+	return &driver.Swap{Row: r.row(c), From: r.revision, Lease: r.startUnder, Guessed: r.guessed, Repeatable: repeatable}
 }
 
 // afterCommit gives each record whose swap is durable its new revision, and wakes those who wait for it.

@@ -137,7 +137,10 @@ type Swap struct {
 	Audit *AuditEntry
 	// Guessed means that the row was taken to be absent without a read. See [Guesser].
 	Guessed bool
-	Err     error
+	// Repeatable means that the row is running, and would be retryable if its attempt were
+	// interrupted now. A driver may then call it an orphan although its owner lives.
+	Repeatable bool
+	Err        error
 }
 
 // Fail gives every swap the same error.

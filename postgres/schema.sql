@@ -15,6 +15,7 @@ INSERT INTO onceward.store (version) VALUES (2);
 CREATE SEQUENCE onceward.revisions;
 
 -- state is 1 running, 2 completed, 3 failed, 4 retryable or 5 unknown.
+-- lease is negative if the server has ended the transaction of a running record.
 -- since and due are in store time. If expires is true, nothing is left of the record when it is due.
 CREATE TABLE onceward.records (
     revision bigint   NOT NULL,

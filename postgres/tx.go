@@ -22,7 +22,7 @@ import (
 //
 // If the process dies or its connection is cut during the work, the key is free as soon as the server has
 // ended the session. It waits for [Options.Lease] only if the transaction had not begun, or if the work
-// has written to its record by Note, Extend, MarkNoReturn or a step.
+// has called MarkNoReturn or taken a step.
 func DoTx[T any](ctx context.Context, s *onceward.Store, req onceward.Request, work func(context.Context, pgx.Tx, *onceward.Claim) (T, error)) (v T, replayed bool, err error) {
 	b, err := backendOf(s)
 	if err != nil {
@@ -118,6 +118,8 @@ func (*workTx) Commit(context.Context) error {
 // the application's writes and the record then happen together or not at all. tx must
 // be on the store's database, outside any savepoint, and must not have taken a
 // snapshot before the claim was made. Like all settling, Commit is not cancelled by ctx.
+// pgx leaves the savepoint of a nested transaction in place when it rolls that back. So begin
+// one more around it, and commit that first. [DoTx] does so for its work.
 //
 // With nil, both are durable. With [onceward.ErrNotRecorded] the commit went
 // unanswered and could not be looked up, or no synchronous standby confirmed it; a retry
@@ -173,12 +175,13 @@ func (t *transaction) Get(ctx context.Context, id driver.ID) (driver.Row, error)
 	return found, err
 }
 
-// A row written inside a savepoint has an xmin that is not the transaction's. From
+// A row written inside a savepoint has an xmin that is not the transaction's. That is refused even if tx
+// is the outermost: a snapshot lists no such ID, so a reader could take the row for one that a standby has. From
 // here on the transaction holds the record's row, so the server is told to end it if
 // the commit does not follow, as when the replica is paused or cut off.
 const completeSQL = `
 WITH updated AS (
-	UPDATE onceward.records SET revision = $14 + nextval('onceward.revisions'), lease = CASE $7::smallint WHEN 1 THEN lease END,
+	UPDATE onceward.records SET revision = $14 + nextval('onceward.revisions'), lease = CASE $7::smallint WHEN 1 THEN abs(lease) END,
 		state = $7, checksum = $8, data = $9, expires = $13, since = CASE $7::smallint WHEN 1 THEN $10::bigint ELSE $10 + lag END,
 		due = CASE $7::smallint WHEN 1 THEN $11::bigint ELSE least($11, 9223372036854775807 - lag) + lag END
 	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $6 AND $14 = ` + timelineBase + `
@@ -217,7 +220,8 @@ func (t *transaction) Commit(ctx context.Context, s *driver.Swap) {
 	case !onTimeline:
 		s.Err = t.timeline.refused()
 	case nested:
-		s.Err = fmt.Errorf("%w: the transaction is inside a savepoint; release that, even after rolling back to it, and commit the outermost transaction", onceward.ErrInvalid)
+		s.Err = fmt.Errorf("%w: the transaction is inside a savepoint, which pgx leaves in place after a Rollback; "+
+			"begin one more nested transaction around those that may roll back, commit that, and pass the outermost", onceward.ErrInvalid)
 	case stale:
 		s.Err = errors.New("onceward: the transaction's snapshot is older than the claim's last write; begin it after reserving, and after any note or mark")
 	case revision == 0:

@@ -3,12 +3,15 @@ package postgres
 // The work of DoTx cannot outlive its session of the server, so its key need not wait for a lease.
 //
 // In the round trip that begins its transaction, DoTx notes in the table sessions which session works
-// on its reservation. Once that session is gone, anyone may take the record out of its lease, and it is
-// then an orphan like any other.
+// on its reservation. Once that session is gone, anyone may take the record out of its lease by negating
+// that column, and it is then an orphan like any other.
 //
-// Nothing here is needed for safety: an owner commits only on the revision that it holds. The lease
-// decides if there is no note yet, if a crash has lost it, or if the process ID is used again. It also
-// decides after any later write of the record, such as MarkNoReturn, since that changes the revision.
+// The owner may have lost only its connection, and go on to act elsewhere. So a note is of one revision,
+// at which an orphan becomes retryable, and every later write of a running row makes its lease positive
+// again. The note follows such a write only if that is driver.Swap.Repeatable.
+//
+// The lease decides if there is no note, if a crash has lost it, or if the process ID is used again. None of
+// this needs the timeline's guard: it changes no revision, and the write that ends the attempt has the guard.
 //
 // A lock would not do. The server releases it at the first error in the transaction, while the owner
 // has yet to record that, and taking it would fix the snapshot and isolation level before the work could.
@@ -28,7 +31,7 @@ import (
 type txAttempt struct {
 	backend *backend
 	id      driver.ID
-	// reserved is nil until the reservation is written.
+	// reserved is the version that the note is of. It is nil until the reservation is written.
 	reserved atomic.Pointer[reservation]
 }
 
@@ -40,25 +43,49 @@ type reservation struct {
 
 type txAttemptKey struct{}
 
-// reserving returns the call of DoTx that is trying to reserve id under ctx, or nil.
-func (b *backend) reserving(ctx context.Context, id driver.ID) *txAttempt {
+// attemptOn returns the call of DoTx for id that ctx comes from, or nil.
+func (b *backend) attemptOn(ctx context.Context, id driver.ID) *txAttempt {
 	a, _ := ctx.Value(txAttemptKey{}).(*txAttempt)
-	if a == nil || a.reserved.Load() != nil || a.backend != b || a.id != id {
+	if a == nil || a.backend != b || a.id != id {
 		return nil
 	}
 	return a
 }
 
-// noteReservation tells a call of DoTx which of the swaps was its reservation.
-func (b *backend) noteReservation(ctx context.Context, swaps []*driver.Swap) {
+// isReserving reports whether a call of DoTx is trying to reserve id under ctx.
+func (b *backend) isReserving(ctx context.Context, id driver.ID) bool {
+	a := b.attemptOn(ctx, id)
+	return a != nil && a.reserved.Load() == nil
+}
+
+// followAttempt tells a call of DoTx which of the swaps was its reservation, or has changed that.
+func (b *backend) followAttempt(ctx context.Context, swaps []*driver.Swap) {
 	for _, s := range swaps {
-		if s.Err != nil || s.Lease == 0 {
+		if s.Err != nil || !s.Repeatable {
 			continue
 		}
-		if a := b.reserving(ctx, s.Row.ID); a != nil {
-			a.reserved.Store(&reservation{s.Row.Revision, checksum(&s.Row)})
+		a := b.attemptOn(ctx, s.Row.ID)
+		if a == nil {
+			continue
+		}
+		written := &reservation{s.Row.Revision, checksum(&s.Row)}
+		switch noted := a.reserved.Load(); {
+		case noted == nil && s.Lease != 0:
+			a.reserved.Store(written)
+		case noted != nil && noted.revision == s.From:
+			a.reserved.Store(written)
+			b.moveNote(ctx, noted, written)
 		}
 	}
+}
+
+// moveNote reports no failure, after which the lease decides. The work may have the pool's only connection.
+func (b *backend) moveNote(ctx context.Context, from, to *reservation) {
+	_ = b.repeat(ctx, b.confirmPool, statement{
+		under: `SET LOCAL synchronous_commit = off`,
+		sql:   `UPDATE onceward.sessions SET revision = $3, checksum = $4 WHERE revision = $1 AND checksum = $2`,
+		args:  []any{int64(from.revision), from.checksum, int64(to.revision), to.checksum},
+	})
 }
 
 // These go on either side of a reservation's values. Together they are one message, so a pooler gives
@@ -86,9 +113,9 @@ func (a *txAttempt) begin(ctx context.Context) (pgx.Tx, error) {
 // orphanSQL takes the records with revisions from $1 to $2 out of their leases, if their sessions
 // are gone. Every role can see which sessions there are.
 const orphanSQL = `
-	UPDATE onceward.records SET lease = NULL WHERE ctid = ANY (ARRAY(
+	UPDATE onceward.records SET lease = -lease WHERE ctid = ANY (ARRAY(
 		SELECT r.ctid FROM onceward.records r
-		WHERE ` + running + ` AND revision BETWEEN $1 AND $2 AND lease IS NOT NULL AND (
+		WHERE ` + running + ` AND revision BETWEEN $1 AND $2 AND lease > 0 AND (
 			SELECT NOT EXISTS (SELECT FROM pg_stat_get_activity(s.pid))
 			FROM onceward.sessions s WHERE s.revision = r.revision AND s.checksum = r.checksum)
 		FOR UPDATE SKIP LOCKED))
@@ -104,7 +131,7 @@ const forgetSessionsSQL = `
 // orphanIfRolledBack reports whether a row that a call of DoTx has met has just become an orphan.
 // After a failure the row stays in progress, which is safe.
 func (b *backend) orphanIfRolledBack(ctx context.Context, row *driver.Row) (orphaned bool) {
-	if row.State != driver.Running || row.Orphaned || b.opts.Store.ReadOnly || b.reserving(ctx, row.ID) == nil {
+	if row.State != driver.Running || row.Orphaned || b.opts.Store.ReadOnly || !b.isReserving(ctx, row.ID) {
 		return false
 	}
 	revision := int64(row.Revision)

@@ -65,6 +65,43 @@ func TestAnEndedSessionFreesNothingPastThePointOfNoReturn(t *testing.T) {
 	d.Zero(d.count(`onceward.sessions`))
 }
 
+func TestDoTxFreesItsKeyAfterNotes(t *testing.T) {
+	d := newShop(t)
+	a, b := d.replica(Options{}), d.replica(Options{})
+	for key, want := range map[string]onceward.State{"plain": onceward.StateRetryable, "marked": onceward.StateRunning} {
+		_, _, err := DoTx(d.ctx, a.Store, request(key), func(ctx context.Context, tx pgx.Tx, c *onceward.Claim) (int, error) {
+			if key == "marked" {
+				d.NoError(c.MarkNoReturn(ctx))
+			}
+			d.NoError(c.Note(ctx, "order", "7"))
+			d.NoError(c.Note(ctx, "item", "tea"))
+			b.tick()
+			d.is(b, key, onceward.StateRunning)
+			d.endSession(tx)
+			b.tick()
+			d.is(b, key, want)
+			d.Equal(want == onceward.StateRunning, c.MarkNoReturn(ctx) == nil, "whether the owner may act")
+			return 0, errBoom
+		})
+		d.ErrorIs(err, errBoom)
+	}
+}
+
+// If the record stayed an orphan, it would be unknown, and open to a verdict, while its owner acts.
+func TestAnOwnerThatWritesAfterItsSessionHasEndedIsNoOrphan(t *testing.T) {
+	d := newShop(t)
+	a, b := d.replica(Options{}), d.replica(Options{})
+	_, _, err := DoTx(d.ctx, a.Store, request("k"), func(ctx context.Context, tx pgx.Tx, c *onceward.Claim) (int, error) {
+		d.endSession(tx)
+		b.backend.orphanRolledBack(d.ctx)
+		d.NoError(c.MarkNoReturn(ctx))
+		b.tick()
+		d.is(b, "k", onceward.StateRunning)
+		return 0, errBoom
+	})
+	d.ErrorIs(err, errBoom)
+}
+
 func TestANoteOfAnotherReservationAtTheSameRevisionFreesNothing(t *testing.T) {
 	d := newShop(t)
 	a := d.replica(Options{})

@@ -178,4 +178,12 @@ func TestWorkMayRollBackToASavepoint(t *testing.T) {
 	_, err = StepTx(d.ctx, d.reserve(a, req), "order", func(_ context.Context, tx pgx.Tx, _ string) (int, error) { return 0, work(tx) })
 	d.NoError(err)
 	d.Equal(2, d.count(`orders WHERE item IS NULL`))
+
+	claim, own := d.reserve(a, request("own")), d.tx(a, pgx.TxOptions{})
+	d.NoError(work(own))
+	d.ErrorContains(Commit(d.ctx, own, claim, response), "one more nested transaction")
+	own = d.tx(a, pgx.TxOptions{})
+	d.NoError(pgx.BeginFunc(d.ctx, own, work))
+	d.NoError(Commit(d.ctx, own, claim, response))
+	d.Equal(4, d.count(`orders WHERE item IS NULL`))
 }

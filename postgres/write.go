@@ -71,7 +71,7 @@ WITH w AS MATERIALIZED (
 	RETURNING revision
 ), updated AS (
 	UPDATE onceward.records r SET revision = w.revision, since = w.since, due = w.due, checksum = w.checksum,
-		state = w.state, data = w.data, expires = w.expires, lease = CASE w.state WHEN 1 THEN coalesce(w.lease, r.lease) END
+		state = w.state, data = w.data, expires = w.expires, lease = CASE w.state WHEN 1 THEN coalesce(w.lease, abs(r.lease)) END
 	FROM w, ` + lockRow + ` WHERE w.allowed AND w.was <> 0 AND w.state <> 0 AND r.ctid = locked.ctid
 	RETURNING w.revision
 ), deleted AS (
@@ -103,7 +103,7 @@ func (b *backend) Swap(ctx context.Context, swaps ...*driver.Swap) {
 		driver.Fail(swaps, onceward.ErrReadOnly)
 		return
 	}
-	defer b.noteReservation(ctx, swaps)
+	defer b.followAttempt(ctx, swaps)
 	if len(swaps) == 1 && swaps[0].Guessed {
 		b.swapGuess(ctx, swaps)
 		return

@@ -30,7 +30,7 @@ WITH changed AS (
 const updateOneSQL = `
 WITH changed AS (
 	UPDATE onceward.records SET revision = $10 + nextval('onceward.revisions'), state = $13, checksum = $8, data = $9, expires = $11,
-		lease = CASE $13::smallint WHEN 1 THEN lease END,
+		lease = CASE $13::smallint WHEN 1 THEN abs(lease) END,
 		since = CASE $13::smallint WHEN 1 THEN $6::bigint ELSE $6 + lag END,
 		due = CASE $13::smallint WHEN 1 THEN $7::bigint ELSE least($7, 9223372036854775807 - lag) + lag END
 	FROM ` + lag + ` clock WHERE scope = $4 AND key = $5 AND revision = $12 AND $10 = ` + timelineBase + `

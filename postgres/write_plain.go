@@ -39,7 +39,7 @@ const (
 )`
 	plainUpdates = `updated AS (
 	UPDATE onceward.records r SET revision = $1 + nextval('onceward.revisions'), since = w.since, due = w.due, checksum = w.checksum,
-		state = w.state, data = w.data, expires = w.expires, lease = CASE w.state WHEN 1 THEN r.lease END
+		state = w.state, data = w.data, expires = w.expires, lease = CASE w.state WHEN 1 THEN abs(r.lease) END
 	FROM (SELECT ` + plainColumns + `,
 		unnest(?::bigint[]) AS was, unnest(?::smallint[]) AS state, unnest(?::boolean[]) AS expires) w, ` + lockRow + `
 	WHERE r.ctid = locked.ctid AND $1 = ` + timelineBase + `
