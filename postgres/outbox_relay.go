@@ -271,15 +271,16 @@ func (b *backend) readHeads(ctx context.Context, r round, heads []int64) (sound 
 
 // recordSQL counts a delivery whoever holds the lane, and a failure only under its own claim. It names a
 // message by its ID too, because a number can be given again after a failover. It selects the failures that count.
-// The conditions with ANY repeat the joins: a plan that was made while the outbox was empty would read the whole backlog.
+// A plan that was made while the outbox was nearly empty would read the whole backlog for a plain join. So lanes
+// are joined by ctid alone, and the conditions with ANY repeat the joins of messages.
 const recordSQL = `
 	WITH r AS MATERIALIZED (
-		SELECT * FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bytea[], $5::bytea[], $6::text[], $7::boolean[], $8::integer[], $9::boolean[], $10::bigint[], $11::bytea[])
+		SELECT *, (SELECT ctid FROM onceward.lanes l WHERE l.topic = u.topic AND l.key = u.key) AS place
+		FROM unnest($1::bigint[], $2::bigint[], $3::bigint[], $4::bytea[], $5::bytea[], $6::text[], $7::boolean[], $8::integer[], $9::boolean[], $10::bigint[], $11::bytea[])
 			u (head, lease, claim, topic, key, id, delivered, attempts, park, due, error)
 	), released AS (
 		UPDATE onceward.lanes l SET lease = NULL, due = NULL FROM r
-		WHERE l.ctid = ANY (ARRAY(SELECT (SELECT ctid FROM onceward.lanes WHERE topic = r.topic AND key = r.key) FROM r))
-			AND l.topic = r.topic AND l.key = r.key AND (l.lease = r.lease AND l.claim = r.claim OR l.lease IS NULL AND r.delivered)
+		WHERE l.ctid = r.place AND (l.lease = r.lease AND l.claim = r.claim OR l.lease IS NULL AND r.delivered)
 		RETURNING r.*
 	), deleted AS (
 		DELETE FROM onceward.messages m USING r WHERE m.number = ANY ($1) AND m.number = r.head AND m.id = r.id AND r.delivered
@@ -293,9 +294,8 @@ const recordSQL = `
 
 // Record implements driver.Outbox. It is safe to repeat.
 func (b *backend) Record(ctx context.Context, results []driver.DeliveryResult) error {
-	type result = driver.DeliveryResult
-	o, now := &b.outbox, b.Now()
-	lanes := column(results, func(r *result) heldLane { return o.held[int64(r.Number)] })
+	o := &b.outbox
+	lanes := column(results, func(r *driver.DeliveryResult) heldLane { return o.held[int64(r.Number)] })
 	cipher, release, err := b.keys.Hold(ctx)
 	if err != nil {
 		b.outboxLog().StoreFailed(ctx, "recording deliveries", err)
@@ -303,22 +303,7 @@ func (b *backend) Record(ctx context.Context, results []driver.DeliveryResult) e
 	}
 	defer release()
 	var counted []int64
-	err = b.writeOutbox(ctx, b.lockOutbox(), statement{sql: recordSQL, args: []any{
-		column(lanes, func(l *heldLane) int64 { return l.head }),
-		column(lanes, func(l *heldLane) int64 { return l.lease }),
-		column(lanes, func(l *heldLane) int64 { return l.claim }),
-		column(lanes, func(l *heldLane) []byte { return []byte(l.topic) }),
-		column(lanes, func(l *heldLane) []byte { return []byte(l.key) }),
-		column(results, func(r *result) string { return r.ID }),
-		column(results, func(r *result) bool { return r.Err == nil }),
-		column(results, func(r *result) int32 { return int32(min(r.Attempts, math.MaxInt32)) }),
-		column(results, func(r *result) bool { return r.Park }),
-		column(results, func(r *result) int64 { return int64(now.Add(r.Delay)) }),
-		column(results, func(r *result) []byte { return storedFailure(cipher, r) }),
-	}, rows: func(rows pgx.Rows) (err error) {
-		counted, err = pgx.CollectRows(rows, pgx.RowTo[int64])
-		return err
-	}})
+	err = b.writeOutbox(ctx, b.lockOutbox(), recordStatement(results, lanes, cipher, b.Now(), &counted))
 	if err != nil {
 		b.outboxLog().StoreFailed(ctx, "recording deliveries", err)
 		return err
@@ -333,6 +318,27 @@ func (b *backend) Record(ctx context.Context, results []driver.DeliveryResult) e
 	b.outboxLog().DeliveriesFailed(failed)
 	o.unsettled = true
 	return nil
+}
+
+// recordStatement is recordSQL for results, and for the lane of each.
+func recordStatement(results []driver.DeliveryResult, lanes []heldLane, cipher driver.Cipher, now driver.Time, counted *[]int64) statement {
+	type result = driver.DeliveryResult
+	return statement{sql: recordSQL, args: []any{
+		column(lanes, func(l *heldLane) int64 { return l.head }),
+		column(lanes, func(l *heldLane) int64 { return l.lease }),
+		column(lanes, func(l *heldLane) int64 { return l.claim }),
+		column(lanes, func(l *heldLane) []byte { return []byte(l.topic) }),
+		column(lanes, func(l *heldLane) []byte { return []byte(l.key) }),
+		column(results, func(r *result) string { return r.ID }),
+		column(results, func(r *result) bool { return r.Err == nil }),
+		column(results, func(r *result) int32 { return int32(min(r.Attempts, math.MaxInt32)) }),
+		column(results, func(r *result) bool { return r.Park }),
+		column(results, func(r *result) int64 { return int64(now.Add(r.Delay)) }),
+		column(results, func(r *result) []byte { return storedFailure(cipher, r) }),
+	}, rows: func(rows pgx.Rows) (err error) {
+		*counted, err = pgx.CollectRows(rows, pgx.RowTo[int64])
+		return err
+	}}
 }
 
 // storedFailure returns what the column error gets for a result.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/onceward/onceward"
@@ -316,31 +317,74 @@ func TestADamagedMessageHoldsUpItsKeyUntilARepair(t *testing.T) {
 	d.Equal(map[string][]string{"a": {"a2"}}, relay.drain())
 }
 
-func TestFindingWorkReadsNoBacklog(t *testing.T) {
-	t.Parallel()
-	d := newDatabase(t)
-	a := d.replica(Options{})
-	relay := d.stepper(a)
-	// A third is parked, a third is delayed, and a third waits behind one that is parked.
-	const each = 1000
-	d.exec(`INSERT INTO onceward.messages (created, due, attempts, checksum, parked, id, topic, key, trace, error, body)
-		SELECT 0, CASE n / $1 WHEN 1 THEN 9e18 ELSE 0 END, 1, 0, n < $1, '', 't', CASE n / $1 WHEN 2 THEN '0' ELSE n::text END::bytea, '', '', ''
-		FROM generate_series(0, 3 * $1::integer - 1) n`, each)
-	for range 4 {
-		d.Empty(relay.take())
-	}
-	d.exec(`VACUUM ANALYZE onceward.messages, onceward.lanes`)
-	d.sendNotes(a, "a1")
+func TestARelayReadsNoBacklog(t *testing.T) {
+	// A plan lasts until the statistics change, however the tables grow.
+	const analyze = `VACUUM ANALYZE onceward.messages, onceward.lanes`
+	for name, when := range map[string]struct{ empty, small, full bool }{
+		"planned without statistics": {},
+		"planned on empty tables":    {empty: true},
+		"planned on one message":     {small: true},
+		"planned on the backlog":     {full: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			d := newDatabase(t)
+			a := d.replica(Options{})
+			relay := d.stepper(a)
+			if when.empty {
+				d.exec(analyze)
+			}
+			d.sendNotes(a, "a0")
+			d.Len(relay.take(), 1)
+			if when.small {
+				d.exec(analyze)
+			}
+			relay.finish("a", nil)
+			d.sendNotes(a, "b0")
+			d.Len(relay.drain(), 1)
 
-	// A session's own counts of rows read are exact. Those that it has yet to report stay the same within a transaction.
+			// A third is parked, a third is delayed, and a third waits behind one that is parked.
+			// They are queued already, so that no dead rows are counted.
+			const each = 300
+			d.exec(`INSERT INTO onceward.messages (created, due, attempts, checksum, parked, queued, id, topic, key, trace, error, body)
+				SELECT 0, CASE n / $1 WHEN 1 THEN 9e18 ELSE 0 END, 1, 0, n < $1, true, '', 't', CASE n / $1 WHEN 2 THEN '0' ELSE n::text END::bytea, '', '', ''
+				FROM generate_series(0, 3 * $1::integer - 1) n`, each)
+			d.exec(`INSERT INTO onceward.lanes (head, due, topic, key) SELECT min(number), 9e18, topic, key FROM onceward.messages GROUP BY topic, key`)
+			if when.full {
+				d.exec(analyze)
+			}
+			d.sendNotes(a, "a1")
+
+			var heads []int64
+			r := a.backend.newRound()
+			look := statement{sql: lookSQL, args: r.args()}
+			d.readsFewRows(a, append(a.backend.claimStatements(r, 16, &heads), look, statement{sql: headsSQL, args: []any{[]int64{1, 2}}})...)
+			due, err := a.backend.readHeads(d.ctx, r, heads)
+			d.NoError(err)
+			d.Len(due, 1)
+			results := []driver.DeliveryResult{{Number: due[0].Number, ID: due[0].ID}}
+			lanes := []heldLane{{head: heads[0], lease: r.lease, claim: r.number, topic: "t", key: "a"}}
+			d.readsFewRows(a, recordStatement(results, lanes, nil, 0, new([]int64)))
+			d.readsFewRows(a, a.backend.claimStatements(a.backend.newRound(), 16, &heads)...)
+			d.Equal(3*each, d.count(`onceward.messages`))
+		})
+	}
+}
+
+// readsFewRows runs statements as a relay does, and checks how many rows each reads.
+func (d *database) readsFewRows(r replica, statements ...statement) {
+	// A session's own counts are exact. Those that it has yet to report stay the same within a transaction.
 	const read = `SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE relnamespace = 'onceward'::regnamespace`
-	var before, after int64
-	r := a.backend.newRound()
-	statements := append([]statement{{sql: read, rows: into(&before)}, {sql: lookSQL, args: r.args()}}, a.backend.claimStatements(r, 16, new([]int64))...)
-	d.NoError(a.backend.writeOutbox(d.ctx, append(statements, statement{sql: lookSQL, args: r.args()}, statement{sql: read, rows: into(&after)})...))
-	d.Equal(1, d.count(`onceward.lanes WHERE lease IS NOT NULL`))
-	d.Positive(after - before)
-	d.Less(after-before, int64(50), "rows read")
+	counts := make([]int, len(statements)+1)
+	counted := []statement{{sql: read, rows: into(&counts[0])}}
+	for i, st := range statements {
+		counted = append(counted, st, statement{sql: read, rows: into(&counts[i+1])})
+	}
+	d.NoError(r.backend.writeOutbox(d.ctx, counted...))
+	d.Greater(counts[len(statements)], counts[0])
+	for i, st := range statements {
+		assert.Less(d.t, counts[i+1]-counts[i], 50, "rows read by %s", st.sql)
+	}
 }
 
 func TestWhatAStoreCannotDoIsKnownAtTheStart(t *testing.T) {
