@@ -12,10 +12,12 @@ import (
 
 func TestBehaviour(t *testing.T) {
 	t.Parallel()
-	// A behaviour borrows a database, since a new schema and pool cost more than it does.
+	// A behaviour borrows a database, since a new schema and connections cost more than it does.
 	spare := make(chan *database, 4)
 	for range cap(spare) {
-		spare <- newDatabase(t)
+		d := newDatabase(t)
+		d.sidePool = d.pool(d.url, watchCancelledWaits)
+		spare <- d
 	}
 	storetest.Run(t, func(t *testing.T, opts onceward.Options) storetest.Env {
 		lent := <-spare
@@ -27,7 +29,7 @@ func TestBehaviour(t *testing.T) {
 			require.NoError(t, err)
 		})
 		e := &env{opts: Options{Store: opts}, database: &database{
-			Assertions: require.New(t), t: t, ctx: t.Context(), url: lent.url, admin: lent.admin, alwaysGuesses: true,
+			Assertions: require.New(t), t: t, ctx: t.Context(), url: lent.url, admin: lent.admin, sidePool: lent.sidePool, alwaysGuesses: true,
 		}}
 		e.current = e.replica(e.opts)
 		return e

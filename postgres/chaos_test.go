@@ -218,6 +218,7 @@ func testLastWrites(t *testing.T, server *pgtest.Server) {
 }
 
 func testFleet(t *testing.T, server *pgtest.Server) {
+	skipIfShort(t)
 	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("ONCEWARD_SEED"), "1"), 10, 64)
 	require.NoError(t, err)
 	random, plan := mathrand.New(mathrand.NewPCG(seed, 0)), []int{2, 0, 1, 3}

@@ -18,6 +18,7 @@ import (
 )
 
 func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	status, out := command("stats", "--db", db)
@@ -63,6 +64,7 @@ func TestCommandsWorkOnADatabaseThatIsInService(t *testing.T) {
 }
 
 func TestCommandsTakeTheSchemaFromTheURL(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	billing := db + "&schema=billing"
@@ -85,6 +87,7 @@ func TestCommandsTakeTheSchemaFromTheURL(t *testing.T) {
 }
 
 func TestADamagedRowIsRepairedAsUnknownAndNeverRunsAgain(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	store := open(t, db)
@@ -123,6 +126,7 @@ func TestADamagedRowIsRepairedAsUnknownAndNeverRunsAgain(t *testing.T) {
 }
 
 func TestAPasswordIsNeverPrinted(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	u, err := url.Parse(pgtest.Database(t))
 	require.NoError(t, err)

@@ -47,6 +47,7 @@ func get(t *testing.T, s *onceward.Store, key string) *onceward.Record {
 }
 
 func TestCopyKeepsEveryRecordThroughEveryPairOfKinds(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	chain := []string{newFile(t), pgtest.Database(t), pgtest.Database(t), newFile(t), newFile(t)}
 	s := open(t, chain[0])
@@ -100,6 +101,7 @@ func TestCopyKeepsEveryRecordThroughEveryPairOfKinds(t *testing.T) {
 }
 
 func TestCopyTakesMoreRecordsThanABatch(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	from := newFile(t)
 	s := open(t, from)
@@ -117,6 +119,7 @@ func TestCopyTakesMoreRecordsThanABatch(t *testing.T) {
 }
 
 func TestCopyReplacesOnlyAnEarlierStateOfTheSameOperation(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	type history []onceward.State // how each attempt ended
 	cases := map[string]struct {
@@ -178,6 +181,7 @@ func TestCopyReplacesOnlyAnEarlierStateOfTheSameOperation(t *testing.T) {
 }
 
 func TestCopyRefusesASourceInServiceOrItself(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	for _, newSource := range []func(testing.TB) string{newFile, pgtest.Database} {
 		from, to := newSource(t), newFile(t)
@@ -193,6 +197,7 @@ func TestCopyRefusesASourceInServiceOrItself(t *testing.T) {
 }
 
 func TestCopySaysWhatItLeavesBehind(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	from := newFile(t)
 	s := open(t, from)

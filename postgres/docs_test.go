@@ -51,6 +51,7 @@ func posts(t *testing.T, url, key string, want answer) {
 }
 
 func TestTheManualMovesAServiceFromAFileToReplicas(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	copyRecords, proxyLine, _ := steps(t)
 	dir, db := t.TempDir(), pgtest.Database(t)
@@ -87,6 +88,7 @@ func newPool(t *testing.T, db string) *pgxpool.Pool {
 }
 
 func TestTheManualsMigrationAndGrantsAreEnough(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	if _, err := exec.LookPath("psql"); err != nil {
 		pgtest.Unavailable(t, err)
@@ -118,6 +120,7 @@ func TestTheManualsMigrationAndGrantsAreEnough(t *testing.T) {
 }
 
 func TestTheManualsHandlerCommitsWithItsRecord(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	pool := newPool(t, db)
@@ -131,6 +134,7 @@ func TestTheManualsHandlerCommitsWithItsRecord(t *testing.T) {
 
 // The example has no Output comment, which would fail it where there is no server.
 func TestTheExamplePrintsWhatItSays(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	cmd := shell(t, t.TempDir(), "onceward", "DATABASE_URL="+pgtest.Database(t), asExample+"=1")
 	var log strings.Builder

@@ -145,8 +145,11 @@ func (f *loadedFleet) awaitAnswers(failovers int) {
 
 // roundsOf returns how many promotions a test makes.
 func roundsOf(quick, long int) int {
-	if isLong() {
+	switch {
+	case isLong():
 		return long
+	case testing.Short():
+		return 1
 	}
 	return quick
 }

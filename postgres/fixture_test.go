@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"testing"
 	"time"
@@ -34,6 +35,8 @@ type database struct {
 	admin *pgxpool.Pool
 	// alwaysGuesses has replicas take every key for new, so that each request goes both ways.
 	alwaysGuesses bool
+	// sidePool, if not nil, is lent to replicas in place of the pools that each would make for itself.
+	sidePool *pgxpool.Pool
 }
 
 func newDatabase(t *testing.T) *database { return databaseAt(t, pgtest.Database(t)) }
@@ -99,11 +102,15 @@ func (d *database) replicaOn(pool *pgxpool.Pool, opts Options) replica {
 	}
 	manual := &manualBackend{alwaysGuesses: d.alwaysGuesses}
 	s, err := onceward.OpenDriver(func(config driver.Config) (driver.Driver, error) {
-		opened, err := connector(d.ctx, pool, false, opts)(config)
+		b, err := newBackend(config, pool, false, opts)
 		if err != nil {
 			return nil, err
 		}
-		manual.backend = opened.(*backend)
+		b.writer, b.leasePool, b.confirmPool = d.sidePool, d.sidePool, d.sidePool
+		if err := b.start(d.ctx); err != nil {
+			return nil, errors.Join(err, b.Close())
+		}
+		manual.backend = b
 		return manual, nil
 	}, opts.Store)
 	d.NoError(err)

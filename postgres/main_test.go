@@ -27,3 +27,11 @@ func TestMain(m *testing.M) {
 	m.Run()
 	pgtest.CloseShared()
 }
+
+// skipIfShort is for a test that runs commands one after another, or in other processes. The
+// race detector, which is run with -short, learns nothing from it.
+func skipIfShort(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it runs without -short")
+	}
+}

@@ -16,6 +16,7 @@ import (
 )
 
 func TestTheReconcileCommandAsksAboutItsKindOrFails(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	endpoint := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Onceward-Verdict", "completed")
@@ -45,6 +46,7 @@ func TestTheReconcileCommandAsksAboutItsKindOrFails(t *testing.T) {
 }
 
 func TestCheckFindsNothingToPurgeOnAServerThatTakesNoWrites(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	require.NoError(t, open(t, db).Close())

@@ -67,6 +67,7 @@ func backlog(t *testing.T, s *onceward.Store) (lines []string) {
 }
 
 func TestCopyCarriesMessagesThereAndBackAndRevivesNone(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	for name, stores := range map[string]func(*testing.T) (string, string){
 		"from a file":     func(t *testing.T) (string, string) { return newFile(t), pgtest.Database(t) },
@@ -110,6 +111,7 @@ func TestCopyCarriesMessagesThereAndBackAndRevivesNone(t *testing.T) {
 }
 
 func TestACopyOfMessagesThatIsInterruptedGoesOnWhereItStopped(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	from := open(t, newFile(t))
 	bodies := make([]string, 600)
@@ -143,6 +145,7 @@ func TestACopyOfMessagesThatIsInterruptedGoesOnWhereItStopped(t *testing.T) {
 }
 
 func TestCopyReportsAMessageThatItsOriginNoLongerHas(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	home, away := newFile(t), pgtest.Database(t)
 	with(t, home, func(s *onceward.Store) { addNotes(t, s, "a1") })

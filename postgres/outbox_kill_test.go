@@ -111,6 +111,7 @@ func (c *countReceiver) ServeHTTP(_ http.ResponseWriter, r *http.Request) {
 }
 
 func TestThreeReplicasKeepEachLanesOrderThroughKillsAndAPooler(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	direct := pgtest.Database(t)
 	conn, err := pgx.Connect(t.Context(), direct)

@@ -25,6 +25,7 @@ func TestOutboxBehaviour(t *testing.T) {
 	t.Parallel()
 	outboxtest.Run(t, func(t *testing.T) outboxtest.Env {
 		d := newDatabase(t)
+		d.sidePool = d.admin
 		return outboxtest.Env{
 			Open: func() *onceward.Store { return d.replica(Options{Schema: `Shop's $$ "outbox"`}).Store },
 			Transact: func(s *onceward.Store, fn func(outboxtest.Send) error) error {
@@ -264,9 +265,10 @@ func TestAClaimWhoseAnswerIsLostHoldsNothingUp(t *testing.T) {
 func TestASessionThatStallsWithTheOutboxLockedIsEnded(t *testing.T) {
 	t.Parallel()
 	d := newDatabase(t)
-	a := d.replica(Options{Timeout: time.Second})
+	a := d.replica(Options{})
 	relay := d.stepper(a)
 	d.sendNotes(a, "a1")
+	a.backend.opts.Timeout = time.Second
 	_, err := d.sending(a, pgx.ReadCommitted).Exec(d.ctx, `SELECT pg_advisory_xact_lock($1)`, a.backend.schema.lockKey("outbox"))
 	d.NoError(err)
 	d.Eventually(func() bool {

@@ -101,31 +101,40 @@ func (o *Options) prepare() error {
 
 func connector(ctx context.Context, pool *pgxpool.Pool, ownsPool bool, opts Options) driver.Connector {
 	return func(config driver.Config) (driver.Driver, error) {
-		if err := opts.prepare(); err != nil {
-			return nil, err
-		}
-		schema, err := newSchemaName(opts.Schema)
+		b, err := newBackend(config, pool, ownsPool, opts)
 		if err != nil {
 			return nil, err
 		}
-		if err := refuseSchemaParameter(pool); err != nil {
-			return nil, err
-		}
-		b := &backend{
-			opts: opts, schema: schema, log: config.Logger, records: config.Records, keys: config.Keys,
-			pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows),
-		}
-		b.open, b.stop = context.WithCancelCause(context.Background())
-		b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
-		b.sessionsMayBeReset = hasHooksBetweenUses(pool.Config())
-		b.receipts.writer = newID()
-		b.locks.held = map[int64]struct{}{}
-		b.outbox.records, b.outbox.changed = config.Records, make(chan struct{}, 1)
 		if err := b.start(ctx); err != nil {
 			return nil, errors.Join(fmt.Errorf("opening the store in PostgreSQL: %w", err), b.Close())
 		}
 		return b, nil
 	}
+}
+
+// newBackend returns a driver that has yet to start.
+func newBackend(config driver.Config, pool *pgxpool.Pool, ownsPool bool, opts Options) (*backend, error) {
+	if err := opts.prepare(); err != nil {
+		return nil, err
+	}
+	schema, err := newSchemaName(opts.Schema)
+	if err != nil {
+		return nil, err
+	}
+	if err := refuseSchemaParameter(pool); err != nil {
+		return nil, err
+	}
+	b := &backend{
+		opts: opts, schema: schema, log: config.Logger, records: config.Records, keys: config.Keys,
+		pool: pool, ownsPool: ownsPool, reads: make(chan *read, maxReadRows),
+	}
+	b.open, b.stop = context.WithCancelCause(context.Background())
+	b.writes.Flush, b.writes.MaxWeight = b.flush, maxGroupBytes
+	b.sessionsMayBeReset = hasHooksBetweenUses(pool.Config())
+	b.receipts.writer = newID()
+	b.locks.held = map[int64]struct{}{}
+	b.outbox.records, b.outbox.changed = config.Records, make(chan struct{}, 1)
+	return b, nil
 }
 
 // backend is the driver. It keeps rows in the tables of schema.sql.
@@ -140,6 +149,8 @@ type backend struct {
 	// A read-only store has none of its own, and its leasePool is pool.
 	pool, writer, leasePool, confirmPool *pgxpool.Pool
 	ownsPool                             bool
+	// madePools are the side pools that Close closes.
+	madePools []*pgxpool.Pool
 	// unprepared means that a pooler may lose prepared statements.
 	unprepared bool
 	// sessionsMayBeReset means that the pool has hooks that run between two uses of a connection.
@@ -231,9 +242,13 @@ func (b *backend) start(ctx context.Context) error {
 // The leasePool connects right afterwards, and the confirmPool may never be needed.
 func (b *backend) makeSidePools(ctx context.Context) (err error) {
 	for _, pool := range []**pgxpool.Pool{&b.leasePool, &b.writer, &b.confirmPool} {
+		if *pool != nil {
+			continue // a test has lent it
+		}
 		if *pool, err = b.sidePool(ctx); err != nil {
 			return err
 		}
+		b.madePools = append(b.madePools, *pool)
 	}
 	return b.writer.Ping(ctx)
 }
@@ -279,10 +294,8 @@ func (b *backend) Close() error {
 				args: []any{held.id, b.receipts.writer, b.receipts.takeSpent()}})
 			_ = b.leaveTimeline(ctx) // after a failure, the others take this replica for one that has died
 		}
-		for _, pool := range []*pgxpool.Pool{b.writer, b.leasePool, b.confirmPool} {
-			if pool != nil && pool != b.pool {
-				pool.Close()
-			}
+		for _, pool := range b.madePools {
+			pool.Close()
 		}
 		if b.ownsPool {
 			b.pool.Close()

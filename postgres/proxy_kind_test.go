@@ -18,6 +18,7 @@ import (
 )
 
 func TestAProxysReconcilerNeedsAKind(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	for _, flag := range []string{"--rerun-unknown", "--reconcile-url=http://127.0.0.1:1"} {
@@ -28,6 +29,7 @@ func TestAProxysReconcilerNeedsAKind(t *testing.T) {
 }
 
 func TestAProxysReconcilerJudgesOnlyItsOwnService(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	// This upstream pays, and loses its answer to each first attempt.

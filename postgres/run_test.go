@@ -40,6 +40,7 @@ func finishJob(cmd *exec.Cmd) string {
 }
 
 func TestJobsShareADatabase(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	long := job(t, db, "long", "")
@@ -61,6 +62,7 @@ func TestJobsShareADatabase(t *testing.T) {
 }
 
 func TestAJobThatLosesItsLeaseIsKilled(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	relay := pgtest.NewRelay(t, db)

@@ -82,16 +82,17 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 			return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: patience}
 		}
 	}
-	patient, hasty := d.replica(Options{Timeout: patience}), d.replica(Options{Timeout: time.Second})
+	patient, hasty := d.replica(Options{Timeout: patience}), d.replica(Options{Timeout: patience})
 	d.NoError(d.reserve(patient, request("old")).Complete(d.ctx, response))
 	d.NoError(hasty.backend.heartbeat())
 	pendingClaim, pendingTx := d.reserve(patient, request("pending")), d.reserve(patient, request("pending tx"))
 
 	// Each check makes one kind of commit, and expects it not to count.
 	checksOn := func(name string, adjust func(*pgxpool.Config)) (checks []func()) {
-		open := func() replica { return d.replicaOn(d.pool(d.url, adjust), Options{Timeout: time.Second}) }
+		open := func() replica { return d.replicaOn(d.pool(d.url, adjust), Options{Timeout: patience}) }
 		reserving, settling := open(), open()
 		claim, txClaim := d.reserve(settling, request(name+" outcome")), d.reserve(settling, request(name+" tx"))
+		reserving.backend.opts.Timeout, settling.backend.opts.Timeout = time.Second, time.Second
 		held := settling.backend.leases.current.Load()
 		until := held.until.Load()
 		check := assert.New(t)
@@ -142,10 +143,12 @@ func TestACommitWhoseWaitForTheStandbyIsCancelledIsInDoubt(t *testing.T) {
 	d.NoError(err)
 	pending.Go(func() error { return Commit(d.ctx, tx, pendingTx, response) })
 	d.Eventually(func() bool { return d.count(`onceward.records WHERE key = 'operator tx' AND state = 2`) == 1 }, patience, poll)
+	hasty.backend.opts.Timeout = time.Second
 	_, _, err = hasty.Reserve(d.ctx, request("operator tx"))
 	d.ErrorIs(err, onceward.ErrUnavailable, "a retry was told of an effect that a failover would undo")
 	checks.Wait()
 	d.Equal(1, d.count(`onceward.records WHERE key = 'driver tx' AND state = 2`))
+	hasty.backend.opts.Timeout = patience
 	d.is(hasty, "old", onceward.StateCompleted)
 	stop()
 	d.Positive(notices.Load(), "the pool's own handler is still called")

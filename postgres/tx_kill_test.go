@@ -56,6 +56,7 @@ func addEffect(ctx context.Context, tx pgx.Tx, c *onceward.Claim) (int, error) {
 }
 
 func TestAReplicaThatIsKilledInDoTxHoldsItsKeyForNoLease(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	db := pgtest.Database(t)
 	pool := newPool(t, db)
