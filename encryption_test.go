@@ -497,6 +497,7 @@ func (v *vault) storedData(key string) []byte {
 }
 
 func TestAForgedRecordIsDamageAndNeverAbsent(t *testing.T) {
+	needsReplace(t)
 	v, first, second := newVault(t), oncekey.Generate(), oncekey.Generate()
 	forged := []string{"plaintext", "swapped", "another state"}
 	for _, key := range append(forged, "sound") {
@@ -529,6 +530,7 @@ func TestAForgedRecordIsDamageAndNeverAbsent(t *testing.T) {
 }
 
 func TestARecordUnderAnUnknownKeyIsNeverDestroyed(t *testing.T) {
+	needsReplace(t)
 	v := newVault(t, oncekey.Generate())
 	v.complete("foreign")
 	own := v.storedData("foreign")
@@ -577,6 +579,7 @@ func TestForgedDataIsDamage(t *testing.T) {
 }
 
 func TestRepairRemovesAForgedMessageConstraintAndAuditEntry(t *testing.T) {
+	needsReplace(t)
 	first, second := oncekey.Generate(), oncekey.Generate()
 	v := newVault(t, first)
 	v.fill()
@@ -625,6 +628,7 @@ func TestALostKeyringStopsOpenAndRepair(t *testing.T) {
 }
 
 func TestRepairOfAFileWithoutItsJournalKeepsWhatIsEncrypted(t *testing.T) {
+	needsReplace(t)
 	key := oncekey.Generate()
 	v := newVault(t, key)
 	v.fill()
