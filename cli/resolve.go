@@ -154,7 +154,7 @@ func (a *app) resolve(cmd *cobra.Command, f *resolveFlags, args []string) error 
 	if resolved > 0 && verdict.State == onceward.StateCompleted && verdict.Response.Status == 0 && len(verdict.Response.Body) == 0 {
 		note := "with no --status or --body, retries are told that the work ran and its response is gone (410, or ErrResponseGone)"
 		if batch.Step != "" {
-			note = "with no --body, a later attempt that needs the step's value gets ErrResponseGone"
+			note = "with no --body, the next attempt goes on if the step returns nothing, and otherwise gets ErrResponseGone"
 		}
 		warn(cmd, "note: %s", note)
 	}

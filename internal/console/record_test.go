@@ -150,6 +150,25 @@ func TestAStepTakesItsOwnVerdict(t *testing.T) {
 	assert.Equal(t, "ch_1", value)
 }
 
+func TestAStepThatReturnsNothingNeedsNoValue(t *testing.T) {
+	f := newFixture(t)
+	req := request("acme", "cart", "checkout")
+	req.InSteps = true
+	mail := func() error {
+		_, _, err := onceward.Do(t.Context(), f.store, req, func(ctx context.Context, claim *onceward.Claim) (struct{}, error) {
+			return onceward.Step(ctx, claim, "mail", func(context.Context, string) (struct{}, error) {
+				return struct{}{}, errors.New("no answer")
+			})
+		})
+		return err
+	}
+	require.Error(t, mail())
+	f.open("cart").has(http.StatusOK, "Leave it empty if the step returns nothing").
+		submit("as", "completed", "reason", "x").has(http.StatusOK, "It will go on if the step returns nothing").
+		submit("do", "confirm").has(http.StatusOK, "Verdict on step mail")
+	require.NoError(t, mail())
+}
+
 func TestUnfinishedWorkCanBeGivenUp(t *testing.T) {
 	f := newFixture(t)
 	_, _ = f.checkout("cart", onceward.Retryable(errors.New("busy")))

@@ -160,7 +160,7 @@ func effect(v *onceward.Verdict, step string) string {
 	case step != "" && answers:
 		return fmt.Sprintf("A retry will not run the step %s. It will take this value as the step's result, and go on.", human.Word(step))
 	case step != "":
-		return fmt.Sprintf("A retry will not run the step %s. With no value, it will get ErrResponseGone from that step, and may be unable to go on.", human.Word(step))
+		return fmt.Sprintf("A retry will not run the step %s. It will go on if the step returns nothing, and otherwise get ErrResponseGone from it.", human.Word(step))
 	case rerun:
 		return "The next retry will run the work again."
 	case failed && answers:
