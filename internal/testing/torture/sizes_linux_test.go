@@ -34,8 +34,8 @@ var sizeLimits = []struct {
 	{names, "255", 255, inRequest(func(r *onceward.Request, n int) { r.OperationID = text(n) }), 0},
 	{names, "255", 255, inRequest(func(r *onceward.Request, n int) { r.Notes = map[string]string{text(n): ""} }), 0},
 	{names, "255", 255, inResolution(func(r *onceward.Resolution, n int) { r.By = text(n) }), 0},
-	{"A request's label; its input", "1,024", 1024, inRequest(func(r *onceward.Request, n int) { r.Label = text(n) }), 0},
-	{"A request's label; its input", "1 MiB", 1 << 20, inRequest(func(r *onceward.Request, n int) { r.Input = make([]byte, n) }), 0},
+	{"A request's `Label`; its `Input`", "1,024", 1024, inRequest(func(r *onceward.Request, n int) { r.Label = text(n) }), 0},
+	{"A request's `Label`; its `Input`", "1 MiB", 1 << 20, inRequest(func(r *onceward.Request, n int) { r.Input = make([]byte, n) }), 0},
 	{"Notes on a record", "4,096", 4096, inRequest(func(r *onceward.Request, n int) { r.Notes = map[string]string{"a": text(n)} }), 0},
 	{"Notes on a record", "64", 64, inRequest(func(r *onceward.Request, n int) {
 		r.Notes = map[string]string{}
@@ -61,7 +61,7 @@ var sizeLimits = []struct {
 	{"Form fields, multipart parts", "10,000", 10_000, inMultipart(func(n int) (int, int) { return n, 1 }), 0},
 	{"Headers of one multipart part", "100", 100, inMultipart(func(n int) (int, int) { return 1, n }), 0},
 	{"Nesting of a Go value", "1,000", 1000, nestedValue, 0},
-	{"Parts that a mismatch can name", "64", 64, namedPart, 0},
+	{"Parts of a fingerprint that a mismatch can name", "64", 64, namedPart, 0},
 
 	{"Key", "255", 255, overHTTP(http.StatusBadRequest, func(n int) (string, io.Reader) { return text(n), nil }), 0},
 	{"Request body with a key", "1 GiB", 10 << 20, overHTTP(http.StatusRequestEntityTooLarge, func(n int) (string, io.Reader) {
