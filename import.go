@@ -343,7 +343,8 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 		}
 	}
 
-	if err := copyIDs(ctx, from, to); err != nil {
+	wasHeir, err := to.isHeirOf(ctx, from)
+	if err != nil {
 		return left, err
 	}
 
@@ -370,6 +371,9 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 					return left, err
 				}
 			}
+			if wasHeir {
+				rec = rec.withoutStaleReconcilers(from.driver.Now())
+			}
 			batch, size = append(batch, rec.moved(shift)), size+len(rec.response.Body)+len(rec.input)+rec.valueBytes()
 			if len(batch) == copyBatchRows || size >= copyBatchBytes {
 				err = to.receiveAll(ctx, batch, note)
@@ -391,6 +395,11 @@ func Copy(ctx context.Context, from, to *Store, note func(Copied) error) (left L
 	}
 	// No lock keeps a replica from starting meanwhile.
 	if err := from.CheckCopySource(ctx); err != nil {
+		return left, err
+	}
+	// An heir in service cleans the receipts that none of its records needs, and forwards the
+	// messages that are newer than the outbox's. So it must have those records and that outbox first.
+	if err := copyIDs(ctx, from, to); err != nil {
 		return left, err
 	}
 	return from.besidesRecords(ctx)
@@ -504,6 +513,16 @@ func (s *Store) changeIDs(ctx context.Context, change func([]string) []string) (
 			return nil, ctx.Err()
 		}
 	}
+}
+
+// isHeirOf reports whether the store already looks after rows that the other has marked.
+func (s *Store) isHeirOf(ctx context.Context, other *Store) (bool, error) {
+	own, err := s.storedIDs(ctx)
+	if err != nil {
+		return false, err
+	}
+	theirs, err := other.storedIDs(ctx)
+	return slices.ContainsFunc(theirs, func(id string) bool { return slices.Contains(own, id) }), err
 }
 
 // copyIDs makes the destination the heir of what the source has marked in other databases.

@@ -337,7 +337,7 @@ func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.T
 		// A command that repairs a closed file does not know the service's retention.
 		rec = lostRecord(kept.ID, max(r.store.opts.TTL, longestTTL), now)
 	case rec.state == StateRunning:
-		rec, err = rec.passNoReturn(rec.fence) // it may still have an owner, and becomes unknown if not
+		rec, err = rec.withoutStaleReconcilers(now).passNoReturn(rec.fence) // it may still have an owner, and becomes unknown if not
 	default:
 		rec, err = rec.doubt(causeHistoryLost, now)
 	}

@@ -796,10 +796,7 @@ func (r record) doubt(cause string, now driver.Time) (record, error) {
 		r.fence, r.ownerLock = 0, "" // a later attempt may have taken the place of its late owner
 	}
 	r.beforeNoReturn = false
-	if now >= r.created.Add(r.ttl) {
-		// A lost version may have been settled so long ago that its reconciler has dropped the evidence.
-		r = r.withoutReconcilers()
-	}
+	r = r.withoutStaleReconcilers(now)
 	return r.interrupted(outcome{response: r.response, referenceOnly: r.responseDropped, cause: cause}, now), nil
 }
 
@@ -955,6 +952,15 @@ func (r record) withoutReconcilers() record {
 	r.reconciler, r.steps = "", slices.Clone(r.steps)
 	for i := range r.steps {
 		r.steps[i].reconciler = ""
+	}
+	return r
+}
+
+// withoutStaleReconcilers is for a record that the store has not always had in this state. The reconcilers
+// that it names keep their evidence for its TTL, and after that only while they see it unsettled.
+func (r record) withoutStaleReconcilers(now driver.Time) record {
+	if now >= r.created.Add(r.ttl) {
+		return r.withoutReconcilers()
 	}
 	return r
 }
