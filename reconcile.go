@@ -27,6 +27,9 @@ type Verdict struct {
 	// Response is what retries get, if it completed or failed. For work under [Do],
 	// its Body is the value as JSON: see [Completed].
 	Response Response
+	// ResponseGone says that Response is not whole, as after [Claim.OmitResponse]. Only its reference is
+	// kept, and retries get [ErrResponseGone]. It is not for a step.
+	ResponseGone bool
 	// Reason stays on the record. For a failure, it is the message that retries get.
 	Reason string
 	// Certain says that no call which is still on its way can prove a reconciler's "it did
@@ -114,7 +117,7 @@ func (s *Store) resolve(ctx context.Context, r *Resolution, byOperator bool) (re
 		return whole, err
 	}
 	return s.update(ctx, read, func(rec record, now driver.Time) (next record, err error) {
-		referenceOnly := !v.Response.fits(s.opts.MaxResponseBytes)
+		referenceOnly := v.ResponseGone || !v.Response.fits(s.opts.MaxResponseBytes)
 		switch {
 		case r.Amend:
 			next, err = rec.amend(v, r.Revision, r.By, referenceOnly, now)

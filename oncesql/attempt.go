@@ -45,6 +45,8 @@ type attempt struct {
 	isStep bool
 	txOpts []Option
 	work   workFunc
+	// request is as in [result].
+	request *onceward.Fingerprint
 
 	// started means that the work was called. resp is its response, and result what its receipt holds.
 	started bool
@@ -90,8 +92,7 @@ func (at *attempt) run(ctx context.Context, work workFunc) (resp onceward.Respon
 			return resp, false, fmt.Errorf("reading the receipt of an earlier attempt: %w", err)
 		}
 		if found.state == stateCommitted {
-			resp, err = at.decodeResult(ctx, at.id, found.result)
-			return resp, true, err
+			return at.replay(ctx, found.result)
 		}
 		if err := at.claim.Check(ctx); err != nil {
 			return resp, false, onceward.Retryable(err)
@@ -105,6 +106,23 @@ func (at *attempt) run(ctx context.Context, work workFunc) (resp onceward.Respon
 		passing = found.bars
 	}
 	return resp, false, onceward.Retryable(fmt.Errorf("%w: the attempt was barred %d times in a row; try again", onceward.ErrBusy, maxPasses))
+}
+
+// errOtherRequest means that the receipt is that of a request with another fingerprint.
+var errOtherRequest = fmt.Errorf("%w; the SQL database has that request's receipt, under the same OperationID", &onceward.MismatchError{})
+
+// replay is run for an operation that has committed already. A response that is gone comes back empty.
+func (at *attempt) replay(ctx context.Context, stored []byte) (resp onceward.Response, replayed bool, err error) {
+	kept, err := at.decodeResult(ctx, at.id, stored)
+	switch {
+	case err != nil:
+		return resp, false, err
+	case at.request != nil && !kept.answers(*at.request):
+		return resp, false, onceward.Retryable(errOtherRequest)
+	case kept.gone:
+		return resp, true, nil
+	}
+	return kept.resp, true, nil
 }
 
 func (at *attempt) runWithoutReceipt(ctx context.Context) (resp onceward.Response, replayed bool, err error) {
@@ -135,9 +153,9 @@ func (at *attempt) inTx(ctx context.Context, tx *sql.Tx, passing int64) (err err
 	if at.resp, err = at.work(ctx, tx); err != nil {
 		return err
 	}
-	kept := at.resp
-	if len(kept.Body) > at.opts.MaxResponseBytes || at.omitsResponse() {
-		kept = onceward.Response{}
+	kept := result{resp: at.resp, request: at.request}
+	if len(at.resp.Body) > at.opts.MaxResponseBytes || at.omitsResponse() {
+		kept = kept.withoutResponse()
 	}
 	if at.result, err = at.encodeResult(ctx, at.id, kept); err != nil {
 		return err
@@ -215,8 +233,7 @@ func (at *attempt) findOut(ctx context.Context, rolledBack bool, cause error) (r
 	case found.state == stateCommitted && bytes.Equal(found.result, at.result):
 		return at.resp, false, nil
 	case found.state == stateCommitted:
-		resp, err = at.decodeResult(ctx, at.id, found.result)
-		return resp, true, err
+		return at.replay(ctx, found.result)
 	case found.state == stateBarred:
 		return resp, false, hadNoEffect(cause)
 	}

@@ -32,12 +32,22 @@ func Do[T any](ctx context.Context, store *onceward.Store, db *sql.DB, req oncew
 		return v, false, err
 	}
 	req.Reconciler, req.MarksNoReturn, req.InSteps = a.reference(req.Scope, req.Key), false, false
-	var started, fromReceipt bool
+	var started, fromReceipt, mismatched bool
 	v, replayed, err = onceward.Do(ctx, store, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
 		started = true
-		v, fromReceipt, err = runForValue(ctx, a.newAttempt(c, c.Record().Reconciler, "", began, opts), work)
+		at := a.newAttempt(c, c.Record().Reconciler, "", began, opts)
+		if req.OperationID != "" && !req.IgnoreMismatch {
+			at.request = &req.Fingerprint
+		}
+		v, fromReceipt, err = runForValue(ctx, at, work)
+		if mismatched = errors.Is(err, errOtherRequest) && !at.started; mismatched {
+			_ = c.Discard(ctx) // so that the receipt's own request finds the key free; the store logs a failure
+		}
 		return v, err
 	})
+	if mismatched {
+		return v, false, errOtherRequest
+	}
 	if !started && errors.Is(err, onceward.ErrOutcomeUnknown) {
 		err = a.explainHeld(ctx, &req, err)
 	}

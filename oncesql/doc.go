@@ -16,7 +16,8 @@
 // that fails, since the database may have rolled the transaction back. It leaves committing to this
 // package. If it commits by itself, as DDL does on MariaDB and MySQL, and then fails or is killed,
 // part of its effect is durable: that record stays unknown for an operator. On MariaDB and MySQL
-// its tables are InnoDB, and [Attach] refuses a database that has one which cannot roll back.
+// its tables are InnoDB, and [Attach] refuses a database that has one which cannot roll back. It writes
+// to no foreign table on PostgreSQL, and no attached database on SQLite, which can commit apart from the receipt.
 //
 // # Durability
 //
@@ -34,5 +35,6 @@
 // touches only its own rows.
 //
 // A request that sets its own OperationID, and uses it again with the same scope and key, is
-// answered from the receipt for as long as there is one, unless it has Replaces.
+// answered from the receipt for as long as there is one, unless it has Replaces. Under [Do], one
+// with another fingerprint gets [onceward.ErrMismatch]. A step's receipt does not compare them.
 package oncesql

@@ -163,8 +163,11 @@ func (a *attachment) reconcile(ctx context.Context, rec *onceward.Record) (oncew
 	}
 	switch found.state {
 	case stateCommitted:
-		resp, err := a.decodeResult(ctx, id, found.result)
-		return onceward.Verdict{State: onceward.StateCompleted, Response: resp, Reason: "its receipt is in the SQL database"}, err
+		kept, err := a.decodeResult(ctx, id, found.result)
+		if !kept.answers(rec.Fingerprint) {
+			return onceward.Verdict{State: onceward.StateRetryable, Certain: true, Reason: "another request's receipt has kept its SQL transaction from running"}, nil
+		}
+		return onceward.Verdict{State: onceward.StateCompleted, Response: kept.resp, ResponseGone: kept.gone, Reason: "its receipt is in the SQL database"}, err
 	case stateBarred:
 		return onceward.Verdict{State: onceward.StateRetryable, Certain: true, Reason: "its SQL transaction did not commit, and is barred from doing so"}, nil
 	}

@@ -8,30 +8,60 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"github.com/onceward/onceward"
 )
 
 const receiptPlace = "oncesql receipt"
 
+// A result is what a committed receipt holds.
+type result struct {
+	resp onceward.Response
+	// gone means that resp has only its status and its Location header.
+	gone bool
+	// request is nil unless another request could come with the same operation ID.
+	request *onceward.Fingerprint
+}
+
+// withoutResponse keeps what a record keeps of a response that is not stored.
+func (r result) withoutResponse() result {
+	header := maps.Clone(r.resp.Header)
+	maps.DeleteFunc(header, func(name string, _ []string) bool { return !strings.EqualFold(name, "Location") })
+	r.resp, r.gone = onceward.Response{Status: r.resp.Status, Header: header}, true
+	return r
+}
+
+// answers is false for the result of an earlier request, which the store has forgotten.
+func (r result) answers(request onceward.Fingerprint) bool {
+	return r.request == nil || request.Equal(*r.request)
+}
+
 type resultHead struct {
-	Status  int                 `json:"status,omitempty"`
-	Header  map[string][][]byte `json:"header,omitempty"`
-	Trailer map[string][][]byte `json:"trailer,omitempty"`
+	Status  int                   `json:"status,omitempty"`
+	Header  map[string][][]byte   `json:"header,omitempty"`
+	Trailer map[string][][]byte   `json:"trailer,omitempty"`
+	Gone    bool                  `json:"gone,omitempty"`
+	Request *onceward.Fingerprint `json:"request,omitempty"`
 }
 
-func (a *attachment) encodeResult(ctx context.Context, id string, resp onceward.Response) ([]byte, error) {
-	head := resultHead{Status: resp.Status, Header: convertFields[[]byte](resp.Header), Trailer: convertFields[[]byte](resp.Trailer)}
-	return pack(ctx, a.store, head, resp.Body, receiptPlace, id)
+func (a *attachment) encodeResult(ctx context.Context, id string, r result) ([]byte, error) {
+	head := resultHead{
+		Status: r.resp.Status, Header: convertFields[[]byte](r.resp.Header), Trailer: convertFields[[]byte](r.resp.Trailer),
+		Gone: r.gone, Request: r.request,
+	}
+	return pack(ctx, a.store, head, r.resp.Body, receiptPlace, id)
 }
 
-func (a *attachment) decodeResult(ctx context.Context, id string, stored []byte) (onceward.Response, error) {
+func (a *attachment) decodeResult(ctx context.Context, id string, stored []byte) (result, error) {
 	head, body, err := unpack[resultHead](ctx, a.store, stored, receiptPlace, id)
 	if err != nil {
-		return onceward.Response{}, fmt.Errorf("the work has committed, and its receipt cannot be read: %w", err)
+		return result{}, fmt.Errorf("the work has committed, and its receipt cannot be read: %w", err)
 	}
-	return onceward.Response{Status: head.Status, Header: convertFields[string](head.Header), Body: body, Trailer: convertFields[string](head.Trailer)}, nil
+	resp := onceward.Response{Status: head.Status, Header: convertFields[string](head.Header), Body: body, Trailer: convertFields[string](head.Trailer)}
+	return result{resp: resp, gone: head.Gone, request: head.Request}, nil
 }
 
 func convertFields[To, From string | []byte](from map[string][]From) map[string][]To {

@@ -21,16 +21,17 @@ func FuzzReceipt(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
 		text := string(data)
-		responses := []onceward.Response{{Header: map[string][]string{"A": {text, ""}, "B": nil}, Body: []byte("\n" + text)}}
-		if resp, err := a.decodeResult(t.Context(), "id", data); err == nil {
-			responses = append(responses, resp)
+		request := onceward.FingerprintBytes(data)
+		results := []result{{resp: onceward.Response{Header: map[string][]string{"A": {text, ""}, "B": nil}, Body: []byte("\n" + text)}, request: &request}}
+		if r, err := a.decodeResult(t.Context(), "id", data); err == nil {
+			results = append(results, r)
 		}
-		for _, resp := range responses {
-			stored, err := a.encodeResult(t.Context(), "id", resp)
+		for _, r := range results {
+			stored, err := a.encodeResult(t.Context(), "id", r)
 			require.NoError(t, err)
 			again, err := a.decodeResult(t.Context(), "id", stored)
 			require.NoError(t, err)
-			require.Equal(t, resp, again)
+			require.Equal(t, r, again)
 		}
 		if _, body, err := unpack[messageHead](t.Context(), a.store, data, messagePlace); err == nil {
 			require.Equal(t, "\n"+string(body), text[len(text)-len(body)-1:])

@@ -128,18 +128,30 @@ func TestAHandlerCommitsOnce(t *testing.T) {
 	assert.Equal(t, 1, db.count(t, effects))
 }
 
-func TestAnOmittedResponseIsNotInItsReceipt(t *testing.T) {
+func TestAnOmittedResponseLeavesOnlyItsReferenceInItsReceipt(t *testing.T) {
 	t.Parallel()
 	db := newDatabase(t, sqlite)
 	h := attached(t, db)
+	secretive := func(w http.ResponseWriter, r *http.Request) {
+		_ = oncesql.Commit(w, r, func(w http.ResponseWriter, r *http.Request, _ *sql.Tx) error {
+			oncehttp.ClaimFrom(r.Context()).OmitResponse()
+			w.Header().Set("Location", "/tokens/7")
+			w.WriteHeader(http.StatusCreated)
+			_, err := io.WriteString(w, "secret")
+			return err
+		})
+	}
+	assert.Equal(t, "secret", db.mustPost(t, h.Store(), "whole", secretive).Body.String())
 	h.CrashAfterWork()
-	db.mustPost(t, h.Store(), "k", creating(effectThen(func(ctx context.Context, _ *sql.Tx) error {
-		oncehttp.ClaimFrom(ctx).OmitResponse()
-		return nil
-	})))
-	assert.Zero(t, db.count(t, receipts+` AND instr(result, 'first')`))
-	assert.Equal(t, http.StatusGone, db.mustPost(t, h.Store(), "k", creating(effect("retry"))).Code)
-	assert.Equal(t, 1, db.count(t, effects))
+	db.mustPost(t, h.Store(), "crashed", secretive)
+	assert.Zero(t, db.count(t, receipts+` AND instr(result, 'secret')`))
+
+	for _, key := range []string{"whole", "crashed"} {
+		replay := db.mustPost(t, h.Store(), key, creating(effect("retry")))
+		assert.Equal(t, http.StatusGone, replay.Code, key)
+		assert.Equal(t, "/tokens/7", replay.Header().Get("Location"), key)
+	}
+	assert.Zero(t, db.count(t, effects))
 }
 
 func TestARequestWithoutAKeyCommitsWithoutAReceipt(t *testing.T) {

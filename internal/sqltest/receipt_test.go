@@ -180,3 +180,36 @@ func TestACopyOfTheStoreReadsItsReceipts(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, append(own, inherited...), ids, "it cleans the rows of both")
 }
+
+func TestAReceiptDoesNotAnswerAnotherRequestWithItsOperationID(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	h := attached(t, db)
+	send := func(order string) (string, error) {
+		req := request("k")
+		req.OperationID, req.Fingerprint = "order-7", onceward.FingerprintBytes([]byte(order))
+		v, _, err := oncesql.Do(t.Context(), h.Store(), db.DB, req, effect(order))
+		return v, err
+	}
+	forget := func() {
+		_, err := h.Store().Purge(t.Context(), onceward.Filter{Scope: "shop"})
+		require.NoError(t, err)
+	}
+	_, err := send("tea")
+	require.NoError(t, err)
+	forget()
+
+	_, err = send("coffee")
+	require.ErrorIs(t, err, onceward.ErrMismatch)
+	assert.Equal(t, onceward.DeadLetter, onceward.Triage(err))
+	got, err := send("tea")
+	require.NoError(t, err)
+	assert.Equal(t, "tea", got)
+	forget()
+
+	h.CrashBeforeWork()
+	_, _ = send("coffee")
+	_, err = send("coffee")
+	require.ErrorIs(t, err, onceward.ErrMismatch, "nor does the reconciler take the receipt for this request's")
+	assert.Equal(t, 1, db.count(t, effects))
+}
