@@ -336,6 +336,8 @@ func (r records) StandIn(kept driver.Row, longestTTL time.Duration, now driver.T
 	case rec.absent():
 		// A command that repairs a closed file does not know the service's retention.
 		rec = lostRecord(kept.ID, max(r.store.opts.TTL, longestTTL), now)
+	case rec.state == StateRunning && rec.reconciler != "":
+		rec = rec.withoutStaleReconcilers(now) // it has no point of no return
 	case rec.state == StateRunning:
 		rec, err = rec.withoutStaleReconcilers(now).passNoReturn(rec.fence) // it may still have an owner, and becomes unknown if not
 	default:

@@ -297,7 +297,7 @@ func (s *Store) HasReconciler(kind string) bool {
 // no other reconciler is asked about those. The name has no space. A later call replaces an earlier one.
 //
 // What it looks up must be kept until the record is settled, and for the record's TTL at least. A
-// restore may bring back a record that is older, which it is then not asked about.
+// restore or a repeated [Copy] may bring a record that is older, which then waits for an operator.
 func (s *Store) AddReconciler(name string, r Reconciler) error {
 	if name == "" || strings.Contains(name, " ") || r == nil {
 		return invalid("a reconciler needs a function, and a name that has no space")

@@ -939,7 +939,7 @@ func (r record) enter(state State, now driver.Time) record {
 		r.fence, r.ownerLock, r.unknownTTL, r.beforeNoReturn = 0, "", 0, false
 		r = r.unarchived()
 		r.shape, r.timeLimit, r.label, r.input, r.progressed = "", 0, "", nil, false
-		r = r.withoutReconcilers() // which also gives it steps of its own
+		r = r.replaceReconcilers("") // which also gives it steps of its own
 		for i := range r.steps {
 			r.steps[i].value = nil
 		}
@@ -947,20 +947,28 @@ func (r record) enter(state State, now driver.Time) record {
 	return r
 }
 
-// withoutReconcilers returns the record without the reconcilers that its attempt and its steps have named.
-func (r record) withoutReconcilers() record {
-	r.reconciler, r.steps = "", slices.Clone(r.steps)
+// replaceReconcilers changes each reconciler that the record's attempt or one of its steps has named.
+func (r record) replaceReconcilers(with string) record {
+	if r.reconciler != "" {
+		r.reconciler = with
+	}
+	r.steps = slices.Clone(r.steps)
 	for i := range r.steps {
-		r.steps[i].reconciler = ""
+		if r.steps[i].reconciler != "" {
+			r.steps[i].reconciler = with
+		}
 	}
 	return r
 }
+
+// staleReconciler has an empty name, which no reconciler can have. So none is asked, not even the kind's.
+const staleReconciler = " (none, since its evidence may be gone)"
 
 // withoutStaleReconcilers is for a record that the store has not always had in this state. The reconcilers
 // that it names keep their evidence for its TTL, and after that only while they see it unsettled.
 func (r record) withoutStaleReconcilers(now driver.Time) record {
 	if now >= r.created.Add(r.ttl) {
-		return r.withoutReconcilers()
+		return r.replaceReconcilers(staleReconciler)
 	}
 	return r
 }

@@ -158,7 +158,8 @@ func TestARestoredRecordWhoseReceiptMayBeGoneIsHeld(t *testing.T) {
 
 	_, err = onceward.Restore(t.Context(), backup, path, onceward.RestoreOptions{})
 	require.NoError(t, err)
-	db.requireHeld(t, storeAt(t, path, onceward.Options{}))
+	// The kind's reconciler knows nothing of receipts.
+	db.requireHeld(t, storeAt(t, path, onceward.Options{Reconcilers: map[string]onceward.Reconciler{"": onceward.Rerun}}))
 }
 
 func TestACopyOfTheStoreReadsItsReceipts(t *testing.T) {
