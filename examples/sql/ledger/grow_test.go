@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"sync"
@@ -100,10 +101,12 @@ func TestTheLedgerGrowsFromFilesToThreeReplicasUnderKills(t *testing.T) {
 // move is what an operator does: 'onceward copy' for the store, and a tool such as pgloader for
 // the database, whose tables include those of oncesql.
 func move(t *testing.T, dir, database string) {
-	fileStore, sqlite, err := openFiles(dir)
+	fileStore, err := onceward.Open(filepath.Join(dir, "onceward.db"), onceward.Options{ReadOnly: true})
+	require.NoError(t, err)
+	defer fileStore.Close()
+	sqlite, err := sql.Open("sqlite3", filepath.Join(dir, "ledger.sqlite"))
 	require.NoError(t, err)
 	defer sqlite.Close()
-	defer fileStore.Close()
 	sharedStore, postgreSQL, err := openPostgres(t.Context(), database)
 	require.NoError(t, err)
 	defer postgreSQL.Close()
