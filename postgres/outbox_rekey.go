@@ -4,6 +4,7 @@ package postgres
 // invariants that keep it from being left under a retired key:
 //
 //   - A sender that has kept its lease inserts before its replica reports the new key as active.
+//     The server says whether it has, since a machine that was suspended does not know.
 //   - Any other reads the keyring after it has inserted, and fails if its key is out of use.
 //   - So when a rekey comes to the messages, each that has an earlier key is committed, or its
 //     transaction has a lock on the table. The rekey waits for those.
@@ -25,8 +26,15 @@ const senderPatience = 30 * time.Second
 
 // checkKeyStillInUse follows the insert of a body that was encrypted under a lease, or under none.
 func (b *backend) checkKeyStillInUse(ctx context.Context, lease int64, body []byte) error {
-	if now, err := b.Lease(); err == nil && now.ID == lease {
-		return nil
+	if now, err := b.Lease(); err == nil {
+		var isLive bool
+		st := statement{sql: `SELECT EXISTS (SELECT FROM onceward.leases WHERE id = $1 AND ` + live + `)`, args: []any{now.ID}, rows: into(&isLive)}
+		if err := b.repeat(ctx, b.leasePool, st); err != nil || isLive && now.ID == lease {
+			return err
+		}
+		if !isLive {
+			b.abandonLease(now.ID, errLapsed) // so Hold reads the keyring
+		}
 	}
 	cipher, release, err := b.keys.Hold(ctx)
 	if err != nil {

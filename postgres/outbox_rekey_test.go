@@ -11,7 +11,6 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/driver"
@@ -104,9 +103,9 @@ type pausedTx struct {
 	pause func()
 }
 
-func (p pausedTx) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
+func (p pausedTx) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
 	p.pause()
-	return p.Tx.Exec(ctx, sql, args...)
+	return p.Tx.QueryRow(ctx, sql, args...)
 }
 
 func TestASenderThatIsPausedPastARekeyCannotCommit(t *testing.T) {
@@ -114,10 +113,14 @@ func TestASenderThatIsPausedPastARekeyCannotCommit(t *testing.T) {
 	first, second := oncekey.Generate(), oncekey.Generate()
 	for name, test := range map[string]struct {
 		keys oncekey.Source
-		want error
+		// suspended means that its clock has stood still too, so it takes its lease for live.
+		suspended bool
+		want      error
 	}{
-		"without keys":   {nil, onceward.ErrKeyNeeded},
-		"with both keys": {oncekey.Static(second, first), onceward.ErrUnavailable},
+		"without keys":             {nil, false, onceward.ErrKeyNeeded},
+		"with both keys":           {oncekey.Static(second, first), false, onceward.ErrUnavailable},
+		"suspended without keys":   {nil, true, onceward.ErrKeyNeeded},
+		"suspended with both keys": {oncekey.Static(second, first), true, onceward.ErrUnavailable},
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := newDatabase(t)
@@ -125,7 +128,9 @@ func TestASenderThatIsPausedPastARekeyCannotCommit(t *testing.T) {
 			tx := d.sending(paused, pgx.ReadCommitted)
 			_, err := Send(d.ctx, paused.Store, pausedTx{tx, sync.OnceFunc(func() {
 				d.lapse(paused)
-				paused.backend.abandonLease(paused.backend.leases.current.Load().id, errUnrenewed)
+				if !test.suspended {
+					paused.backend.abandonLease(paused.backend.leases.current.Load().id, errUnrenewed)
+				}
 				_, err := d.replica(withKeys(oncekey.Static(first, second))).Rekey(d.ctx, nil)
 				d.NoError(err)
 			})}, note("a secret"))
@@ -133,6 +138,22 @@ func TestASenderThatIsPausedPastARekeyCannotCommit(t *testing.T) {
 			d.Error(tx.Commit(d.ctx))
 		})
 	}
+}
+
+func TestASenderWhoseSnapshotIsOlderThanItsLeaseKeepsTheLease(t *testing.T) {
+	t.Parallel()
+	d := newDatabase(t)
+	d.replica(Options{})
+	tx, err := d.admin.BeginTx(d.ctx, pgx.TxOptions{IsoLevel: pgx.RepeatableRead})
+	d.NoError(err)
+	defer func() { _ = tx.Rollback(d.ctx) }()
+	_, err = tx.Exec(d.ctx, `SELECT 1`)
+	d.NoError(err)
+	later := d.replica(Options{})
+	d.sendIn(later, tx, "a note")
+	d.NoError(tx.Commit(d.ctx))
+	_, err = later.backend.Lease()
+	d.NoError(err)
 }
 
 func TestAForgedMessageIsNotDeliveredAndAForgedErrorHoldsUpNone(t *testing.T) {

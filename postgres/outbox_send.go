@@ -2,6 +2,7 @@ package postgres
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -47,11 +48,13 @@ const (
 	maxTraceBytes = 255
 )
 
-// sendSQL reads no message, so it adds no conflict between serializable transactions.
+// sendSQL reads no message, so it adds no conflict between serializable transactions. It returns
+// true if the lease $10 is live after the insert. An old snapshot may fail to show that.
 const sendSQL = `
 	INSERT INTO onceward.messages (created, due, attempts, checksum, parked, id, topic, key, trace, error, body)
 	SELECT $1::bigint, $2::bigint, 0, $3::integer, false, $4::text, $5::bytea, $6::bytea, $7::bytea, '', $8::bytea
-	FROM onceward.store WHERE id::text = $9::text`
+	FROM onceward.store WHERE id::text = $9::text
+	RETURNING EXISTS (SELECT FROM onceward.leases l WHERE l.id = $10::bigint AND ` + live + ` AND renewed + length > clock_timestamp())`
 
 func (b *backend) sendMessage(ctx context.Context, tx pgx.Tx, m outbox.Message) (string, error) {
 	if b.opts.Store.ReadOnly {
@@ -71,15 +74,18 @@ func (b *backend) sendMessage(ctx context.Context, tx pgx.Tx, m outbox.Message) 
 	}
 	defer release()
 	r := b.storedMessage(cipher, &sent)
-	tag, err := b.execIn(ctx, tx, sendSQL, r.created, r.due, r.checksum, r.id, r.topic, r.key, r.trace, r.body, b.id)
-	if abortCode(err) == undefinedTable || err == nil && tag.RowsAffected() == 0 {
+	var leased bool
+	err = b.queryRowIn(ctx, tx, sendSQL, r.created, r.due, r.checksum, r.id, r.topic, r.key, r.trace, r.body, b.id, lease.ID).Scan(&leased)
+	if abortCode(err) == undefinedTable || errors.Is(err, pgx.ErrNoRows) {
 		return "", fmt.Errorf("%w: the transaction is on another database than the store; use package oncesql", onceward.ErrInvalid)
 	}
 	if err != nil {
 		return "", withRemedy(err)
 	}
-	if err := b.checkKeyStillInUse(ctx, lease.ID, r.body); err != nil {
-		return "", err
+	if !leased {
+		if err := b.checkKeyStillInUse(ctx, lease.ID, r.body); err != nil {
+			return "", err
+		}
 	}
 	b.outbox.expectWork()
 	return sent.ID, nil
