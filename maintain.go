@@ -471,6 +471,7 @@ func (m rowMaintainer) eachDamagedEntry(ctx context.Context, fn func(driver.Audi
 // eachDamaged reads every row, and returns the damaged ones for which fn succeeds.
 func (m rowMaintainer) eachDamaged(ctx context.Context, progress driver.Progress, fn func(*driver.Row) error) (found []driver.Damage, err error) {
 	var read int64
+	cipher := m.store.keys.Cipher() // from before the reads, so that it accepts all that is found
 	for _, set := range []driver.Set{driver.AllRunning, driver.RestByKey} {
 		for row, err := range driver.Rows(ctx, m.store.driver, driver.Query{Set: set, Limit: driver.PageRows}) {
 			if err != nil {
@@ -480,7 +481,7 @@ func (m rowMaintainer) eachDamaged(ctx context.Context, progress driver.Progress
 			if progress != nil {
 				progress(read, 0)
 			}
-			if (records{keys: m.store.keys}).Valid(&row) {
+			if !errors.Is(new(record).decode(&row, cipher), ErrDamaged) {
 				continue
 			}
 			if err := fn(&row); err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -53,18 +54,25 @@ func (d *database) completeOn(r replica, key string) {
 
 // rekeyBeside runs a rekey on one replica while another does its background work.
 func (d *database) rekeyBeside(r, other replica) (done onceward.Rekeyed, err error) {
-	var over atomic.Bool
-	wait := background(func() error {
-		defer over.Store(true)
+	err = tickBeside(other, func() (err error) {
 		done, err = r.Rekey(d.ctx, nil)
 		return err
 	})
+	return done, err
+}
+
+// tickBeside has a replica do its background work for as long as job runs.
+func tickBeside(r replica, job func() error) error {
+	var over atomic.Bool
+	wait := background(func() error {
+		defer over.Store(true)
+		return job()
+	})
 	for !over.Load() {
-		other.tick()
+		r.tick()
 		time.Sleep(poll)
 	}
-	err = wait()
-	return done, err
+	return wait()
 }
 
 func TestEncryptionStartsOnceEveryReplicaHasTheKey(t *testing.T) {
@@ -167,6 +175,60 @@ func TestNoKeyIsRetiredWhileAReplicaMayWriteWithIt(t *testing.T) {
 	b.tick()
 	d.Equal([]string{second.ID()}, d.encryption(a).Needed)
 	d.is(d.replica(withKeys(oncekey.Static(second))), "with the first key", onceward.StateCompleted)
+}
+
+func TestAReplicaThatWasSuspendedDuringARekeyWritesWithTheNewKey(t *testing.T) {
+	t.Parallel()
+	d, first, second := newDatabase(t), oncekey.Generate(), oncekey.Generate()
+	suspended := d.replica(withKeys(oncekey.Static(second, first)))
+	claim := d.reserve(suspended, request("late"))
+	d.lapse(suspended)
+	other := d.replica(withKeys(oncekey.Static(first, second)))
+	done, err := other.Rekey(d.ctx, nil)
+	d.NoError(err)
+	d.Equal([]string{first.ID()}, done.Retired)
+	d.NoError(claim.Complete(d.ctx, response))
+	d.is(d.replica(withKeys(oncekey.Static(second))), "late", onceward.StateCompleted)
+}
+
+func TestEveryReplicaHasTheSourcesDigestKeysAfterACopy(t *testing.T) {
+	t.Parallel()
+	d, opts := newDatabase(t), withKeys(oncekey.Static(oncekey.Generate()))
+	file, err := onceward.Open(filepath.Join(t.TempDir(), "once.db"), opts.Store)
+	d.NoError(err)
+	defer file.Close()
+	a, b := d.replica(opts), d.replica(opts)
+	ctx, cancel := context.WithTimeout(d.ctx, 300*time.Millisecond)
+	defer cancel()
+	ignore := func(onceward.Copied) error { return nil }
+	_, err = onceward.Copy(ctx, file, a.Store, ignore)
+	d.Error(err, "a replica would not find the records that have derived keys")
+	d.NoError(tickBeside(b, func() error {
+		_, err := onceward.Copy(d.ctx, file, a.Store, ignore)
+		return err
+	}))
+	keys, err := b.DigestKeys(d.ctx)
+	d.NoError(err)
+	d.Len(keys, 3)
+}
+
+func TestACheckThatARekeyOvertakesFindsNoDamage(t *testing.T) {
+	t.Parallel()
+	d, opts := newDatabase(t), withKeys(oncekey.Static(oncekey.Generate()))
+	plain := d.replica(Options{})
+	d.completeOn(plain, "a")
+	d.completeOn(plain, "b")
+	d.NoError(plain.Shutdown(d.ctx))
+	checking, rekeying := d.replica(opts), d.replica(opts)
+	overtake := sync.OnceFunc(func() {
+		_, err := rekeying.Rekey(d.ctx, nil)
+		d.NoError(err)
+		d.False(d.encryption(checking).Plaintext)
+	})
+	for damage, err := range checking.Check(d.ctx, func(_, _ int64) { overtake() }) {
+		d.NoError(err)
+		d.Zero(damage)
+	}
 }
 
 func TestAReplicaThatJoinsWithoutTheWantedKeySpoilsItsActivation(t *testing.T) {

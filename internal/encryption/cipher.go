@@ -55,7 +55,8 @@ func (v *view) Decrypt(at driver.Place, stored []byte) ([]byte, error) {
 	case v.active != nil && id == v.active.id:
 		return v.active.decrypt(&at, stored)
 	}
-	if key := v.keys.held(id); key != nil {
+	// A key that is held and not listed may have become active unnoticed. The write that follows must know.
+	if key := v.keys.held(id); key != nil && v.keys.current.Load().ring.Status.lists(id) {
 		return key.values.decrypt(&at, stored)
 	}
 	latest, err := v.keys.learn(id)
@@ -63,7 +64,8 @@ func (v *view) Decrypt(at driver.Place, stored []byte) ([]byte, error) {
 		return key.values.decrypt(&at, stored)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%w; it could not be looked for: %w", v.keys.lacking(id), err)
+		// A damaged keyring must not make the value count as damaged.
+		return nil, fmt.Errorf("%w; it could not be looked for: %s", v.keys.lacking(id), err.Error())
 	}
 	// A message's own bytes may start with the marker, but not with the ID of one of the store's keys too.
 	if at.Kind >= driver.PlaceMessageBody && v.AcceptsPlaintext() && !latest.ring.Status.lists(id) {

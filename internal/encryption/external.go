@@ -125,7 +125,7 @@ func (k *Keys) Inherit(ctx context.Context, from *Keys) error {
 	case own.active == nil:
 		return k.lacking(own.ring.Status.Active)
 	}
-	return k.update(ctx, func(v *view) error {
+	err = k.update(ctx, func(v *view) error {
 		merged := v.secrets.with(source)
 		if len(merged.Digest) > maxDigestSecrets {
 			return fmt.Errorf("%w: the destination would hold the records of over %d encrypted stores; copy into another", driver.ErrInvalid, maxDigestSecrets)
@@ -136,6 +136,12 @@ func (k *Keys) Inherit(ctx context.Context, from *Keys) error {
 		})
 		return err
 	})
+	if err != nil || !source.Encrypts() {
+		return err
+	}
+	// A replica without the secrets would not find the records, and would run their work again.
+	generation := k.current.Load().ring.Generation
+	return await(ctx, rekeyPatience, func() error { return k.checkAllFollow(ctx, generation) })
 }
 
 // with returns the secrets together with another store's.

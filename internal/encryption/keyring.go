@@ -115,7 +115,7 @@ func (s *status) needed() []keyID {
 
 // lists reports whether the store uses a key or has used it.
 func (s *status) lists(id keyID) bool {
-	return slices.Contains(s.needed(), id) || slices.Contains(s.Retired, id)
+	return s.encrypts() && id == s.Active || slices.Contains(s.Older, id) || slices.Contains(s.Retired, id)
 }
 
 // keepExternal remembers a secret for values outside the store, and forgets the earliest past the limit.

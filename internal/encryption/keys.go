@@ -226,7 +226,7 @@ func (k *Keys) latest(ctx context.Context) (*view, error) {
 	return k.refresh(ctx)
 }
 
-// learn looks for a key that some value names and that is not held.
+// learn looks for a key that some value names, and that is not held or not listed.
 func (k *Keys) learn(id keyID) (*view, error) {
 	v, ctx := k.current.Load(), context.Background()
 	if k.replicas == nil {

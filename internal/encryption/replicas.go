@@ -43,7 +43,7 @@ type replicas struct {
 type report struct {
 	Held   []keyID `json:"held"`
 	Active keyID   `json:"active,omitzero"`
-	// Generation is that of the last keyring for which it has looked for the wanted key.
+	// Generation is that of the keyring that it uses. It has looked for the key that this one wants.
 	Generation uint64 `json:"generation"`
 }
 
@@ -175,6 +175,15 @@ func (k *Keys) checkAllHold(ctx context.Context, ring *keyring) error {
 		return err
 	}
 	return waitError{err}
+}
+
+// checkAllFollow returns a waitError unless every replica has the keyring of a generation, or a later one.
+func (k *Keys) checkAllFollow(ctx context.Context, generation uint64) error {
+	reports, err := k.reports(ctx)
+	if slices.ContainsFunc(reports, func(r report) bool { return r.Generation < generation }) {
+		return waitError{errors.New("a replica of the destination has not taken up the source's secrets; look at its log or stop it, and try again")}
+	}
+	return err
 }
 
 // checkAllUse returns a waitError unless every write, here and on each replica, uses a key.
