@@ -314,6 +314,20 @@ func TestBackupAndCheckNeedNoKeyAndARestoreDoes(t *testing.T) {
 	v.showsNoSecret()
 }
 
+func TestRestoringAPlainBackupExposesNoLaterAuditEntry(t *testing.T) {
+	v, key := newVault(t), oncekey.Generate()
+	backup := v.path + ".backup"
+	v.NoError(v.Backup(v.ctx, backup, nil))
+	v.reopen(key)
+	v.fill()
+	_, err := v.Purge(v.ctx, onceward.Filter{Error: secretText})
+	v.NoError(err)
+	v.shut()
+	_, err = onceward.Restore(v.ctx, backup, v.path, onceward.RestoreOptions{Keys: oncekey.Static(key), Logger: slog.New(slog.DiscardHandler)})
+	v.NoError(err)
+	v.False(bytes.Contains(v.disk(), []byte(secretText)), "a file shows plaintext")
+}
+
 func TestKeysEncryptAnExistingStoreInTheBackground(t *testing.T) {
 	v, key := newVault(t), oncekey.Generate()
 	v.fill()

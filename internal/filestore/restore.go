@@ -152,7 +152,9 @@ func (r *Restore) laterEntries(ctx context.Context, backup *layout.View) (entrie
 			if _, found, _ := backup.Get(layout.SpaceAudit, e.ID[:]); found {
 				return
 			}
-			if e = e.Decrypt(r.Config.Keys.Cipher()); e.Damage != nil {
+			cipher := r.Config.Keys.Cipher()
+			exposed := e.Ciphertext != "" && !cipher.Encrypts() // the backup is from before the encryption
+			if e = e.Decrypt(cipher); e.Damage != nil || exposed {
 				readable = false // it stays in the file that is kept
 				return
 			}
