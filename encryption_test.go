@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
 	"path/filepath"
 	"sync"
@@ -248,7 +249,7 @@ func TestOpenRefusesAMissingKeyAndChangesNothing(t *testing.T) {
 	v.NoError(os.CopyFS(crashed, os.DirFS(filepath.Dir(v.path))))
 	v.shut()
 	v.path = filepath.Join(crashed, filepath.Base(v.path))
-	before := v.disk()
+	before := filesBeside(t, v.path)
 
 	for _, v.opts = range []onceward.Options{{}, {ReadOnly: true}, {Salvage: true}} {
 		for _, keys := range [][]oncekey.Key{nil, {oncekey.Generate()}} {
@@ -256,7 +257,7 @@ func TestOpenRefusesAMissingKeyAndChangesNothing(t *testing.T) {
 			v.ErrorIs(err, onceward.ErrKeyNeeded)
 			v.NotErrorIs(err, onceward.ErrDamaged)
 			v.ErrorContains(err, key.ID())
-			v.True(bytes.Equal(before, v.disk()), "the refused file was changed")
+			v.True(maps.EqualFunc(before, filesBeside(t, v.path), bytes.Equal), "the refused file was changed")
 		}
 	}
 	v.opts = onceward.Options{AllowMissingKeys: true}
@@ -629,6 +630,7 @@ func TestAnEditedKeyringIsRefused(t *testing.T) {
 }
 
 func TestALostKeyringStopsOpenAndRepair(t *testing.T) {
+	needsReplace(t)
 	key := oncekey.Generate()
 	v := newVault(t, key)
 	v.NoError(v.file.EditFile(v.ctx, func(table *layout.Table) error {

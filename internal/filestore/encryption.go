@@ -176,11 +176,13 @@ func (tx *Tx) reencryptMessage(key, payload []byte) (bool, error) {
 }
 
 // EraseTraces implements driver.Encrypter. A compaction leaves neither free pages nor the log behind.
+// Windows does not let it replace the file, so there it only removes the log, and the free pages are wiped.
 func (s *Store) EraseTraces(ctx context.Context) (remains string, err error) {
-	err = s.Compact(ctx, nil)
-	if runtime.GOOS == "windows" && errors.Is(err, errors.ErrUnsupported) {
-		return "earlier versions of the values stay in the file's free pages, because an open file cannot be replaced on Windows; " +
-			"to erase them, stop the service, take a backup and restore it", nil
+	if err = s.Compact(ctx, nil); runtime.GOOS != "windows" || !errors.Is(err, errors.ErrUnsupported) {
+		return "", err
 	}
-	return "", err
+	// A commit that grows the mapping waits for every reader.
+	s.readers.Pause()
+	defer s.readers.Resume()
+	return "", s.db.Wipe(ctx)
 }

@@ -52,6 +52,22 @@ func put(f *File, prefix string, n int) error {
 	}, func() {})
 }
 
+// deleteAll deletes every thing in one commit.
+func deleteAll(f *File) error {
+	return f.Update(context.Background(), func(tx *bbolt.Tx) error {
+		if err := tx.DeleteBucket(things); err != nil {
+			return err
+		}
+		return testOptions.Init(tx)
+	}, func() {})
+}
+
+// growMapping lets small commits go on beside a reader where the first mapping is small, as on Windows.
+func growMapping(t *testing.T, f *File) {
+	require.NoError(t, put(f, "filler", 300))
+	require.NoError(t, deleteAll(f))
+}
+
 func count(f *File) (n int, err error) {
 	err = f.View(func(tx *bbolt.Tx) error {
 		return tx.Bucket(things).ForEach(func(_, _ []byte) error {

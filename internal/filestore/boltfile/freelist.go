@@ -6,6 +6,7 @@ package boltfile
 import (
 	"errors"
 	"reflect"
+	"slices"
 	"sync"
 
 	"go.etcd.io/bbolt"
@@ -17,6 +18,8 @@ var errUnknownBolt = errors.New("this release of go.etcd.io/bbolt keeps its free
 type freeList struct {
 	// ids is the sorted slice of the pages that can be allocated now.
 	ids reflect.Value
+	// pending maps a commit to the pages that it freed, while a reader may need them.
+	pending reflect.Value
 	// allocs maps a page to the commit that allocated it.
 	allocs                          reflect.Value
 	reload, addReader, removeReader reflect.Value
@@ -41,6 +44,7 @@ func freeListOf(db *bbolt.DB) (l *freeList, err error) {
 	list := exposed(fields, "freelist").Elem()
 	l = &freeList{
 		ids:          exposed(list.Elem(), "ids"),
+		pending:      exposed(list.Elem(), "pending"),
 		allocs:       exposed(list.Elem(), "allocs").Addr(),
 		reload:       list.MethodByName("NoSyncReload"),
 		addReader:    list.MethodByName("AddReadonlyTXID"),
@@ -48,7 +52,7 @@ func freeListOf(db *bbolt.DB) (l *freeList, err error) {
 		metaLock:     exposed(fields, "metalock").Addr().Interface().(*sync.Mutex),
 	}
 	page, commit := l.allocs.Type().Elem().Key(), l.allocs.Type().Elem().Elem()
-	known := page.Kind() == reflect.Uint64 && commit.Kind() == reflect.Uint64 && l.ids.Type().Elem() == page &&
+	known := page.Kind() == reflect.Uint64 && commit.Kind() == reflect.Uint64 && l.ids.Type().Elem() == page && l.pending.Type().Key() == commit &&
 		l.reload.Type().In(0).Elem() == page && l.addReader.Type().In(0) == commit && l.removeReader.Type().In(0) == commit
 	if !known {
 		return nil, errUnknownBolt
@@ -94,6 +98,11 @@ func (l *freeList) has(bytes, inRuns, runPages int64) bool {
 		}
 	}
 	return inRuns <= 0
+}
+
+// holdsBack reports whether pages that were freed up to a commit cannot be allocated yet.
+func (l *freeList) holdsBack(commit uint64) bool {
+	return slices.ContainsFunc(l.pending.MapKeys(), func(freedBy reflect.Value) bool { return freedBy.Uint() <= commit })
 }
 
 // pin keeps the pages of a commit from being reused, as a read transaction does, but holds up

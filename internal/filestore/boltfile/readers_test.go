@@ -102,6 +102,7 @@ func TestLookUpsDoNotGoBackDuringAFlush(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		f := mustOpen(t, tempPath(t))
+		growMapping(t, f)
 		p := readersOf(f)
 		require.NoError(t, p.Peek(func(*bbolt.Tx) error {
 			require.NoError(t, put(f, "a", 3))

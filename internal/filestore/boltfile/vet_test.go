@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -116,6 +117,9 @@ func TestAPanicInBoltsOpenDoesNotKeepTheLock(t *testing.T) {
 	t.Parallel()
 	l := newLayout(t, 10)
 	path := l.harmed(t, func(b []byte) { b[l.free+8] ^= 0x10 })
+	if runtime.GOOS == "windows" {
+		t.Skip("bbolt's mapping outlives its panic, so the file could not be removed afterwards")
+	}
 	for range 2 {
 		_, err := lock(path, false, 0)
 		require.ErrorIs(t, err, driver.ErrDamaged)

@@ -79,7 +79,7 @@ func damagedPage(id uint64, what string) error {
 func (c *cursor) descend() error {
 	top := c.pop()
 	id := top.page
-	if id < firstPage || id >= c.End || c.seen.has(id) {
+	if id < firstPage || id >= c.End || c.seen.Has(id) {
 		return damagedPage(id, "is pointed at twice, or is outside the file")
 	}
 	c.seen.Add(id)

@@ -11,7 +11,8 @@ type Set []uint64
 // NewSet returns an empty set for the pages before end.
 func NewSet(end uint64) Set { return make(Set, end/64+1) }
 
-func (s Set) has(id uint64) bool { return s[id/64]&(1<<(id%64)) != 0 }
+// Has reports whether a page is in the set. None past its bound is.
+func (s Set) Has(id uint64) bool { return id/64 < uint64(len(s)) && s[id/64]&(1<<(id%64)) != 0 }
 
 // Add puts a page in the set.
 func (s Set) Add(id uint64) { s[id/64] |= 1 << (id % 64) }

@@ -148,7 +148,7 @@ func (w *walker) node(t *tree, id uint64, depth int, low, high []byte) {
 	case !w.within(id):
 		w.broken(t, id, "is pointed at, but is outside the file")
 		return
-	case w.claimed.has(id):
+	case w.claimed.Has(id):
 		w.broken(t, id, "is pointed at twice, or is also listed as free")
 		if first, ok := w.roots[id]; ok {
 			w.broken(&tree{path: first}, id, "may belong to another bucket")
@@ -243,7 +243,7 @@ func (w *walker) inspect(t *tree, id uint64, p page, depth int, low []byte) bool
 		w.broken(t, id, "is at the wrong level of its tree")
 	}
 	for more := id + 1; more < id+pages; more++ {
-		if w.claimed.has(more) {
+		if w.claimed.Has(more) {
 			w.broken(t, id, "runs into a page that is in use or free")
 			break
 		}
@@ -376,7 +376,7 @@ func (w *walker) unclaimed() {
 	var buf []byte
 	lost := 0
 	for id := uint64(firstPage); id < w.End && w.err == nil; id++ {
-		if w.known.has(id) {
+		if w.known.Has(id) {
 			continue
 		}
 		lost++
