@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -86,7 +85,7 @@ func TestUploadsThatCannotBeKeptAreRefusedBeforeTheyAreSent(t *testing.T) {
 func TestTheLogLeavesOutTheSecretsOfAURL(t *testing.T) {
 	t.Parallel()
 	// An error that names a file is logged, so the folder stands in for a client's error.
-	s := serve(t, setup{Options: oncehttp.Options{TempDir: filepath.Join(t.TempDir(), "charge?api_key=secret")}, keepAlive: true})
+	s := serve(t, setup{Options: oncehttp.Options{TempDir: t.TempDir() + "/charge?api_key=secret"}, keepAlive: true})
 	assertRefused(t, s.send(post("/", strings.Repeat("a", 17<<20), keyK)), 503, "server_busy")
 	assert.Contains(t, s.logs.String(), "charge?REDACTED")
 	assert.NotContains(t, s.logs.String(), "secret")
