@@ -52,6 +52,12 @@ func put(f *File, prefix string, n int) error {
 	}, func() {})
 }
 
+func needsReplace(t *testing.T) {
+	if err := canReplace(); err != nil {
+		t.Skip(err)
+	}
+}
+
 // deleteAll deletes every thing in one commit.
 func deleteAll(f *File) error {
 	return f.Update(context.Background(), func(tx *bbolt.Tx) error {

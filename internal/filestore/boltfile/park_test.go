@@ -116,6 +116,7 @@ func TestOpenRefusesAWrongListOfParkedPages(t *testing.T) {
 			_, err := Open(path, testOptions)
 			require.ErrorIs(t, err, driver.ErrDamaged, "a page that is in use would be overwritten")
 
+			needsReplace(t)
 			opts := testOptions
 			opts.Salvage = true
 			f, err = Open(path, opts)

@@ -35,6 +35,7 @@ func TestAReaderIsLentAgainUntilACommitOrItsTimeIsUp(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		f := mustOpen(t, tempPath(t))
+		growMapping(t, f)
 		p := readersOf(f)
 		first, _ := lent(t, p)
 		second, _ := lent(t, p)
@@ -151,9 +152,7 @@ func TestIdleReadersHoldUpNoRemapAndNoClose(t *testing.T) {
 
 func TestAReaderOfAReplacedFileIsNotLent(t *testing.T) {
 	t.Parallel()
-	if runtime.GOOS == "windows" {
-		t.Skip("an open file cannot be replaced")
-	}
+	needsReplace(t)
 	f := mustOpen(t, tempPath(t))
 	require.NoError(t, put(f, "a", 3))
 	p := readersOf(f)
