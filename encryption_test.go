@@ -630,13 +630,13 @@ func TestAnEditedKeyringIsRefused(t *testing.T) {
 }
 
 func TestALostKeyringStopsOpenAndRepair(t *testing.T) {
-	needsReplace(t)
 	key := oncekey.Generate()
 	v := newVault(t, key)
 	v.NoError(v.file.EditFile(v.ctx, func(table *layout.Table) error {
 		return table.Tx.Bucket(layout.HeaderBucket).Delete(layout.KeyringKey)
 	}))
 	v.ErrorIs(v.tryOpen(), onceward.ErrDamaged)
+	needsReplace(t)
 	v.opts.Salvage = true
 	v.reopen(key)
 	_, err := v.Repair(v.ctx, nil)

@@ -178,7 +178,8 @@ type Rekeyed struct {
 
 // Rekey asks Options.Keys again, makes its newest key the one that encrypts, and encrypts anew all
 // that has another key or none. It then retires the other keys, and erases the earlier versions as
-// [Store.Compact] does, for which it needs the same room. A key that the store has used before is not taken up again.
+// [Store.Compact] does, for which it needs the same room. On Windows it overwrites them in place.
+// A key that the store has used before is not taken up again.
 //
 // The store goes on working meanwhile. Claims and retentions are kept, and revisions change. Rekey is safe to
 // interrupt at any point, and a store with keys goes on with it in the background. The result is filled in

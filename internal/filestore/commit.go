@@ -406,9 +406,9 @@ func (w *writeTx) writeBatch(b *batch) error {
 	return nil
 }
 
-// write runs fn in a transaction, and commits it with the head unless fn fails. Every commit
-// of the file goes through here. One that changes rows needs the committer's lock, unless
-// it is a checkpoint's.
+// write runs fn in a transaction, and commits it with the head unless fn fails. Every change
+// to what the file holds goes through here. One that changes rows needs the committer's lock,
+// unless it is a checkpoint's.
 func (s *Store) write(ctx context.Context, fn func(*writeTx) error) error {
 	if err := s.journal.Failed(); err != nil {
 		return err

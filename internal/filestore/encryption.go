@@ -181,8 +181,11 @@ func (s *Store) EraseTraces(ctx context.Context) (remains string, err error) {
 	if err = s.Compact(ctx, nil); runtime.GOOS != "windows" || !errors.Is(err, errors.ErrUnsupported) {
 		return "", err
 	}
+	if err := s.journal.LeftBehind(); err != nil {
+		return "", err
+	}
 	// A commit that grows the mapping waits for every reader.
 	s.readers.Pause()
 	defer s.readers.Resume()
-	return "", s.db.Wipe(ctx)
+	return "", s.db.Wipe(ctx, s.roomOwed)
 }

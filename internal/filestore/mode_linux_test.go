@@ -102,6 +102,7 @@ func TestALogThatCannotBeRemovedIsReplayedOnce(t *testing.T) {
 
 	s = open(t, path, driver.Config{}, Options{})
 	put(t, s, numbered(0), driver.Completed, revision)
+	assert.ErrorIs(t, s.journal.LeftBehind(), os.ErrPermission)
 	require.NoError(t, s.Close())
 	row, err := open(t, path, driver.Config{}, Options{}).Get(t.Context(), numbered(0))
 	require.NoError(t, err)

@@ -219,7 +219,8 @@ func (f *File) conclude(v *volume, err error) error {
 			v.pave(tx.Size())
 		}
 		if justMade && v.pins.Load() > 0 {
-			v.free.noteAllocated(uint64((tx.Size()-grew)/PageSize), uint64(tx.Size()/PageSize), uint64(visible))
+			pageSize := v.opened.PageSize
+			v.free.noteAllocated(uint64((tx.Size()-grew)/pageSize), uint64(tx.Size()/pageSize), uint64(visible))
 		}
 		return nil
 	})

@@ -63,7 +63,7 @@ func (v *volume) anchor() error {
 	if v.anchored {
 		return nil
 	}
-	headers := make([]byte, 2*PageSize)
+	headers := make([]byte, 2*v.opened.PageSize)
 	if _, err := v.handle.ReadAt(headers, 0); err != nil {
 		return err
 	}

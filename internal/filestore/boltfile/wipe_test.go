@@ -3,19 +3,25 @@ package boltfile
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/bbolt"
 
+	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/pages"
 )
 
 var secret = bytes.Repeat([]byte("secret"), 200)
+
+func noRoomOwed() int64 { return 0 }
 
 func putSecrets(t *testing.T, f *File, n int) {
 	require.NoError(t, f.Update(t.Context(), func(tx *bbolt.Tx) (err error) {
@@ -45,14 +51,61 @@ func TestWipeErasesWhatWasDeletedAndNothingElse(t *testing.T) {
 	_, err := v.handle.WriteAt(secret, v.extent.Load()+100*PageSize-int64(len(secret)))
 	require.NoError(t, err)
 
-	require.NoError(t, f.Wipe(t.Context()))
+	require.NoError(t, f.Wipe(t.Context(), noRoomOwed))
 	require.False(t, showsSecret(t, f))
 	n, err := count(f)
 	require.NoError(t, err)
 	require.Equal(t, 100, n)
+	requireSound(t, f)
+}
+
+func TestWipeKeepsAFileWithLargerPagesWhole(t *testing.T) {
+	t.Parallel()
+	path := tempPath(t)
+	db, err := bbolt.Open(path, 0o600, &bbolt.Options{PageSize: 4 * PageSize})
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(db.Update(testOptions.Init), db.Close()))
+	f := mustOpen(t, path)
+	putSecrets(t, f, 300)
+	require.NoError(t, deleteAll(f))
+	require.NoError(t, put(f, "a", 100))
+
+	require.NoError(t, f.Wipe(t.Context(), noRoomOwed))
+	require.False(t, showsSecret(t, f))
+	n, err := count(f)
+	require.NoError(t, err)
+	require.Equal(t, 100, n)
+	requireSound(t, f)
+}
+
+func TestWipeLosesNoWriteThatIsMadeBesideIt(t *testing.T) {
+	t.Parallel()
+	f := mustOpen(t, tempPath(t))
+	putSecrets(t, f, 6000)
+	require.NoError(t, deleteAll(f))
+	var writer sync.WaitGroup
+	writer.Go(func() {
+		for i := range 20 {
+			assert.NoError(t, put(f, fmt.Sprint(i, "-"), 50))
+		}
+	})
+	assert.NoError(t, f.Wipe(t.Context(), noRoomOwed))
+	writer.Wait()
+	require.False(t, showsSecret(t, f))
+	n, err := count(f)
+	require.NoError(t, err)
+	require.Equal(t, 1000, n)
+	requireSound(t, f)
+}
+
+func TestWipeRefusesAFileWithDamagedPages(t *testing.T) {
+	t.Parallel()
+	f := mustOpen(t, tempPath(t))
+	require.NoError(t, put(f, "a", 100))
 	require.NoError(t, f.View(func(tx *bbolt.Tx) error {
-		return f.Pages(tx).Walk(pages.Visitor{Fault: func(fault pages.Fault) error { return fmt.Errorf("%+v", fault) }})
+		return writeZeros(f.current.Load().handle, int64(tx.Bucket(things).Root())*PageSize, PageSize)
 	}))
+	require.ErrorIs(t, f.Wipe(t.Context(), noRoomOwed), driver.ErrDamaged)
 }
 
 func TestWipeWaitsForAReaderOfWhatWasDeleted(t *testing.T) {
@@ -67,7 +120,9 @@ func TestWipeWaitsForAReaderOfWhatWasDeleted(t *testing.T) {
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		require.ErrorIs(t, f.Wipe(ctx), context.DeadlineExceeded)
+		before := f.current.Load().durable.Load()
+		require.ErrorIs(t, f.Wipe(ctx, noRoomOwed), context.DeadlineExceeded)
+		require.Equal(t, before+1, f.current.Load().durable.Load(), "commits beside a reader make the file grow")
 		read := 0
 		require.NoError(t, pin.Walk(pages.Visitor{Entry: func(_ pages.Path, _, value []byte) error {
 			if bytes.Equal(value, secret) {
@@ -78,7 +133,7 @@ func TestWipeWaitsForAReaderOfWhatWasDeleted(t *testing.T) {
 		require.Equal(t, 100, read)
 
 		time.AfterFunc(time.Second, pin.Release)
-		require.NoError(t, f.Wipe(t.Context()))
+		require.NoError(t, f.Wipe(t.Context(), noRoomOwed))
 		require.False(t, showsSecret(t, f))
 	})
 }

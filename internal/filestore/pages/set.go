@@ -11,7 +11,7 @@ type Set []uint64
 // NewSet returns an empty set for the pages before end.
 func NewSet(end uint64) Set { return make(Set, end/64+1) }
 
-// Has reports whether a page is in the set. None past its bound is.
+// Has reports whether a page is in the set. It is false for a page past the set's bound.
 func (s Set) Has(id uint64) bool { return id/64 < uint64(len(s)) && s[id/64]&(1<<(id%64)) != 0 }
 
 // Add puts a page in the set.

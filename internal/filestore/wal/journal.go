@@ -89,7 +89,9 @@ type Journal struct {
 	binding layout.Binding
 	// retired means that there is no log on the disk.
 	retired bool
-	log     atomic.Pointer[log]
+	// leftBehind is why Retire could not remove a log, or nil.
+	leftBehind atomic.Pointer[error]
+	log        atomic.Pointer[log]
 
 	applying ctxmutex.Mutex // held for the length of a checkpoint
 	wake     chan struct{}
@@ -241,6 +243,7 @@ func (j *Journal) Retire(ctx context.Context) error {
 		}
 		err := os.Remove(path)
 		if Forbidden(err) {
+			j.leftBehind.Store(&err)
 			continue // the file knows that it has applied this log
 		}
 		if err != nil {
@@ -252,6 +255,14 @@ func (j *Journal) Retire(ctx context.Context) error {
 		}
 	}
 	j.retired = true
+	return nil
+}
+
+// LeftBehind returns an error if a retired log is still on the disk, because removing it was forbidden.
+func (j *Journal) LeftBehind() error {
+	if cause := j.leftBehind.Load(); cause != nil {
+		return fmt.Errorf("%w; make the folder writable, and open the store again", *cause)
+	}
 	return nil
 }
 
