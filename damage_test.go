@@ -3,6 +3,7 @@ package onceward_test
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -19,9 +20,11 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/filestore/layout"
+	"github.com/onceward/onceward/internal/filestore/pages"
 )
 
 const pageSize = 4096
@@ -328,6 +331,73 @@ func TestDamageThatOpenDidNotSeeGivesErrorsAndNeverWrongAnswers(t *testing.T) {
 	}
 }
 
+// Open has seen every bucket, and damage can hide one later.
+func TestABucketThatIsHiddenWhileTheFileIsOpenIsNotTakenForEmpty(t *testing.T) {
+	t.Parallel()
+	sp := newSpecimen(t, onceward.Options{}, partlyPending)
+	for _, name := range []string{"unique", "values", "audit", "messages", "lanes", "ready", "running", "settled", "unknown", "scopes", "names"} {
+		t.Run(name, func(t *testing.T) {
+			path := sp.image.write(t, tempPath(t))
+			s := openHarmed(t, path, sp.opts)
+			require.Empty(t, findDamage(t, s)) // moves the journal into the file
+			file, err := os.OpenFile(path, os.O_RDWR, 0)
+			require.NoError(t, err)
+			defer func() { require.NoError(t, file.Close()) }()
+			newest := pages.ReadHeader(file, pageSize, 0)
+			if other := pages.ReadHeader(file, pageSize, 1); other.Commit > newest.Commit {
+				newest = other
+			}
+			root := int(newest.Root) * pageSize
+			at := bytes.LastIndex(pageAt(imageOf(t, path)[""], root), []byte(name))
+			require.Positive(t, at)
+			_, err = file.WriteAt([]byte{name[len(name)-1] ^ 1}, int64(root+at+len(name)-1))
+			require.NoError(t, err)
+
+			err = s.View(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
+				if tx.Data().Bucket([]byte("invoices")) == nil {
+					return errors.New("the application's data seems to be gone")
+				}
+				return nil
+			})
+			if err != nil {
+				require.ErrorIs(t, err, onceward.ErrDamaged)
+			}
+			var auditErr error
+			for _, err := range s.Audit(t.Context(), onceward.AuditFilter{}) {
+				auditErr = cmp.Or(auditErr, err)
+			}
+			require.Equal(t, name == "audit", errors.Is(auditErr, onceward.ErrDamaged), "%v", auditErr)
+			serve(t, s, sp.truth)
+		})
+	}
+}
+
+// A dropped write of the list of scopes leaves pointers to pages that others have taken since. One
+// scope then seems to have another's keys, and those must not pass for the records that are lost.
+func TestARepairDoesNotTakeAnotherScopesKeysForLostRecords(t *testing.T) {
+	needsReplace(t)
+	t.Parallel()
+	sp := newSpecimen(t, onceward.Options{SingleFile: true}, partlyFormat1)
+	db, err := bbolt.Open(sp.image.write(t, tempPath(t)), 0o600, &bbolt.Options{ReadOnly: true})
+	require.NoError(t, err)
+	var acme, globex, rows uint64
+	require.NoError(t, errors.Join(db.View(func(tx *bbolt.Tx) error {
+		scopes := tx.Bucket(layout.ScopesBucket)
+		acme, globex = uint64(scopes.Bucket([]byte("acme")).Root()), uint64(scopes.Bucket([]byte("globex")).Root())
+		for child := range pages.Children(bytes.NewReader(sp.image[""]), pageSize, uint64(tx.Bucket(layout.SettledBucket).Root()), 1) {
+			if bytes.Contains(pageAt(sp.image[""], int(child)*pageSize), []byte("acme")) {
+				rows = child
+			}
+		}
+		return nil
+	}), db.Close()))
+	entry := func(scope string, root uint64) []byte { return binary.NativeEndian.AppendUint64([]byte(scope), root) }
+	file := bytes.ReplaceAll(sp.image[""], entry("acme", acme), entry("acme", globex))
+	file = bytes.ReplaceAll(file, entry("globex", globex), entry("globex", rows))
+
+	require.True(t, sp.repairs(t, diskImage{"": file}.write(t, tempPath(t)), sp.truth, false))
+}
+
 func (sp *specimen) serves(t *testing.T, path string, truth inventory) {
 	s, err := onceward.Open(path, quietly(sp.opts))
 	if err != nil {
@@ -381,7 +451,7 @@ func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads
 
 	s = openHarmed(t, path, onceward.Options{})
 	require.Empty(t, findDamage(t, s))
-	requireNothingRunsAgain(t, s, truth, misleads)
+	requireNothingRunsAgain(t, s, truth)
 	got := survivors(t, s, specimenSize)
 	for name, want := range truth {
 		require.True(t, got[name] == want || got[name] == "" || misleads && earlier(got[name], want),
@@ -399,10 +469,9 @@ func survivors(t *testing.T, s *onceward.Store, size int) inventory {
 }
 
 // requireNothingRunsAgain wants a repaired store to hold every key that it had, or else to have a gap.
-func requireNothingRunsAgain(t *testing.T, s *onceward.Store, truth inventory, misleads bool) {
+func requireNothingRunsAgain(t *testing.T, s *onceward.Store, truth inventory) {
 	t.Helper()
-	// After a dropped write, records that an old page brings back can hide others from the count.
-	if _, held := s.Gap(); held || misleads {
+	if _, held := s.Gap(); held {
 		return
 	}
 	got := takeInventory(t, s, specimenSize)

@@ -190,7 +190,7 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 			require.Subset(t, found, removed)
 
 			s = openAt(t, path, onceward.Options{})
-			requireNothingRunsAgain(t, s, truth, false)
+			requireNothingRunsAgain(t, s, truth)
 			_, held := s.Gap()
 			require.Equal(t, slices.Contains(unsure, name), held)
 			got := survivors(t, s, stockSize)
@@ -215,7 +215,7 @@ func TestRepairOfAWreckWithAJournalOwnsUpToEachLoss(t *testing.T) {
 			require.Len(t, removed, lost)
 
 			repaired := openAt(t, wreck, onceward.Options{})
-			requireNothingRunsAgain(t, repaired, truth, false)
+			requireNothingRunsAgain(t, repaired, truth)
 			_, held := repaired.Gap()
 			require.Equal(t, lost > 0 && !strings.Contains(removed[0].What, "the record is missing"), held)
 			got := survivors(t, repaired, stockSize+10)

@@ -26,6 +26,8 @@ type checker struct {
 	fatal *driver.Damage
 	// runningHarmed means that a running record may be among what is lost.
 	runningHarmed bool
+	// rowsHarmed and indexHarmed mean that some of their pages are unsound, or could not be reached.
+	rowsHarmed, indexHarmed bool
 
 	seed    maphash.Seed
 	buckets map[string]bool
@@ -220,6 +222,8 @@ func (c *checker) fault(f pages.Fault) {
 		c.addFatal("in the list of buckets, %s", f.What)
 	default:
 		c.runningHarmed = c.runningHarmed || p == partRunning
+		c.rowsHarmed = c.rowsHarmed || p == partRows
+		c.indexHarmed = c.indexHarmed || p == partScopes || p == partIndex || p == partPending
 		c.addRepairable("in %.64q, %s", f.Bucket, f.What)
 	}
 }

@@ -186,16 +186,19 @@ func (c *checker) name(odd map[place]int) {
 	allLiveFound := first == 0 && len(odd) == 0
 	whole, explained := map[driver.ID]bool{}, map[string]bool{}
 	c.dropOldRetryables(odd)
+	// A pointer to a slot that another record fills is from another scope's index, and names no loss.
+	filled := map[string]bool{}
 	for at, n := range odd {
 		if n > 0 && !whole[at.id] {
 			whole[at.id], c.found = true, append(c.found, hiddenRecord(at.id))
 		}
+		filled[at.slot()] = filled[at.slot()] || n > 0
 	}
 	// A lost record with nothing in its slot may be an unsound row whose slot is damaged.
 	lost, strayed := map[driver.ID]bool{}, map[driver.ID]bool{}
-	for at, n := range odd {
+	for at := range odd {
 		seems, unsound := c.unsound[at.slot()]
-		if n > 0 || whole[at.id] || c.unlinked[at] && seems != at.id {
+		if filled[at.slot()] || whole[at.id] || c.unlinked[at] && seems != at.id {
 			continue
 		}
 		if !lost[at.id] {
@@ -260,6 +263,10 @@ func (c *checker) recount(kept [driver.Unknown + 1]int64) {
 	c.rows = kept
 	c.countRecords()
 }
+
+// countInDoubt reports whether a record may be lost though the count adds up. Its row and its pointer
+// may both be gone, and an old page may have brought back another row or name in their place.
+func (c *checker) countInDoubt() bool { return c.rowsHarmed && c.indexHarmed }
 
 // countRecords reports the records that the file counts, and that were neither met nor named.
 func (c *checker) countRecords() {

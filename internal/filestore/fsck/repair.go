@@ -67,7 +67,7 @@ func (r *Repaired) Lost() []driver.Damage {
 func (r *Repaired) Gap() driver.Gap {
 	doubtful := slices.ContainsFunc(r.Lost(), func(d driver.Damage) bool { return r.c.doubtful[d.ID()] })
 	old, _ := r.c.gap()
-	return old.With(driver.Gap{LostJournal: r.c.logLost, LostRecords: doubtful || r.c.nameless > 0})
+	return old.With(driver.Gap{LostJournal: r.c.logLost, LostRecords: doubtful || r.c.nameless > 0 || r.c.countInDoubt()})
 }
 
 // StandIns calls put with a row for each lost record whose work could otherwise run again.
@@ -174,6 +174,9 @@ func (r *repair) countLosses() error {
 		}
 	}
 	r.recount(r.head.Rows)
+	if r.countInDoubt() {
+		r.addLoss("both the records and their index are damaged, so some records may be missing")
+	}
 	return nil
 }
 

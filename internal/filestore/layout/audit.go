@@ -44,7 +44,11 @@ func UnpackAudit(key, payload []byte) driver.AuditEntry {
 // Audit yields the entries that a query asks for, and a damaged one for each gap in the chain.
 func (v *View) Audit(q driver.AuditQuery) iter.Seq[driver.AuditEntry] {
 	return func(yield func(driver.AuditEntry) bool) {
-		if v.chain(SpaceAudit) == nil {
+		trail, err := v.chain(SpaceAudit)
+		if err != nil {
+			yield(driver.AuditEntry{Damage: AsDamage(err, "the audit trail")})
+		}
+		if trail == nil {
 			return
 		}
 		before := q.Before
@@ -53,7 +57,7 @@ func (v *View) Audit(q driver.AuditQuery) iter.Seq[driver.AuditEntry] {
 		}
 		walk := viewed{v, SpaceAudit}.From(append(q.After[:], 0))
 		if q.NewestFirst {
-			walk = v.downFrom(SpaceAudit, before[:])
+			walk = v.downFrom(SpaceAudit, trail, before[:])
 		}
 		for step := range walk {
 			if step.Gap && !yield(driver.AuditEntry{Damage: AsDamage(chain.ErrBroken, "the audit trail")}) {
@@ -78,10 +82,10 @@ func (v *View) Audit(q driver.AuditQuery) iter.Seq[driver.AuditEntry] {
 
 // downFrom walks the entries before key, the last first, and then the start of the chain. It
 // ends sooner if damage would lead it round in a circle.
-func (v *View) downFrom(space Space, key []byte) iter.Seq[chain.Entry] {
+func (v *View) downFrom(space Space, c *chain.Chain, key []byte) iter.Seq[chain.Entry] {
 	return func(yield func(chain.Entry) bool) {
 		for key, gap := key, false; ; {
-			prev := v.chain(space).Below(key)
+			prev := c.Below(key)
 			gap = gap || prev.Gap
 			if bytes.Compare(prev.Key, key) >= 0 {
 				yield(chain.Entry{Gap: true})

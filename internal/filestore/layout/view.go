@@ -60,14 +60,22 @@ func (v *View) Write(e *Edit) {
 	Merge(v.own, e)
 }
 
-// chain returns nil for one that format 1 lacks.
-func (v *View) chain(space Space) *chain.Chain {
-	if v.chains[space] == nil {
-		if b := v.Tx.Bucket(space.bucket()); b != nil {
-			v.chains[space] = new(chain.Open(b, space.bucket()).Kept())
-		}
+// chain returns a space's chain, or nil for one that the file's format lacks. With a nil error, that is certain.
+func (v *View) chain(space Space) (*chain.Chain, error) {
+	if v.chains[space] != nil {
+		return v.chains[space], nil
 	}
-	return v.chains[space]
+	name := space.bucket()
+	if b := v.Tx.Bucket(name); b != nil {
+		v.chains[space] = new(chain.Open(b, name).Kept())
+		return v.chains[space], nil
+	}
+	// Damage to the list of buckets can hide one after Open has seen it.
+	var f Format
+	if GetHeader(v.Tx, FormatKey, &f) != nil || f.Version > 1 || space != SpaceValues && space != SpaceAudit {
+		return nil, chain.ErrBroken
+	}
+	return nil, nil
 }
 
 // Get returns the payload under a key. With a nil error, not found is certain.
@@ -82,10 +90,11 @@ func (v *View) Get(space Space, key []byte) (payload []byte, found bool, err err
 		payload = v.Tx.Bucket(HeaderBucket).Get(key)
 		return payload, payload != nil, nil
 	}
-	if c := v.chain(space); c != nil {
-		return c.Get(key)
+	c, err := v.chain(space)
+	if c == nil {
+		return nil, false, err
 	}
-	return nil, false, nil
+	return c.Get(key)
 }
 
 // ceilingEdit returns the newest edit of the first edited key at or after key, or nil.
@@ -123,13 +132,17 @@ func (e *Edit) entry() chain.Entry {
 // Ceiling returns the first entry at or after from. Its key is nil if it is certain that
 // there is none with the prefix. It panics at a page that cannot be read.
 func (v *View) Ceiling(space Space, prefix, from []byte) (chain.Entry, error) {
+	c, err := v.chain(space)
+	if err != nil {
+		return chain.Entry{}, err
+	}
 	passed := span{space, string(from), string(from)}
 	if v.vacant.has(space, passed.from) {
 		passed = v.vacant
 	}
 	for skipped := 1; ; skipped++ {
 		var next chain.Entry
-		if c := v.chain(space); c != nil {
+		if c != nil {
 			next = c.Ceiling([]byte(passed.to))
 		}
 		if next.Gap {
@@ -152,13 +165,17 @@ func (v *View) Ceiling(space Space, prefix, from []byte) (chain.Entry, error) {
 
 // Below is Ceiling for the last entry before a key.
 func (v *View) Below(space Space, prefix, key []byte) (chain.Entry, error) {
+	c, err := v.chain(space)
+	if err != nil {
+		return chain.Entry{}, err
+	}
 	passed := span{space, string(key), string(key)}
 	if v.vacant.space == space && v.vacant.from < passed.to && passed.to <= v.vacant.to {
 		passed = v.vacant
 	}
 	for skipped := 1; ; skipped++ {
 		var prev chain.Entry
-		if c := v.chain(space); c != nil {
+		if c != nil {
 			prev = c.Below([]byte(passed.from))
 		}
 		if prev.Gap {
@@ -214,8 +231,13 @@ func (s viewed) Delete(key []byte) error {
 func (s viewed) From(key []byte) iter.Seq[chain.Entry] {
 	return func(yield func(chain.Entry) bool) {
 		v, gap, skipped := s.view, false, 0
+		c, err := v.chain(s.space)
+		if c == nil {
+			yield(chain.Entry{Gap: err != nil})
+			return
+		}
 		edit := v.ceilingEdit(s.space, string(key))
-		for stored := range v.chain(s.space).From(key) {
+		for stored := range c.From(key) {
 			// A gap in the file goes with the first entry that is shown after it.
 			gap = gap || stored.Gap
 			end, hidden := len(stored.Key) == 0, false
