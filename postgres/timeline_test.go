@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -508,14 +509,17 @@ func TestAWitnessKeepsItsLatestWritesInBoundedMemory(t *testing.T) {
 	assert.Empty(t, kept)
 }
 
-// hookedLease calls a function whenever the store asks for its lease.
+// hookedLease calls a function, once it is armed, whenever the store asks for its lease.
 type hookedLease struct {
 	*manualBackend
+	armed  atomic.Bool
 	before func()
 }
 
 func (h *hookedLease) Lease() (driver.Lease, error) {
-	h.before()
+	if h.armed.Load() {
+		h.before()
+	}
 	return h.manualBackend.Lease()
 }
 
@@ -532,5 +536,6 @@ func TestARequestThatWasJudgedJustBeforeARestoreIsJudgedAgain(t *testing.T) {
 	}, onceward.Options{Logger: slog.New(slog.DiscardHandler)})
 	d.NoError(err)
 	defer s.Close()
+	hooked.armed.Store(true) // opening asks for the lease too
 	d.refused(replica{Store: s}, sentAt("k", time.Now().Add(-time.Minute)), onceward.ErrOutcomeUnknown)
 }
