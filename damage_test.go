@@ -340,20 +340,9 @@ func TestABucketThatIsHiddenWhileTheFileIsOpenIsNotTakenForEmpty(t *testing.T) {
 			path := sp.image.write(t, tempPath(t))
 			s := openHarmed(t, path, sp.opts)
 			require.Empty(t, findDamage(t, s)) // moves the journal into the file
-			file, err := os.OpenFile(path, os.O_RDWR, 0)
-			require.NoError(t, err)
-			defer func() { require.NoError(t, file.Close()) }()
-			newest := pages.ReadHeader(file, pageSize, 0)
-			if other := pages.ReadHeader(file, pageSize, 1); other.Commit > newest.Commit {
-				newest = other
-			}
-			root := int(newest.Root) * pageSize
-			at := bytes.LastIndex(pageAt(imageOf(t, path)[""], root), []byte(name))
-			require.Positive(t, at)
-			_, err = file.WriteAt([]byte{name[len(name)-1] ^ 1}, int64(root+at+len(name)-1))
-			require.NoError(t, err)
+			misspell(t, path, name)
 
-			err = s.View(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
+			err := s.View(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
 				if tx.Data().Bucket([]byte("invoices")) == nil {
 					return errors.New("the application's data seems to be gone")
 				}
@@ -367,12 +356,59 @@ func TestABucketThatIsHiddenWhileTheFileIsOpenIsNotTakenForEmpty(t *testing.T) {
 				auditErr = cmp.Or(auditErr, err)
 			}
 			require.Equal(t, name == "audit", errors.Is(auditErr, onceward.ErrDamaged), "%v", auditErr)
+			require.NotEmpty(t, findDamage(t, s))
+			require.ErrorIs(t, s.Backup(t.Context(), tempPath(t), nil), onceward.ErrDamaged)
 			serve(t, s, sp.truth)
 		})
 	}
 }
 
-// A dropped write of the list of scopes leaves pointers to pages that others have taken since. One
+// misspell flips a bit of a name in the top page of a file's newest commit.
+func misspell(t *testing.T, path, name string) {
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	require.NoError(t, err)
+	newest := pages.ReadHeader(file, pageSize, 0)
+	if other := pages.ReadHeader(file, pageSize, 1); other.Commit > newest.Commit {
+		newest = other
+	}
+	root := int(newest.Root) * pageSize
+	at := bytes.LastIndex(pageAt(imageOf(t, path)[""], root), []byte(name))
+	require.Positive(t, at)
+	_, err = file.WriteAt([]byte{name[len(name)-1] ^ 1}, int64(root+at+len(name)-1))
+	require.NoError(t, errors.Join(err, file.Close()))
+}
+
+func TestHiddenDataOfFormat1IsNotTakenForAbsent(t *testing.T) {
+	t.Parallel()
+	path := unpackPinned(t, "closed")
+	s := openHarmed(t, path, onceward.Options{ReadOnly: true})
+	misspell(t, path, "data")
+	require.ErrorIs(t, s.View(t.Context(), func(_ context.Context, tx *onceward.Tx) error {
+		tx.Data().Bucket([]byte("invoices"))
+		return nil
+	}), onceward.ErrDamaged)
+}
+
+func TestASettingWithADamagedKeyIsNotTakenForUnset(t *testing.T) {
+	t.Parallel()
+	path := tempPath(t)
+	s := openHarmed(t, path, onceward.Options{})
+	require.NoError(t, s.FileDriver().EditFile(t.Context(), func(table *layout.Table) error {
+		return layout.WriteSetting(table.Tx, "colour", "red")
+	}))
+	require.NoError(t, s.Close())
+	image := imageOf(t, path)
+	image[""] = bytes.ReplaceAll(image[""], []byte("setting:colour"), []byte("setting:colous"))
+
+	file := openHarmed(t, image.write(t, tempPath(t)), onceward.Options{}).FileDriver()
+	_, err := file.Setting(t.Context(), "colour")
+	require.ErrorIs(t, err, onceward.ErrDamaged)
+	value, err := file.Setting(t.Context(), "size")
+	require.NoError(t, err)
+	require.Empty(t, value)
+}
+
+// A dropped write leaves an old page, or pointers to pages that others have taken since. One
 // scope then seems to have another's keys, and those must not pass for the records that are lost.
 func TestARepairDoesNotTakeAnotherScopesKeysForLostRecords(t *testing.T) {
 	needsReplace(t)
@@ -392,10 +428,21 @@ func TestARepairDoesNotTakeAnotherScopesKeysForLostRecords(t *testing.T) {
 		return nil
 	}), db.Close()))
 	entry := func(scope string, root uint64) []byte { return binary.NativeEndian.AppendUint64([]byte(scope), root) }
-	file := bytes.ReplaceAll(sp.image[""], entry("acme", acme), entry("acme", globex))
-	file = bytes.ReplaceAll(file, entry("globex", globex), entry("globex", rows))
-
-	require.True(t, sp.repairs(t, diskImage{"": file}.write(t, tempPath(t)), sp.truth, false))
+	t.Run("an old list of scopes", func(t *testing.T) {
+		file := bytes.ReplaceAll(sp.image[""], entry("acme", acme), entry("acme", globex))
+		file = bytes.ReplaceAll(file, entry("globex", globex), entry("globex", rows))
+		require.True(t, sp.repairs(t, diskImage{"": file}.write(t, tempPath(t)), sp.truth, false))
+	})
+	t.Run("an old page in an index, and lost rows", func(t *testing.T) {
+		file := bytes.Clone(sp.image[""])
+		leaf := globex
+		for child := range pages.Children(bytes.NewReader(file), pageSize, globex, 1) {
+			leaf = child
+		}
+		copy(pageAt(file, int(acme)*pageSize)[8:], pageAt(file, int(leaf)*pageSize)[8:]) // all but its number
+		clear(pageAt(file, int(rows)*pageSize))
+		require.True(t, sp.repairs(t, diskImage{"": file}.write(t, tempPath(t)), sp.truth, false))
+	})
 }
 
 func (sp *specimen) serves(t *testing.T, path string, truth inventory) {

@@ -323,6 +323,9 @@ func (s *Store) withView(queued *layout.Edits, fn func(*layout.View) error) erro
 					return err
 				}
 			}
+			if s.txs.unmigrated.Load() && tx.Bucket(layout.DataBucket) == nil {
+				return driver.Damaged(driver.ID{}, "the bucket of the application's data is missing")
+			}
 			view := layout.NewView(tx, layers...)
 			err := fn(view)
 			if view.Skipped > maxSkipped {

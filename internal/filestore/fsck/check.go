@@ -26,7 +26,7 @@ type checker struct {
 	fatal *driver.Damage
 	// runningHarmed means that a running record may be among what is lost.
 	runningHarmed bool
-	// rowsHarmed and indexHarmed mean that some of their pages are unsound, or could not be reached.
+	// rowsHarmed and indexHarmed mean that some of their entries may not have been reached.
 	rowsHarmed, indexHarmed bool
 
 	seed    maphash.Seed
@@ -253,6 +253,7 @@ func (c *checker) follow(path pages.Path, key, value []byte) (chain.Entry, bool)
 	c.latest = nil
 	if e.Gap && !c.broken {
 		c.broken = true
+		c.indexHarmed = c.indexHarmed || partOf(path) == partIndex || partOf(path) == partPending
 		switch partOf(path) {
 		case partIndex:
 			c.addRepairable("the index of scope %.1024q is broken", path[1])
@@ -359,7 +360,9 @@ func (c *checker) keyring() ([]byte, error) {
 
 // conclude compares what the walk met with what the file says that it holds.
 func (c *checker) conclude(counted bool) {
-	for _, name := range layout.RequiredBuckets {
+	var f layout.Format
+	formatSound := layout.ParseHeader(layout.FormatKey, c.header[string(layout.FormatKey)], &f)
+	for _, name := range f.Buckets() {
 		if !c.buckets[string(name)] {
 			c.addFatal("the bucket %q is missing", name)
 		}
@@ -380,11 +383,14 @@ func (c *checker) conclude(counted bool) {
 		c.addFatal("the file's keyring is missing or fails its checksum")
 	}
 	var h layout.Head
-	if !layout.ParseHeader(layout.FormatKey, c.header[string(layout.FormatKey)], &layout.Format{}) || !layout.ParseHeader(layout.HeadKey, c.header[string(layout.HeadKey)], &h) {
+	if !formatSound || !layout.ParseHeader(layout.HeadKey, c.header[string(layout.HeadKey)], &h) {
 		c.addFatal("the file's format or head entry is missing or fails its checksum")
 	} else if counted {
 		c.counts = c.expiry.Live(&h).Rows
 		c.countRecords()
+	}
+	if c.countInDoubt() {
+		c.addLoss("both the records and their index are damaged, so some records may be missing")
 	}
 	c.concludeOutbox()
 }

@@ -138,9 +138,13 @@ func (c *checker) suspect(id driver.ID) {
 func (j *Job) nameRecords(from pages.Snapshot, c *checker) error {
 	// Pointers count down and rows up, so only what has no partner stays.
 	odd := map[place]int{}
+	filled := map[string]bool{} // the slots of sound rows
 	count := func(at place, by int) {
 		if *c.sum(at) == 0 || c.unapplied[at.id] {
 			return
+		}
+		if by > 0 {
+			filled[at.slot()] = true
 		}
 		odd[at] += by
 		if odd[at] == 0 {
@@ -173,32 +177,30 @@ func (j *Job) nameRecords(from pages.Snapshot, c *checker) error {
 			return nil
 		},
 	})
-	c.name(odd)
+	c.name(odd, filled)
 	return err
 }
 
 // name reports each record once, though one flipped bit can give it two names or two slots.
 // Damage can also give it another record's name, so a name is believed only if a checksum or
 // a link vouches for it, or a pointer and a row agree on it. What has no name is left to the count.
-func (c *checker) name(odd map[place]int) {
+func (c *checker) name(odd map[place]int, filled map[string]bool) {
 	first := len(c.found)
 	// If all else is sound and each live pointer has its row, no other row can be live.
 	allLiveFound := first == 0 && len(odd) == 0
 	whole, explained := map[driver.ID]bool{}, map[string]bool{}
 	c.dropOldRetryables(odd)
-	// A pointer to a slot that another record fills is from another scope's index, and names no loss.
-	filled := map[string]bool{}
 	for at, n := range odd {
 		if n > 0 && !whole[at.id] {
 			whole[at.id], c.found = true, append(c.found, hiddenRecord(at.id))
 		}
-		filled[at.slot()] = filled[at.slot()] || n > 0
 	}
 	// A lost record with nothing in its slot may be an unsound row whose slot is damaged.
 	lost, strayed := map[driver.ID]bool{}, map[driver.ID]bool{}
-	for at := range odd {
+	for at, n := range odd {
 		seems, unsound := c.unsound[at.slot()]
-		if filled[at.slot()] || whole[at.id] || c.unlinked[at] && seems != at.id {
+		// A pointer to a slot that another record fills is from another scope's index, and names no loss.
+		if n > 0 || filled[at.slot()] || whole[at.id] || c.unlinked[at] && seems != at.id {
 			continue
 		}
 		if !lost[at.id] {

@@ -174,9 +174,6 @@ func (r *repair) countLosses() error {
 		}
 	}
 	r.recount(r.head.Rows)
-	if r.countInDoubt() {
-		r.addLoss("both the records and their index are damaged, so some records may be missing")
-	}
 	return nil
 }
 

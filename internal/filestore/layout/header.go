@@ -108,18 +108,35 @@ func WriteGap(tx *bbolt.Tx, gap driver.Gap) error {
 	return errors.Join(SetFeature(tx, FeatureGap, true), PutHeader(tx, GapKey, &stored))
 }
 
+// optionalHeader returns an entry that the header bucket may lack, or nil. That bucket is no chain, so
+// a miss counts only if no entry could be this one under a damaged key.
+func optionalHeader(tx *bbolt.Tx, key []byte) ([]byte, error) {
+	b := tx.Bucket(HeaderBucket)
+	if value := b.Get(key); value != nil {
+		return value, nil
+	}
+	return nil, b.ForEach(func(other, value []byte) error {
+		_, sound := Unseal(other, value)
+		suspect := !sound && len(other) == len(key) && !bytes.Equal(other, progressKey)
+		if suspect || bytes.Equal(other, key) {
+			return driver.Damaged(driver.ID{}, fmt.Sprintf("a damaged key may hide the file's entry %.255q", key))
+		}
+		return nil
+	})
+}
+
 // ReadJumps returns the jumps of store time that do not count towards retention.
 func ReadJumps(tx *bbolt.Tx) ([]clock.Jump, error) {
-	value := tx.Bucket(HeaderBucket).Get(jumpsKey)
+	value, err := optionalHeader(tx, jumpsKey)
 	if value == nil {
-		return nil, nil
+		return nil, err
 	}
 	body, ok := Unseal(jumpsKey, value)
 	if !ok {
 		return nil, driver.Damaged(driver.ID{}, "the file's downtime entry fails its checksum")
 	}
 	jumps := make([]clock.Jump, len(body)/binary.Size(clock.Jump{}))
-	_, err := binary.Decode(body, binary.BigEndian, jumps)
+	_, err = binary.Decode(body, binary.BigEndian, jumps)
 	return jumps, err
 }
 
@@ -140,9 +157,12 @@ func settingKey(name string) []byte { return []byte("setting:" + name) }
 // ReadSetting returns "" if the name has no value.
 func (v *View) ReadSetting(name string) (string, error) {
 	key := settingKey(name)
-	value, _, _ := v.Get(SpaceHeader, key) // the header is no chain, so there is no error
+	value, found, err := v.Get(SpaceHeader, key)
+	if !found {
+		return "", err
+	}
 	body, ok := Unseal(key, value)
-	if value != nil && !ok {
+	if !ok {
 		return "", driver.Damaged(driver.ID{}, fmt.Sprintf("the setting %q fails its checksum", name))
 	}
 	return string(body), nil
@@ -151,7 +171,7 @@ func (v *View) ReadSetting(name string) (string, error) {
 // AddSetting gives a name its first value, and fails with driver.ErrConflict if it has one.
 func (v *View) AddSetting(name, value string) error {
 	key := settingKey(name)
-	if _, found, _ := v.Get(SpaceHeader, key); found { // the header is no chain, so there is no error
+	if _, found, _ := v.Get(SpaceHeader, key); found { // Put reports an error
 		return driver.ErrConflict
 	}
 	return viewed{v, SpaceHeader}.Put(key, sealed(key, []byte(value)))

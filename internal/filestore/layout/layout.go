@@ -111,6 +111,14 @@ type Format struct {
 	Features uint64
 }
 
+// Buckets returns those that a file of this format must have.
+func (f Format) Buckets() [][]byte {
+	if f.Version > 1 {
+		return slices.Concat(RequiredBuckets, chainsOfFormat2)
+	}
+	return RequiredBuckets
+}
+
 // Head is rewritten by every commit that changes a record.
 type Head struct {
 	Revision uint64
@@ -165,13 +173,8 @@ func Verify(tx *bbolt.Tx) error {
 		return fmt.Errorf("%w: it has format %d with features %#x, and this release reads format %d with %#x; upgrade",
 			driver.ErrNewerFile, f.Version, f.Features, FormatVersion, knownFeatures)
 	}
-	for _, name := range RequiredBuckets {
+	for _, name := range f.Buckets() {
 		if tx.Bucket(name) == nil {
-			return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", name))
-		}
-	}
-	for _, name := range chainsOfFormat2 {
-		if f.Version > 1 && tx.Bucket(name) == nil {
 			return driver.Damaged(driver.ID{}, fmt.Sprintf("the bucket %q is missing", name))
 		}
 	}

@@ -3,6 +3,7 @@ package layout
 import (
 	"bytes"
 	"iter"
+	"slices"
 
 	"go.etcd.io/bbolt"
 
@@ -72,7 +73,8 @@ func (v *View) chain(space Space) (*chain.Chain, error) {
 	}
 	// Damage to the list of buckets can hide one after Open has seen it.
 	var f Format
-	if GetHeader(v.Tx, FormatKey, &f) != nil || f.Version > 1 || space != SpaceValues && space != SpaceAudit {
+	isName := func(required []byte) bool { return bytes.Equal(required, name) }
+	if GetHeader(v.Tx, FormatKey, &f) != nil || slices.ContainsFunc(f.Buckets(), isName) {
 		return nil, chain.ErrBroken
 	}
 	return nil, nil
@@ -87,8 +89,8 @@ func (v *View) Get(space Space, key []byte) (payload []byte, found bool, err err
 		}
 	}
 	if space == SpaceHeader {
-		payload = v.Tx.Bucket(HeaderBucket).Get(key)
-		return payload, payload != nil, nil
+		payload, err = optionalHeader(v.Tx, key)
+		return payload, payload != nil, err
 	}
 	c, err := v.chain(space)
 	if c == nil {

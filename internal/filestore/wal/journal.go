@@ -236,6 +236,7 @@ func (j *Journal) Retire(ctx context.Context) error {
 	if j.file.Named() != nil {
 		return nil //nolint:nilerr // another store may have its log there now
 	}
+	j.leftBehind.Store(nil)
 	for _, path := range []string{j.opts.Path, j.opts.Path + draftSuffix} {
 		// In a folder that cannot be written, even what is not there cannot be removed.
 		if _, err := os.Lstat(path); errors.Is(err, fs.ErrNotExist) {
