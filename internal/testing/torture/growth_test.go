@@ -202,7 +202,13 @@ func waiters(tb testing.TB, path string, opts onceward.Options, n int) func() {
 			wg.Go(func() { assert.NoError(tb, store(s, req, 0)) })
 		}
 		reads.Wait()
+		// Each must see the note before the outcome, or the scheduler would decide how many reads there are.
+		reads.Add(n)
+		for range n {
+			left <- struct{}{}
+		}
 		require.NoError(tb, c.Note(ctx, noteName, "half way"))
+		reads.Wait()
 		require.NoError(tb, c.Complete(ctx, onceward.Response{Body: make([]byte, 300)}))
 		wg.Wait()
 		require.NoError(tb, s.Close())
