@@ -274,6 +274,7 @@ func TestClientGetsTheTrueResultWhenTheStoreFailsAfterTheWork(t *testing.T) {
 	require.NoError(t, s.store.Close())
 	g.open()
 	assert.Equal(t, 201, (<-running).status)
+	require.NoError(t, s.store.Shutdown(t.Context())) // the file closes in the background, and must not do so during the copy
 
 	restarted := serve(t, setup{path: s.crashed()})
 	restarted.send(payment)
