@@ -20,7 +20,8 @@ var (
 )
 
 // Wipe writes zeros over what was deleted before the call. It is for systems where Compact cannot
-// replace the file. It waits for the readers that began before the call. room is as in Compaction.
+// replace the file. It waits for the readers that began before the call.
+// room returns the bytes that its commits must leave for later ones.
 //
 // It writes only during a commit, and only to pages that the commit could allocate. So a crash
 // leaves what a crash in any other commit would.

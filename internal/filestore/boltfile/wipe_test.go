@@ -38,6 +38,16 @@ func showsSecret(t *testing.T, f *File) bool {
 	return bytes.Contains(content, secret[:12])
 }
 
+// requireWiped wants a sound file that shows no secret, and has so many entries.
+func requireWiped(t *testing.T, f *File, entries int) {
+	t.Helper()
+	require.False(t, showsSecret(t, f))
+	n, err := count(f)
+	require.NoError(t, err)
+	require.Equal(t, entries, n)
+	requireSound(t, f)
+}
+
 func TestWipeErasesWhatWasDeletedAndNothingElse(t *testing.T) {
 	t.Parallel()
 	f := mustOpen(t, tempPath(t))
@@ -52,11 +62,7 @@ func TestWipeErasesWhatWasDeletedAndNothingElse(t *testing.T) {
 	require.NoError(t, err)
 
 	require.NoError(t, f.Wipe(t.Context(), noRoomOwed))
-	require.False(t, showsSecret(t, f))
-	n, err := count(f)
-	require.NoError(t, err)
-	require.Equal(t, 100, n)
-	requireSound(t, f)
+	requireWiped(t, f, 100)
 }
 
 func TestWipeKeepsAFileWithLargerPagesWhole(t *testing.T) {
@@ -71,11 +77,7 @@ func TestWipeKeepsAFileWithLargerPagesWhole(t *testing.T) {
 	require.NoError(t, put(f, "a", 100))
 
 	require.NoError(t, f.Wipe(t.Context(), noRoomOwed))
-	require.False(t, showsSecret(t, f))
-	n, err := count(f)
-	require.NoError(t, err)
-	require.Equal(t, 100, n)
-	requireSound(t, f)
+	requireWiped(t, f, 100)
 }
 
 func TestWipeLosesNoWriteThatIsMadeBesideIt(t *testing.T) {
@@ -91,11 +93,7 @@ func TestWipeLosesNoWriteThatIsMadeBesideIt(t *testing.T) {
 	})
 	assert.NoError(t, f.Wipe(t.Context(), noRoomOwed))
 	writer.Wait()
-	require.False(t, showsSecret(t, f))
-	n, err := count(f)
-	require.NoError(t, err)
-	require.Equal(t, 1000, n)
-	requireSound(t, f)
+	requireWiped(t, f, 1000)
 }
 
 func TestWipeRefusesAFileWithDamagedPages(t *testing.T) {

@@ -108,8 +108,8 @@ func WriteGap(tx *bbolt.Tx, gap driver.Gap) error {
 	return errors.Join(SetFeature(tx, FeatureGap, true), PutHeader(tx, GapKey, &stored))
 }
 
-// optionalHeader returns an entry that the header bucket may lack, or nil. That bucket is no chain, so
-// a miss counts only if no entry could be this one under a damaged key.
+// optionalHeader returns an entry that the header bucket may lack, or nil. Nothing in that bucket proves
+// a key absent, so it reports damage if another entry could be this one with a damaged key.
 func optionalHeader(tx *bbolt.Tx, key []byte) ([]byte, error) {
 	b := tx.Bucket(HeaderBucket)
 	if value := b.Get(key); value != nil {
@@ -171,7 +171,7 @@ func (v *View) ReadSetting(name string) (string, error) {
 // AddSetting gives a name its first value, and fails with driver.ErrConflict if it has one.
 func (v *View) AddSetting(name, value string) error {
 	key := settingKey(name)
-	if _, found, _ := v.Get(SpaceHeader, key); found { // Put reports an error
+	if _, found, _ := v.Get(SpaceHeader, key); found { // if the look-up fails, Put fails too
 		return driver.ErrConflict
 	}
 	return viewed{v, SpaceHeader}.Put(key, sealed(key, []byte(value)))

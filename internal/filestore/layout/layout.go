@@ -90,8 +90,8 @@ var (
 	LanesBucket    = []byte("lanes")
 	ReadyBucket    = []byte("ready")
 
-	// RequiredBuckets are those that every file has.
-	RequiredBuckets = slices.Concat([][]byte{HeaderBucket, UnknownBucket, SettledBucket, ScopesBucket, DataBucket}, chainBuckets)
+	// requiredBuckets are those that every file has.
+	requiredBuckets = slices.Concat([][]byte{HeaderBucket, UnknownBucket, SettledBucket, ScopesBucket, DataBucket}, chainBuckets)
 	chainBuckets    = [][]byte{RunningBucket, NamesBucket, UniqueBucket, MessagesBucket, LanesBucket, ReadyBucket}
 
 	FormatKey  = []byte("format")
@@ -114,9 +114,9 @@ type Format struct {
 // Buckets returns those that a file of this format must have.
 func (f Format) Buckets() [][]byte {
 	if f.Version > 1 {
-		return slices.Concat(RequiredBuckets, chainsOfFormat2)
+		return slices.Concat(requiredBuckets, chainsOfFormat2)
 	}
-	return RequiredBuckets
+	return requiredBuckets
 }
 
 // Head is rewritten by every commit that changes a record.
@@ -142,7 +142,7 @@ type OutboxCounts struct {
 
 // Create fills a new file.
 func Create(tx *bbolt.Tx) error {
-	for _, name := range RequiredBuckets {
+	for _, name := range requiredBuckets {
 		if _, err := tx.CreateBucket(name); err != nil {
 			return err
 		}
