@@ -57,6 +57,8 @@ type Claim struct {
 	// failure is why the last try at settling did not work.
 	failure  error
 	progress Progress
+	// mismatch is what CheckFingerprint has refused the request with, or nil.
+	mismatch error
 	// archived has the steps that have left the record, and named those that this attempt has asked for.
 	archived []step
 	named    map[string]bool
@@ -245,6 +247,25 @@ func (c *Claim) Check(ctx context.Context) error {
 		return errAttemptEnded
 	}
 	return nil
+}
+
+// CheckFingerprint is for packages that keep outcomes by operation ID, such as oncesql, and so may have one
+// that the store has forgotten. It compares the claim's request with the one that left it, as the store would
+// have. The error matches [ErrMismatch], and is marked [Retryable]. If work under [Do] or [Store.Run] returns
+// it, the claim is discarded, so that the other request finds its key free, and [Triage] gives [DeadLetter].
+func (c *Claim) CheckFingerprint(earlier Fingerprint) error {
+	if c == nil {
+		return nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.rec.ignoresMismatch || c.rec.fingerprint.Equal(earlier) {
+		return nil
+	}
+	if c.mismatch == nil {
+		c.mismatch = Retryable(&MismatchError{})
+	}
+	return c.mismatch
 }
 
 // Settled reports whether the claim has been settled.

@@ -42,6 +42,7 @@ const (
 	flagProgressed
 	flagIDLost
 	flagProvisional
+	flagIgnoresMismatch
 	flagsKnown = 1<<iota - 1
 	// flagsRequired are for what a later release stores and this one must not ignore.
 	flagsRequired = -1 << 32
@@ -168,7 +169,7 @@ func (r *record) row(c driver.Cipher) driver.Row {
 	flags := r.laterFlags
 	for bit, set := range [...]bool{
 		r.responseDropped, r.leased, r.beforeNoReturn, r.everUnknown, isUUID, true, r.recovered, r.lost,
-		r.inSteps, r.progressed, r.idLost, r.provisional,
+		r.inSteps, r.progressed, r.idLost, r.provisional, r.ignoresMismatch,
 	} {
 		if set {
 			flags |= 1 << bit
@@ -210,6 +211,7 @@ func (r *record) row(c driver.Cipher) driver.Row {
 	e.archive(r.archive)
 	e.string(r.ownerLock)
 	e.string(r.reconciler)
+	e.int(int64(r.replaces))
 
 	e.buf.WriteString(r.laterFields)
 	e.wrote(r.laterFields == "")
@@ -438,6 +440,8 @@ func (r *record) decode(row *driver.Row, c driver.Cipher) error {
 	r.archive = d.archive()
 	r.ownerLock = d.string()
 	r.reconciler = d.string()
+	r.replaces = uint64(d.signed())
+	r.ignoresMismatch = flags&flagIgnoresMismatch != 0
 	r.inSteps, r.progressed, r.idLost = flags&flagInSteps != 0, flags&flagProgressed != 0, flags&flagIDLost != 0
 	r.recovered, r.lost, r.provisional = flags&flagRecovered != 0, flags&flagLost != 0, flags&flagProvisional != 0
 	if flags&flagFormat2 == 0 {

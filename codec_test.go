@@ -34,6 +34,7 @@ func fullRecord() record {
 		}},
 		history: []historyEntry{{started: -1, at: 30, attempt: 1, state: StateRetryable, step: "charge", cause: "why", by: "ops"}},
 		archive: archive{last: "row", rows: 2, steps: 5, valueBytes: 99, hasInput: true}, ownerLock: "LOCK", reconciler: "sql a",
+		replaces: 4, ignoresMismatch: true,
 	}
 }
 

@@ -198,6 +198,7 @@ func (c *Claim) unreserve(ctx context.Context, cause error) {
 func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error {
 	c.mu.Lock()
 	state, settled, failure, inDoubt := c.rec.state, c.settled, c.failure, c.rec.inDoubt()
+	mismatch := c.mismatch
 	c.mu.Unlock()
 
 	switch {
@@ -206,6 +207,12 @@ func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error 
 	case settled:
 	case workErr == nil:
 		failure = c.Complete(ctx, resp)
+	case errors.Is(workErr, mismatch) && stateOf(workErr, context.Cause(ctx)) == StateRetryable:
+		// Until it is discarded, the record keeps the key from the request that it belongs to.
+		if failure = c.Discard(ctx); failure == nil {
+			return &triaged{DeadLetter, workErr}
+		}
+		state = StateRetryable
 	default:
 		state = stateOf(workErr, context.Cause(ctx))
 		if inDoubt {

@@ -168,7 +168,8 @@ type StepRecord struct {
 	StartedAt, EndedAt time.Time
 	// ResolvedBy and Reason describe the step's verdict, if it had one.
 	ResolvedBy, Reason string
-	// Reconciler is the step's [ReconciledBy], until the operation is final.
+	// Reconciler is the step's [ReconciledBy], until the operation is final. After
+	// Request.Replaces it has more text, as the record's has.
 	Reconciler string
 }
 
@@ -247,6 +248,10 @@ type record struct {
 	ownerLock string
 	// reconciler is the last attempt's Request.Reconciler.
 	reconciler string
+	// replaces is the first attempt's Request.Replaces, until the record is final.
+	replaces uint64
+	// ignoresMismatch is the last request's IgnoreMismatch, until the record is final. A resumer inherits it.
+	ignoresMismatch bool
 	// beforeNoReturn means that the attempt declared a point of no return and has not reached it.
 	beforeNoReturn bool
 	// inSteps means that the attempt has every effect inside a step.
@@ -516,7 +521,7 @@ func (r *record) givenUp() record {
 // started is the part of begin that has no guard.
 func (r record) started(req *Request, leased bool, now driver.Time) record {
 	if r.absent() || r.lost {
-		r.created, r.operationID, r.lost = now, req.OperationID, false
+		r.created, r.operationID, r.replaces, r.lost = now, req.OperationID, req.Replaces, false
 		r.ttl, r.referenceTTL, r.unknownTTL = req.TTL, req.referenceTTL(now), req.UnknownTTL
 	}
 	// Another request's input stays only if work of this kind has made progress from it.
@@ -530,6 +535,9 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 	}
 	// These differ only if mismatches are ignored, and the response will be this request's.
 	r.kind, r.fingerprint = req.Kind, req.Fingerprint
+	if req.resumes == 0 {
+		r.ignoresMismatch = req.IgnoreMismatch
+	}
 	if r.destination == 0 {
 		r.destination = req.destinationDigest()
 	}
@@ -546,22 +554,17 @@ func (r record) started(req *Request, leased bool, now driver.Time) record {
 	r.fence, r.deadline = 0, now.Add(req.Timeout)
 	r.leased, r.ownerLock = leased && req.OwnerLock == "", req.OwnerLock
 	r.inSteps, r.beforeNoReturn = req.InSteps, req.MarksNoReturn || req.InSteps
-	r.reconciler = r.reconcilerFor(req)
+	r.reconciler = r.qualified(req.Reconciler)
 	return r
 }
 
-// reconcilerFor returns the request's Reconciler. A request that replaces a record may keep its operation
-// ID, so the text then goes on with that record's revision, for this attempt and the later ones.
-func (r *record) reconcilerFor(req *Request) string {
-	replacing := req.Reconciler + " replacing "
-	switch {
-	case req.Reconciler == "":
-	case strings.HasPrefix(r.reconciler, replacing):
-		return r.reconciler
-	case req.Replaces != 0:
-		return fmt.Sprint(replacing, req.Replaces)
+// qualified returns what to store for the reconciler that an attempt or a step names. A request that
+// replaces a record may keep its operation ID, so the text then goes on with that record's revision.
+func (r *record) qualified(reconciler string) string {
+	if reconciler == "" || r.replaces == 0 {
+		return reconciler
 	}
-	return req.Reconciler
+	return fmt.Sprint(reconciler, " replacing ", r.replaces)
 }
 
 // mismatch returns an error if the record is another request's.
@@ -684,6 +687,7 @@ func (r record) startStep(fence uint64, begun step, now driver.Time) (record, er
 		return r, invalid("%d steps have begun and are not finished, which is the limit; run fewer at once", maxOpenSteps)
 	}
 	begun.state, begun.attempt, begun.started = StateRunning, r.attempt, now.Sub(r.created)
+	begun.reconciler = r.qualified(begun.reconciler)
 	r.stepChanges++
 	return r.withStep(begun), nil
 }
@@ -939,6 +943,7 @@ func (r record) enter(state State, now driver.Time) record {
 		r.fence, r.ownerLock, r.unknownTTL, r.beforeNoReturn = 0, "", 0, false
 		r = r.unarchived()
 		r.shape, r.timeLimit, r.label, r.input, r.progressed = "", 0, "", nil, false
+		r.replaces, r.ignoresMismatch = 0, false
 		r = r.replaceReconcilers("") // which also gives it steps of its own
 		for i := range r.steps {
 			r.steps[i].value = nil

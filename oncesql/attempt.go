@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -45,8 +46,8 @@ type attempt struct {
 	isStep bool
 	txOpts []Option
 	work   workFunc
-	// request is as in [result].
-	request *onceward.Fingerprint
+	// request is the fingerprint that the receipt keeps.
+	request onceward.Fingerprint
 
 	// started means that the work was called. resp is its response, and result what its receipt holds.
 	started bool
@@ -54,11 +55,18 @@ type attempt struct {
 	result  []byte
 }
 
-func (a *attachment) newAttempt(c *onceward.Claim, reference, step string, began time.Time, opts []Option) *attempt {
+// newAttempt is called once the attempt or the step has begun, so that the record has its reference.
+func (a *attachment) newAttempt(c *onceward.Claim, step string, began time.Time, opts []Option) *attempt {
 	at := &attempt{attachment: a, claim: c, began: began, isStep: step != "", txOpts: opts}
-	if c != nil {
-		at.id, at.ttl = receiptID(reference, c.OperationID(), step), c.Record().TTL
+	if c == nil {
+		return at
 	}
+	rec := c.Record()
+	reference := rec.Reconciler
+	if i := slices.IndexFunc(rec.Steps, func(s onceward.StepRecord) bool { return s.Name == step }); i >= 0 {
+		reference = rec.Steps[i].Reconciler
+	}
+	at.id, at.ttl, at.request = receiptID(reference, rec.OperationID, step), rec.TTL, rec.Fingerprint
 	return at
 }
 
@@ -108,18 +116,18 @@ func (at *attempt) run(ctx context.Context, work workFunc) (resp onceward.Respon
 	return resp, false, onceward.Retryable(fmt.Errorf("%w: the attempt was barred %d times in a row; try again", onceward.ErrBusy, maxPasses))
 }
 
-// errOtherRequest means that the receipt is that of a request with another fingerprint.
-var errOtherRequest = fmt.Errorf("%w; the SQL database has that request's receipt, under the same OperationID", &onceward.MismatchError{})
-
 // replay is run for an operation that has committed already. A response that is gone comes back empty.
 func (at *attempt) replay(ctx context.Context, stored []byte) (resp onceward.Response, replayed bool, err error) {
 	kept, err := at.decodeResult(ctx, at.id, stored)
-	switch {
-	case err != nil:
+	if err != nil {
 		return resp, false, err
-	case at.request != nil && !kept.answers(*at.request):
-		return resp, false, onceward.Retryable(errOtherRequest)
-	case kept.gone:
+	}
+	if kept.request != nil {
+		if err := at.claim.CheckFingerprint(*kept.request); err != nil {
+			return resp, false, fmt.Errorf("%w; the SQL database has that request's receipt, under the same OperationID", err)
+		}
+	}
+	if kept.gone {
 		return resp, true, nil
 	}
 	return kept.resp, true, nil
@@ -153,7 +161,7 @@ func (at *attempt) inTx(ctx context.Context, tx *sql.Tx, passing int64) (err err
 	if at.resp, err = at.work(ctx, tx); err != nil {
 		return err
 	}
-	kept := result{resp: at.resp, request: at.request}
+	kept := result{resp: at.resp, request: &at.request}
 	if len(at.resp.Body) > at.opts.MaxResponseBytes || at.omitsResponse() {
 		kept = kept.withoutResponse()
 	}

@@ -32,22 +32,12 @@ func Do[T any](ctx context.Context, store *onceward.Store, db *sql.DB, req oncew
 		return v, false, err
 	}
 	req.Reconciler, req.MarksNoReturn, req.InSteps = a.reference(req.Scope, req.Key), false, false
-	var started, fromReceipt, mismatched bool
+	var started, fromReceipt bool
 	v, replayed, err = onceward.Do(ctx, store, req, func(ctx context.Context, c *onceward.Claim) (v T, err error) {
 		started = true
-		at := a.newAttempt(c, c.Record().Reconciler, "", began, opts)
-		if req.OperationID != "" && !req.IgnoreMismatch {
-			at.request = &req.Fingerprint
-		}
-		v, fromReceipt, err = runForValue(ctx, at, work)
-		if mismatched = errors.Is(err, errOtherRequest) && !at.started; mismatched {
-			_ = c.Discard(ctx) // so that the receipt's own request finds the key free; the store logs a failure
-		}
+		v, fromReceipt, err = runForValue(ctx, a.newAttempt(c, "", began, opts), work)
 		return v, err
 	})
-	if mismatched {
-		return v, false, errOtherRequest
-	}
 	if !started && errors.Is(err, onceward.ErrOutcomeUnknown) {
 		err = a.explainHeld(ctx, &req, err)
 	}
@@ -90,7 +80,7 @@ func Step[T any](ctx context.Context, store *onceward.Store, db *sql.DB, c *once
 		reference = a.reference(rec.Scope, rec.Key)
 	}
 	return onceward.Step(ctx, c, name, func(ctx context.Context, _ string) (v T, err error) {
-		v, _, err = runForValue(ctx, a.newAttempt(c, reference, name, began, opts), work)
+		v, _, err = runForValue(ctx, a.newAttempt(c, name, began, opts), work)
 		return v, err
 	}, onceward.ReconciledBy(reference))
 }

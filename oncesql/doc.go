@@ -35,6 +35,6 @@
 // touches only its own rows.
 //
 // A request that sets its own OperationID, and uses it again with the same scope and key, is
-// answered from the receipt for as long as there is one, unless it has Replaces. Under [Do], one
-// with another fingerprint gets [onceward.ErrMismatch]. A step's receipt does not compare them.
+// answered from the receipt for as long as there is one, unless it has Replaces. One with another
+// fingerprint gets [onceward.ErrMismatch] from [Do] or [Step], unless it has IgnoreMismatch.
 package oncesql

@@ -61,15 +61,11 @@ func Commit(w http.ResponseWriter, r *http.Request, fn func(http.ResponseWriter,
 	if err := checkNotNested(r.Context(), a.db); err != nil {
 		return err
 	}
-	var reference string
-	if c != nil {
-		reference = c.Record().Reconciler
-		if c.Store() != a.store || !a.isNamedBy(reference) {
-			return invalid("another guard has reserved this request; take it off the route, and leave oncesql.Middleware")
-		}
+	if c != nil && (c.Store() != a.store || !a.isNamedBy(c.Record().Reconciler)) {
+		return invalid("another guard has reserved this request; take it off the route, and leave oncesql.Middleware")
 	}
 	return oncehttp.CommitIn(w, r, func(ctx context.Context, capture oncehttp.Capture) (onceward.Response, error) {
-		resp, _, err := a.newAttempt(c, reference, "", arrived.at, opts).run(ctx, func(ctx context.Context, tx *sql.Tx) (onceward.Response, error) {
+		resp, _, err := a.newAttempt(c, "", arrived.at, opts).run(ctx, func(ctx context.Context, tx *sql.Tx) (onceward.Response, error) {
 			return capture(func(w http.ResponseWriter) error { return fn(w, r.WithContext(ctx), tx) })
 		})
 		return resp, err

@@ -22,7 +22,7 @@ type result struct {
 	resp onceward.Response
 	// gone means that resp has only its status and its Location header.
 	gone bool
-	// request is nil unless another request could come with the same operation ID.
+	// request is the fingerprint of the request that committed. A receipt without one answers any request.
 	request *onceward.Fingerprint
 }
 

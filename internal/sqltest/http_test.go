@@ -197,3 +197,39 @@ func TestACommittedRedirectDoesNotAnswerTheRequestThatFollowsIt(t *testing.T) {
 	}
 	assert.Equal(t, 1, db.count(t, effects))
 }
+
+func TestTheStepOfARedirectDoesNotAnswerTheRequestThatFollowsIt(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	store := attached(t, db).Store()
+	opts := guardOptions()
+	opts.InSteps = true
+	guard, err := oncehttp.Middleware(store, opts)
+	require.NoError(t, err)
+	send := func(path string, status int, do work) *httptest.ResponseRecorder {
+		w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodPost, path, strings.NewReader("order"))
+		r.Header.Set("Idempotency-Key", "k")
+		guard(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			name, err := oncesql.Step(r.Context(), store, db.DB, oncehttp.ClaimFrom(r.Context()), "order", do)
+			if err != nil {
+				http.Error(w, err.Error(), http.StatusServiceUnavailable)
+				return
+			}
+			w.Header().Set("Location", "/orders/"+name)
+			w.WriteHeader(status)
+			_, _ = io.WriteString(w, name)
+		})).ServeHTTP(w, r)
+		return w
+	}
+	moved := func(context.Context, *sql.Tx) (string, error) { return "new", nil }
+	require.Equal(t, http.StatusTemporaryRedirect, send("/orders", http.StatusTemporaryRedirect, moved).Code)
+	failing := effectThen(func(context.Context, *sql.Tx) error { return errRefused })
+	require.Equal(t, http.StatusServiceUnavailable, send("/orders/new", http.StatusCreated, failing).Code)
+
+	// This attempt did not replace the redirect itself, and the reconciler must find its receipt.
+	db.loseAnswer(true, true)
+	require.Equal(t, http.StatusServiceUnavailable, send("/orders/new", http.StatusCreated, effect("second")).Code)
+	db.down.Store(false)
+	assert.Equal(t, "second", send("/orders/new", http.StatusCreated, effect("third")).Body.String())
+	assert.Equal(t, 1, db.count(t, effects))
+}

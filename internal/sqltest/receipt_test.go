@@ -14,6 +14,7 @@ import (
 
 	"github.com/onceward/onceward"
 	"github.com/onceward/onceward/internal/testing/pgtest"
+	"github.com/onceward/onceward/oncequeue"
 	"github.com/onceward/onceward/oncesql"
 	"github.com/onceward/onceward/oncetest"
 )
@@ -213,4 +214,147 @@ func TestAReceiptDoesNotAnswerAnotherRequestWithItsOperationID(t *testing.T) {
 	_, err = send("coffee")
 	require.ErrorIs(t, err, onceward.ErrMismatch, "nor does the reconciler take the receipt for this request's")
 	assert.Equal(t, 1, db.count(t, effects))
+}
+
+// order returns a request in steps whose operation ID is the same whatever it asks for.
+func order(item string) onceward.Request {
+	req := request("k")
+	req.OperationID, req.Fingerprint, req.InSteps = "order-7", onceward.FingerprintBytes([]byte(item)), true
+	return req
+}
+
+// place runs a request whose one step has item as its effect and its value.
+func (db *database) place(ctx context.Context, store *onceward.Store, req onceward.Request, item string) (string, error) {
+	v, _, err := onceward.Do(ctx, store, req, func(ctx context.Context, c *onceward.Claim) (string, error) {
+		return oncesql.Step(ctx, store, db.DB, c, "order", effect(item))
+	})
+	return v, err
+}
+
+// placeAndForget leaves the receipt of an order of tea, and no record.
+func (db *database) placeAndForget(t *testing.T, store *onceward.Store, req onceward.Request) {
+	t.Helper()
+	got, err := db.place(t.Context(), store, req, "tea")
+	require.NoError(t, err)
+	require.Equal(t, "tea", got)
+	require.Equal(t, 1, db.count(t, effects))
+	_, err = store.Purge(t.Context(), onceward.Filter{Scope: "shop"})
+	require.NoError(t, err)
+}
+
+func TestTheReceiptOfAStepDoesNotAnswerAnotherRequest(t *testing.T) {
+	t.Parallel()
+	for _, firstIgnoresMismatch := range []bool{false, true} {
+		db := newDatabase(t, sqlite)
+		store := attached(t, db).Store()
+		first := order("tea")
+		first.IgnoreMismatch = firstIgnoresMismatch
+		db.placeAndForget(t, store, first)
+
+		_, err := db.place(t.Context(), store, order("coffee"), "coffee")
+		require.ErrorIs(t, err, onceward.ErrMismatch)
+		assert.Equal(t, onceward.DeadLetter, onceward.Triage(err))
+		db.placeAndForget(t, store, order("tea")) // the refusal has left the key free
+
+		lenient := order("coffee")
+		lenient.IgnoreMismatch = true
+		db.placeAndForget(t, store, lenient)
+	}
+}
+
+func TestTheReconcilerDoesNotGiveAStepAnotherRequestsReceipt(t *testing.T) {
+	t.Parallel()
+	for _, ignoreMismatch := range []bool{false, true} {
+		db := newDatabase(t, sqlite)
+		store := attached(t, db).Store()
+		db.placeAndForget(t, store, order("tea"))
+
+		// The step finds its row taken, and cannot read it.
+		req := order("coffee")
+		req.IgnoreMismatch = ignoreMismatch
+		execute(t, db.DB, `CREATE TRIGGER down BEFORE UPDATE ON onceward_receipts BEGIN SELECT raise(ABORT, 'down'); END`)
+		_, err := db.place(t.Context(), store, req, "coffee")
+		require.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+		execute(t, db.DB, `DROP TRIGGER down`)
+
+		if ignoreMismatch {
+			db.placeAndForget(t, store, req)
+			continue
+		}
+		_, err = db.place(t.Context(), store, req, "coffee")
+		require.ErrorIs(t, err, onceward.ErrMismatch)
+		assert.Equal(t, onceward.DeadLetter, onceward.Triage(err))
+	}
+}
+
+func TestAResumerComparesAReceiptAsItsRequestWould(t *testing.T) {
+	t.Parallel()
+	for ignoreMismatch, want := range map[bool]onceward.State{false: onceward.StateRetryable, true: onceward.StateCompleted} {
+		db := newDatabase(t, sqlite)
+		h := oncetest.New(t, onceward.Options{Resumers: map[string]onceward.Resumer{
+			"order": onceward.Resume(func(ctx context.Context, c *onceward.Claim, item []byte) (string, error) {
+				return oncesql.Step(ctx, c.Store(), db.DB, c, "order", effect(string(item)))
+			}),
+		}})
+		require.NoError(t, oncesql.Attach(t.Context(), h.Store(), db.DB))
+		db.placeAndForget(t, h.Store(), order("tea"))
+
+		req := order("coffee")
+		req.Kind, req.IgnoreMismatch, req.Input = "order", ignoreMismatch, []byte("coffee")
+		_, err := h.Store().Run(t.Context(), req, func(context.Context, *onceward.Claim) error { return errRefused })
+		require.ErrorIs(t, err, errRefused)
+		h.Advance(time.Minute)
+		rec, err := h.Store().Get(t.Context(), "shop", "k")
+		require.NoError(t, err)
+		assert.Greater(t, rec.Attempt, 1)
+		assert.Equal(t, want, rec.State)
+		assert.Equal(t, 1, db.count(t, effects))
+	}
+}
+
+func TestAReceiptWithoutAFingerprintStillAnswers(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	store := attached(t, db).Store()
+	db.placeAndForget(t, store, order("tea"))
+	_, err := db.ExecContext(t.Context(), `UPDATE onceward_receipts SET result = ? WHERE state = 'committed'`, []byte("\x00{}\n\"tea\""))
+	require.NoError(t, err)
+	db.placeAndForget(t, store, order("tea"))
+}
+
+func TestTheRefusalOfAnInnerRequestDoesNotDiscardTheOuter(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	store := attached(t, db).Store()
+	db.placeAndForget(t, store, order("tea"))
+	_, err := store.Run(t.Context(), request("outer"), func(ctx context.Context, _ *onceward.Claim) error {
+		_, err := db.place(ctx, store, order("coffee"), "coffee")
+		return onceward.Retryable(err)
+	})
+	require.ErrorIs(t, err, onceward.ErrMismatch)
+	assert.Equal(t, onceward.Redeliver, onceward.Triage(err))
+	assert.Equal(t, onceward.StateRetryable, stateOf(t, store, "outer"))
+}
+
+// A queue derives its operation IDs from the fingerprint too, so each message has its own receipt.
+func TestAnotherMessageUnderAForgottenIDRunsItsOwnStep(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	store := attached(t, db).Store()
+	guard, err := oncequeue.New(store, oncequeue.Options{Scope: "shop", Kind: "order", InSteps: true,
+		DeadLetter: func(context.Context, oncequeue.Letter) error { return errRefused }})
+	require.NoError(t, err)
+	for _, item := range []string{"tea", "coffee", "tea"} {
+		delivery := oncequeue.Delivery{Message: oncequeue.Message{ID: "order-7", Body: []byte(item)}}
+		out := guard.Handle(t.Context(), delivery, func(ctx context.Context, c *onceward.Claim, _ *oncequeue.Message) error {
+			got, err := oncesql.Step(ctx, store, db.DB, c, "order", effect(item))
+			assert.Equal(t, item, got)
+			return err
+		})
+		require.Equal(t, onceward.Acknowledge, out.Action, out.Err)
+		purged, err := store.Purge(t.Context(), onceward.Filter{State: onceward.StateCompleted})
+		require.NoError(t, err)
+		require.Equal(t, 1, purged.Deleted)
+	}
+	assert.Equal(t, 2, db.count(t, effects))
 }
