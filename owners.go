@@ -11,6 +11,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/onceward/onceward/driver"
@@ -350,12 +351,23 @@ func (s *Store) writeInterrupted(ctx context.Context, recs []*record) {
 }
 
 // watchers wakes duplicates that wait for a running record.
+//
+// Those that wake together must not queue for a mutex. When the collector shrinks the stack of a
+// goroutine in such a queue, it walks the rest of the queue, which costs the square of their number.
+// So one channel wakes them all, and only the last to leave takes mu.
 type watchers struct {
 	mu    sync.Mutex
-	byID  map[driver.ID]map[*waiter]struct{}
-	count int
+	byID  map[driver.ID]*watched
+	count atomic.Int64 // it rises only under mu
 	// added gets a signal when a duplicate starts to wait.
 	added chan struct{}
+}
+
+// watched is what the duplicates of one record share.
+type watched struct {
+	waiters atomic.Int64 // it rises only under watchers.mu
+	// changed is closed, and replaced, at each change of the record.
+	changed atomic.Pointer[chan struct{}]
 }
 
 // signal leaves a value in a channel that has room for one.
@@ -368,31 +380,56 @@ func signal(c chan<- struct{}) {
 
 // waiter is one such duplicate.
 type waiter struct {
-	store   *Store
-	id      driver.ID
-	changed chan struct{}
+	store  *Store
+	id     driver.ID
+	shared *watched
+	// changed was taken from shared before the duplicate last read the record.
+	changed <-chan struct{}
 	limit   *time.Timer
 	holds   bool
 }
 
 // watch starts to collect changes to a record, for at most limit.
 func (s *Store) watch(id driver.ID, limit time.Duration) (*waiter, error) {
-	ws := &s.watchers
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	if ws.count >= s.opts.MaxRunning {
-		return nil, fmt.Errorf("%w: %d duplicates are waiting; wait less, or raise MaxRunning", ErrBusy, ws.count)
+	shared, err := s.watchers.join(id, s.opts.MaxRunning)
+	if err != nil {
+		return nil, err
 	}
 	// Holding the store open lets the waiter read the outcome of the last work
 	// that Shutdown waited for.
-	w := &waiter{store: s, id: id, changed: make(chan struct{}, 1), limit: time.NewTimer(limit), holds: s.life.Hold(false)}
-	if ws.byID[id] == nil {
-		ws.byID[id] = map[*waiter]struct{}{}
-	}
-	ws.byID[id][w] = struct{}{}
-	ws.count++
-	signal(ws.added)
+	w := &waiter{store: s, id: id, shared: shared, changed: *shared.changed.Load(), limit: time.NewTimer(limit), holds: s.life.Hold(false)}
+	signal(s.watchers.added)
 	return w, nil
+}
+
+func (ws *watchers) join(id driver.ID, most int) (*watched, error) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if count := ws.count.Load(); count >= int64(most) {
+		return nil, fmt.Errorf("%w: %d duplicates are waiting; wait less, or raise MaxRunning", ErrBusy, count)
+	}
+	shared := ws.byID[id]
+	if shared == nil {
+		shared = &watched{}
+		shared.changed.Store(new(make(chan struct{})))
+		ws.byID[id] = shared
+	}
+	shared.waiters.Add(1)
+	ws.count.Add(1)
+	return shared, nil
+}
+
+func (ws *watchers) leave(id driver.ID, shared *watched) {
+	ws.count.Add(-1)
+	if shared.waiters.Add(-1) > 0 {
+		return
+	}
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	// Another may have joined meanwhile, and may even have left again.
+	if ws.byID[id] == shared && shared.waiters.Load() == 0 {
+		delete(ws.byID, id)
+	}
 }
 
 func (ws *watchers) list() []driver.ID {
@@ -403,9 +440,10 @@ func (ws *watchers) list() []driver.ID {
 
 func (ws *watchers) wake(id driver.ID) {
 	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	for w := range ws.byID[id] {
-		signal(w.changed)
+	shared := ws.byID[id]
+	ws.mu.Unlock()
+	if shared != nil {
+		close(*shared.changed.Swap(new(make(chan struct{}))))
 	}
 }
 
@@ -413,6 +451,7 @@ func (ws *watchers) wake(id driver.ID) {
 func (w *waiter) next(ctx context.Context) bool {
 	select {
 	case <-w.changed:
+		w.changed = *w.shared.changed.Load()
 		return true
 	case <-w.limit.C:
 	case <-ctx.Done():
@@ -427,14 +466,7 @@ func (w *waiter) stop() {
 		return
 	}
 	w.limit.Stop()
-	ws := &w.store.watchers
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	delete(ws.byID[w.id], w)
-	if len(ws.byID[w.id]) == 0 {
-		delete(ws.byID, w.id)
-	}
-	ws.count--
+	w.store.watchers.leave(w.id, w.shared)
 	if w.holds {
 		w.store.life.Release(false)
 	}

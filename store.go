@@ -113,7 +113,7 @@ func open(connect driver.Connector, opts Options) (*Store, error) {
 	s := &Store{opts: opts, keys: keys, sweeping: ctxmutex.New(), maintaining: ctxmutex.New()}
 	s.life.Init()
 	s.owners.claims, s.owners.lost = map[*Claim]struct{}{}, map[driver.ID]loss{}
-	s.watchers.byID, s.watchers.added = map[driver.ID]map[*waiter]struct{}{}, make(chan struct{}, 1)
+	s.watchers.byID, s.watchers.added = map[driver.ID]*watched{}, make(chan struct{}, 1)
 	s.lookups.byID = map[driver.ID]*lookup{}
 	s.resumes.slots = make(chan struct{}, opts.ReconcileConcurrency)
 	d, err := connect(opts.driverConfig(records{s, keys}))
