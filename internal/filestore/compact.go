@@ -86,7 +86,7 @@ func (s *Store) roomOwed() int64 {
 	if pending == 0 && running == 0 {
 		return 0
 	}
-	return 2*pending + s.room.forResponses(running)
+	return 2*pending + s.roomForResponses(running)
 }
 
 // adviseOnRoom says what to do if err means that a second copy of the file does not fit.

@@ -31,7 +31,7 @@ func (s *Store) Health(ctx context.Context) error {
 	if err := s.db.Health(); err != nil {
 		return err
 	}
-	needed := s.room.forResponses(s.head.Load().Rows[driver.Running]+1) + resumeRoom
+	needed := s.roomForResponses(s.head.Load().Rows[driver.Running]+1) + resumeRoom
 	if !s.room.refusing.Load() && !s.room.suspect.Load() && s.db.Holds(needed) {
 		return nil
 	}

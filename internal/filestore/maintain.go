@@ -82,7 +82,7 @@ func (s *Store) replace(ctx context.Context, fill func(from pages.Snapshot, to *
 			// The new file has no room to spare. What is held for responses starts small again, or
 			// one large response would be held for each of them. If this fails, the next write reports it.
 			s.room.usualRow.Store(0)
-			_ = s.db.Hold(ctx, s.room.forResponses(running))
+			_ = s.db.Hold(ctx, s.roomForResponses(running))
 		}
 		return s.adviseOnRoom(err)
 	})

@@ -16,8 +16,10 @@ import (
 )
 
 const (
-	// outcomeRoom is held for each running record. It covers an outcome that adds half as much: the longest cause, or a small response.
-	outcomeRoom = 10 << 10
+	// bareOutcome is the most that an essential outcome adds to its row: the longest cause, or a small response.
+	bareOutcome = 5 << 10
+	// outcomeRoom is held for that in each running record, beside a page for the leaf that it may split.
+	outcomeRoom = bareOutcome + 1<<10
 	// The room held for each running record's response follows the rows written lately, within these bounds.
 	minResponseRoom, maxResponseRoom = 4 << 10, 2 << 20
 	// spareRoom is for what nobody reserved: a larger response than usual, a note, a verdict.
@@ -53,7 +55,7 @@ func (w *writeTx) rank(c *layout.Change) {
 		w.lower(newWork)
 	case w.priority > essential, c.State == driver.Absent:
 	case c.Was.State == driver.Completed || c.Was.State == driver.Failed: // it loses its response
-	case c.Was.State == driver.Running && w.growth(c) <= outcomeRoom/2:
+	case c.Was.State == driver.Running && w.growth(c) <= bareOutcome:
 	default:
 		w.lower(ordinary)
 	}
@@ -81,15 +83,17 @@ func (r *room) observe(row int64) {
 	r.usualRow.Store(max(min(row, maxResponseRoom), usual-usual/256))
 }
 
-// forOutcomes returns the room that an ordinary commit must leave.
-func (r *room) forOutcomes(running int64) int64 { return (max(running, 0) + 1) * outcomeRoom }
+// roomForOutcomes returns the room that an ordinary commit must leave.
+func (s *Store) roomForOutcomes(running int64) int64 {
+	return (max(running, 0) + 1) * (outcomeRoom + s.db.PageSize())
+}
 
-// forResponses returns the room that new work must leave. A row may take twice its size in
+// roomForResponses returns the room that new work must leave. A row may take twice its size in
 // pages, and its commit copies up to four others that share its leaf.
-func (r *room) forResponses(running int64) int64 {
-	usual := r.usualRow.Load()
+func (s *Store) roomForResponses(running int64) int64 {
+	usual := s.room.usualRow.Load()
 	each := min(max(2*usual, minResponseRoom), maxResponseRoom)
-	return r.forOutcomes(running) + max(running, 0)*each + 4*usual + spareRoom
+	return s.roomForOutcomes(running) + max(running, 0)*each + 4*usual + spareRoom
 }
 
 // reserveRoom comes last in every write, and refuses one that may not be made.
@@ -99,16 +103,16 @@ func (s *Store) reserveRoom(w *writeTx) error {
 	switch w.priority {
 	case essential:
 	case ordinary:
-		leave.Bytes = s.room.forOutcomes(running)
+		leave.Bytes = s.roomForOutcomes(running)
 	case application:
-		leave = boltfile.Leave{Bytes: s.room.forResponses(running), IfDeleting: s.room.forOutcomes(running)}
+		leave = boltfile.Leave{Bytes: s.roomForResponses(running), IfDeleting: s.roomForOutcomes(running)}
 	case newWork:
-		leave.Bytes = s.room.forResponses(running)
+		leave.Bytes = s.roomForResponses(running)
 		if s.room.refusing.Load() {
 			leave.Bytes += resumeRoom
 		}
 	case probing:
-		leave.Bytes = s.room.forResponses(running+1) + resumeRoom
+		leave.Bytes = s.roomForResponses(running+1) + resumeRoom
 	}
 	leave.Entry = s.room.usualRow.Load()
 	return s.db.Reserve(w.Tx, leave)
@@ -152,7 +156,7 @@ func (s *Store) holdRoom(extra int64, group []request) error {
 			running++
 		}
 	}
-	if err := s.db.Hold(context.Background(), 2*(bytes+largest)+s.room.forResponses(running)); err != nil {
+	if err := s.db.Hold(context.Background(), 2*(bytes+largest)+s.roomForResponses(running)); err != nil {
 		return err
 	}
 	s.room.observe(largest)
@@ -162,5 +166,5 @@ func (s *Store) holdRoom(extra int64, group []request) error {
 // hasRoomFor reports whether the file holds room already for so many bytes beside the overlay.
 func (s *Store) hasRoomFor(bytes int64) bool {
 	running := s.head.Load().Rows[driver.Running]
-	return !s.room.refusing.Load() && s.db.Holds(2*(s.journal.Pending()+bytes)+s.room.forResponses(running))
+	return !s.room.refusing.Load() && s.db.Holds(2*(s.journal.Pending()+bytes)+s.roomForResponses(running))
 }

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// fixedCost is for the pages that lead to the changed buckets, and for the free list.
-	fixedCost = 8 * PageSize
+	// fixedPages are those that lead to the changed buckets, and the free list's.
+	fixedPages = 8
 	// leafEntryBytes is what an entry takes beside its key and value.
 	leafEntryBytes = 16
 	// maxUnsplit is the most entries that bbolt leaves together, however large they are.
@@ -25,6 +25,8 @@ type cost struct {
 	// largest is the longest such row of pages.
 	largest int64
 	deletes bool
+	// pageSize is the file's.
+	pageSize int64
 }
 
 var (
@@ -32,8 +34,8 @@ var (
 	isLeafField, _ = nodesField.Type.Elem().Elem().FieldByName("isLeaf")
 )
 
-func costOf(tx *bbolt.Tx) cost {
-	c := cost{small: fixedCost}
+func (v *volume) costOf(tx *bbolt.Tx) cost {
+	c := cost{small: fixedPages * v.opened.PageSize, pageSize: v.opened.PageSize}
 	if cacheKnown {
 		c.addBucket(reflect.ValueOf(tx.Cursor().Bucket()).Elem())
 	}
@@ -51,7 +53,7 @@ func (c *cost) addBucket(b reflect.Value) {
 
 func (c *cost) addNode(n node) {
 	if !n.FieldByIndex(isLeafField.Index).Bool() {
-		c.small += 2 * PageSize
+		c.small += 2 * c.pageSize
 		return
 	}
 	c.deletes = c.deletes || n.Field(cache.unbalanced).Bool()
@@ -61,13 +63,13 @@ func (c *cost) addNode(n node) {
 		entry := entries.Index(i)
 		size := int64(leafEntryBytes + entry.Field(cache.key).Len() + entry.Field(cache.value).Len())
 		widest = max(widest, size)
-		if size > PageSize/maxUnsplit {
-			large += size + min(size, PageSize)
+		if size > c.pageSize/maxUnsplit {
+			large += size + min(size, c.pageSize)
 		} else {
 			small += 2 * size // a split leaves pages half full
 		}
 	}
-	c.small += max(small, PageSize)
+	c.small += max(small, c.pageSize)
 	c.large += large
 	c.largest = max(c.largest, min(large, maxUnsplit*widest))
 }

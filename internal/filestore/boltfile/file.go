@@ -346,6 +346,9 @@ func (f *File) Size() (int64, error) {
 // Used returns the bytes in pages that hold data.
 func (f *File) Used() int64 { return f.current.Load().used.Load() }
 
+// PageSize returns the size of the file's pages, which a compaction may change.
+func (f *File) PageSize() int64 { return f.current.Load().opened.PageSize }
+
 // Close waits for open transactions, and releases the lock.
 func (f *File) Close() error {
 	f.writer <- struct{}{}

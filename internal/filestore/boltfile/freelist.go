@@ -20,11 +20,14 @@ type freeList struct {
 	ids reflect.Value
 	// pending maps a commit to the pages that it freed, while a reader may need them.
 	pending reflect.Value
+	// pendingIDs is the place of those pages in a value of pending.
+	pendingIDs []int
 	// allocs maps a page to the commit that allocated it.
 	allocs                          reflect.Value
 	reload, addReader, removeReader reflect.Value
 	// metaLock guards the list of readers.
 	metaLock *sync.Mutex
+	pageSize int64
 }
 
 // exposed returns a struct's unexported field in a form that can be used.
@@ -34,7 +37,7 @@ func exposed(of reflect.Value, name string) reflect.Value {
 }
 
 // freeListOf is for a database that is open for writing.
-func freeListOf(db *bbolt.DB) (l *freeList, err error) {
+func freeListOf(db *bbolt.DB, pageSize int64) (l *freeList, err error) {
 	defer func() {
 		if recover() != nil {
 			l, err = nil, errUnknownBolt
@@ -50,10 +53,13 @@ func freeListOf(db *bbolt.DB) (l *freeList, err error) {
 		addReader:    list.MethodByName("AddReadonlyTXID"),
 		removeReader: list.MethodByName("RemoveReadonlyTXID"),
 		metaLock:     exposed(fields, "metalock").Addr().Interface().(*sync.Mutex),
+		pageSize:     pageSize,
 	}
+	freed, _ := l.pending.Type().Elem().Elem().FieldByName("ids")
+	l.pendingIDs = freed.Index
 	page, commit := l.allocs.Type().Elem().Key(), l.allocs.Type().Elem().Elem()
 	known := page.Kind() == reflect.Uint64 && commit.Kind() == reflect.Uint64 && l.ids.Type().Elem() == page && l.pending.Type().Key() == commit &&
-		l.reload.Type().In(0).Elem() == page && l.addReader.Type().In(0) == commit && l.removeReader.Type().In(0) == commit
+		freed.Type.Elem() == page && l.reload.Type().In(0).Elem() == page && l.addReader.Type().In(0) == commit && l.removeReader.Type().In(0) == commit
 	if !known {
 		return nil, errUnknownBolt
 	}
@@ -83,7 +89,7 @@ func (l *freeList) setPages(ids []uint64) {
 
 // has reports whether the pages add up to bytes, and to inRuns if only whole runs of runPages are counted.
 func (l *freeList) has(bytes, inRuns, runPages int64) bool {
-	if int64(l.len())*PageSize < bytes {
+	if int64(l.len())*l.pageSize < bytes {
 		return false
 	}
 	var run int64
@@ -93,11 +99,23 @@ func (l *freeList) has(bytes, inRuns, runPages int64) bool {
 		}
 		run++
 		if run == runPages {
-			inRuns -= runPages * PageSize
+			inRuns -= runPages * l.pageSize
 			run = 0
 		}
 	}
 	return inRuns <= 0
+}
+
+// freedBy returns the pages that a commit has freed so far, each followed by its overflow.
+func (l *freeList) freedBy(commit uint64) (ids []uint64) {
+	own := l.pending.MapIndex(reflect.ValueOf(commit).Convert(l.pending.Type().Key()))
+	if !own.IsValid() {
+		return nil
+	}
+	for _, id := range own.Elem().FieldByIndex(l.pendingIDs).Seq2() {
+		ids = append(ids, id.Uint())
+	}
+	return ids
 }
 
 // holdsBack reports whether pages that were freed up to a commit cannot be allocated yet.

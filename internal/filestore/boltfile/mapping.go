@@ -48,9 +48,9 @@ func mappingFor(bytes int64) int64 {
 // mappable returns length, or less if a file that long could not be mapped. The caller is the writer.
 func (v *volume) mappable(length int64) int64 {
 	// bbolt remaps as soon as the last page touches the end of the mapping.
-	next := mappingFor(length + PageSize)
+	next := mappingFor(length + v.opened.PageSize)
 	if next > v.mapping && !canMap(next-v.mapping+heapSpace) {
-		return v.mapping - PageSize
+		return v.mapping - v.opened.PageSize
 	}
 	v.mapping = max(v.mapping, next)
 	return length

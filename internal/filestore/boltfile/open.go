@@ -15,7 +15,8 @@ import (
 	"github.com/onceward/onceward/driver"
 )
 
-// PageSize is the same on every machine, so that files and figures carry over.
+// PageSize is that of a new file. It is the same on every machine, so that files and figures carry over.
+// A file that bbolt's own tools have rewritten has the kernel's, which is 16 or 64 KiB on some Arm machines.
 const PageSize = 4096
 
 // Options says how to open a file and what it should hold.

@@ -45,14 +45,14 @@ func (v *volume) fitFreeList(tx *bbolt.Tx) error {
 	if v.full || v.parkedPages == 0 && v.free.len() <= sparePages+surplusPages {
 		return nil
 	}
-	c := costOf(tx)
+	c, pageSize := v.costOf(tx), v.opened.PageSize
 	// The list of parked pages may be written whole. It has a bit for each page, in leaves that may be half empty.
-	c.small += tx.Size() / PageSize / 4
+	c.small += tx.Size() / pageSize / 4
 	// The cost is doubled, since a split can leave pages a third full, and a run half used.
-	small, large := 2*c.small/PageSize, 2*c.large/PageSize
-	runPages := c.largest/PageSize + 1
+	small, large := 2*c.small/pageSize, 2*c.large/pageSize
+	runPages := c.largest/pageSize + 1
 	tooLong := int64(v.free.len()) > 2*(small+large)+sparePages+surplusPages
-	tooShort := v.parkedPages > 0 && !v.free.has((small+large)*PageSize, large*PageSize, runPages)
+	tooShort := v.parkedPages > 0 && !v.free.has((small+large)*pageSize, large*pageSize, runPages)
 	if !tooLong && !tooShort {
 		return nil
 	}
@@ -99,7 +99,7 @@ func takeRuns(ids []uint64, free pages.Set, count, runPages int64) (_ []uint64, 
 
 // repark lists the pages that take removes from the set of all free ones, and parks the rest.
 func (v *volume) repark(tx *bbolt.Tx, take func(free pages.Set) []uint64) error {
-	m := &move{parked: pages.NewSet(uint64(tx.Size() / PageSize)), listed: v.free.pages()}
+	m := &move{parked: pages.NewSet(uint64(tx.Size() / v.opened.PageSize)), listed: v.free.pages()}
 	copy(m.parked, v.parked)
 	for _, id := range m.listed {
 		m.parked.Add(id)
@@ -143,7 +143,7 @@ func (v *volume) keepMove() {
 
 // loadParked readies a volume that has just been opened for writing.
 func (v *volume) loadParked() (err error) {
-	if v.free, err = freeListOf(v.db); err != nil {
+	if v.free, err = freeListOf(v.db, v.opened.PageSize); err != nil {
 		return err
 	}
 	if v.parked, err = (pages.Snapshot{File: v.handle, Meta: v.opened}).Parked(); err != nil {
@@ -156,5 +156,5 @@ func (v *volume) loadParked() (err error) {
 // countUsed brings the count of bytes in use up to date. The caller is the writer.
 func (v *volume) countUsed() {
 	stats := v.db.Stats()
-	v.used.Store(v.extent.Load() - (int64(stats.FreePageN+stats.PendingPageN)+v.parkedPages)*PageSize)
+	v.used.Store(v.extent.Load() - (int64(stats.FreePageN+stats.PendingPageN)+v.parkedPages)*v.opened.PageSize)
 }

@@ -12,8 +12,8 @@ package boltfile
 // Deleting a bucket frees its pages at once, on the word of their headers and of the
 // branches that lead to them. That too is checked before the commit.
 //
-// bbolt does not say which pages those are, so they are read from its cache and its free
-// list by reflection. A release with other fields loses this check, and a test says so.
+// bbolt does not say which pages those are, so they are read from its free list (see freelist.go), and
+// from its cache by reflection. A release with another cache loses that check, and a test says so.
 
 import (
 	"bytes"
@@ -86,16 +86,16 @@ func misfiled(id uint64) error {
 }
 
 // mayMerge is true of a node that has lost entries and is at most half full, or nearly empty.
-func (n node) mayMerge() bool {
+func (n node) mayMerge(pageSize int) bool {
 	if !n.Field(cache.unbalanced).Bool() {
 		return false
 	}
 	const entryBytes, fewest = 16, 2
 	size := 0
-	for i := 0; i < n.len() && size <= PageSize/2; i++ {
+	for i := 0; i < n.len() && size <= pageSize/2; i++ {
 		size += entryBytes + n.entry(i, cache.key).Len() + n.entry(i, cache.value).Len()
 	}
-	return size <= PageSize/2 || n.len() <= fewest
+	return size <= pageSize/2 || n.len() <= fewest
 }
 
 // maxDepth is more levels than a tree has whose every branch has two children.
@@ -138,24 +138,9 @@ func (f *File) DeleteEmptied(parent *bbolt.Bucket, name []byte) error {
 	return parent.DeleteBucket(name)
 }
 
-// freedBy returns the pages that a write transaction has freed, each followed by its
-// overflow. Before the commit, those are the pages of the buckets that it has deleted.
-func freedBy(tx *bbolt.Tx) (ids []uint64) {
-	defer func() { _ = recover() }() // bbolt's fields have changed
-	pending := reflect.ValueOf(tx.DB()).Elem().FieldByName("freelist").Elem().Elem().FieldByName("pending")
-	own := pending.MapIndex(reflect.ValueOf(tx.ID()).Convert(pending.Type().Key()))
-	if !own.IsValid() {
-		return nil
-	}
-	for _, id := range own.Elem().FieldByName("ids").Seq2() {
-		ids = append(ids, id.Uint())
-	}
-	return ids
-}
-
-// deletions checks the pages of the buckets that the transaction has deleted.
+// deletions checks the pages of the buckets that the transaction has deleted. Before the commit, it has freed no others.
 func (r rewrites) deletions() error {
-	freed := freedBy(r.tx)
+	freed := r.free.freedBy(uint64(r.tx.ID()))
 	for i := 0; i < len(freed); {
 		id := freed[i]
 		info, _ := r.tx.Page(int(id))
@@ -217,7 +202,7 @@ func (r rewrites) node(n node, cached reflect.Value) error {
 	if err := r.extent(n.id()); err != nil || n.isRoot() {
 		return err
 	}
-	if _, err := n.parent().find(n.id(), n.first()); err != nil || !n.mayMerge() {
+	if _, err := n.parent().find(n.id(), n.first()); err != nil || !n.mayMerge(int(r.opened.PageSize)) {
 		return err
 	}
 	// A merge takes an entry from the parent, which may then be merged in turn.

@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	// workingBytes covers the pages that three small commits in a row copy. A page is
+	// workingPages covers those that three small commits in a row copy. A page is
 	// free for reuse only after the commit that follows its own.
-	workingBytes = 192 << 10
+	workingPages = 48
 	// The file grows by an eighth, within these bounds, because each growth costs a flush.
 	minGrowth, maxGrowth = 128 << 10, 16 << 20
 	// largePromise is room for so much that the commits which write it take long.
@@ -40,14 +40,14 @@ type Leave struct {
 // Update. It returns driver.ErrFull if they would not leave enough.
 func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 	v := f.current.Load()
-	cost := costOf(tx)
+	cost := v.costOf(tx)
 	if cost.deletes && leave.IfDeleting > 0 {
 		leave.Bytes = leave.IfDeleting
 	}
 	v.nextLargest = max(v.largest.Load(), cost.largest)
 	keep := leave.Bytes + v.workingRoom(v.nextLargest)
 	// Small entries go into any free page, and large ones may all go at the end.
-	free := (int64(v.db.Stats().FreePageN) + v.parkedPages) * PageSize
+	free := (int64(v.db.Stats().FreePageN) + v.parkedPages) * v.opened.PageSize
 	growth := cost.large + max(cost.small-free, 0)
 
 	extent := v.extent.Load()
@@ -78,7 +78,7 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 		keep = 0
 	} else {
 		lacking := extent + cost.large + keep - v.end()
-		runPages := max(maxUnsplit*leave.Entry/PageSize+2, minRunPages)
+		runPages := max(maxUnsplit*leave.Entry/v.opened.PageSize+2, minRunPages)
 		if !v.free.has(lacking+cost.small, lacking, runPages) {
 			return refusal
 		}
@@ -136,8 +136,8 @@ func (f *File) Holds(bytes int64) bool {
 // workingRoom is what commits need that add nothing. Each writes the free list anew, at
 // 8 bytes for a page, and copies the large entries that share a leaf with a changed one.
 func (v *volume) workingRoom(largest int64) int64 {
-	freeList := v.extent.Load() / PageSize * 8
-	return workingBytes + 3*freeList + 2*largest
+	freeList := v.extent.Load() / v.opened.PageSize * 8
+	return workingPages*v.opened.PageSize + 3*freeList + 2*largest
 }
 
 // end returns the offset up to which a write is sure of room.

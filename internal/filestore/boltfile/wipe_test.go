@@ -3,7 +3,6 @@ package boltfile
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"sync"
@@ -67,11 +66,7 @@ func TestWipeErasesWhatWasDeletedAndNothingElse(t *testing.T) {
 
 func TestWipeKeepsAFileWithLargerPagesWhole(t *testing.T) {
 	t.Parallel()
-	path := tempPath(t)
-	db, err := bbolt.Open(path, 0o600, &bbolt.Options{PageSize: 4 * PageSize})
-	require.NoError(t, err)
-	require.NoError(t, errors.Join(db.Update(testOptions.Init), db.Close()))
-	f := mustOpen(t, path)
+	f := openWithPages(t, 4*PageSize)
 	putSecrets(t, f, 300)
 	require.NoError(t, deleteAll(f))
 	require.NoError(t, put(f, "a", 100))
