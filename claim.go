@@ -252,7 +252,8 @@ func (c *Claim) Check(ctx context.Context) error {
 // CheckFingerprint is for packages that keep outcomes by operation ID, such as oncesql, and so may have one
 // that the store has forgotten. It compares the claim's request with the one that left it, as the store would
 // have. The error matches [ErrMismatch], and is marked [Retryable]. If work under [Do] or [Store.Run] returns
-// it, the claim is discarded, so that the other request finds its key free, and [Triage] gives [DeadLetter].
+// it, the claim ends as by [Claim.Discard], to free the key for the other request, and [Triage] gives [DeadLetter].
+// But if it comes from a [Step], and the work has passed its point of no return, the record becomes unknown.
 func (c *Claim) CheckFingerprint(earlier Fingerprint) error {
 	if c == nil {
 		return nil

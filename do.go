@@ -200,6 +200,10 @@ func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error 
 	state, settled, failure, inDoubt := c.rec.state, c.settled, c.failure, c.rec.inDoubt()
 	mismatch := c.mismatch
 	c.mu.Unlock()
+	asked := stateOf(workErr, context.Cause(ctx))
+	if inDoubt {
+		asked = stateAround(workErr, context.Cause(ctx))
+	}
 
 	switch {
 	case failure != nil:
@@ -207,17 +211,14 @@ func (c *Claim) finish(ctx context.Context, resp Response, workErr error) error 
 	case settled:
 	case workErr == nil:
 		failure = c.Complete(ctx, resp)
-	case errors.Is(workErr, mismatch) && stateOf(workErr, context.Cause(ctx)) == StateRetryable:
+	case errors.Is(workErr, mismatch) && asked == StateRetryable:
 		// Until it is discarded, the record keeps the key from the request that it belongs to.
 		if failure = c.Discard(ctx); failure == nil {
 			return &triaged{DeadLetter, workErr}
 		}
 		state = StateRetryable
 	default:
-		state = stateOf(workErr, context.Cause(ctx))
-		if inDoubt {
-			state = stateAround(workErr, context.Cause(ctx))
-		}
+		state = asked
 		failure = c.Settle(ctx, state, Response{}, workErr)
 		if failure == nil {
 			state = c.Progress().State

@@ -358,3 +358,21 @@ func TestAnotherMessageUnderAForgottenIDRunsItsOwnStep(t *testing.T) {
 	}
 	assert.Equal(t, 2, db.count(t, effects))
 }
+
+func TestAStepsMismatchDoesNotFreeWorkThatHasPassedItsPointOfNoReturn(t *testing.T) {
+	t.Parallel()
+	db := newDatabase(t, sqlite)
+	store := attached(t, db).Store()
+	db.placeAndForget(t, store, order("tea"))
+	charges := 0
+	for range 2 {
+		_, err := store.Run(t.Context(), order("coffee"), func(ctx context.Context, c *onceward.Claim) error {
+			require.NoError(t, c.MarkNoReturn(ctx))
+			charges++
+			_, err := oncesql.Step(ctx, store, db.DB, c, "order", effect("coffee"))
+			return err
+		})
+		assert.ErrorIs(t, err, onceward.ErrOutcomeUnknown)
+	}
+	assert.Equal(t, 1, charges)
+}
