@@ -505,7 +505,7 @@ func (r *record) export(now driver.Time, epoch time.Time) *Record {
 		CreatedAt: past(r.created), UpdatedAt: past(r.since),
 		Deadline: wall(r.deadline), Overdue: r.overdue(now), ExpiresAt: wall(r.expires()),
 		Label: r.label, Input: whole.input, InSteps: r.inSteps, Unfinished: r.unfinished(), OperationIDLost: r.idLost,
-		Reconciler: r.reconciler,
+		Reconciler: r.reconciler, IgnoreMismatch: r.ignoresMismatch,
 	}
 	for _, s := range whole.steps {
 		exported := StepRecord{

@@ -100,6 +100,8 @@ type Record struct {
 	// Revision changes with every write, and is never used again in this store.
 	Revision    uint64
 	Fingerprint Fingerprint
+	// IgnoreMismatch is the last request's, until the record is final.
+	IgnoreMismatch bool
 
 	// Response is what a retry gets. An unknown record has one if its owner gave one.
 	Response Response

@@ -164,8 +164,8 @@ func (a *attachment) reconcile(ctx context.Context, rec *onceward.Record) (oncew
 	switch found.state {
 	case stateCommitted:
 		kept, err := a.decodeResult(ctx, id, found.result)
-		if !kept.answers(rec.Fingerprint) {
-			// The next attempt is refused, or takes the receipt if its request ignores mismatches.
+		if !rec.IgnoreMismatch && !kept.answers(rec.Fingerprint) {
+			// The next attempt meets the receipt, and is refused.
 			return onceward.Verdict{State: onceward.StateRetryable, Certain: true, Reason: "another request's receipt has kept its SQL transaction from running"}, nil
 		}
 		return onceward.Verdict{State: onceward.StateCompleted, Response: kept.resp, ResponseGone: kept.gone, Reason: "its receipt is in the SQL database"}, err

@@ -376,3 +376,36 @@ func TestAStepsMismatchDoesNotFreeWorkThatHasPassedItsPointOfNoReturn(t *testing
 	}
 	assert.Equal(t, 1, charges)
 }
+
+// The backup has the fingerprint of the first attempt, and the receipt that of the second.
+func TestARestoredRecordThatIgnoresMismatchesIsSettledByItsReceipt(t *testing.T) {
+	t.Parallel()
+	db, path, backup := newDatabase(t, sqlite), newPath(t), filepath.Join(t.TempDir(), "backup.db")
+	send := func(store *onceward.Store, item string, do work) (string, error) {
+		req := request("k")
+		req.Fingerprint, req.IgnoreMismatch = onceward.FingerprintBytes([]byte(item)), true
+		v, _, err := oncesql.Do(t.Context(), store, db.DB, req, do)
+		return v, err
+	}
+	store := storeAt(t, path, onceward.Options{})
+	_, err := send(store, "tea", func(context.Context, *sql.Tx) (string, error) { return "", errRefused })
+	require.ErrorIs(t, err, errRefused)
+	require.NoError(t, store.Backup(t.Context(), backup, nil))
+	_, err = send(store, "coffee", effect("first"))
+	require.NoError(t, err)
+	require.NoError(t, store.Close())
+
+	_, err = onceward.Restore(t.Context(), backup, path, onceward.RestoreOptions{})
+	require.NoError(t, err)
+	store = storeAt(t, path, onceward.Options{})
+	require.NoError(t, oncesql.Attach(t.Context(), store, db.DB))
+	await(t, "the verdict", func() bool { return stateOf(t, store, "k") != onceward.StateUnknown })
+
+	// In a store with an ID of its own, a further attempt would have another receipt.
+	heir := attached(t, db).Store()
+	copyStore(t, store, heir)
+	got, err := send(heir, "coffee", effect("retry"))
+	require.NoError(t, err)
+	assert.Equal(t, "first", got)
+	assert.Equal(t, 1, db.count(t, effects))
+}
