@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -257,6 +258,7 @@ func TestSmallStoreStaysSmall(t *testing.T) {
 
 // limitAddressSpace leaves the process so much more than it has mapped.
 func limitAddressSpace(t *testing.T, more uint64) {
+	debug.SetGCPercent(100) // the default, whatever GOGC says
 	status, err := os.ReadFile("/proc/self/status")
 	require.NoError(t, err)
 	_, line, _ := strings.Cut(string(status), "VmSize:")

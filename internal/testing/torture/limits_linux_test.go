@@ -25,6 +25,7 @@ func racing() bool {
 
 // capMemory makes the kernel refuse the process more than memoryCap of new heap and stacks.
 func capMemory(t *testing.T) {
+	debug.SetGCPercent(100) // the default, whatever GOGC says
 	status, err := os.ReadFile("/proc/self/status")
 	require.NoError(t, err)
 	_, line, _ := strings.Cut(string(status), "VmData:")
