@@ -65,8 +65,8 @@
 //
 // A redirect is stored like any response. A request that follows it under the same key, to the
 // exact URL in Location, takes over the key and runs once. So a gateway that rewrites paths must
-// leave Location in the form that the middleware sees. A redirect that a verdict gave is only
-// replayed.
+// leave Location in the form that the middleware sees. That request takes its own steps, even
+// those whose names the redirecting handler used. A redirect that a verdict gave is only replayed.
 //
 // gRPC, gRPC-Web and Connect streams report errors under a 200, so their own status is judged. OK
 // counts as 200; INVALID_ARGUMENT and OUT_OF_RANGE as 400; UNAUTHENTICATED as 401;
