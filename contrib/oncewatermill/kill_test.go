@@ -136,7 +136,7 @@ func TestKillsOfTheConsumerGiveEachEffectAndEachReturnedMessageOnce(t *testing.T
 	defer cancel()
 	consumer := func(count int) *exec.Cmd {
 		cmd := exec.CommandContext(ctx, self, string(f), strconv.Itoa(count))
-		cmd.Env, cmd.Stderr = append(os.Environ(), asConsumer+"=1", "GORACE=atexit_sleep_ms=0"), t.Output()
+		cmd.Env, cmd.Stderr = append(os.Environ(), asConsumer+"=1", "GORACE="+os.Getenv("GORACE")+" atexit_sleep_ms=0"), t.Output()
 		return cmd
 	}
 	random := rand.New(rand.NewPCG(1, 2))

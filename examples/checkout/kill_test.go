@@ -110,7 +110,7 @@ func (p program) run(ending string, args ...string) string {
 	ctx, cancel := context.WithTimeout(p.t.Context(), time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, self, append([]string{"-dir", p.dir, "-quiet", "100ms"}, args...)...)
-	cmd.Env = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	cmd.Env = append(os.Environ(), asProgram+"=1", "GORACE="+os.Getenv("GORACE")+" atexit_sleep_ms=0 halt_on_error=1")
 	output, _ := cmd.CombinedOutput()
 	require.NoError(p.t, ctx.Err(), "the order was never finished: %s", output)
 	require.Equal(p.t, ending, cmd.ProcessState.String(), string(output))

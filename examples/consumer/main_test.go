@@ -45,7 +45,7 @@ func (s shop) consume(status int, flags ...string) string {
 	ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, self, append([]string{"-dir", s.dir, "-quiet", "100ms"}, flags...)...)
-	cmd.Env = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0")
+	cmd.Env = append(os.Environ(), asProgram+"=1", "GORACE="+os.Getenv("GORACE")+" atexit_sleep_ms=0")
 	output, _ := cmd.CombinedOutput()
 	require.Equal(s.t, status, cmd.ProcessState.ExitCode(), string(output))
 	return string(output)

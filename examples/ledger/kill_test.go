@@ -76,7 +76,7 @@ func (p *process) start() {
 	self, err := os.Executable()
 	require.NoError(p.t, err)
 	p.cmd = exec.Command(self, p.args...)
-	p.cmd.Env = append(os.Environ(), asProgram+"=1", "WEBHOOK_SECRET="+strings.Repeat("A", 32), "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	p.cmd.Env = append(os.Environ(), asProgram+"=1", "WEBHOOK_SECRET="+strings.Repeat("A", 32), "GORACE="+os.Getenv("GORACE")+" atexit_sleep_ms=0 halt_on_error=1")
 	p.cmd.ExtraFiles, p.cmd.Stderr = []*os.File{p.socket}, &p.stderr
 	p.stdout, err = p.cmd.StdoutPipe()
 	require.NoError(p.t, err)

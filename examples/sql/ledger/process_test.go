@@ -63,7 +63,7 @@ func (r *replica) start() {
 	self, err := os.Executable()
 	require.NoError(r.t, err)
 	r.cmd = exec.Command(self, r.args...)
-	r.cmd.Env = append(os.Environ(), asProgram+"=1", "WEBHOOK_SECRET="+webhookSecret, "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	r.cmd.Env = append(os.Environ(), asProgram+"=1", "WEBHOOK_SECRET="+webhookSecret, "GORACE="+os.Getenv("GORACE")+" atexit_sleep_ms=0 halt_on_error=1")
 	r.cmd.ExtraFiles, r.cmd.Stderr = []*os.File{r.socket}, &r.stderr
 	require.NoError(r.t, r.cmd.Start())
 }

@@ -2,6 +2,7 @@ package torture
 
 import (
 	"bufio"
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -26,7 +27,7 @@ func apartWith(t *testing.T, start func(root string, args ...string) *exec.Cmd) 
 	}
 	root, err := filepath.EvalSymlinks(t.TempDir())
 	require.NoError(t, err)
-	cmd := start(root, "-test.v", "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$")
+	cmd := start(root, "-test.v", fmt.Sprint("-test.short=", testing.Short()), "-test.run=^"+strings.ReplaceAll(t.Name(), "/", "$/^")+"$")
 	cmd.Env = childEnvironment(apartVariable + "=" + root)
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(t, err)

@@ -85,7 +85,7 @@ func (p plan) environment() []string {
 
 func childEnvironment(setting string) []string {
 	// Each of the C library's arenas takes address space, which one check limits.
-	return append(os.Environ(), setting, "MALLOC_ARENA_MAX=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	return append(os.Environ(), setting, "MALLOC_ARENA_MAX=1", "GORACE="+os.Getenv("GORACE")+" atexit_sleep_ms=0 halt_on_error=1")
 }
 
 type service struct {
