@@ -498,8 +498,9 @@ func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads
 
 	s = openHarmed(t, path, onceward.Options{})
 	require.Empty(t, findDamage(t, s))
-	requireNothingRunsAgain(t, s, truth)
-	got := survivors(t, s, specimenSize)
+	got := takeInventory(t, s, specimenSize)
+	requireHeld(t, s, truth, got)
+	got.dropStandIns()
 	for name, want := range truth {
 		require.True(t, got[name] == want || got[name] == "" || misleads && earlier(got[name], want),
 			"%s is %.80q after a repair, and should be %.80q", name, got[name], want)
@@ -511,17 +512,26 @@ func (sp *specimen) repairs(t *testing.T, path string, truth inventory, misleads
 // survivors is takeInventory without the unknown records that stand in for lost ones, which have no operation ID.
 func survivors(t *testing.T, s *onceward.Store, size int) inventory {
 	inv := takeInventory(t, s, size)
-	maps.DeleteFunc(inv, func(_, value string) bool { return value == "open " })
+	inv.dropStandIns()
 	return inv
+}
+
+func (inv inventory) dropStandIns() {
+	maps.DeleteFunc(inv, func(_, value string) bool { return value == "open " })
 }
 
 // requireNothingRunsAgain wants a repaired store to hold every key that it had, or else to have a gap.
 func requireNothingRunsAgain(t *testing.T, s *onceward.Store, truth inventory) {
 	t.Helper()
+	requireHeld(t, s, truth, takeInventory(t, s, specimenSize))
+}
+
+// requireHeld is requireNothingRunsAgain for a store whose inventory is got.
+func requireHeld(t *testing.T, s *onceward.Store, truth, got inventory) {
+	t.Helper()
 	if _, held := s.Gap(); held {
 		return
 	}
-	got := takeInventory(t, s, specimenSize)
 	for name := range truth {
 		require.False(t, strings.HasPrefix(name, "record") && got[name] == "", "%s would run again", name)
 	}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -55,7 +56,16 @@ type transcript []string
 func (tr *transcript) add(call string, results ...any) { *tr = append(*tr, fmt.Sprint(call, results)) }
 
 func (tr *transcript) entry(call string, key, value []byte) {
-	tr.add(call, fmt.Sprintf("%.20q (%d) %.20q (%d)", key, len(key), value, len(value)), key == nil, value == nil)
+	line := append(make([]byte, 0, 128), call...)
+	for _, b := range [][]byte{key, value} {
+		if line = append(line, ' '); b == nil {
+			line = append(line, "nil"...)
+			continue
+		}
+		line = append(strconv.AppendInt(line, int64(len(b)), 10), ':')
+		line = append(line, b[:min(len(b), 80)]...)
+	}
+	*tr = append(*tr, string(line))
 }
 
 var modelKeys = func() (keys [][]byte) {

@@ -72,7 +72,7 @@ func TestAFileThatIsRefusedIsLeftAsItWas(t *testing.T) {
 				_, err := onceward.Open(path, opts)
 				require.ErrorIs(t, err, c.want)
 				require.ErrorContains(t, err, c.says)
-				require.True(t, before.equal(imageOf(t, path)))
+				require.True(t, before.isAt(t, path))
 				require.Len(t, namesBeside(t, path), 1)
 			}
 		})

@@ -23,6 +23,8 @@ func TestABackgroundReconcilerDrainsAnOutageWithBoundedConcurrency(t *testing.T)
 	outage, bound := int64(1000), int64(16)
 	if os.Getenv("ONCEWARD_LONG") != "" {
 		outage = 20_000
+	} else if testing.Short() {
+		outage = 300
 	}
 	path := tempPath(t)
 	crashed := openAt(t, path, onceward.Options{})

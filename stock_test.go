@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -167,10 +168,34 @@ func imageOf(tb testing.TB, path string) diskImage {
 		return image
 	}
 	for { // until no checkpoint comes in between
-		if image := read(); image.equal(read()) {
+		if image := read(); image.isAt(tb, path) {
 			return image
 		}
 	}
+}
+
+// isAt says whether the files of a store are the image, without making another copy of them.
+func (image diskImage) isAt(tb testing.TB, path string) bool {
+	buf := make([]byte, 32<<10)
+	same := func(suffix string) bool {
+		rest, exists := image[suffix]
+		file, err := os.Open(path + suffix)
+		if errors.Is(err, fs.ErrNotExist) {
+			return !exists
+		}
+		require.NoError(tb, err)
+		defer file.Close()
+		for exists {
+			n, err := file.Read(buf)
+			if errors.Is(err, io.EOF) {
+				return len(rest) == 0
+			}
+			require.NoError(tb, err)
+			rest, exists = bytes.CutPrefix(rest, buf[:n])
+		}
+		return false
+	}
+	return same("") && same("-journal")
 }
 
 func (image diskImage) equal(other diskImage) bool { return maps.EqualFunc(image, other, bytes.Equal) }

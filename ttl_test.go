@@ -203,7 +203,11 @@ func nothing(context.Context, *onceward.Claim) error { return nil }
 
 func TestASweepReadsOnlyWhatHasExpired(t *testing.T) {
 	d := newDevice(t, today, nil)
-	spread(t, 500, 3000, func(i int) error {
+	records := 3000
+	if testing.Short() {
+		records = 1000
+	}
+	spread(t, 500, records, func(i int) error {
 		req := benchRequest(fmt.Sprint(i))
 		if i%100 == 0 {
 			req.TTL = time.Minute
@@ -214,7 +218,7 @@ func TestASweepReadsOnlyWhatHasExpired(t *testing.T) {
 	d.pass(time.Second)
 	require.Zero(t, d.scanned.Load())
 	d.pass(time.Minute)
-	require.EqualValues(t, 30, d.scanned.Load())
+	require.EqualValues(t, records/100, d.scanned.Load())
 }
 
 func TestTheSweeperRunsByItself(t *testing.T) {
@@ -232,6 +236,8 @@ func TestScopesUsedOnceLeaveNothingBehind(t *testing.T) {
 	windows, scopes := 4, 2000
 	if os.Getenv("ONCEWARD_LONG") != "" {
 		windows, scopes = 10, 10_000
+	} else if testing.Short() {
+		windows, scopes = 3, 1000
 	}
 	h := oncetest.New(t, onceward.Options{})
 	s := h.Store()

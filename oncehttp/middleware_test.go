@@ -90,9 +90,10 @@ func TestConcurrentDuplicatesRunOnceAlsoAsTheKeyExpires(t *testing.T) {
 	s.ran(1)
 
 	synctest.Test(t, func(t *testing.T) {
+		opts.TTL = 2 * time.Minute // the sweeper runs in every second of it
 		s := serve(t, setup{Options: opts, piped: true})
 		s.send(payment)
-		time.Sleep(time.Hour + time.Millisecond)
+		time.Sleep(opts.TTL + time.Millisecond)
 		burst(s)
 		s.ran(2)
 	})
@@ -167,7 +168,7 @@ func TestDuplicateWaitsUntilItsLimitOrItsHangUp(t *testing.T) {
 
 func TestRetentionCountsFromTheEndOfTheWork(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := serve(t, setup{Options: oncehttp.Options{TTL: 2 * time.Second, ReferenceTTL: time.Hour}, piped: true,
+		s := serve(t, setup{Options: oncehttp.Options{TTL: 2 * time.Second, ReferenceTTL: time.Minute}, piped: true,
 			handler: func(w http.ResponseWriter, r *http.Request) {
 				time.Sleep(3 * time.Second)
 				echoStatus(w, r)
@@ -187,7 +188,7 @@ func TestRetentionCountsFromTheEndOfTheWork(t *testing.T) {
 		assert.Equal(t, "/payments/1", late.header.Get("Location"))
 		s.ran(1)
 
-		time.Sleep(2 * time.Hour)
+		time.Sleep(2 * time.Minute)
 		assert.Equal(t, 201, s.send(payment).status)
 		s.ran(2)
 	})

@@ -52,11 +52,25 @@ type stalledReply struct {
 	body   io.ReadCloser
 }
 
+// A matcher compares what is written to it with want, and keeps none of it.
+type matcher struct {
+	want    []byte
+	size    int
+	differs bool
+}
+
+func (m *matcher) Write(p []byte) (int, error) {
+	m.differs = m.differs || !bytes.HasPrefix(m.want[m.size:], p)
+	m.size += len(p)
+	return len(p), nil
+}
+
 func assertBody(t *testing.T, want []byte, resp stalledReply) {
 	t.Helper()
-	got, err := io.ReadAll(resp.body)
+	got := matcher{want: want}
+	_, err := io.Copy(&got, resp.body)
 	assert.NoError(t, err)
-	assert.True(t, bytes.Equal(want, got), "the body has %d bytes", len(got))
+	assert.True(t, !got.differs && got.size == len(want), "the body has %d bytes", got.size)
 }
 
 func TestClientThatStallsDoesNotDecideTheOutcome(t *testing.T) {

@@ -65,11 +65,11 @@ var modelIDs = func() (ids []driver.ID) {
 
 func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 	first, _ := strconv.ParseUint(os.Getenv("ONCEWARD_SEED"), 10, 64)
-	seeds := uint64(2)
+	seeds, least := uint64(2), 200
 	if os.Getenv("ONCEWARD_LONG") != "" {
 		seeds = 40
 	} else if testing.Short() {
-		seeds = 1
+		seeds, least = 1, 100
 	}
 	for seed := first; seed < first+seeds; seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
@@ -78,7 +78,7 @@ func TestAJournalAndItsReplayAlwaysShowWhatWasAcknowledged(t *testing.T) {
 				m := newJournalModel(t, seed)
 				// A rare seed needs more actions before it has reached both.
 				var hadPending, dropped bool
-				for actions := 0; actions < 200 || actions < 2000 && (!hadPending || !dropped); actions++ {
+				for actions := 0; actions < least || actions < 2000 && (!hadPending || !dropped); actions++ {
 					m.act()
 					hadPending = hadPending || hasFeature(t, m.store, layout.FeaturePending)
 					m.buildFilter()
@@ -129,9 +129,13 @@ func TestReadersNeverMissARowThatACheckpointIsMoving(t *testing.T) {
 	acknowledged := make([]atomic.Uint64, len(modelIDs))
 	var writers, readers errgroup.Group
 	var done atomic.Bool
+	writes := 40
+	if testing.Short() {
+		writes = 20
+	}
 	for i, id := range modelIDs {
 		writers.Go(func() error {
-			for n := range 40 {
+			for n := range writes {
 				s := &driver.Swap{From: acknowledged[i].Load(), Row: driver.Row{ID: id, State: driver.State(1 + (i+n)%5), Due: driver.Time(n + 1)}}
 				if i > 0 {
 					m.store.Swap(ctx, s)

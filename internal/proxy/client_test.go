@@ -28,7 +28,10 @@ func unread(response string) http.HandlerFunc {
 
 func TestAnAnswerToAnUnreadUploadReachesTheClient(t *testing.T) {
 	t.Parallel()
-	body := make([]byte, 8<<20)
+	body, uploads := make([]byte, 8<<20), 6
+	if testing.Short() {
+		uploads = 2
+	}
 	for name, tc := range map[string]struct {
 		upstream http.HandlerFunc
 		key      string
@@ -40,7 +43,7 @@ func TestAnAnswerToAnUnreadUploadReachesTheClient(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			g := start(t, setup{upstream: tc.upstream})
-			for range 6 {
+			for range uploads {
 				conn, from := g.dial(fmt.Sprintf("POST /upload HTTP/1.1\nHost: shop\n%sContent-Length: %d\n\n", tc.key, len(body)))
 				_, err := conn.Write(body)
 				require.NoError(t, err)
@@ -123,11 +126,16 @@ func TestAClientThatStallsOnAStreamDoesNotDecideItsOutcome(t *testing.T) {
 func TestClientsThatStallOnAReplayKeepNobodyOut(t *testing.T) {
 	t.Parallel()
 	const size = 10 << 20
-	g := start(t, setup{Config: Config{Guard: oncehttp.Options{MaxBufferedBytes: 256 << 20}}, upstream: inTurn(
+	// The replays that stall come to more than the budget.
+	opts, stalls := oncehttp.Options{MaxBufferedBytes: 256 << 20}, 26
+	if testing.Short() {
+		opts.MaxBufferedBytes, stalls = 64<<20, 7
+	}
+	g := start(t, setup{Config: Config{Guard: opts}, upstream: inTurn(
 		func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, size)) }, created,
 	)})
 	require.Equal(t, size, len(g.pay("large").body))
-	for range 26 {
+	for range stalls {
 		require.Equal(t, http.StatusOK, g.stall("large").StatusCode) //nolint:bodyclose // see head
 	}
 	assertAnswer(t, g.pay("small"), http.StatusCreated, "")

@@ -27,13 +27,21 @@ type lane struct {
 	mu            sync.Mutex
 	dice          *rand.Rand
 	seen, dropped float64
+	// even drops exactly one of each five messages, the one at victim. That halves the
+	// deviation in the number of replays, so a quarter of the messages meet the same bounds.
+	even   bool
+	victim int
 }
 
 func (l *lane) drops() bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	place, roll := int(l.seen)%5, l.dice.IntN(5)
 	l.seen++
-	if l.dice.IntN(5) > 0 {
+	if place == 0 {
+		l.victim = roll
+	}
+	if l.even && place != l.victim || !l.even && roll > 0 {
 		return false
 	}
 	l.dropped++
@@ -77,6 +85,8 @@ func TestPaymentsOverALossyLinkAreEachMadeOnce(t *testing.T) {
 	payments, callers := 2000, 128
 	if os.Getenv("ONCEWARD_LONG") != "" {
 		payments = 10_000
+	} else if testing.Short() {
+		payments = 700
 	}
 	made := make([]atomic.Int32, payments)
 	g := start(t, setup{upstream: func(w http.ResponseWriter, r *http.Request) {
@@ -86,6 +96,7 @@ func TestPaymentsOverALossyLinkAreEachMadeOnce(t *testing.T) {
 	}})
 	seed, _ := strconv.ParseUint(os.Getenv("ONCEWARD_SEED"), 10, 64)
 	there, back := &lane{dice: rand.New(rand.NewPCG(seed, 1))}, &lane{dice: rand.New(rand.NewPCG(seed, 2))}
+	there.even, back.even = testing.Short(), testing.Short()
 	addr, stop := link(t, g.addr, there, back)
 	transport, err := oncehttp.NewTransport(oncehttp.ClientOptions{
 		Base: &http.Transport{MaxIdleConnsPerHost: callers}, MaxAttempts: 100, MinBackoff: time.Millisecond, MaxBackoff: 10 * time.Millisecond,

@@ -82,7 +82,11 @@ func editAtRandom(rng *rand.Rand, b *bbolt.Bucket, edits, depth int) (err error)
 func TestACompactedFileHasEveryKindOfChangeThatWasMadeMeanwhile(t *testing.T) {
 	t.Parallel()
 	f, rng := mustOpen(t, tempPath(t)), rand.New(rand.NewPCG(3, 4))
-	for _, edits := range []int{0, 1, 5, 3000, 1, 30, 300, 2, 1000, 10, 100} {
+	rounds := []int{0, 1, 5, 3000, 1, 30, 300, 2, 1000, 10, 100}
+	if testing.Short() {
+		rounds = []int{0, 1, 5, 1000, 2, 100}
+	}
+	for _, edits := range rounds {
 		var want map[string]string
 		require.NoError(t, compact(t.Context(), f, func() {
 			for range 3 {

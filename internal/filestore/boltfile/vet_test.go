@@ -28,12 +28,13 @@ func newLayout(t *testing.T, n int) (l layout) {
 	path := tempPath(t)
 	f := mustOpen(t, path)
 	require.NoError(t, put(f, "a", n))
-	for range 5 {
-		var err error
-		l.before, err = os.ReadFile(path)
-		require.NoError(t, err)
+	for range 4 {
 		require.NoError(t, put(f, "b", 1))
 	}
+	var err error
+	l.before, err = os.ReadFile(path)
+	require.NoError(t, err)
+	require.NoError(t, put(f, "b", 1))
 	require.NoError(t, f.View(func(tx *bbolt.Tx) (err error) {
 		m := metaOf(tx)
 		l.newest, l.older = int(m.Commit%2)*PageSize, int(1-m.Commit%2)*PageSize
@@ -51,12 +52,31 @@ func (l layout) harmed(t *testing.T, harm func([]byte)) string {
 	return path
 }
 
+// harmInPlace replaces the last harm to the copy at path with another. It writes only the
+// headers, the list of free pages and the top page of things.
+func (l layout) harmInPlace(t *testing.T, path string, harm func([]byte)) {
+	sound := map[int][]byte{}
+	for _, at := range []int{l.newest, l.older, l.free, l.thingsAt} {
+		sound[at] = bytes.Clone(l.file[at:][:PageSize])
+	}
+	harm(l.file)
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	require.NoError(t, err)
+	for at, page := range sound {
+		_, err := file.WriteAt(l.file[at:][:PageSize], int64(at))
+		require.NoError(t, err)
+		copy(l.file[at:], page)
+	}
+	require.NoError(t, file.Close())
+}
+
 func TestOpenRefusesWhatBoltWouldNotSurvive(t *testing.T) {
 	t.Parallel()
 	setPage := func(b []byte, page int) { binary.NativeEndian.PutUint64(b, uint64(page/PageSize)) }
 	// The second is too large to be read whole.
 	for _, n := range []int{200, 2*vetPages + 500} {
 		l := newLayout(t, n)
+		path := l.harmed(t, func([]byte) {})
 		for says, harm := range map[string]func([]byte){
 			"pointed at twice":               func(b []byte) { setPage(b[l.thingsAt+24:], l.thingsAt) },
 			"outside the file":               func(b []byte) { b[l.thingsAt+28] ^= 1 },
@@ -70,13 +90,12 @@ func TestOpenRefusesWhatBoltWouldNotSurvive(t *testing.T) {
 			"a bit of the file's newest header": func(b []byte) { b[l.newest+16+40] ^= 4 },
 			"neither of the file's two headers": func(b []byte) { clear(b[40:60]); clear(b[PageSize+40:][:20]) },
 		} {
-			path := l.harmed(t, harm)
+			l.harmInPlace(t, path, harm)
 			for range 2 { // the lock is let go
 				_, err := Open(path, testOptions)
 				require.ErrorIs(t, err, driver.ErrDamaged, says)
 				require.ErrorContains(t, err, says)
 			}
-			require.NoError(t, os.Remove(path))
 		}
 	}
 }
@@ -233,7 +252,11 @@ func TestNoCommitToASoundFileIsRefused(t *testing.T) {
 		}
 		return append(fmt.Appendf(nil, "%05d", n), make([]byte, size-5)...)
 	}
-	for range 150 {
+	commits := 150
+	if testing.Short() {
+		commits = 50
+	}
+	for range commits {
 		require.NoError(t, f.Update(t.Context(), func(tx *bbolt.Tx) error {
 			b, err := tx.Bucket(things).CreateBucketIfNotExists(fmt.Appendf(nil, "a%06d nested", 60*r.IntN(3)))
 			require.NoError(t, err)

@@ -127,7 +127,7 @@ var operators = []behaviour{
 	}},
 
 	{"List and Purge cover many pages, and Purge keeps running work", func(s *suite) {
-		const n = 1200
+		n := ifShort(600, 1200) // a page has 512 rows
 		s.store()
 		many(n, func(key string) { assert.ErrorIs(s.t, s.do(request(key), returning(errBoom)).err, errBoom) })
 		s.reserve(request("running"))

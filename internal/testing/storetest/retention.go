@@ -147,7 +147,7 @@ var retention = []behaviour{
 	}},
 
 	{"the sweeper removes what has expired, and nothing else", func(s *suite) {
-		const expiring = 1000
+		expiring := ifShort(300, 1000) // a batch has 256 rows
 		s.store()
 		many(expiring, func(key string) { assert.NoError(s.t, s.do(keptFor(key, time.Hour), returning(nil)).err) })
 		s.put(request("kept"), onceward.StateCompleted)

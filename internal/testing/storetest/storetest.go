@@ -64,6 +64,14 @@ var (
 	response = onceward.Response{Status: 201, Header: map[string][]string{"Location": {"/orders/1"}}, Body: []byte("made")}
 )
 
+// ifShort picks a count for the run with -short, or for any other.
+func ifShort(short, otherwise int) int {
+	if testing.Short() {
+		return short
+	}
+	return otherwise
+}
+
 // suite is what one behaviour is tested with.
 type suite struct {
 	*require.Assertions

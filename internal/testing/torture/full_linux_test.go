@@ -83,7 +83,7 @@ func claimKey(t *testing.T, s *onceward.Store, key string) *onceward.Claim {
 }
 
 func TestStoreThatFillsItsDiskRefusesKeysAndLosesNoOutcome(t *testing.T) {
-	size := int64(scale(6, 48)) << 20
+	size := int64(ifShort(4, scale(6, 48))) << 20
 	onSmallVolumes(t, size, func(t *testing.T, m mode, v *volume) {
 		s := open(t, v.path(), m.options())
 		ran := fillStore(t, s, "key", 4096)
@@ -188,7 +188,7 @@ func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 			return s, file.Tick
 		}
 		s, tick := start()
-		size := scale(1500, 300)
+		size := ifShort(4096, scale(1500, 300))
 		first := len(fillStore(t, s, "first", size))
 		v.fill()
 		for _, relief := range []string{"sweep", "restart", "purge"} {
@@ -219,7 +219,7 @@ func TestFullStoreServesAgainOnceItsRecordsExpire(t *testing.T) {
 // Each page that loses an expired row keeps another, and so has to be written again.
 func TestFullStoreDropsExpiredRecordsThatLieAmongOthers(t *testing.T) {
 	onSmallVolumes(t, 4<<20, func(t *testing.T, m mode, v *volume) {
-		const records = 1200
+		records := ifShort(480, 1200)
 		ctx, c := t.Context(), newClocks()
 		s, _, err := openManual(v.path(), m.options(), c.read)
 		require.NoError(t, err)

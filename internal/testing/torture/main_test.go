@@ -77,6 +77,14 @@ func configure() (err error) {
 	)
 }
 
+// ifShort picks a count for the run with -short, unless that is also the long one.
+func ifShort(short, otherwise int) int {
+	if testing.Short() && !long {
+		return short
+	}
+	return otherwise
+}
+
 // scale picks a count for the quick run or the long one.
 func scale(quick, atLength int) int {
 	if long {

@@ -18,7 +18,7 @@ func TestAPurgeGetsAFullStoreOutAndItsEntriesCountEveryRecord(t *testing.T) {
 		useLimits(t, wal.DefaultLimits())
 		ctx, v := t.Context(), limited(t, 2<<20)
 		s := open(t, v.path(), m.options())
-		ran := fillStore(t, s, "key", 300)
+		ran := fillStore(t, s, "key", ifShort(1500, 300))
 		v.fill()
 		require.Error(t, s.Health(ctx))
 
