@@ -161,8 +161,9 @@ func newSpecimen(t *testing.T, opts onceward.Options, index string) *specimen {
 	stockData(t, s, stockSize/2, stockSize)
 	before := takeInventory(t, s, specimenSize)
 	stockData(t, s, stockSize, stockSize+1)
+	journaled := imageOf(t, path)["-journal"] != nil
 	for name := range takeInventory(t, s, specimenSize) {
-		if before[name] == "" && imageOf(t, path)["-journal"] != nil {
+		if before[name] == "" && journaled {
 			sp.last = append(sp.last, name)
 		}
 	}
@@ -372,7 +373,10 @@ func misspell(t *testing.T, path, name string) {
 		newest = other
 	}
 	root := int(newest.Root) * pageSize
-	at := bytes.LastIndex(pageAt(imageOf(t, path)[""], root), []byte(name))
+	page := make([]byte, pageSize)
+	_, err = file.ReadAt(page, int64(root))
+	require.NoError(t, err)
+	at := bytes.LastIndex(page, []byte(name))
 	require.Positive(t, at)
 	_, err = file.WriteAt([]byte{name[len(name)-1] ^ 1}, int64(root+at+len(name)-1))
 	require.NoError(t, errors.Join(err, file.Close()))

@@ -179,7 +179,7 @@ func TestCheckNamesDamageAndRepairRemovesOnlyThat(t *testing.T) {
 			require.ErrorIs(t, s.Backup(t.Context(), path+".copy", nil), onceward.ErrDamaged)
 			require.NoFileExists(t, path+".copy")
 			require.NoError(t, s.Close())
-			require.True(t, before.equal(imageOf(t, path)))
+			require.True(t, before.isAt(t, path))
 
 			s = openHarmed(t, path, onceward.Options{Salvage: true})
 			require.ErrorIs(t, s.Compact(t.Context(), nil), onceward.ErrDamaged)

@@ -20,11 +20,13 @@ import (
 
 // Stock is something of each kind that a file holds, numbered from zero.
 
+var stockFingerprint = onceward.FingerprintBytes([]byte("pay"))
+
 func stockRequest(i int) onceward.Request {
 	return onceward.Request{
 		Scope:       []string{"acme", "acme", "acme", "globex", fmt.Sprint("tenant-", i%35)}[i%5],
 		Key:         fmt.Sprintf("order-%04d-%s", i, strings.Repeat("k", 24)),
-		Fingerprint: onceward.FingerprintBytes([]byte("pay")),
+		Fingerprint: stockFingerprint,
 	}
 }
 
@@ -115,13 +117,22 @@ func takeInventory(tb testing.TB, s *onceward.Store, size int) inventory {
 		default:
 			note(recordName(req.Scope, req.Key), nil, r.State, r.Revision, r.OperationID, r.Response.Status, string(r.Response.Body))
 		}
-		var holder string
-		err := s.View(ctx, func(_ context.Context, tx *onceward.Tx) (err error) {
-			holder, err = tx.Holder(stockConstraint(i))
-			return err
+	}
+	// A transaction reads constraints until one fails, and the next goes on after that one.
+	for i := 0; i < size; i++ {
+		err := s.View(ctx, func(_ context.Context, tx *onceward.Tx) error {
+			for ; ; i++ {
+				holder, err := tx.Holder(stockConstraint(i))
+				if holder != "" {
+					note(fmt.Sprint("constraint ", i), nil, holder)
+				}
+				if err != nil || i == size-1 {
+					return err
+				}
+			}
 		})
-		if holder != "" || err != nil {
-			note(fmt.Sprint("constraint ", i), err, holder)
+		if err != nil {
+			note(fmt.Sprint("constraint ", i), err)
 		}
 	}
 	for m, err := range outbox.List(ctx, s, outbox.Filter{}) {

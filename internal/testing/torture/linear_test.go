@@ -53,7 +53,14 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 	inBothModes(t, func(t *testing.T, m mode) {
 		rng := random(t)
 		seen, logged := map[string]bool{}, false
-		for checked := 0; checked < scale(6000, 500_000); {
+		wanted := []string{
+			"reserve: in progress", "reserve: unknown", "reserve: gone", "reserve: failed", "reserve: mismatch",
+			"complete: ", "complete: claim lost", "resolve: ", "transact: ", "get: not found",
+		}
+		unseen := func(want string) bool { return !seen[want] }
+		// With -short it stops early, but only once it has seen every answer.
+		most := scale(6000, 500_000)
+		for checked := 0; checked < ifShort(2400, most) || checked < most && slices.ContainsFunc(wanted, unseen); {
 			h := race(t, m, rng, logged)
 			logged = !logged
 			for _, key := range slices.Sorted(maps.Keys(h.byKey)) {
@@ -69,17 +76,15 @@ func TestHistoriesAreLinearizable(t *testing.T) {
 				}
 			}
 		}
-		for _, want := range []string{
-			"reserve: in progress", "reserve: unknown", "reserve: gone", "reserve: failed", "reserve: mismatch",
-			"complete: ", "complete: claim lost", "resolve: ", "transact: ", "get: not found",
-		} {
+		for _, want := range wanted {
 			assert.Contains(t, seen, want, "the histories never reached it")
 		}
 	})
 }
 
 func race(t *testing.T, m mode, rng *rand.Rand, logged bool) *history {
-	const clients, rounds, perRound = 12, 50, 5
+	const clients, perRound = 12, 5
+	rounds := ifShort(20, 50)
 	keys := []string{"a/1", "a/2", "a/3", "a/4", "b/1", "b/2", "c/1", "d/1"}
 	s := &subject{clocks: newClocks(), path: diskPath(t), logged: logged}
 	s.open(t, m)
