@@ -79,7 +79,7 @@ func TestAFileThatIsRefusedIsLeftAsItWas(t *testing.T) {
 	}
 }
 
-func TestTheFormatThatIsWrittenIsVersionOne(t *testing.T) {
+func TestAFileThatIsMarkedAsFormat1Opens(t *testing.T) {
 	path, truth := stockedFile(t)
 	setFormat(1, 0)(t, path)
 	require.Equal(t, truth, takeInventory(t, openAt(t, path, onceward.Options{}), stockSize))

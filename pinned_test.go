@@ -7,7 +7,7 @@ package onceward_test
 //	closed   after Close
 //	crashed  after the process ended without it
 //	journal  the same with Options.Journal; all that followed the transactions is in the log alone
-//	tray     crashed, with every record that is not running in the tray, which the second release added
+//	tray     crashed, with every record that is not running in the tray
 
 import (
 	"bytes"

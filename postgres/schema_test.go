@@ -68,8 +68,11 @@ func TestASchemaThatIsMissingForeignOrNewerIsRefusedUntouched(t *testing.T) {
 	d.ErrorIs(old.backend.heartbeat(), onceward.ErrNewerFile, "a replica that is already running stops renewing")
 }
 
-func (d *database) loadVersion1() {
-	pinned, err := os.ReadFile("testdata/version1.sql")
+func (d *database) loadVersion1() { d.loadPinned("testdata/version1.sql") }
+
+// loadPinned applies a dump, and sets store time back to that of its last record.
+func (d *database) loadPinned(path string) {
+	pinned, err := os.ReadFile(path)
 	d.NoError(err)
 	d.exec(string(pinned))
 	d.exec(`UPDATE onceward.store SET clock_offset = (SELECT max(since) FROM onceward.records) - ` + serverTime)
