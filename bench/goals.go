@@ -87,16 +87,23 @@ func (r *results) goalRows() (rows [][]string) {
 		if g.atMost {
 			sign, met = "≤", value <= g.bound
 		}
-		verdict := "**no**"
-		if met {
-			verdict = "yes"
-		}
-		if r.unsteady(g.of) || r.unsteady(g.over) {
-			verdict += " (not steady)"
-		}
-		rows = append(rows, []string{g.title, decimal(value) + g.unit, fmt.Sprintf("%s %g%s", sign, g.bound, g.unit), verdict})
+		steady := !r.unsteady(g.of) && !r.unsteady(g.over)
+		rows = append(rows, []string{g.title, decimal(value) + g.unit, fmt.Sprintf("%s %g%s", sign, g.bound, g.unit), goalVerdict(met, steady)})
 	}
 	return rows
+}
+
+// goalVerdict says whether a goal is met. A store that was not in a steady state cannot show that it is.
+func goalVerdict(met, steady bool) string {
+	switch {
+	case met && steady:
+		return "yes"
+	case met:
+		return "not shown (not steady)"
+	case steady:
+		return "**no**"
+	}
+	return "**no** (not steady)"
 }
 
 // figure reports false if the cell was not measured, or this machine could not tell the figure.

@@ -32,7 +32,7 @@ func TestGoalsAreJudgedAndWinningPeersNamed(t *testing.T) {
 		{"64 callers, over Pebble", "0.75×", "≥ 1.5×", "**no** (not steady)"},
 		{"p99 at the offered rate, over Redis's", "3.00×", "≤ 1×", "**no**"},
 		{"Slowest pair at the offered rate", "120 ms", "≤ 100 ms", "**no**"},
-		{"The same during a mass expiry", "10.0 ms", "≤ 100 ms", "yes (not steady)"},
+		{"The same during a mass expiry", "10.0 ms", "≤ 100 ms", "not shown (not steady)"},
 	}, r.goalRows())
 	require.Equal(t, []string{
 		"Pairs a second, 64 callers: `pebble` 1.33×",
