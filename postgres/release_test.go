@@ -166,5 +166,5 @@ func TestTheReleaseOfVersion1IsReplacedUnderLoad(t *testing.T) {
 	refusal, err := shell(t, t.TempDir(), `"$OLD"`+arguments, env...).CombinedOutput()
 	require.Error(t, err)
 	assert.Contains(t, string(refusal), "the schema has version 2")
-	t.Logf("%d keys each ran once", len(r.answers))
+	t.Logf("count: %d keys that each ran once across an upgrade", len(r.answers))
 }
