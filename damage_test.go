@@ -332,6 +332,41 @@ func TestDamageThatOpenDidNotSeeGivesErrorsAndNeverWrongAnswers(t *testing.T) {
 	}
 }
 
+func TestAWrongLengthInTheListOfScopesCostsNoMemory(t *testing.T) {
+	sp := newSpecimen(t, onceward.Options{SingleFile: true}, "")
+	path := sp.image.write(t, tempPath(t))
+	db, err := bbolt.Open(path, 0o600, &bbolt.Options{ReadOnly: true})
+	require.NoError(t, err)
+	var leafAt int
+	require.NoError(t, errors.Join(db.View(func(tx *bbolt.Tx) error {
+		leafAt = int(tx.Bucket(layout.ScopesBucket).Root()) * pageSize
+		return nil
+	}), db.Close()))
+	s := openHarmed(t, path, onceward.Options{ReadOnly: true})
+
+	const claimed = 256 << 20
+	leaf := bytes.Clone(pageAt(sp.image[""], leafAt))
+	for i := range int(binary.NativeEndian.Uint16(leaf[10:])) {
+		binary.NativeEndian.PutUint32(leaf[16+16*i+12:], claimed) // the length of the value
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	require.NoError(t, err)
+	_, err = file.WriteAt(leaf, int64(leafAt))
+	require.NoError(t, errors.Join(err, file.Close()))
+
+	var before, after runtime.MemStats
+	var damage error
+	runtime.ReadMemStats(&before)
+	for i := range 4 {
+		req := stockRequest(i)
+		_, err := s.Get(t.Context(), req.Scope, req.Key)
+		damage = cmp.Or(damage, err)
+	}
+	runtime.ReadMemStats(&after)
+	require.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(claimed), "the length was believed")
+	require.ErrorIs(t, damage, onceward.ErrDamaged)
+}
+
 // Open has seen every bucket, and damage can hide one later.
 func TestABucketThatIsHiddenWhileTheFileIsOpenIsNotTakenForEmpty(t *testing.T) {
 	t.Parallel()
@@ -424,7 +459,7 @@ func TestARepairDoesNotTakeAnotherScopesKeysForLostRecords(t *testing.T) {
 	require.NoError(t, errors.Join(db.View(func(tx *bbolt.Tx) error {
 		scopes := tx.Bucket(layout.ScopesBucket)
 		acme, globex = uint64(scopes.Bucket([]byte("acme")).Root()), uint64(scopes.Bucket([]byte("globex")).Root())
-		for child := range pages.Children(bytes.NewReader(sp.image[""]), pageSize, uint64(tx.Bucket(layout.SettledBucket).Root()), 1) {
+		for child := range (pages.Mapped{Bytes: sp.image[""], PageSize: pageSize}).Children(uint64(tx.Bucket(layout.SettledBucket).Root())) {
 			if bytes.Contains(pageAt(sp.image[""], int(child)*pageSize), []byte("acme")) {
 				rows = child
 			}
@@ -440,7 +475,7 @@ func TestARepairDoesNotTakeAnotherScopesKeysForLostRecords(t *testing.T) {
 	t.Run("an old page in an index, and lost rows", func(t *testing.T) {
 		file := bytes.Clone(sp.image[""])
 		leaf := globex
-		for child := range pages.Children(bytes.NewReader(file), pageSize, globex, 1) {
+		for child := range (pages.Mapped{Bytes: file, PageSize: pageSize}).Children(globex) {
 			leaf = child
 		}
 		copy(pageAt(file, int(acme)*pageSize)[8:], pageAt(file, int(leaf)*pageSize)[8:]) // all but its number

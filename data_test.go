@@ -310,7 +310,7 @@ func TestDataOfFormat1ReadsTheSameAtEveryStepOfItsMigration(t *testing.T) {
 		})
 
 		editBolt(t, path, func(tx *bbolt.Tx) (err error) {
-			_, done, err = appdata.Migrate(tx, nil, 2000)
+			_, done, err = appdata.Migrate(tx, 2000)
 			return err
 		})
 	}

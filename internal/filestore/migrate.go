@@ -51,7 +51,7 @@ func (s *Store) migrateData(ctx context.Context) error {
 		)
 		err := s.write(ctx, func(w *writeTx) (err error) {
 			w.lower(ordinary)
-			moved, done, err = appdata.Migrate(w.Tx, s.db, bytes)
+			moved, done, err = appdata.Migrate(w.Tx, bytes)
 			return err
 		})
 		switch {

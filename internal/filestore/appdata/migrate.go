@@ -21,12 +21,12 @@ func Unmigrated(tx *bbolt.Tx) bool {
 // Migrate moves about so many bytes of format 1's data into the chain, and at least one entry. It deletes
 // what it moves, so the file is whole after each commit, and the next one reuses the pages. A rekey
 // encrypts the entries afterwards.
-func Migrate(tx *bbolt.Tx, file *boltfile.File, bytes int) (moved int, done bool, err error) {
+func Migrate(tx *bbolt.Tx, bytes int) (moved int, done bool, err error) {
 	if err := layout.RaiseVersion(tx); err != nil {
 		return 0, false, err
 	}
 	view := layout.NewView(tx)
-	m := migration{file: file, left: bytes}
+	m := migration{left: bytes}
 	done, err = m.move(tx.Bucket(layout.DataBucket), Root(view, driver.NoKeys{}, false))
 	if err != nil {
 		return 0, false, err
@@ -35,7 +35,6 @@ func Migrate(tx *bbolt.Tx, file *boltfile.File, bytes int) (moved int, done bool
 }
 
 type migration struct {
-	file *boltfile.File
 	// left counts bytes, and moved entries.
 	left, moved int
 }
@@ -81,5 +80,5 @@ func (m *migration) moveBucket(from *bbolt.Bucket, to *Bucket, name []byte) (emp
 	if !emptied {
 		return false, err
 	}
-	return true, m.file.DeleteEmptied(from, name)
+	return true, boltfile.DeleteEmptied(from, name)
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/onceward/onceward/internal/filestore/pages"
 )
 
-// Mapped returns the pages of a read transaction in bbolt's own mapping, until the transaction ends.
+// Mapped returns the pages that a transaction began with, in bbolt's own mapping, until it ends or starts to commit.
 func Mapped(tx *bbolt.Tx) pages.Mapped {
 	info := tx.DB().Info()
 	start := (*byte)(unsafe.Add(nil, info.Data)) // the mapping is not Go's memory, and never moves under a transaction

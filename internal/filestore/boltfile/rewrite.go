@@ -1,10 +1,12 @@
 package boltfile
 
-// A commit believes two things of each page that it rewrites. Open cannot look at every
-// page, so both are checked just before.
+// A commit believes three things of each page that it rewrites. Open cannot look at every
+// page, so they are checked just before.
 //
 //   - It frees as many pages after it as the page's header claims. With one wrong bit
 //     there, bbolt hands out pages that are in use, or lists billions until memory runs out.
+//   - It copies as many bytes as each entry's lengths claim. With one wrong bit there, bbolt
+//     takes up to 2 GiB of memory, and writes other pages' bytes into the entry.
 //   - It finds the page's entry in its parent by the page's first key. With one wrong bit
 //     in either, bbolt adds a second entry and keeps the old. That leads to the page as it
 //     was, which is sound in itself and lacks the new keys.
@@ -85,6 +87,10 @@ func misfiled(id uint64) error {
 	return damagedPages(fmt.Sprintf("page %d does not start with the key that leads to it", id))
 }
 
+func mismeasured(id uint64) error {
+	return damagedPages(fmt.Sprintf("page %d is outside the file, or has lengths that do not add up", id))
+}
+
 // mayMerge is true of a node that has lost entries and is at most half full, or nearly empty.
 func (n node) mayMerge(pageSize int) bool {
 	if !n.Field(cache.unbalanced).Bool() {
@@ -103,56 +109,51 @@ const maxDepth = 64
 
 // rewrites checks the pages of one commit.
 type rewrites struct {
-	*volume
-	tx *bbolt.Tx
+	file pages.Mapped
 	// merging has the pages whose neighbours have been checked.
 	merging map[uint64]bool
 }
 
 // vetRewrites returns an error if committing would spread damage. root is the transaction's own bucket.
 func (v *volume) vetRewrites(root *bbolt.Bucket) error {
-	if err := v.vetBucket(root); err != nil {
+	if err := vetBucket(root); err != nil {
 		return err
 	}
-	return rewrites{volume: v, tx: root.Tx()}.deletions()
+	tx := root.Tx()
+	return rewrites{file: Mapped(tx)}.deletions(v.free.freedBy(uint64(tx.ID())))
 }
 
 // vetBucket checks the pages that have changed within b.
-func (v *volume) vetBucket(b *bbolt.Bucket) error {
+func vetBucket(b *bbolt.Bucket) error {
 	if !cacheKnown {
 		return nil
 	}
-	_, err := rewrites{v, b.Tx(), map[uint64]bool{}}.bucket(reflect.ValueOf(b).Elem())
+	_, err := rewrites{Mapped(b.Tx()), map[uint64]bool{}}.bucket(reflect.ValueOf(b).Elem())
 	return err
 }
 
+// Vet makes the commit's check of the pages that tx has changed so far. It is for a
+// caller that is about to act on a length which one of them claims.
+func Vet(tx *bbolt.Tx) error { return vetBucket(tx.Cursor().Bucket()) }
+
 // DeleteEmptied deletes a bucket whose entries the transaction has deleted. It checks the
 // pages first, since a wrong length could exhaust memory before the commit's own check.
-// f is nil for a draft.
-func (f *File) DeleteEmptied(parent *bbolt.Bucket, name []byte) error {
-	if f != nil {
-		if err := f.current.Load().vetBucket(parent.Bucket(name)); err != nil {
-			return err
-		}
+func DeleteEmptied(parent *bbolt.Bucket, name []byte) error {
+	if err := vetBucket(parent.Bucket(name)); err != nil {
+		return err
 	}
 	return parent.DeleteBucket(name)
 }
 
 // deletions checks the pages of the buckets that the transaction has deleted. Before the commit, it has freed no others.
-func (r rewrites) deletions() error {
-	freed := r.free.freedBy(uint64(r.tx.ID()))
+func (r rewrites) deletions(freed []uint64) error {
 	for i := 0; i < len(freed); {
-		id := freed[i]
-		info, _ := r.tx.Page(int(id))
-		if info == nil {
-			return damagedPages(fmt.Sprintf("page %d is pointed at, but is outside the file", id))
+		length, ok := r.file.Extent(freed[i])
+		if !ok {
+			return mismeasured(freed[i])
 		}
-		if err := r.extent(id); err != nil {
-			return err
-		}
-		length := 1 + info.OverflowCount
-		for child, key := range pages.Children(r.handle, r.opened.PageSize, id, length) {
-			if !bytes.Equal(key, pages.FirstKey(r.handle, r.opened.PageSize, child)) {
+		for child, key := range r.file.Children(freed[i]) {
+			if !bytes.Equal(key, r.file.FirstKey(child)) {
 				return misfiled(child)
 			}
 		}
@@ -183,13 +184,18 @@ func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
 // too, though they are not in the cache until then.
 func (r rewrites) path(id uint64, name []byte) error {
 	for range maxDepth {
-		info, _ := r.tx.Page(int(id))
-		if err := r.extent(id); err != nil || info == nil || info.Type != "branch" {
+		if err := r.extent(id); err != nil {
 			return err
 		}
-		child, _ := pages.Child(r.handle, r.opened.PageSize, id, 1+info.OverflowCount, name)
-		first := pages.FirstKey(r.handle, r.opened.PageSize, child)
-		if found, key := pages.Child(r.handle, r.opened.PageSize, id, 1+info.OverflowCount, first); found != child || !bytes.Equal(key, first) {
+		if !r.file.IsBranch(id) {
+			if !r.file.BucketFits(id, name) {
+				return mismeasured(id)
+			}
+			return nil
+		}
+		child, _ := r.file.Child(id, name)
+		first := r.file.FirstKey(child)
+		if found, key := r.file.Child(id, first); found != child || !bytes.Equal(key, first) {
 			return misfiled(child)
 		}
 		id = child
@@ -202,7 +208,7 @@ func (r rewrites) node(n node, cached reflect.Value) error {
 	if err := r.extent(n.id()); err != nil || n.isRoot() {
 		return err
 	}
-	if _, err := n.parent().find(n.id(), n.first()); err != nil || !n.mayMerge(int(r.opened.PageSize)) {
+	if _, err := n.parent().find(n.id(), n.first()); err != nil || !n.mayMerge(int(r.file.PageSize)) {
 		return err
 	}
 	// A merge takes an entry from the parent, which may then be merged in turn.
@@ -228,7 +234,7 @@ func (r rewrites) neighbours(n node, cached reflect.Value) error {
 			// Its page has been read, and is checked in its own turn.
 			_, err = parent.find(id, node{known.Elem()}.first())
 		} else if err = r.extent(id); err == nil {
-			_, err = parent.find(id, pages.FirstKey(r.handle, r.opened.PageSize, id))
+			_, err = parent.find(id, r.file.FirstKey(id))
 		}
 	}
 	return err
@@ -238,9 +244,8 @@ func (r rewrites) extent(id uint64) error {
 	if id == 0 {
 		return nil // a bucket that lies within its parent's page
 	}
-	info, _ := r.tx.Page(int(id))
-	if info != nil && info.OverflowCount != 0 && !pages.FillsItsRun(r.handle, r.opened.PageSize, id) {
-		return damagedPages(fmt.Sprintf("page %d has lengths that do not add up", id))
+	if _, ok := r.file.Extent(id); !ok {
+		return mismeasured(id)
 	}
 	return nil
 }

@@ -51,6 +51,12 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 	growth := cost.large + max(cost.small-free, 0)
 
 	extent := v.extent.Load()
+	if extent+growth+keep > v.end() {
+		// The file must not grow on the word of a wrong length.
+		if err := v.vetRewrites(tx.Cursor().Bucket()); err != nil {
+			return err
+		}
+	}
 	refusal := v.hold(extent + growth + keep)
 	if refusal != nil && !errors.Is(refusal, driver.ErrFull) {
 		return f.fail(refusal)

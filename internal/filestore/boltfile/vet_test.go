@@ -312,3 +312,84 @@ func TestDeletingABucketNeverFreesPagesOnADamagedPagesWord(t *testing.T) {
 		require.NoError(t, put(f, "z", 1), "other pages still take writes")
 	}
 }
+
+// firstValueLength is where a leaf has the length of its first value.
+const firstValueLength = 16 + 12
+
+func TestTheFileNeverGrowsOnAWrongLengthsWord(t *testing.T) {
+	t.Parallel()
+	l := newLayout(t, 200)
+	f := mustOpen(t, l.harmed(t, func([]byte) {}))
+	firstLeaf := int64(binary.NativeEndian.Uint64(l.file[l.thingsAt+24:])) * PageSize
+	const claimed = 64 << 20
+	_, err := f.current.Load().handle.WriteAt(binary.NativeEndian.AppendUint32(nil, claimed), firstLeaf+firstValueLength)
+	require.NoError(t, err)
+
+	err = f.Update(t.Context(), func(tx *bbolt.Tx) error {
+		require.NoError(t, tx.Bucket(things).Put([]byte("a000000x"), nil))
+		return f.Reserve(tx, Leave{})
+	}, func() {})
+	require.ErrorIs(t, err, driver.ErrDamaged)
+	info, err := os.Stat(f.Path())
+	require.NoError(t, err)
+	require.Less(t, info.Size(), int64(claimed), "the file has grown")
+}
+
+func TestACommitNeverCopiesBytesFromOutsideAPage(t *testing.T) {
+	t.Parallel()
+	l, nested := newLayout(t, 200), []byte("a000000 nested")
+	putNested := func(b *bbolt.Bucket) error {
+		inner, err := b.CreateBucketIfNotExists(nested)
+		if err != nil {
+			return err
+		}
+		return inner.Put([]byte("second"), nil)
+	}
+	// Each of these returns the length of a first value, given the first two leaves.
+	inFirstLeaf := func(first, _ []byte) []byte { return first[firstValueLength:] }
+	inSecondLeaf := func(_, second []byte) []byte { return second[firstValueLength:] }
+	inNestedBucket := func(first, _ []byte) []byte {
+		const bucketHeader = 16
+		return first[bytes.Index(first, nested)+len(nested)+bucketHeader+firstValueLength:]
+	}
+	for name, c := range map[string]struct {
+		length func(first, second []byte) []byte
+		write  func(*bbolt.Bucket) error
+	}{
+		"a rewrite": {inFirstLeaf, func(b *bbolt.Bucket) error { return b.Put([]byte("a000000x"), nil) }},
+		"a merge": {inSecondLeaf, func(b *bbolt.Bucket) error {
+			return errors.Join(b.Delete([]byte("a000000")), b.DeleteBucket(nested))
+		}},
+		"the page above a nested bucket":  {inFirstLeaf, putNested},
+		"a bucket within its parent page": {inNestedBucket, putNested},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := mustOpen(t, l.harmed(t, func([]byte) {}))
+			update := func(write func(*bbolt.Bucket) error) error {
+				return f.Update(t.Context(), func(tx *bbolt.Tx) error { return write(tx.Bucket(things)) }, func() {})
+			}
+			require.NoError(t, update(func(b *bbolt.Bucket) error {
+				inner, err := b.CreateBucket(nested)
+				require.NoError(t, err)
+				return inner.Put([]byte("first"), nil)
+			}))
+			file, err := os.ReadFile(f.Path())
+			require.NoError(t, err)
+			require.NoError(t, f.View(func(tx *bbolt.Tx) error {
+				branch := file[tx.Bucket(things).Root()*PageSize:]
+				leaf := func(i int) []byte { return file[binary.NativeEndian.Uint64(branch[24+16*i:])*PageSize:] }
+				// A higher bit would cost up to 2 GiB of memory. With this one, bbolt alone would commit.
+				length := c.length(leaf(0), leaf(1))
+				binary.NativeEndian.PutUint32(length, binary.NativeEndian.Uint32(length)|PageSize)
+				return nil
+			}))
+			_, err = f.current.Load().handle.WriteAt(file, 0)
+			require.NoError(t, err)
+
+			err = update(c.write)
+			require.ErrorIs(t, err, driver.ErrDamaged)
+			require.ErrorContains(t, err, "do not add up")
+			require.NoError(t, put(f, "z", 1), "other pages still take writes")
+		})
+	}
+}

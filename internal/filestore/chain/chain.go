@@ -20,6 +20,8 @@ import (
 	"slices"
 
 	"go.etcd.io/bbolt"
+
+	"github.com/onceward/onceward/internal/filestore/boltfile"
 )
 
 // ErrBroken means that an entry may be missing at the place that was asked for.
@@ -31,6 +33,8 @@ const (
 	entryPrefix = 1
 	// maxEmptyPages bounds a step back over pages emptied in this transaction.
 	maxEmptyPages = 1 << 20
+	// maxUnvetted is the longest value that is copied before its page has been checked.
+	maxUnvetted = 1 << 20
 )
 
 var (
@@ -219,6 +223,15 @@ func (c Chain) relink(cur *bbolt.Cursor, key []byte, link uint32, value []byte) 
 	if at, _ := cur.Seek(key); !bytes.Equal(at, key) {
 		return nil
 	}
+	if len(value) > maxUnvetted {
+		// This Put copies nothing, and makes the page one of those that Vet checks.
+		if err := c.bucket().Put(key, value); err != nil {
+			return err
+		}
+		if err := boltfile.Vet(c.bucket().Tx()); err != nil {
+			return err
+		}
+	}
 	return c.store(key, link, value[linkSize:])
 }
 
@@ -268,8 +281,11 @@ func (c Chain) sorted() (*bbolt.Bucket, error) {
 	var keys, values [][]byte
 	cur := c.bucket().Cursor()
 	for key, value := cur.First(); key != nil; key, value = cur.Next() {
-		keys = append(keys, bytes.Clone(key))
-		values = append(values, append([]byte{}, value...))
+		// Freed pages last as long as the transaction, so nothing is copied before the commit has checked their lengths.
+		if value == nil {
+			value = []byte{}
+		}
+		keys, values = append(keys, key), append(values, value)
 	}
 	tx := c.bucket().Tx()
 	if err := tx.DeleteBucket(c.name); err != nil {

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"runtime"
 
+	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/packed"
 )
@@ -155,7 +156,7 @@ func (t *Table) dropIfEmpty(name string, scope *packed.Map) error {
 		return nil
 	}
 	t.cached.scope = nil
-	if err := t.file.DeleteEmptied(t.Tx.Bucket(ScopesBucket), []byte(name)); err != nil {
+	if err := boltfile.DeleteEmptied(t.Tx.Bucket(ScopesBucket), []byte(name)); err != nil {
 		return err
 	}
 	if err := t.chain(NamesBucket).Delete([]byte(name)); !errors.Is(err, chain.ErrBroken) {

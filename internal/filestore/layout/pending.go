@@ -15,6 +15,7 @@ import (
 	"strings"
 
 	"github.com/onceward/onceward/driver"
+	"github.com/onceward/onceward/internal/filestore/boltfile"
 	"github.com/onceward/onceward/internal/filestore/chain"
 	"github.com/onceward/onceward/internal/filestore/packed"
 )
@@ -69,7 +70,7 @@ func (t *Table) dropPendingIfEmpty(pending *packed.Map) error {
 		return nil
 	}
 	t.cached.pending = nil
-	if err := t.file.DeleteEmptied(t.Tx.Cursor().Bucket(), PendingBucket); err != nil {
+	if err := boltfile.DeleteEmptied(t.Tx.Cursor().Bucket(), PendingBucket); err != nil {
 		return err
 	}
 	return SetFeature(t.Tx, FeaturePending, false)

@@ -128,8 +128,12 @@ func (t *Table) scope(name string) (_ *packed.Map, err error) {
 		return t.cached.scope, nil
 	}
 	defer chain.Unreadable(&err)
-	key := []byte(name)
-	if b := t.Tx.Bucket(ScopesBucket).Bucket(key); b != nil {
+	key, scopes := []byte(name), t.Tx.Bucket(ScopesBucket)
+	// To open a bucket, bbolt may copy as many bytes as its entry claims.
+	if !boltfile.Mapped(t.Tx).BucketFits(uint64(scopes.Root()), key) {
+		return nil, chain.ErrBroken
+	}
+	if b := scopes.Bucket(key); b != nil {
 		t.cached.scope, t.cached.name = t.openIndex(b, key), name
 		return t.cached.scope, nil
 	}

@@ -2,6 +2,7 @@ package pages
 
 import (
 	"bytes"
+	"iter"
 	"sort"
 )
 
@@ -47,6 +48,12 @@ func (m Mapped) soundPath(id uint64, first, key []byte, neighbours bool, levels 
 }
 
 func (m Mapped) soundPage(id uint64, first []byte) (_ page, ok bool) {
+	p, ok := m.page(id)
+	return p, ok && p.flaw(id, first, m.PageSize) == ""
+}
+
+// page returns page id with the overflow that it claims, if they lie within the file.
+func (m Mapped) page(id uint64) (_ page, ok bool) {
 	end := uint64(int64(len(m.Bytes)) / m.PageSize)
 	if id < firstPage || id >= end {
 		return nil, false
@@ -55,8 +62,86 @@ func (m Mapped) soundPage(id uint64, first []byte) (_ page, ok bool) {
 	if id+p.overflow() >= end {
 		return nil, false
 	}
-	p = p[:int64(p.overflow()+1)*m.PageSize]
-	return p, p.flaw(id, first, m.PageSize) == ""
+	return p[:int64(p.overflow()+1)*m.PageSize], true
+}
+
+// Extent returns how many pages page id of a tree takes. ok is false if a rewrite would free
+// or copy bytes that are not the page's own. Other wrong lengths spread no further than the page.
+func (m Mapped) Extent(id uint64) (pages int, ok bool) {
+	p, ok := m.page(id)
+	if !ok {
+		return 0, false
+	}
+	leaf := p.kind() == kindLeaf
+	if p.overflow() == 0 {
+		return 1, p.contains(leaf)
+	}
+	return int(p.overflow()) + 1, p.fills(leaf, m.PageSize)
+}
+
+// BucketFits is false if a nested bucket's entry reaches outside its leaf, or has entries of its own that
+// reach outside it. id is a page on the way to that leaf. It is true if there is no such bucket.
+func (m Mapped) BucketFits(id uint64, name []byte) bool {
+	for levels := maxLevels; levels > 0 && m.IsBranch(id); levels-- {
+		id, _ = m.Child(id, name)
+	}
+	p, ok := m.page(id)
+	for i := 0; ok && i < p.count(); i++ {
+		if !bytes.Equal(p.key(i, true), name) || p.flags(i)&flagBucket == 0 {
+			continue
+		}
+		_, value, _ := p.element(i, true)
+		if len(value) < bucketHeaderSize {
+			return false
+		}
+		root, inline := native.Uint64(value), page(value[bucketHeaderSize:])
+		return root != 0 || len(inline) >= pageHeaderSize && inline.contains(true)
+	}
+	return true
+}
+
+// FirstKey returns the first key in page id of a tree, or nil if that cannot be read.
+func (m Mapped) FirstKey(id uint64) []byte {
+	p, ok := m.page(id)
+	if !ok {
+		return nil
+	}
+	return p.key(0, p.kind() == kindLeaf)
+}
+
+// IsBranch reports whether page id leads to others.
+func (m Mapped) IsBranch(id uint64) bool {
+	p, ok := m.page(id)
+	return ok && p.kind() == kindBranch
+}
+
+// Child returns the page that branch id leads to for a key, and the key that it has for
+// that page, which is nil if that cannot be read.
+func (m Mapped) Child(id uint64, key []byte) (child uint64, first []byte) {
+	p, ok := m.page(id)
+	if !ok {
+		return 0, nil
+	}
+	i := p.lead(key)
+	if first, _, ok = p.element(i, false); !ok {
+		return 0, nil
+	}
+	return p.child(i), first
+}
+
+// Children yields each page that page id leads to, and the key that it has for that page. A leaf has none.
+func (m Mapped) Children(id uint64) iter.Seq2[uint64, []byte] {
+	return func(yield func(uint64, []byte) bool) {
+		p, ok := m.page(id)
+		if !ok || p.kind() != kindBranch {
+			return
+		}
+		for i := range p.count() {
+			if key, _, ok := p.element(i, false); ok && !yield(p.child(i), key) {
+				return
+			}
+		}
+	}
 }
 
 // flaw says what is wrong with the header, lengths or first key of page id of a tree, or is empty.

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"iter"
 )
 
 // page is the bytes of a page and its overflow, or of a bucket's inline page. It is
@@ -43,6 +42,15 @@ func (p page) element(i int, leaf bool) (key, value []byte, ok bool) {
 	return p[s.key:s.value:s.value], p[s.value:s.end:s.end], true
 }
 
+// key returns an element's key, whatever the length of its value, or nil if it lies outside the page.
+func (p page) key(i int, leaf bool) []byte {
+	s, ok := p.span(i, leaf)
+	if !ok || s.value > int64(len(p)) {
+		return nil
+	}
+	return p[s.key:s.value:s.value]
+}
+
 // maxElements is as many as fill 64 KiB. It bounds the work that a wrong count can cause.
 const maxElements = 4096
 
@@ -74,67 +82,14 @@ func (p page) used(leaf bool) (n int64, ok bool) {
 	return n, true
 }
 
-// FillsItsRun reports whether page id of a tree needs exactly the overflow that it claims.
-func FillsItsRun(file io.ReaderAt, pageSize int64, id uint64) bool {
-	// bbolt splits a page before its elements alone outgrow it.
-	p, err := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}.extend(id, nil, pageSize)
-	return err == nil && p.fills(p.kind() == kindLeaf, pageSize)
-}
-
-// maxKeySize is bbolt's.
-const maxKeySize = 32 << 10
-
-// FirstKey returns the first key in page id of a tree, or nil if that cannot be read.
-func FirstKey(file io.ReaderAt, pageSize int64, id uint64) []byte {
-	s := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}
-	p, err := s.extend(id, nil, pageHeaderSize+elementSize)
-	if err != nil {
-		return nil
-	}
-	first, _ := p.span(0, p.kind() == kindLeaf)
-	if first.value-first.key > maxKeySize {
-		return nil
-	}
-	key := make([]byte, first.value-first.key)
-	if _, err := file.ReadAt(key, int64(id)*pageSize+first.key); err != nil {
-		return nil
-	}
-	return key
-}
-
-// Child returns the page that branch id, of so many pages, leads to for a key, and the key
-// that it has for that page, which is nil if that cannot be read.
-func Child(file io.ReaderAt, pageSize int64, id uint64, pages int, key []byte) (child uint64, first []byte) {
-	p, err := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}.extend(id, nil, int64(pages)*pageSize)
-	if err != nil {
-		return 0, nil
-	}
-	i := p.lead(key)
-	first, _, _ = p.element(i, false)
-	if first == nil {
-		return 0, nil
-	}
-	return p.child(i), first
-}
-
-// Children yields each page that page id, of so many pages, leads to, and the key that it
-// has for that page. A leaf has none.
-func Children(file io.ReaderAt, pageSize int64, id uint64, pages int) iter.Seq2[uint64, []byte] {
-	return func(yield func(uint64, []byte) bool) {
-		s := Snapshot{File: file, Meta: Meta{PageSize: pageSize}}
-		p, err := s.extend(id, nil, pageHeaderSize)
-		if err != nil || p.kind() != kindBranch {
-			return
-		}
-		if p, err = s.extend(id, p, int64(pages)*pageSize); err != nil {
-			return
-		}
-		for i := range p.count() {
-			if key, _, ok := p.element(i, false); ok && !yield(p.child(i), key) {
-				return
-			}
+// contains reports whether every key and value lies within the page.
+func (p page) contains(leaf bool) bool {
+	for i := range p.count() {
+		if _, _, ok := p.element(i, leaf); !ok {
+			return false
 		}
 	}
+	return true
 }
 
 func (p page) fills(leaf bool, pageSize int64) bool {
