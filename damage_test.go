@@ -344,7 +344,7 @@ func TestAWrongLengthInTheListOfScopesCostsNoMemory(t *testing.T) {
 	}), db.Close()))
 	s := openHarmed(t, path, onceward.Options{ReadOnly: true})
 
-	const claimed = 256 << 20
+	const claimed = 64 << 20
 	leaf := bytes.Clone(pageAt(sp.image[""], leafAt))
 	for i := range int(binary.NativeEndian.Uint16(leaf[10:])) {
 		binary.NativeEndian.PutUint32(leaf[16+16*i+12:], claimed) // the length of the value

@@ -6,7 +6,8 @@ package boltfile
 //   - It frees as many pages after it as the page's header claims. With one wrong bit
 //     there, bbolt hands out pages that are in use, or lists billions until memory runs out.
 //   - It copies as many bytes as each entry's lengths claim. With one wrong bit there, bbolt
-//     takes up to 2 GiB of memory, and writes other pages' bytes into the entry.
+//     takes up to 2 GiB of memory. A claim of up to pages.MaxUnproven is let through, since it
+//     spoils only its own entry, and a refusal would stop every write.
 //   - It finds the page's entry in its parent by the page's first key. With one wrong bit
 //     in either, bbolt adds a second entry and keeps the old. That leads to the page as it
 //     was, which is sound in itself and lacks the new keys.
@@ -19,6 +20,7 @@ package boltfile
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"reflect"
 	"sort"
@@ -91,6 +93,16 @@ func mismeasured(id uint64) error {
 	return damagedPages(fmt.Sprintf("page %d is outside the file, or has lengths that do not add up", id))
 }
 
+// holdsLong reports whether the node has an entry of more than pages.MaxUnproven.
+func (n node) holdsLong() bool {
+	for i := range n.len() {
+		if int64(n.entry(i, cache.key).Len())+int64(n.entry(i, cache.value).Len()) > pages.MaxUnproven {
+			return true
+		}
+	}
+	return false
+}
+
 // mayMerge is true of a node that has lost entries and is at most half full, or nearly empty.
 func (n node) mayMerge(pageSize int) bool {
 	if !n.Field(cache.unbalanced).Bool() {
@@ -132,7 +144,7 @@ func vetBucket(b *bbolt.Bucket) error {
 	return err
 }
 
-// Vet makes the commit's check of the pages that tx has changed so far. It is for a
+// Vet checks the pages in which tx has changed an entry so far. It is for a
 // caller that is about to act on a length which one of them claims.
 func Vet(tx *bbolt.Tx) error { return vetBucket(tx.Cursor().Bucket()) }
 
@@ -171,7 +183,8 @@ func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
 	for buckets := b.Field(cache.buckets).MapRange(); buckets.Next(); {
 		within, err := r.bucket(buckets.Value().Elem())
 		if within && err == nil {
-			changed, err = true, r.path(b.Field(cache.header).Elem().Field(cache.root).Uint(), []byte(buckets.Key().String()))
+			root, name := b.Field(cache.header).Elem().Field(cache.root).Uint(), []byte(buckets.Key().String())
+			changed, err = true, cmp.Or(r.path(root, name), r.inline(root, name, buckets.Value().Elem()))
 		}
 		if err != nil {
 			return false, err
@@ -180,18 +193,12 @@ func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
 	return changed, nil
 }
 
-// path checks the pages that lead to a bucket that has changed. The commit rewrites them
-// too, though they are not in the cache until then.
+// path checks the pages that lead from id to a key, such as the name of a bucket that has changed.
+// The commit rewrites them too, though they are not in the cache until then.
 func (r rewrites) path(id uint64, name []byte) error {
 	for range maxDepth {
-		if err := r.extent(id); err != nil {
+		if err := r.whole(id); err != nil || !r.file.IsBranch(id) {
 			return err
-		}
-		if !r.file.IsBranch(id) {
-			if !r.file.BucketFits(id, name) {
-				return mismeasured(id)
-			}
-			return nil
 		}
 		child, _ := r.file.Child(id, name)
 		first := r.file.FirstKey(child)
@@ -203,8 +210,23 @@ func (r rewrites) path(id uint64, name []byte) error {
 	return damagedPages(fmt.Sprintf("page %d lies too deep", id))
 }
 
+// inline checks the lengths of a changed bucket, in case it lies within a page of the tree whose top is root.
+func (r rewrites) inline(root uint64, name []byte, b reflect.Value) error {
+	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); {
+		n := node{nodes.Value().Elem()}
+		if n.id() == 0 && r.file.OverlongBucket(root, name) && n.holdsLong() {
+			return mismeasured(root)
+		}
+	}
+	return nil
+}
+
 // node checks n, which is one of a bucket's cached nodes.
 func (r rewrites) node(n node, cached reflect.Value) error {
+	// An entry that the transaction has replaced or deleted is not copied, so that mends it.
+	if r.file.Overlong(n.id()) && n.holdsLong() {
+		return mismeasured(n.id())
+	}
 	if err := r.extent(n.id()); err != nil || n.isRoot() {
 		return err
 	}
@@ -233,11 +255,23 @@ func (r rewrites) neighbours(n node, cached reflect.Value) error {
 		if known := cached.MapIndex(reflect.ValueOf(id).Convert(child.Type())); known.IsValid() {
 			// Its page has been read, and is checked in its own turn.
 			_, err = parent.find(id, node{known.Elem()}.first())
-		} else if err = r.extent(id); err == nil {
+		} else if err = r.whole(id); err == nil {
 			_, err = parent.find(id, r.file.FirstKey(id))
+		}
+		if err == nil && r.file.IsBranch(id) {
+			// Once two branches have merged, so may the pages on either side of the seam.
+			err = r.path(id, n.first())
 		}
 	}
 	return err
+}
+
+// whole checks a page that the commit may copy as it lies in the file.
+func (r rewrites) whole(id uint64) error {
+	if r.file.Overlong(id) {
+		return mismeasured(id)
+	}
+	return r.extent(id)
 }
 
 func (r rewrites) extent(id uint64) error {

@@ -22,6 +22,7 @@ import (
 	"go.etcd.io/bbolt"
 
 	"github.com/onceward/onceward/internal/filestore/boltfile"
+	"github.com/onceward/onceward/internal/filestore/pages"
 )
 
 // ErrBroken means that an entry may be missing at the place that was asked for.
@@ -33,8 +34,6 @@ const (
 	entryPrefix = 1
 	// maxEmptyPages bounds a step back over pages emptied in this transaction.
 	maxEmptyPages = 1 << 20
-	// maxUnvetted is the longest value that is copied before its page has been checked.
-	maxUnvetted = 1 << 20
 )
 
 var (
@@ -223,7 +222,7 @@ func (c Chain) relink(cur *bbolt.Cursor, key []byte, link uint32, value []byte) 
 	if at, _ := cur.Seek(key); !bytes.Equal(at, key) {
 		return nil
 	}
-	if len(value) > maxUnvetted {
+	if len(value) > pages.MaxUnproven {
 		// This Put copies nothing, and makes the page one of those that Vet checks.
 		if err := c.bucket().Put(key, value); err != nil {
 			return err
@@ -279,15 +278,15 @@ func (c Chain) mayMislead(key []byte) bool {
 // each. Links are copied as they are, so the chain stays broken around a damaged key.
 func (c Chain) sorted() (*bbolt.Bucket, error) {
 	var keys, values [][]byte
-	cur := c.bucket().Cursor()
+	tx, cur := c.bucket().Tx(), c.bucket().Cursor()
 	for key, value := cur.First(); key != nil; key, value = cur.Next() {
-		// Freed pages last as long as the transaction, so nothing is copied before the commit has checked their lengths.
-		if value == nil {
-			value = []byte{}
+		long := int64(len(key))+int64(len(value)) > pages.MaxUnproven
+		if long && !boltfile.Mapped(tx).ProvesLengths(uint64(c.bucket().Root())) {
+			return nil, ErrBroken
 		}
-		keys, values = append(keys, key), append(values, value)
+		keys = append(keys, bytes.Clone(key))
+		values = append(values, append([]byte{}, value...))
 	}
-	tx := c.bucket().Tx()
 	if err := tx.DeleteBucket(c.name); err != nil {
 		return nil, err
 	}

@@ -13,9 +13,10 @@ import (
 
 	"github.com/onceward/onceward/driver"
 	"github.com/onceward/onceward/internal/filestore/chain"
+	"github.com/onceward/onceward/internal/filestore/pages"
 )
 
-const claimedLength = 256 << 20
+const claimedLength = 64 << 20
 
 // withWrongLength returns a chain of the keys b, d and f, in which b's value claims to be
 // very long. With disordered, d has become z. Its transaction is never committed.
@@ -64,5 +65,30 @@ func TestAWriteBesideAWrongLengthCopiesNothing(t *testing.T) {
 
 func TestSortingAChainWithAWrongLengthCopiesNothing(t *testing.T) {
 	c := withWrongLength(t, true)
-	requireNoCopy(t, func() { require.NoError(t, c.Force([]byte("e"), nil)) })
+	requireNoCopy(t, func() { require.ErrorIs(t, c.Force([]byte("e"), nil), chain.ErrBroken) })
+}
+
+func TestALongValueIsRelinkedAndSortedWhole(t *testing.T) {
+	in, long := newChain(t), bytes.Repeat([]byte{7}, pages.MaxUnproven+1)
+	var db *bbolt.DB
+	in(func(c chain.Chain, b *bbolt.Bucket) {
+		db = b.Tx().DB()
+		require.NoError(t, c.Put([]byte("b"), long))
+	})
+	in(func(c chain.Chain, _ *bbolt.Bucket) {
+		require.NoError(t, errors.Join(c.Put([]byte("damaged"), nil), c.Put([]byte("f"), nil)))
+	})
+	file, err := os.ReadFile(db.Path())
+	require.NoError(t, err)
+	handle, err := os.OpenFile(db.Path(), os.O_WRONLY, 0)
+	require.NoError(t, err)
+	_, err = handle.WriteAt([]byte("z"), int64(bytes.Index(file, []byte("damaged"))))
+	require.NoError(t, errors.Join(err, handle.Close()))
+
+	in(func(c chain.Chain, _ *bbolt.Bucket) { require.NoError(t, c.Force([]byte("e"), nil)) })
+	in(func(c chain.Chain, _ *bbolt.Bucket) {
+		payload, _, err := c.Get([]byte("b"))
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(long, payload), "the value has changed")
+	})
 }

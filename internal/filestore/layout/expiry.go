@@ -187,6 +187,7 @@ func (c *Cleaner) next(t *Table, bundles int) error {
 	}
 	for bundles > 0 {
 		name, _ := t.Tx.Bucket(ScopesBucket).Cursor().Seek(c.scope)
+		name = name[:min(len(name), bbolt.MaxKeySize)] // a wrong length must not be copied
 		if name == nil || bytes.Compare(name, c.scope) < 0 {
 			e := t.Expiry()
 			e.Stale, c.Done = 0, true

@@ -130,7 +130,7 @@ func (t *Table) scope(name string) (_ *packed.Map, err error) {
 	defer chain.Unreadable(&err)
 	key, scopes := []byte(name), t.Tx.Bucket(ScopesBucket)
 	// To open a bucket, bbolt may copy as many bytes as its entry claims.
-	if !boltfile.Mapped(t.Tx).BucketFits(uint64(scopes.Root()), key) {
+	if boltfile.Mapped(t.Tx).OverlongBucket(uint64(scopes.Root()), key) {
 		return nil, chain.ErrBroken
 	}
 	if b := scopes.Bucket(key); b != nil {

@@ -65,23 +65,39 @@ func (m Mapped) page(id uint64) (_ page, ok bool) {
 	return p[:int64(p.overflow()+1)*m.PageSize], true
 }
 
-// Extent returns how many pages page id of a tree takes. ok is false if a rewrite would free
-// or copy bytes that are not the page's own. Other wrong lengths spread no further than the page.
+// Extent returns how many pages page id of a tree takes. ok is false if it claims overflow that it does not need.
 func (m Mapped) Extent(id uint64) (pages int, ok bool) {
 	p, ok := m.page(id)
 	if !ok {
 		return 0, false
 	}
-	leaf := p.kind() == kindLeaf
-	if p.overflow() == 0 {
-		return 1, p.contains(leaf)
-	}
-	return int(p.overflow()) + 1, p.fills(leaf, m.PageSize)
+	return int(p.overflow()) + 1, p.overflow() == 0 || p.fills(p.kind() == kindLeaf, m.PageSize)
 }
 
-// BucketFits is false if a nested bucket's entry reaches outside its leaf, or has entries of its own that
-// reach outside it. id is a page on the way to that leaf. It is true if there is no such bucket.
-func (m Mapped) BucketFits(id uint64, name []byte) bool {
+// Overlong reports whether page id has no overflow, and yet claims an entry of more than MaxUnproven.
+func (m Mapped) Overlong(id uint64) bool {
+	p, ok := m.page(id)
+	return ok && p.overflow() == 0 && p.overlong(p.kind() == kindLeaf)
+}
+
+// ProvesLengths reports whether the tree whose top is root has the room for each long entry that it claims.
+func (m Mapped) ProvesLengths(root uint64) bool { return m.provesLengths(root, maxLevels) }
+
+func (m Mapped) provesLengths(id uint64, levels int) bool {
+	if _, ok := m.Extent(id); !ok || m.Overlong(id) || levels == 0 {
+		return false
+	}
+	for child := range m.Children(id) {
+		if !m.provesLengths(child, levels-1) {
+			return false
+		}
+	}
+	return true
+}
+
+// OverlongBucket reports whether a nested bucket claims more than MaxUnproven, either for its entry
+// in a leaf or, if it lies within that entry, for one of its own. id is a page on the way to the leaf.
+func (m Mapped) OverlongBucket(id uint64, name []byte) bool {
 	for levels := maxLevels; levels > 0 && m.IsBranch(id); levels-- {
 		id, _ = m.Child(id, name)
 	}
@@ -90,14 +106,15 @@ func (m Mapped) BucketFits(id uint64, name []byte) bool {
 		if !bytes.Equal(p.key(i, true), name) || p.flags(i)&flagBucket == 0 {
 			continue
 		}
-		_, value, _ := p.element(i, true)
-		if len(value) < bucketHeaderSize {
-			return false
+		s, _ := p.span(i, true)
+		if s.end-s.value > MaxUnproven {
+			return true
 		}
-		root, inline := native.Uint64(value), page(value[bucketHeaderSize:])
-		return root != 0 || len(inline) >= pageHeaderSize && inline.contains(true)
+		value := p[s.value:]
+		inline := len(value) >= bucketHeaderSize+pageHeaderSize && native.Uint64(value) == 0
+		return inline && value[bucketHeaderSize:].overlong(true)
 	}
-	return true
+	return false
 }
 
 // FirstKey returns the first key in page id of a tree, or nil if that cannot be read.

@@ -82,14 +82,14 @@ func (p page) used(leaf bool) (n int64, ok bool) {
 	return n, true
 }
 
-// contains reports whether every key and value lies within the page.
-func (p page) contains(leaf bool) bool {
+// overlong reports whether an element claims more than MaxUnproven, or itself lies outside the page.
+func (p page) overlong(leaf bool) bool {
 	for i := range p.count() {
-		if _, _, ok := p.element(i, leaf); !ok {
-			return false
+		if s, ok := p.span(i, leaf); !ok || s.end-s.key > MaxUnproven {
+			return true
 		}
 	}
-	return true
+	return false
 }
 
 func (p page) fills(leaf bool, pageSize int64) bool {
@@ -97,8 +97,8 @@ func (p page) fills(leaf bool, pageSize int64) bool {
 	return ok && uint64((used-1)/pageSize) == p.overflow()
 }
 
-// maxUnproven bounds what is read of a page whose lengths disagree.
-const maxUnproven = 16 << 20
+// MaxUnproven bounds what is read or copied on the word of a length that may be wrong.
+const MaxUnproven = 16 << 20
 
 // read returns page id with its overflow, in buf if that is large enough.
 func (s Snapshot) read(id uint64, buf []byte) (page, error) {
@@ -107,7 +107,7 @@ func (s Snapshot) read(id uint64, buf []byte) (page, error) {
 		return p, err
 	}
 	size := int64(min(p.overflow()+1, s.End-id)) * s.PageSize
-	if p, err = s.extend(id, p, min(size, maxUnproven)); err != nil {
+	if p, err = s.extend(id, p, min(size, MaxUnproven)); err != nil {
 		return nil, err
 	}
 	if used, ok := p.used(p.kind() == kindLeaf); ok && used > size-s.PageSize || p.kind() == kindFreelist {
