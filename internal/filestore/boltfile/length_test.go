@@ -123,7 +123,7 @@ func TestAWriteMendsAnOverlongEntry(t *testing.T) {
 	}
 }
 
-func TestAMergeOfBranchesChecksTheLeafAcrossTheSeam(t *testing.T) {
+func TestAMergeOfBranchesChecksTheLeavesThatBecomeNeighbours(t *testing.T) {
 	t.Parallel()
 	f := mustOpen(t, tempPath(t))
 	// Long keys make a deep tree of a few entries.
@@ -135,20 +135,20 @@ func TestAMergeOfBranchesChecksTheLeafAcrossTheSeam(t *testing.T) {
 		}
 		return err
 	}))
-	var afterSeam []byte
+	var secondBranchKey []byte
 	setLength(t, f, overlong, func(file pages.Mapped, root uint64) int {
 		id := children(file, root)[0]
-		afterSeam = bytes.Clone(file.FirstKey(children(file, root)[1]))
+		secondBranchKey = bytes.Clone(file.FirstKey(children(file, root)[1]))
 		require.True(t, file.IsBranch(id))
 		for file.IsBranch(id) {
-			id, _ = file.Child(id, afterSeam)
+			id, _ = file.Child(id, secondBranchKey)
 		}
 		return int(id)*PageSize + firstValueLength
 	})
 
 	err := updateThings(t, f, func(b *bbolt.Bucket) (err error) {
 		for i := 0; i < keys && err == nil; i++ {
-			if bytes.Compare(key(i), afterSeam) > 0 {
+			if bytes.Compare(key(i), secondBranchKey) > 0 {
 				err = b.Delete(key(i))
 			}
 		}

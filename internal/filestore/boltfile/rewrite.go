@@ -20,7 +20,6 @@ package boltfile
 
 import (
 	"bytes"
-	"cmp"
 	"fmt"
 	"reflect"
 	"sort"
@@ -89,7 +88,7 @@ func misfiled(id uint64) error {
 	return damagedPages(fmt.Sprintf("page %d does not start with the key that leads to it", id))
 }
 
-func mismeasured(id uint64) error {
+func wrongLengths(id uint64) error {
 	return damagedPages(fmt.Sprintf("page %d is outside the file, or has lengths that do not add up", id))
 }
 
@@ -144,8 +143,8 @@ func vetBucket(b *bbolt.Bucket) error {
 	return err
 }
 
-// Vet checks the pages in which tx has changed an entry so far. It is for a
-// caller that is about to act on a length which one of them claims.
+// Vet checks the pages in which tx has changed an entry so far. Call it before
+// copying a long value from one of them, whose length may be damaged.
 func Vet(tx *bbolt.Tx) error { return vetBucket(tx.Cursor().Bucket()) }
 
 // DeleteEmptied deletes a bucket whose entries the transaction has deleted. It checks the
@@ -162,7 +161,7 @@ func (r rewrites) deletions(freed []uint64) error {
 	for i := 0; i < len(freed); {
 		length, ok := r.file.Extent(freed[i])
 		if !ok {
-			return mismeasured(freed[i])
+			return wrongLengths(freed[i])
 		}
 		for child, key := range r.file.Children(freed[i]) {
 			if !bytes.Equal(key, r.file.FirstKey(child)) {
@@ -183,8 +182,7 @@ func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
 	for buckets := b.Field(cache.buckets).MapRange(); buckets.Next(); {
 		within, err := r.bucket(buckets.Value().Elem())
 		if within && err == nil {
-			root, name := b.Field(cache.header).Elem().Field(cache.root).Uint(), []byte(buckets.Key().String())
-			changed, err = true, cmp.Or(r.path(root, name), r.inline(root, name, buckets.Value().Elem()))
+			changed, err = true, r.nested(rootOf(b), []byte(buckets.Key().String()), buckets.Value().Elem())
 		}
 		if err != nil {
 			return false, err
@@ -193,11 +191,28 @@ func (r rewrites) bucket(b reflect.Value) (changed bool, err error) {
 	return changed, nil
 }
 
+// rootOf returns a bucket's top page, or 0 for an inline bucket, which lies within its parent's page.
+func rootOf(b reflect.Value) uint64 { return b.Field(cache.header).Elem().Field(cache.root).Uint() }
+
+// nested checks where a changed bucket is stored in its parent, whose top page is parentRoot.
+func (r rewrites) nested(parentRoot uint64, name []byte, b reflect.Value) error {
+	if err := r.path(parentRoot, name); err != nil || rootOf(b) != 0 {
+		return err
+	}
+	// An inline bucket has one node, and no page of its own that could be checked.
+	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); {
+		if r.file.OverlongBucket(parentRoot, name) && (node{nodes.Value().Elem()}).holdsLong() {
+			return wrongLengths(parentRoot)
+		}
+	}
+	return nil
+}
+
 // path checks the pages that lead from id to a key, such as the name of a bucket that has changed.
 // The commit rewrites them too, though they are not in the cache until then.
 func (r rewrites) path(id uint64, name []byte) error {
 	for range maxDepth {
-		if err := r.whole(id); err != nil || !r.file.IsBranch(id) {
+		if err := r.uncached(id); err != nil || !r.file.IsBranch(id) {
 			return err
 		}
 		child, _ := r.file.Child(id, name)
@@ -210,22 +225,11 @@ func (r rewrites) path(id uint64, name []byte) error {
 	return damagedPages(fmt.Sprintf("page %d lies too deep", id))
 }
 
-// inline checks the lengths of a changed bucket, in case it lies within a page of the tree whose top is root.
-func (r rewrites) inline(root uint64, name []byte, b reflect.Value) error {
-	for nodes := b.Field(cache.nodes).MapRange(); nodes.Next(); {
-		n := node{nodes.Value().Elem()}
-		if n.id() == 0 && r.file.OverlongBucket(root, name) && n.holdsLong() {
-			return mismeasured(root)
-		}
-	}
-	return nil
-}
-
 // node checks n, which is one of a bucket's cached nodes.
 func (r rewrites) node(n node, cached reflect.Value) error {
-	// An entry that the transaction has replaced or deleted is not copied, so that mends it.
+	// The page is let through if the transaction has replaced or deleted the overlong entry.
 	if r.file.Overlong(n.id()) && n.holdsLong() {
-		return mismeasured(n.id())
+		return wrongLengths(n.id())
 	}
 	if err := r.extent(n.id()); err != nil || n.isRoot() {
 		return err
@@ -255,23 +259,23 @@ func (r rewrites) neighbours(n node, cached reflect.Value) error {
 		if known := cached.MapIndex(reflect.ValueOf(id).Convert(child.Type())); known.IsValid() {
 			// Its page has been read, and is checked in its own turn.
 			_, err = parent.find(id, node{known.Elem()}.first())
-		} else if err = r.whole(id); err == nil {
+		} else if err = r.uncached(id); err == nil {
 			_, err = parent.find(id, r.file.FirstKey(id))
 		}
 		if err == nil && r.file.IsBranch(id) {
-			// Once two branches have merged, so may the pages on either side of the seam.
+			// When two branches merge, the last child of one and the first of the other may merge too.
 			err = r.path(id, n.first())
 		}
 	}
 	return err
 }
 
-// whole checks a page that the commit may copy as it lies in the file.
-func (r rewrites) whole(id uint64) error {
-	if r.file.Overlong(id) {
-		return mismeasured(id)
+// uncached checks a page from which the commit may copy every entry.
+func (r rewrites) uncached(id uint64) error {
+	if id != 0 && !r.file.SafeToCopy(id) {
+		return wrongLengths(id)
 	}
-	return r.extent(id)
+	return nil
 }
 
 func (r rewrites) extent(id uint64) error {
@@ -279,7 +283,7 @@ func (r rewrites) extent(id uint64) error {
 		return nil // a bucket that lies within its parent's page
 	}
 	if _, ok := r.file.Extent(id); !ok {
-		return mismeasured(id)
+		return wrongLengths(id)
 	}
 	return nil
 }

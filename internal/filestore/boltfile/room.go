@@ -51,18 +51,19 @@ func (f *File) Reserve(tx *bbolt.Tx, leave Leave) error {
 	growth := cost.large + max(cost.small-free, 0)
 
 	extent := v.extent.Load()
-	if extent+growth+keep > v.end() {
-		// The file must not grow on the word of a wrong length.
+	want := extent + growth + keep
+	if want > v.end() {
+		// A damaged length inflates the cost, so the pages are checked before the file grows.
 		if err := v.vetRewrites(tx.Cursor().Bucket()); err != nil {
 			return err
 		}
 	}
-	refusal := v.hold(extent + growth + keep)
+	refusal := v.hold(want)
 	if refusal != nil && !errors.Is(refusal, driver.ErrFull) {
 		return f.fail(refusal)
 	}
 	if refusal == nil {
-		if err := v.growAhead(extent+growth+keep, f.promised.Load()); err != nil {
+		if err := v.growAhead(want, f.promised.Load()); err != nil {
 			return f.fail(err)
 		}
 	}

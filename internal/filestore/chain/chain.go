@@ -281,7 +281,7 @@ func (c Chain) sorted() (*bbolt.Bucket, error) {
 	tx, cur := c.bucket().Tx(), c.bucket().Cursor()
 	for key, value := cur.First(); key != nil; key, value = cur.Next() {
 		long := int64(len(key))+int64(len(value)) > pages.MaxUnproven
-		if long && !boltfile.Mapped(tx).ProvesLengths(uint64(c.bucket().Root())) {
+		if long && !boltfile.Mapped(tx).TreeSafeToCopy(uint64(c.bucket().Root())) {
 			return nil, ErrBroken
 		}
 		keys = append(keys, bytes.Clone(key))

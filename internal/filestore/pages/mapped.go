@@ -65,7 +65,8 @@ func (m Mapped) page(id uint64) (_ page, ok bool) {
 	return p[:int64(p.overflow()+1)*m.PageSize], true
 }
 
-// Extent returns how many pages page id of a tree takes. ok is false if it claims overflow that it does not need.
+// Extent returns how many pages page id of a tree takes. ok is false if it lies
+// outside the file, or if it has overflow pages and its lengths do not add up to them.
 func (m Mapped) Extent(id uint64) (pages int, ok bool) {
 	p, ok := m.page(id)
 	if !ok {
@@ -80,23 +81,29 @@ func (m Mapped) Overlong(id uint64) bool {
 	return ok && p.overflow() == 0 && p.overlong(p.kind() == kindLeaf)
 }
 
-// ProvesLengths reports whether the tree whose top is root has the room for each long entry that it claims.
-func (m Mapped) ProvesLengths(root uint64) bool { return m.provesLengths(root, maxLevels) }
+// SafeToCopy reports whether page id has a sound extent, and is not overlong.
+func (m Mapped) SafeToCopy(id uint64) bool {
+	_, ok := m.Extent(id)
+	return ok && !m.Overlong(id)
+}
 
-func (m Mapped) provesLengths(id uint64, levels int) bool {
-	if _, ok := m.Extent(id); !ok || m.Overlong(id) || levels == 0 {
+// TreeSafeToCopy is SafeToCopy for every page of the tree whose top is root.
+func (m Mapped) TreeSafeToCopy(root uint64) bool { return m.treeSafeToCopy(root, maxLevels) }
+
+func (m Mapped) treeSafeToCopy(id uint64, levels int) bool {
+	if levels == 0 || !m.SafeToCopy(id) {
 		return false
 	}
 	for child := range m.Children(id) {
-		if !m.provesLengths(child, levels-1) {
+		if !m.treeSafeToCopy(child, levels-1) {
 			return false
 		}
 	}
 	return true
 }
 
-// OverlongBucket reports whether a nested bucket claims more than MaxUnproven, either for its entry
-// in a leaf or, if it lies within that entry, for one of its own. id is a page on the way to the leaf.
+// OverlongBucket reports whether the entry of a nested bucket claims more than MaxUnproven. For an
+// inline bucket, it checks the bucket's own entries too. id is the top page of the parent bucket.
 func (m Mapped) OverlongBucket(id uint64, name []byte) bool {
 	for levels := maxLevels; levels > 0 && m.IsBranch(id); levels-- {
 		id, _ = m.Child(id, name)

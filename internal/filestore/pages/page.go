@@ -97,7 +97,7 @@ func (p page) fills(leaf bool, pageSize int64) bool {
 	return ok && uint64((used-1)/pageSize) == p.overflow()
 }
 
-// MaxUnproven bounds what is read or copied on the word of a length that may be wrong.
+// MaxUnproven is the most bytes that are read or copied for a length that has not been verified.
 const MaxUnproven = 16 << 20
 
 // read returns page id with its overflow, in buf if that is large enough.
