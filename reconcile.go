@@ -271,6 +271,8 @@ type lookup struct {
 	// over ends when the call returns, at its deadline, or at Close.
 	over     context.Context
 	resolved atomic.Bool
+	// skipped means that the call was for the background, and was left to another replica.
+	skipped atomic.Bool
 }
 
 type lookupResult uint8
@@ -387,18 +389,23 @@ func (s *Store) quietUntil(rec *record) driver.Time {
 // already asking, and waits no longer than ctx and the call's deadline. For point,
 // see reconcileOnce.
 func (s *Store) lookUp(ctx context.Context, rec *record, kind string, point driver.Time) lookupResult {
-	l := s.startLookup(rec, kind, point)
-	if l == nil {
-		return notAsked
+	for {
+		l := s.startLookup(rec, kind, point)
+		if l == nil {
+			return notAsked
+		}
+		select {
+		case <-l.over.Done():
+		case <-ctx.Done():
+		}
+		if l.resolved.Load() {
+			return resolved
+		}
+		// A caller that wants an answer now gets none from a skipped call, and so makes its own.
+		if point != driver.Never || !l.skipped.Load() || ctx.Err() != nil {
+			return unresolved
+		}
 	}
-	select {
-	case <-l.over.Done():
-	case <-ctx.Done():
-	}
-	if l.resolved.Load() {
-		return resolved
-	}
-	return unresolved
 }
 
 func (s *Store) startLookup(rec *record, kind string, point driver.Time) *lookup {
@@ -429,22 +436,29 @@ func (s *Store) startLookup(rec *record, kind string, point driver.Time) *lookup
 			s.life.Release(true)
 			cancel()
 		}()
-		l.resolved.Store(s.reconcileOnce(ctx, &seen, kind, point))
+		changed, skipped := s.reconcileOnce(ctx, &seen, kind, point)
+		l.resolved.Store(changed)
+		l.skipped.Store(skipped)
 	}(*rec)
 	return l
 }
 
 // reconcileOnce is reconcile, by one replica at a time. point is the point of the
-// record's schedule that the call is for, and one replica's call serves for all. With
+// record's schedule that the call is for, and one replica's call serves for all: the others' are skipped. With
 // driver.Never somebody wants an answer now, and waits for the lock.
-func (s *Store) reconcileOnce(ctx context.Context, seen *record, kind string, point driver.Time) (changed bool) {
+func (s *Store) reconcileOnce(ctx context.Context, seen *record, kind string, point driver.Time) (changed, skipped bool) {
 	for {
 		took, err := s.withLock(ctx, seen.id, point, func(ctx context.Context) { changed = s.reconcile(ctx, seen, kind) })
 		if err != nil {
 			s.taskFailed(ctx, "reconciling", err)
 		}
-		if took || err != nil || point != driver.Never || !lifecycle.Pause(ctx, lockRetry) {
-			return changed
+		switch {
+		case took || err != nil:
+			return changed, false
+		case point != driver.Never:
+			return false, true
+		case !lifecycle.Pause(ctx, lockRetry):
+			return false, false
 		}
 	}
 }
